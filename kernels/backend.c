@@ -1,0 +1,35 @@
+/* Finds a backend's module and opens it. */
+#include "kernels/backend.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+bool private_path(const char *file, char *path, size_t size) {
+    char program[PATH_MAX];
+    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
+    if (length <= 0)
+        return false;
+    program[length] = '\0';
+    *strrchr(program, '/') = '\0';
+    /* Programs live in PREFIX/bin, or beside the modules in PREFIX/lib/gpuops. */
+    const char *way = strcmp(basename(program), "gpuops") ? "/../lib/gpuops" : "";
+    return (size_t)snprintf(path, size, "%s%s/%s", program, way, file) < size;
+}
+
+bool backend_open(const char *name, const char *device, bool bare, struct backend **backend,
+                  struct error *error) {
+    char file[64], path[PATH_MAX];
+    snprintf(file, sizeof file, "gpuops-%s.so", name);
+    if (!private_path(file, path, sizeof path) || access(path, F_OK))
+        return fail(error, GPUOPS_UNSUPPORTED, "this build has no %s backend (%s is missing)", name,
+                    file);
+    /* Never closed: the libraries behind a backend keep threads and exit handlers. */
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    const struct backend_ops *ops = module ? dlsym(module, "gpuops_backend") : NULL;
+    if (!ops)
+        return fail(error, GPUOPS_UNSUPPORTED, "the %s backend does not load: %s", name, dlerror());
+    return ops->open(device, bare, backend, error);
+}

@@ -1,0 +1,130 @@
+/* What the daemon asks of a device. A backend knows no client, uid or protobuf.
+ *
+ * One thread makes every call. None waits for the device, except those marked "drained", which
+ * would stall everyone: they are made only while nothing is queued and express_stop says so. */
+#pragma once
+
+#include "kernels/step.h"
+#include "proto/error.h"
+
+enum {
+    SLAB_GRAIN = 2 << 20,
+    /* Host memory is mapped at a multiple of this, and registered in pieces of it. */
+    HOST_PIECE_BYTES = 4 << 20,
+    /* What a slice of a large step should take on the device. */
+    SLICE_NS = 2000000,
+};
+
+/* A queue runs its launches in order. */
+enum queue {
+    QUEUE_QUICK, /* short jobs, which overtake the others on the device */
+    QUEUE_BULK,
+    QUEUE_SCAN,
+    QUEUE_COUNT,
+};
+
+struct device_info {
+    char name[96];
+    char uuid[48];
+    char arch[16]; /* "sm_90"; empty on the CPU */
+    uint64_t memory_bytes;
+};
+
+struct backend {
+    const struct backend_ops *ops;
+    struct device_info device;
+};
+
+/* A step made ready to launch. A backend embeds this in its own state for the step. */
+struct prepared {
+    const struct step *step; /* the caller's, and outlives this */
+    uint64_t scratch_bytes;  /* the same memory for all of a run's slices */
+    uint64_t estimate_ns;    /* for all slices together */
+    uint32_t slice_count;
+    bool express; /* small enough for express_post */
+    bool fusable; /* fused_source has something to say about it */
+};
+
+struct launch {
+    enum queue queue;
+    uint32_t slice; /* launched in order on one queue, maybe with others' work in between */
+    const uint64_t *buffers;
+    uint64_t scratch; /* a multiple of 256; its contents are arbitrary before slice 0 */
+    struct step_report *report;
+};
+
+static inline void *operand_pointer(const struct operand *operand, const uint64_t *buffers) {
+    return (void *)(uintptr_t)(buffers[operand->buffer] + (uint64_t)operand->offset);
+}
+
+struct backend_ops {
+    const char *name;
+    /* `device` is a number in nvidia-smi's order, a UUID, or null for the first. A `bare` backend
+     * loads no built-in kernel: it is for memory and users' kernels alone. */
+    bool (*open)(const char *device, bool bare, struct backend **backend, struct error *error);
+    void (*close)(struct backend *backend);
+    uint64_t (*free_bytes)(struct backend *backend);
+
+    /* Memory. Sizes and addresses are multiples of SLAB_GRAIN. A slab lives while it is mapped,
+     * undestroyed, or any process holds a descriptor of it. A new one is not cleared. */
+    bool (*reserve)(struct backend *backend, uint64_t size, uint64_t *address, struct error *error);
+    void (*unreserve)(struct backend *backend, uint64_t address, uint64_t size);
+    bool (*slab_create)(struct backend *backend, uint64_t size, uint64_t *slab,
+                        struct error *error);
+    /* Gives a new close-on-exec descriptor. slab_import leaves its descriptor open. */
+    bool (*slab_export)(struct backend *backend, uint64_t slab, int *fd, struct error *error);
+    bool (*slab_import)(struct backend *backend, int fd, uint64_t *slab, struct error *error);
+    void (*slab_destroy)(struct backend *backend, uint64_t slab);
+    bool (*map)(struct backend *backend, uint64_t address, uint64_t size, uint64_t slab,
+                bool writable, struct error *error);
+    void (*unmap)(struct backend *backend, uint64_t address, uint64_t size);
+    /* Zeroes a slab that was just made and mapped, ahead of all queues, and waits for that. */
+    bool (*clear)(struct backend *backend, uint64_t address, uint64_t size, struct error *error);
+    /* Afterwards steps reach the memory at its host address. */
+    bool (*host_register)(struct backend *backend, void *memory, size_t size, struct error *error);
+    void (*host_unregister)(struct backend *backend, void *memory); /* drained */
+
+    /* Steps, all but STEP_SEARCH. */
+    bool (*prepare)(struct backend *backend, const struct step *step, struct prepared **prepared,
+                    struct error *error);
+    void (*forget)(struct backend *backend, struct prepared *prepared);
+    /* Nothing that `launch` points to is needed after the call; `prepared` stays until it ends. */
+    bool (*launch)(struct backend *backend, struct prepared *prepared, const struct launch *launch,
+                   struct error *error);
+    /* Marks the end of what is on the queue. A queue's marks count from 1. */
+    uint64_t (*mark)(struct backend *backend, enum queue queue);
+    /* The last mark that the device has passed, with its writes visible. Costs a memory read. */
+    uint64_t (*passed)(struct backend *backend, enum queue queue);
+    /* False once the context is ruined, after which no mark is passed. May cost microseconds. */
+    bool (*check)(struct backend *backend, struct error *error);
+
+    /* Express: small independent steps, of any clients, that share a launch or a resident kernel.
+     * They end in any order. A post is refused only while too many are unfinished. */
+    bool (*express_post)(struct backend *backend, struct prepared *prepared,
+                         const uint64_t *buffers, void *cookie);
+    /* Called every turn while any is unfinished: starts what was posted, and gives the cookies of
+     * those that have ended. A kernel may stay resident only while `may_stay`. */
+    size_t (*express_poll)(struct backend *backend, bool may_stay, void **cookies, size_t capacity);
+    /* Tells a resident kernel to leave. True once none is running. */
+    bool (*express_stop)(struct backend *backend);
+
+    /* The fused tier, null where there is none. Steps that differ only in sizes and constants have
+     * one source, and `launch` uses its kernel as soon as it is loaded. */
+    bool (*is_fused)(struct backend *backend, const struct prepared *prepared);
+    /* Self-contained CUDA C, to be compiled with --fmad=false. The caller frees it. */
+    char *(*fused_source)(struct backend *backend, const struct prepared *prepared);
+    /* Drained. `source` names the kernel. It may unload the least recently used one. */
+    bool (*load_fused)(struct backend *backend, const char *source, const void *cubin, size_t size,
+                       struct error *error);
+
+    const struct search_ops *search;           /* search.h */
+    const struct user_kernel_ops *user_kernel; /* user_kernel.h; null on the CPU */
+};
+
+/* Each backend is a module, gpuops-NAME.so, that exports `const struct backend_ops gpuops_backend`.
+ * So the daemon starts on a machine with no driver, and a sandbox loads no BLAS. */
+bool backend_open(const char *name, const char *device, bool bare, struct backend **backend,
+                  struct error *error);
+
+/* Where gpuops keeps `file` (a module or a helper program), found from this program's own path. */
+bool private_path(const char *file, char *path, size_t size);

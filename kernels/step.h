@@ -1,0 +1,181 @@
+/* Steps: the flat work that every request lowers to, and all that a backend ever sees of one.
+ *
+ * A step holds no address, so it is prepared once and run on many arrays. No step is empty: every
+ * length is at least 1. Another process may change an input at any moment, so a step checks each
+ * index where it uses it, reads any non-zero bool as true, and derives addresses only from its
+ * scratch memory. Inputs and outputs do not overlap, but for a map's output that is exactly one of
+ * its inputs. A step writes every element of its outputs. */
+#pragma once
+
+#include "kernels/formula.h"
+#include "proto/dtype.h"
+
+/* Contiguous elements in one of the job's buffers, whose address is a multiple of 16. */
+struct operand {
+    uint32_t buffer;
+    gpuops_dtype dtype; /* 0 for an optional operand that is absent */
+    int64_t offset;     /* bytes to the first element */
+    bool on_host;       /* across the bus, and registered in pieces of HOST_PIECE_BYTES */
+};
+
+struct strided {
+    struct operand at;
+    int64_t stride[GPUOPS_MAX_RANK]; /* in elements; may be 0 or negative */
+};
+
+/* A formula over a shape with no axis of length 1 and no two that could merge; rank 0 is one
+ * element. */
+struct elements {
+    uint32_t rank;
+    int64_t shape[GPUOPS_MAX_RANK];
+    struct formula formula;
+    uint64_t constants[FORMULA_MAX_CONSTANTS]; /* the bits of a register: see formula.h */
+    struct strided inputs[FORMULA_MAX_INPUTS];
+};
+
+/* Bytes, of any alignment. With no source, zeroes. */
+struct copy_step {
+    struct operand source, target;
+    uint64_t size;
+};
+
+/* The formula's result has the output's dtype. */
+struct map_step {
+    struct elements elements;
+    struct strided output;
+};
+
+enum reducer {
+    REDUCE_SUM,
+    REDUCE_PROD,
+    REDUCE_MIN,    /* NaN wins; over bool this is `all` */
+    REDUCE_MAX,    /* NaN wins; over bool this is `any` */
+    REDUCE_ARGMIN, /* i64, counting through the reduced axes; the first NaN, or the first tie */
+    REDUCE_ARGMAX,
+};
+
+/* The first `kept_rank` axes are the output's and the rest are reduced; axes merge only within each
+ * group. It accumulates in the class of the formula's result, and rounds once to the output's
+ * dtype, which is of that class. The order of operations depends on the step alone. */
+struct reduce_step {
+    struct elements elements;
+    uint32_t kept_rank;
+    enum reducer reducer;
+    struct operand output;
+};
+
+/* A running sum along the middle axis of (outer, length, inner). Both operands have one dtype:
+ * i32, i64, u32, u64, f32 or f64. */
+struct scan_step {
+    struct operand input, output;
+    int64_t outer, length, inner;
+};
+
+/* Each row of (rows, length) in order, stably, with NaN above everything and -0 equal to 0. Either
+ * output may be absent. A sort is ascending and keeps all; a topk keeps the first `k` of the order
+ * that `descending` gives, and ties go to the lower index both ways. */
+struct order_step {
+    struct operand input, values, indices /* i64 */;
+    int64_t rows, length, k;
+    bool descending;
+};
+
+/* Over each row of (rows, length). Both operands have one float dtype. */
+struct softmax_step {
+    struct operand input, output;
+    int64_t rows, length;
+};
+
+/* output[o, j, i] = table[o, indices[j], i]. A negative index counts from the end; one out of range
+ * is reported and gives zero. */
+struct gather_step {
+    struct operand table, indices /* i64 */, output;
+    int64_t outer, length, inner, count;
+};
+
+/* table[indices[j]] = source[j], for rows of `row_bytes`. The indices are distinct, and one that is
+ * not below `length` is skipped. */
+struct scatter_step {
+    struct operand source, indices /* i64 */, table;
+    int64_t length, row_bytes, count;
+};
+
+/* The positions of the first `count` true elements, and zeroes if there are fewer. */
+struct nonzero_step {
+    struct operand mask /* bool */, output /* i64 */;
+    int64_t length, count;
+};
+
+/* With edges (bins + 1 ascending values, of the input's dtype: f32 or f64), bin i is
+ * [edges[i], edges[i + 1]) and the last one is closed. Without, the input is i64 and is the bin.
+ * Anything outside is not counted. The output is i64, or f64 where there are f64 weights. */
+struct histogram_step {
+    struct operand input, edges, weights, output;
+    int64_t length, bins;
+};
+
+/* Row-major with rows `lead` apart, or if transposed, column-major with columns `lead` apart. */
+struct matrix {
+    struct operand at;
+    bool transposed;
+    int64_t lead, batch_stride; /* in elements; a batch stride of 0 broadcasts */
+};
+
+/* (batch, m, k) @ (batch, k, n), all on the device, of one dtype: a float, or i64. */
+struct matmul_step {
+    struct matrix a, b;
+    struct operand output;
+    int64_t batch, m, n, k;
+};
+
+/* The best k of (row_count, width) f32, f16 or bf16 rows for each of (query_count, width) queries
+ * of any float dtype. The engine runs it in a scan shared with other jobs: see search.h. */
+struct search_step {
+    struct operand rows, queries, mask /* bool, optional */;
+    struct operand scores /* f32 */, found /* i64 */;
+    int64_t row_count, width, query_count, k;
+    gpuops_metric metric;
+};
+
+enum step_kind {
+    STEP_COPY,
+    STEP_MAP,
+    STEP_REDUCE,
+    STEP_SCAN,
+    STEP_SORT,
+    STEP_TOPK,
+    STEP_SOFTMAX,
+    STEP_GATHER,
+    STEP_SCATTER,
+    STEP_NONZERO,
+    STEP_HISTOGRAM,
+    STEP_MATMUL,
+    STEP_SEARCH,
+    STEP_LAUNCH,
+    STEP_KIND_COUNT,
+};
+
+struct step {
+    enum step_kind kind;
+    union {
+        struct copy_step copy;
+        struct map_step map;
+        struct reduce_step reduce;
+        struct scan_step scan;
+        struct order_step order;
+        struct softmax_step softmax;
+        struct gather_step gather;
+        struct scatter_step scatter;
+        struct nonzero_step nonzero;
+        struct histogram_step histogram;
+        struct matmul_step matmul;
+        struct search_step search;
+        const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
+    };
+};
+
+/* How a step says that an index was out of range. In host memory that only the daemon maps. */
+struct step_report {
+    int64_t index;
+    int64_t length; /* 0 while nothing is wrong */
+};

@@ -1,0 +1,59 @@
+/* Memory for one message. */
+#include "proto/arena.h"
+
+#include "proto/util.h"
+
+enum {
+    ALIGNMENT = 16,
+    BLOCK_BYTES = 4096,
+};
+
+struct arena_block {
+    struct arena_block *next;
+    _Alignas(ALIGNMENT) char bytes[];
+};
+
+void *arena_alloc(struct arena *arena, size_t size) {
+    if (size > SIZE_MAX / 2)
+        return NULL;
+    size = round_up(MAX(size, 1), ALIGNMENT);
+    if (size > (size_t)(arena->end - arena->next)) {
+        size_t bytes = MAX(size, (size_t)BLOCK_BYTES);
+        struct arena_block *block = bytes > arena->allowance ? NULL : malloc(sizeof *block + bytes);
+        if (!block)
+            return NULL;
+        arena->allowance -= bytes;
+        block->next = arena->blocks;
+        arena->blocks = block;
+        arena->next = block->bytes;
+        arena->end = block->bytes + bytes;
+    }
+    arena->next += size;
+    return arena->next - size;
+}
+
+static void *allocate(void *arena, size_t size) {
+    return arena_alloc(arena, size);
+}
+
+static void keep(void *arena, void *pointer) {
+    (void)arena;
+    (void)pointer;
+}
+
+void arena_init(struct arena *arena, void *first, size_t first_size, size_t allowance) {
+    *arena = (struct arena){.allocator = {allocate, keep, arena}, .allowance = allowance};
+    if (first_size >= ALIGNMENT) {
+        arena->next = (char *)first + (-(uintptr_t)first & (ALIGNMENT - 1));
+        arena->end = (char *)first + first_size;
+    }
+}
+
+void arena_free(struct arena *arena) {
+    while (arena->blocks) {
+        struct arena_block *block = arena->blocks;
+        arena->blocks = block->next;
+        free(block);
+    }
+    arena->next = arena->end = NULL;
+}

@@ -1,0 +1,24 @@
+/* The fixed limits of the protocol. docs/trust.md states each of them. */
+#pragma once
+
+enum {
+    PROTOCOL_VERSION = 1,
+    MAX_FRAME_BYTES = 16 << 20,
+    /* Array data inside one request, and inside one reply. */
+    MAX_INLINE_BYTES = 4 << 20,
+    /* The daemon reads no further request of a connection while this many are unanswered. */
+    MAX_JOBS_IN_FLIGHT = 64,
+    MAX_HANDLES = 1 << 16,
+    MAX_PROGRAMS = 1024,
+    MAX_REGIONS = 1024,
+    MAX_ARGUMENTS = 64,
+    MAX_RESULTS = 16,
+    MAX_EXPRESSION_BYTES = 16 << 10,
+    MAX_EXPRESSION_DEPTH = 64,
+    MAX_NAME_LENGTH = 64,
+    MAX_LABEL_LENGTH = 64,
+    /* Every array starts on such a boundary, so that kernels can use their widest loads. */
+    ARRAY_ALIGNMENT = 16,
+};
+
+#define MAX_ARRAY_BYTES (1ULL << 46)

@@ -1,0 +1,39 @@
+/* A circular list whose links live inside its members. An unlinked link points to itself. */
+#pragma once
+
+#include "proto/util.h"
+
+#include <stdbool.h>
+
+struct link {
+    struct link *previous, *next;
+};
+
+static inline void list_init(struct link *list) {
+    list->previous = list->next = list;
+}
+
+static inline bool list_is_empty(const struct link *list) {
+    return list->next == list;
+}
+
+static inline void list_append(struct link *list, struct link *link) {
+    link->previous = list->previous;
+    link->next = list;
+    list->previous->next = link;
+    list->previous = link;
+}
+
+static inline void list_remove(struct link *link) {
+    link->previous->next = link->next;
+    link->next->previous = link->previous;
+    list_init(link);
+}
+
+#define LIST_FIRST(list, type, member) CONTAINER_OF((list)->next, type, member)
+
+/* The body may remove `item`, but no other member. */
+#define LIST_FOR_EACH(type, item, list, member)                                                 \
+    for (__typeof__(type) *item = LIST_FIRST(list, type, member), *item##_next = NULL;          \
+         &item->member != (list) && (item##_next = LIST_FIRST(&item->member, type, member), 1); \
+         item = item##_next)

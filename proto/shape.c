@@ -1,0 +1,47 @@
+/* Checking and printing shapes. */
+#include "proto/shape.h"
+
+#include "proto/limits.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const int64_t *shape,
+                     struct error *error) {
+    if (!dtype_is_valid(dtype))
+        return fail(error, GPUOPS_INVALID, "unknown dtype number %" PRId64, dtype);
+    if (rank > GPUOPS_MAX_RANK)
+        return fail(error, GPUOPS_LIMIT, "an array has at most %d axes, not %zu", GPUOPS_MAX_RANK,
+                    rank);
+    *type = (struct array_type){.dtype = (gpuops_dtype)dtype, .rank = (uint32_t)rank};
+    /* Empty axes count as 1, so that no stride of an empty array can overflow either. */
+    uint64_t bytes = dtype_size(type->dtype);
+    for (size_t axis = 0; axis < rank; axis++) {
+        if (shape[axis] < 0)
+            return fail(error, GPUOPS_INVALID, "shape %s has a negative length",
+                        shape_text(rank, shape).text);
+        if (__builtin_mul_overflow(bytes, shape[axis] ? shape[axis] : 1, &bytes) ||
+            bytes > MAX_ARRAY_BYTES)
+            return fail(error, GPUOPS_LIMIT, "shape %s of %s is too large: the limit is %s",
+                        shape_text(rank, shape).text, dtype_name(type->dtype),
+                        size_text(MAX_ARRAY_BYTES).text);
+        type->shape[axis] = shape[axis];
+    }
+    return true;
+}
+
+bool array_type_equal(const struct array_type *a, const struct array_type *b) {
+    return a->dtype == b->dtype && a->rank == b->rank &&
+           !memcmp(a->shape, b->shape, a->rank * sizeof a->shape[0]);
+}
+
+struct shape_text shape_text(size_t rank, const int64_t *shape) {
+    struct shape_text result = {"("};
+    size_t used = 1;
+    for (size_t axis = 0; axis < rank && axis < GPUOPS_MAX_RANK; axis++)
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s%" PRId64,
+                                 axis ? ", " : "", shape[axis]);
+    snprintf(result.text + used, sizeof result.text - used, rank == 1 ? ",)" : ")");
+    return result;
+}

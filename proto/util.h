@@ -1,0 +1,49 @@
+/* Small things that every part uses: arithmetic, the clock, cleanup at the end of a scope. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <time.h>
+#include <unistd.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define CLEANUP(function) __attribute__((cleanup(function)))
+
+#define MICROSECOND 1000ULL
+#define MILLISECOND 1000000ULL
+#define SECOND 1000000000ULL
+
+static inline uint64_t divide_up(uint64_t amount, uint64_t unit) {
+    return (amount + unit - 1) / unit;
+}
+
+static inline uint64_t round_up(uint64_t amount, uint64_t unit) {
+    return divide_up(amount, unit) * unit;
+}
+
+static inline uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+static inline void spin_pause(void) {
+#if defined(__x86_64__)
+    __asm__ volatile("pause");
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static inline void close_fd(int *fd) {
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+static inline void free_pointer(void *address_of_pointer) {
+    free(*(void **)address_of_pointer);
+}

@@ -1,0 +1,75 @@
+/* The expression language: text to a program, and a program with its arguments' types to a plan.
+ * Pure: nothing here knows a client, an address or a device. */
+#pragma once
+
+#include "kernels/step.h"
+#include "proto/limits.h"
+#include "proto/shape.h"
+
+struct expression;
+
+bool expression_parse(const char *text, size_t length, struct expression **expression,
+                      struct error *error);
+void expression_free(struct expression *expression);
+/* The variables that it reads before assigning them, in order of appearance. */
+size_t expression_variable_count(const struct expression *expression);
+const char *expression_variable(const struct expression *expression, size_t index);
+size_t expression_result_count(const struct expression *expression);
+
+struct function_help {
+    const char *name, *signature, *summary;
+};
+/* Every function of the language, the named operations included. False past the last. */
+bool expression_function(size_t index, struct function_help *help);
+
+enum argument_kind {
+    ARGUMENT_ARRAY,
+    ARGUMENT_INT, /* weak scalars, which may also be an axis, a k or a length */
+    ARGUMENT_UINT,
+    ARGUMENT_FLOAT,
+    ARGUMENT_TRUTH,
+};
+
+struct argument {
+    enum argument_kind kind;
+    bool on_host;
+    /* A bit for each result whose memory overlaps this array; and for each that starts at the same
+     * address too. */
+    uint16_t overlaps, coincides;
+    union {
+        struct array_type type;
+        int64_t integer;
+        uint64_t natural;
+        double real;
+        bool truth;
+    };
+};
+
+enum {
+    MAX_PROBED = 64
+};
+
+/* All that a plan depends on besides the expression. */
+struct plan_request {
+    const struct argument *arguments; /* one for each variable */
+    uint16_t results_on_host;         /* a bit for each result that may be placed there */
+    const int64_t *probed;            /* what the probes so far have found, in order */
+    size_t probed_count;
+};
+
+/* Buffers are numbered: the variables (a scalar's is unused), the results, then the temporaries.
+ *
+ * Where a shape depends on data (x[mask], bincount) the plan is a probe: its results are i64
+ * scalars on the host, which are added to `probed` before planning again. */
+struct plan {
+    struct step *steps;
+    size_t step_count;
+    bool is_probe;
+    size_t result_count;
+    struct array_type results[MAX_RESULTS];
+    uint64_t temporary_bytes;
+};
+
+bool plan_make(const struct expression *expression, const struct plan_request *request,
+               struct plan **plan, struct error *error);
+void plan_free(struct plan *plan);

@@ -1,0 +1,41 @@
+"""Fixtures of the system tests, which run the real programs on the CPU or the CUDA backend."""
+
+import contextlib
+import os
+
+import pytest
+from harness import BACKEND, PRIVATE, Daemon
+
+REQUIREMENTS = {
+    "gpu": (BACKEND == "cuda", "needs a GPU"),
+    "toolkit": ((PRIVATE / "gpuops-cuda.so").exists(), "needs a build with the CUDA Toolkit"),
+    "root": (os.geteuid() == 0, "needs root, to act as several users"),
+}
+
+
+def pytest_configure(config):
+    for name, (_, reason) in REQUIREMENTS.items():
+        config.addinivalue_line("markers", f"{name}: {reason}")
+
+
+def pytest_report_header():
+    return f"gpuops backend: {BACKEND}"
+
+
+def pytest_runtest_setup(item):
+    for name, (met, reason) in REQUIREMENTS.items():
+        if item.get_closest_marker(name) and not met:
+            pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    """For tests that need no config of their own, and leave no names behind."""
+    with Daemon() as shared:
+        yield shared
+
+
+@pytest.fixture
+def start_daemon():
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Daemon(**options))

@@ -1,0 +1,111 @@
+"""Starts private daemons from a built or installed tree, for the tests and the benchmarks."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PREFIX = Path(os.environ.get("GPUOPS_PREFIX", ROOT / "build")).resolve()
+PRIVATE = PREFIX / "lib/gpuops"
+SAMPLES = Path(os.environ.get("GPUOPS_SAMPLES", ROOT.parent / "shared/data"))
+HAS_GPU = (PRIVATE / "gpuops-cuda.so").exists() and Path("/dev/nvidiactl").exists()
+BACKEND = os.environ.get("GPUOPS_BACKEND", "cuda" if HAS_GPU else "cpu")
+
+sys.path.insert(0, str(PRIVATE / "python"))
+
+
+def wait_until(condition, seconds=20.0, what="the condition"):
+    """Gives the first true value of condition()."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not come within {seconds} s"
+        time.sleep(0.005)
+    return value
+
+
+class Daemon:
+    """A gpuopsd of its own, on a socket that every uid can reach. Keywords are config keys."""
+
+    def __init__(self, backend=BACKEND, wrapper=(), env=None, **config):
+        self.folder = Path(tempfile.mkdtemp(prefix="gpuops-"))
+        self.folder.chmod(0o755)
+        self.socket = str(self.folder / "socket")
+        self.backend = backend
+        self.config = {"cache_folder": self.folder / "cache", "socket_mode": "0666"}
+        self.configure(**config)
+        self.command = [*wrapper, PREFIX / "bin/gpuopsd", "--socket", self.socket]
+        self.command += ["--backend", backend, "--config", self.folder / "config"]
+        self.env = {**os.environ, **(env or {})}
+        self.process = None
+
+    def configure(self, **config):
+        self.config.update(config)
+        lines = [f"{key} = {value}\n" for key, value in self.config.items()]
+        (self.folder / "config").write_text("".join(lines))
+
+    def start(self, **popen_options):
+        with open(self.folder / "log", "ab") as log:
+            options = {"env": self.env, "stderr": log, **popen_options}
+            self.process = subprocess.Popen(self.command, **options)
+        wait_until(self._listens, 60, "the daemon's socket")
+        self.query("status")
+        return self
+
+    def _listens(self):
+        assert self.process.poll() is None, self.log()
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(self.socket) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """A sanitizer's finding or a leak shows here, as an exit status."""
+        self.process.send_signal(signal.SIGTERM)
+        try:
+            assert self.process.wait(60) == 0, self.log()
+        finally:
+            self.kill()
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def ctl(self, *args, check=True, **options):
+        """Runs gpuopsctl, and gives its CompletedProcess."""
+        command = [PREFIX / "bin/gpuopsctl", "--socket", self.socket, *map(str, args)]
+        options = {"capture_output": True, "text": True, "timeout": 120, **options}
+        done = subprocess.run(command, **options)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def query(self, topic):
+        from wire import Wire
+
+        with Wire(self.socket) as wire:
+            return json.loads(wire.call(query={"topic": topic}).text)
+
+    def counter(self, name):
+        return self.query("metrics")["counters"][name]["value"]
+
+    def connect(self, **options):
+        import gpuops
+
+        return gpuops.connect(self.socket, **options)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        try:
+            if self.process and self.process.returncode is None:
+                self.stop()
+        finally:
+            shutil.rmtree(self.folder)
