@@ -1,0 +1,22 @@
+# The CUDA backend's module. Only this folder sees CUDA's headers.
+file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
+add_library(gpuops-cuda MODULE ${sources})
+target_link_libraries(gpuops-cuda PRIVATE
+    gpuops_kernels CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt)
+target_link_options(gpuops-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+
+# No contraction, so that every tier rounds after each operation.
+set(cuda_flags --fmad=false -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+if(GPUOPS_WERROR)
+    list(APPEND cuda_flags -Werror=all-warnings -Xcompiler=-Werror)
+endif()
+target_compile_options(gpuops-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+set_target_properties(gpuops-cuda PROPERTIES
+    PREFIX ""
+    CUDA_STANDARD 20
+    CUDA_RUNTIME_LIBRARY Static
+    CUDA_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}"
+    INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+install(TARGETS gpuops-cuda DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)

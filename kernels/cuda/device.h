@@ -1,0 +1,101 @@
+/* What the files of the CUDA backend share: the open device, and the families that run steps. */
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "kernels/backend.h"
+#include "proto/util.h"
+
+/* A process opens one at a time, so a family may keep what its warm-up makes in statics. */
+struct cuda_backend {
+    struct backend base;
+    CUdevice device;
+    struct cudaDeviceProp properties;
+    cudaStream_t streams[QUEUE_COUNT];
+    bool bare;
+    double device_bytes_per_ns; /* of a kernel that only moves memory */
+
+    /* Each is private to the file of that name. */
+    struct marks *marks;
+    struct express *express;
+    struct fused *fused;
+};
+
+static inline struct cuda_backend *cuda_of(struct backend *backend) {
+    return (struct cuda_backend *)backend;
+}
+
+/* True for success. Otherwise the error reads "cannot ACTION: CUDA's reason". */
+bool runtime_ok(cudaError_t result, const char *action, struct error *error);
+bool driver_ok(CUresult result, const char *action, struct error *error);
+
+/* Loads every kernel of the .cu file that holds `kernel`, those of CUB included. Loading one at
+ * its first launch would wait for all running kernels. */
+bool load_kernels_beside(const void *kernel, struct error *error);
+
+/* The time to move so many bytes, reads and writes added up, and to launch. */
+uint64_t estimate_ns(const struct cuda_backend *cuda, uint64_t device_bytes, uint64_t host_bytes);
+/* Likewise, for bytes of one operand. */
+uint64_t operand_ns(const struct cuda_backend *cuda, const struct operand *operand, uint64_t bytes);
+
+/* `total` units of work (rows, tiles, bytes) in slices of `each`; the last may be shorter. */
+struct slicing {
+    uint64_t total, each;
+};
+
+struct range {
+    uint64_t first, count;
+};
+
+/* Cuts work that takes `ns` into slices of about SLICE_NS, each a multiple of `grain` units and at
+ * most INT32_MAX grains. Sets the step's estimate_ns and slice_count. */
+struct slicing cut_slices(struct prepared *prepared, uint64_t ns, uint64_t total, uint64_t grain);
+
+static inline struct range slice_range(struct slicing slicing, uint32_t slice) {
+    uint64_t first = slicing.each * slice;
+    struct range range = {first, MIN(slicing.each, slicing.total - first)};
+    return range;
+}
+
+/* The first member of each family's state for a step. */
+struct cuda_prepared {
+    struct prepared base;
+    const struct family *family;
+};
+
+/* Runs one kind of step. `warm_up`, `close` and `forget` may be null. */
+struct family {
+    size_t prepared_size;
+    /* At open, unless bare: loads all that `launch` will need. Open should take well under 1 s. */
+    bool (*warm_up)(struct cuda_backend *cuda, struct error *error);
+    /* Undoes warm_up, even one that failed or never ran. */
+    void (*close)(struct cuda_backend *cuda);
+    /* `prepared` is prepared_size zeroed bytes with `step` set and a slice_count of 1. */
+    bool (*prepare)(struct cuda_backend *cuda, struct prepared *prepared, struct error *error);
+    /* The caller collects the errors of <<<...>>> launches. */
+    bool (*launch)(struct cuda_backend *cuda, struct prepared *prepared,
+                   const struct launch *launch, cudaStream_t stream, struct error *error);
+    /* Releases what a successful `prepare` took, but not `prepared` itself. */
+    void (*forget)(struct cuda_backend *cuda, struct prepared *prepared);
+};
+
+extern const struct family copy_family, map_family, reduce_family, scan_family, sort_family,
+    topk_family, softmax_family, gather_family, scatter_family, nonzero_family, histogram_family,
+    matmul_family, transpose_family, launch_family;
+
+/* Whether transpose_family takes this map, which then only moves elements. Express comes first. */
+bool transpose_claims(const struct map_step *map);
+
+extern const struct search_ops cuda_search_ops;
+bool search_warm_up(struct cuda_backend *cuda, struct error *error);
+
+extern const struct user_kernel_ops cuda_user_kernel_ops;
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,2 @@
+#include "kernels/cuda/device.h"
+const struct family nonzero_family = {};
