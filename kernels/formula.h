@@ -26,6 +26,18 @@ enum opcode {
     OPCODE_COUNT,
 };
 
+/* operations.def says what each means. */
+enum typing {
+    TYPING_SAME,
+    TYPING_NUMBER,
+    TYPING_COUNTED,
+    TYPING_BITS,
+    TYPING_SHIFT,
+    TYPING_QUOTIENT,
+    TYPING_FLOAT,
+    TYPING_PREDICATE,
+};
+
 /* An operation of the table reads registers `a` and, if binary, `b`. They have the instruction's
  * dtype, and so has the result, except that a predicate's is bool. */
 struct instruction {

@@ -1,0 +1,358 @@
+/* One element in a register: loading, storing, casting, and every operation of the table.
+ *
+ * All three tiers compile this: as C11, with nvcc for the device, and with NVRTC, which needs only
+ * the two files of kernels/ that it includes. Every switch folds away for constant arguments. */
+#pragma once
+
+#include "kernels/formula.h"
+
+#ifdef __CUDACC_RTC__
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned uint32_t;
+typedef unsigned long uint64_t;
+/* As in gpuops.h, where the numbers are fixed for good. */
+// clang-format off
+enum {
+    GPUOPS_BOOL = 1, GPUOPS_I8, GPUOPS_I16, GPUOPS_I32, GPUOPS_I64, GPUOPS_U8, GPUOPS_U16,
+    GPUOPS_U32, GPUOPS_U64, GPUOPS_F16, GPUOPS_BF16, GPUOPS_F32, GPUOPS_F64,
+};
+// clang-format on
+#define SCALAR_INLINE static __device__ __forceinline__
+#else
+#include <gpuops.h>
+#include <math.h>
+#ifdef __CUDACC__
+#define SCALAR_INLINE static __host__ __device__ __forceinline__
+#else
+#define SCALAR_INLINE static inline __attribute__((always_inline))
+#endif
+#endif
+
+#ifdef __CUDA_ARCH__
+SCALAR_INLINE float f16_to_float(uint16_t half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+SCALAR_INLINE uint16_t f16_from_float(float value) {
+    uint16_t half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+SCALAR_INLINE float bf16_to_float(uint16_t half) {
+    return __uint_as_float((uint32_t)half << 16);
+}
+
+SCALAR_INLINE uint16_t bf16_from_float(float value) {
+#if __CUDA_ARCH__ >= 800
+    uint16_t half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+#else
+    uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+SCALAR_INLINE float float_rounded_to_odd(double value) {
+    float truncated = __double2float_rz(value);
+    return __uint_as_float(__float_as_uint(truncated) | ((double)truncated != value));
+}
+#else
+#include "proto/half.h"
+#endif
+
+/* Registers */
+
+enum scalar_class {
+    CLASS_I64,
+    CLASS_U64,
+    CLASS_F32,
+    CLASS_F64,
+};
+
+/* `u` is also the register's bits, of which an f32 leaves the high half zero. */
+union scalar {
+    uint64_t u;
+    int64_t i;
+    float f;
+    double d;
+};
+
+SCALAR_INLINE enum scalar_class class_of(int dtype) {
+    return dtype <= GPUOPS_I64   ? CLASS_I64
+           : dtype <= GPUOPS_U64 ? CLASS_U64
+           : dtype <= GPUOPS_F32 ? CLASS_F32
+                                 : CLASS_F64;
+}
+
+#define DEFINE_CONSTRUCTOR(name, type, member)    \
+    SCALAR_INLINE union scalar name(type value) { \
+        union scalar result = {0};                \
+        result.member = value;                    \
+        return result;                            \
+    }
+DEFINE_CONSTRUCTOR(scalar_i64, int64_t, i)
+DEFINE_CONSTRUCTOR(scalar_u64, uint64_t, u)
+DEFINE_CONSTRUCTOR(scalar_f32, float, f)
+DEFINE_CONSTRUCTOR(scalar_f64, double, d)
+#undef DEFINE_CONSTRUCTOR
+
+/* Rounds or wraps a value of the dtype's class to the dtype. */
+SCALAR_INLINE union scalar scalar_round(int dtype, union scalar value) {
+    // clang-format off
+    switch (dtype) {
+    case GPUOPS_BOOL: return scalar_i64(value.i != 0);
+    case GPUOPS_I8:   return scalar_i64((int8_t)value.i);
+    case GPUOPS_I16:  return scalar_i64((int16_t)value.i);
+    case GPUOPS_I32:  return scalar_i64((int32_t)value.i);
+    case GPUOPS_U8:   return scalar_u64((uint8_t)value.u);
+    case GPUOPS_U16:  return scalar_u64((uint16_t)value.u);
+    case GPUOPS_U32:  return scalar_u64((uint32_t)value.u);
+    case GPUOPS_F16:  return scalar_f32(f16_to_float(f16_from_float(value.f)));
+    case GPUOPS_BF16: return scalar_f32(bf16_to_float(bf16_from_float(value.f)));
+    default:          return value;
+    }
+    // clang-format on
+}
+
+/* Element number `index` of `array`. */
+SCALAR_INLINE union scalar scalar_load(int dtype, const void *array, int64_t index) {
+    // clang-format off
+    switch (dtype) {
+    case GPUOPS_BOOL: return scalar_i64(((const uint8_t *)array)[index] != 0);
+    case GPUOPS_I8:   return scalar_i64(((const int8_t *)array)[index]);
+    case GPUOPS_I16:  return scalar_i64(((const int16_t *)array)[index]);
+    case GPUOPS_I32:  return scalar_i64(((const int32_t *)array)[index]);
+    case GPUOPS_U8:   return scalar_u64(((const uint8_t *)array)[index]);
+    case GPUOPS_U16:  return scalar_u64(((const uint16_t *)array)[index]);
+    case GPUOPS_U32:  return scalar_u64(((const uint32_t *)array)[index]);
+    case GPUOPS_F16:  return scalar_f32(f16_to_float(((const uint16_t *)array)[index]));
+    case GPUOPS_BF16: return scalar_f32(bf16_to_float(((const uint16_t *)array)[index]));
+    case GPUOPS_F32:  return scalar_f32(((const float *)array)[index]);
+    case GPUOPS_F64:  return scalar_f64(((const double *)array)[index]);
+    default:          return scalar_u64(((const uint64_t *)array)[index]);
+    }
+    // clang-format on
+}
+
+/* `value` is of the dtype's class, and need not be rounded yet. */
+SCALAR_INLINE void scalar_store(int dtype, void *array, int64_t index, union scalar value) {
+    // clang-format off
+    switch (dtype) {
+    case GPUOPS_BOOL: ((uint8_t *)array)[index] = value.u != 0; break;
+    case GPUOPS_I8:
+    case GPUOPS_U8:   ((uint8_t *)array)[index] = (uint8_t)value.u; break;
+    case GPUOPS_I16:
+    case GPUOPS_U16:  ((uint16_t *)array)[index] = (uint16_t)value.u; break;
+    case GPUOPS_I32:
+    case GPUOPS_U32:  ((uint32_t *)array)[index] = (uint32_t)value.u; break;
+    case GPUOPS_F16:  ((uint16_t *)array)[index] = f16_from_float(value.f); break;
+    case GPUOPS_BF16: ((uint16_t *)array)[index] = bf16_from_float(value.f); break;
+    case GPUOPS_F32:  ((float *)array)[index] = value.f; break;
+    case GPUOPS_F64:  ((double *)array)[index] = value.d; break;
+    default:          ((uint64_t *)array)[index] = value.u; break;
+    }
+    // clang-format on
+}
+
+/* Casts */
+
+/* Towards zero. NaN gives 0, and what 64 bits cannot hold gives the nearest value that they can. */
+SCALAR_INLINE uint64_t integer_from_real(double value, bool is_unsigned) {
+    const uint64_t top_bit = (uint64_t)1 << 63;
+    const double limit = (double)top_bit;
+    if (value >= limit)
+        return !is_unsigned ? top_bit - 1 : value < 2 * limit ? (uint64_t)value : ~(uint64_t)0;
+    return value > -limit ? (uint64_t)(int64_t)value : value < 0 ? top_bit : 0;
+}
+
+/* Exact, or with a sticky bit for what a double cannot hold: see float_rounded_to_odd. */
+SCALAR_INLINE double double_rounded_to_odd(uint64_t magnitude) {
+    const uint64_t low = 0x7ff;
+    return (double)(magnitude >> 53 ? (magnitude | ((magnitude & low) + low)) & ~low : magnitude);
+}
+
+SCALAR_INLINE double scalar_to_double(enum scalar_class from, union scalar value) {
+    return from == CLASS_I64   ? (double)value.i
+           : from == CLASS_U64 ? (double)value.u
+           : from == CLASS_F32 ? (double)value.f
+                               : value.d;
+}
+
+/* For an f32 the nearest float; for f16 and bf16 one that still rounds to the nearest of those. */
+SCALAR_INLINE float scalar_to_float(int dtype, enum scalar_class from, union scalar value) {
+    if (from == CLASS_F32)
+        return value.f;
+    if (dtype == GPUOPS_F32)
+        return from == CLASS_I64   ? (float)value.i
+               : from == CLASS_U64 ? (float)value.u
+                                   : (float)value.d;
+    return float_rounded_to_odd(from == CLASS_F64 ? value.d
+                                : from == CLASS_I64 && value.i < 0
+                                    ? -double_rounded_to_odd(0 - value.u)
+                                    : double_rounded_to_odd(value.u));
+}
+
+/* Rounds once. An integer that does not fit wraps, also one that came from a float. */
+SCALAR_INLINE union scalar scalar_cast(int dtype, int from_dtype, union scalar value) {
+    enum scalar_class from = class_of(from_dtype), to = class_of(dtype);
+    if (to == CLASS_F64)
+        return scalar_f64(scalar_to_double(from, value));
+    if (to == CLASS_F32)
+        return scalar_round(dtype, scalar_f32(scalar_to_float(dtype, from, value)));
+    if (from == CLASS_I64 || from == CLASS_U64)
+        return scalar_round(dtype, value);
+    double real = scalar_to_double(from, value);
+    if (dtype == GPUOPS_BOOL)
+        return scalar_i64(real != 0);
+    return scalar_round(dtype, scalar_u64(integer_from_real(real, to == CLASS_U64)));
+}
+
+/* Helpers that the table names. As in NumPy, an integer divided by zero gives zero. */
+
+#define WRAP(a, operator, b) ((int64_t)((uint64_t)(a) operator(uint64_t)(b)))
+
+SCALAR_INLINE int64_t signed_floor_divide(int64_t a, int64_t b) {
+    if (b == 0 || b == -1)
+        return WRAP(a, *, b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+SCALAR_INLINE int64_t signed_modulo(int64_t a, int64_t b) {
+    int64_t rest = b == 0 || b == -1 ? 0 : a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+SCALAR_INLINE uint64_t unsigned_power(uint64_t base, uint64_t exponent) {
+    uint64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1)
+            result *= base;
+    return result;
+}
+
+/* A negative exponent gives the true power, truncated. */
+SCALAR_INLINE int64_t signed_power(int64_t base, int64_t exponent) {
+    if (exponent < 0 && base != 1 && base != -1)
+        return 0;
+    return (int64_t)unsigned_power((uint64_t)base, (uint64_t)exponent);
+}
+
+/* The remainder has the divisor's sign, and the quotient is the whole number that goes with it. */
+#define DEFINE_REAL_HELPERS(type)                                                    \
+    SCALAR_INLINE type REAL(modulo)(type a, type b) {                                \
+        type rest = REAL(fmod)(a, b);                                                \
+        if (rest == 0)                                                               \
+            return REAL(copysign)((type)0, b);                                       \
+        return (rest < 0) != (b < 0) ? rest + b : rest;                              \
+    }                                                                                \
+    SCALAR_INLINE type REAL(floor_divide)(type a, type b) {                          \
+        if (b == 0)                                                                  \
+            return a / b;                                                            \
+        type rest = REAL(fmod)(a, b);                                                \
+        type quotient = (a - rest) / b - (type)(rest != 0 && (rest < 0) != (b < 0)); \
+        if (quotient == 0)                                                           \
+            return REAL(copysign)((type)0, a / b);                                   \
+        type whole = REAL(floor)(quotient);                                          \
+        return quotient - whole > (type)0.5 ? whole + 1 : whole;                     \
+    }
+
+/* Operations in one class, not yet rounded. A predicate gives 0 or 1 of that class. */
+
+#define NONE 0
+
+// NOLINTBEGIN(bugprone-branch-clone): rows of the table may well agree in one class.
+SCALAR_INLINE int64_t apply_i64(int opcode, int64_t a, int64_t b) {
+    switch (opcode) {
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
+    case OP_##code:                                                      \
+        return for_i64;
+#include "kernels/operations.def"
+#undef OPERATION
+    default:
+        return 0;
+    }
+}
+
+SCALAR_INLINE uint64_t apply_u64(int opcode, uint64_t a, uint64_t b) {
+    switch (opcode) {
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
+    case OP_##code:                                                      \
+        return for_u64;
+#include "kernels/operations.def"
+#undef OPERATION
+    default:
+        return 0;
+    }
+}
+
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
+    case OP_##code:                                                      \
+        return for_real;
+
+#define REAL(function) function##f
+DEFINE_REAL_HELPERS(float)
+SCALAR_INLINE float apply_f32(int opcode, float a, float b) {
+    switch (opcode) {
+#include "kernels/operations.def"
+    default:
+        return 0;
+    }
+}
+#undef REAL
+
+#define REAL(function) function
+DEFINE_REAL_HELPERS(double)
+SCALAR_INLINE double apply_f64(int opcode, double a, double b) {
+    switch (opcode) {
+#include "kernels/operations.def"
+    default:
+        return 0;
+    }
+}
+#undef REAL
+
+#undef OPERATION
+#undef DEFINE_REAL_HELPERS
+#undef NONE
+#undef WRAP
+
+SCALAR_INLINE bool is_predicate(int opcode) {
+    switch (opcode) {
+#define OPERATION(code, name, arity, typing, ...) \
+    case OP_##code:                               \
+        return TYPING_##typing == TYPING_PREDICATE;
+#include "kernels/operations.def"
+#undef OPERATION
+    default:
+        return false;
+    }
+}
+// NOLINTEND(bugprone-branch-clone)
+
+/* One row of the table, rounded to `dtype`, or a bool from a predicate. A unary one ignores `b`. */
+SCALAR_INLINE union scalar apply(int opcode, int dtype, union scalar a, union scalar b) {
+    switch (class_of(dtype)) {
+    case CLASS_I64:
+        return scalar_round(dtype, scalar_i64(apply_i64(opcode, a.i, b.i)));
+    case CLASS_U64:
+        return scalar_round(dtype, scalar_u64(apply_u64(opcode, a.u, b.u)));
+    case CLASS_F32: {
+        float result = apply_f32(opcode, a.f, b.f);
+        return is_predicate(opcode) ? scalar_i64(result != 0)
+                                    : scalar_round(dtype, scalar_f32(result));
+    }
+    default: {
+        double result = apply_f64(opcode, a.d, b.d);
+        return is_predicate(opcode) ? scalar_i64(result != 0) : scalar_f64(result);
+    }
+    }
+}
