@@ -1,0 +1,98 @@
+/* A job goes through stages. Each stage either ends it, or says what to wait for and what comes
+ * next. A connection's jobs run one at a time, in order. */
+#pragma once
+
+#include "proto/list.h"
+#include "server/engine/routine.h"
+#include "server/store/array.h"
+#include "server/store/store.h"
+
+struct job;
+
+enum job_state {
+    JOB_DONE, /* failed, if job->error has a status */
+    JOB_WAITING,
+};
+
+typedef enum job_state job_stage(struct job *job);
+
+/* One for each connection. */
+struct job_queue {
+    struct engine *engine;
+    struct account *account;
+    struct share *share;
+    struct link jobs;
+    uint32_t count;
+    bool running;
+    bool held; /* starts no job, because the client is not taking its replies */
+    uint64_t gpu_ns, virtual_ns;
+};
+
+/* Where a job stands in its routine. The engine's alone. */
+struct progress {
+    struct routine *routine;
+    const uint64_t *buffers;
+    struct buffer *scratch, *report;
+    uint32_t step, slice, flights;
+    enum queue queue;
+    bool owns_routine;
+    job_stage *then;
+};
+
+struct job {
+    struct link in_queue;
+    struct link link; /* in whatever the engine has it waiting for; free while it is parked */
+    struct link in_deadlines;
+    struct job_queue *queue;
+    job_stage *next;
+    void (*finish)(struct job *job); /* called last, and may free the job and its queue */
+    void (*interrupt)(struct job *job);
+    const char *waiting_for;
+    uint64_t deadline_ns; /* on the monotonic clock, or 0 */
+    gpuops_status stop;   /* why it should end early, or GPUOPS_OK */
+    bool batch;
+    bool committed; /* set by a stage: too late to stop it */
+    struct progress progress;
+    struct error error;
+};
+
+#define job_fail(job, status, ...) (error_format(&(job)->error, status, __VA_ARGS__), JOB_DONE)
+
+/* Ways for a stage to wait, as in `return job_run(...)`. If the wait fails or the job is stopped,
+ * the job ends and `then` is not called. */
+
+/* Runs the routine on the device. It and `buffers` are borrowed until then. */
+enum job_state job_run(struct job *job, struct routine *routine, const uint64_t *buffers,
+                       job_stage *then);
+/* Likewise, for steps that are used once; they and `buffers` are borrowed. */
+enum job_state job_run_steps(struct job *job, const struct step *steps, size_t count,
+                             const uint64_t *buffers, job_stage *then);
+/* Waits for job_resume. If the job is stopped meanwhile, `interrupt` (which may be null) is called
+ * once, and should bring that about soon. */
+enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(struct job *job),
+                        job_stage *then);
+/* Comes back in some tens of microseconds, to look at a condition again. */
+enum job_state job_retry(struct job *job, const char *reason, job_stage *then);
+/* For a stage that blocks for up to a millisecond: such stages are spaced out between others' work.
+ * With `drained`, the stage runs while no kernel does, and may make calls that stop the world. */
+enum job_state job_chore(struct job *job, bool drained, job_stage *then);
+
+/* Ends a park, from the next turn on. Fill in job->error first to fail the job instead. */
+void job_resume(struct job *job);
+/* Fills in job->error for job->stop. */
+void job_explain_stop(struct job *job);
+/* `why` is GPUOPS_CANCELLED or GPUOPS_DEADLINE. The job does not end inside this call. */
+void job_stop(struct job *job, gpuops_status why);
+/* Brings the job's deadline forward to this time, if it has none or a later one. */
+void job_limit(struct job *job, uint64_t deadline_ns);
+
+/* For device time that the engine does not see: a scan's, a sandbox's. */
+void job_charge(struct job *job, uint64_t ns);
+/* Whether the job's uid has had more than its share while another waits. Such work should too. */
+bool job_is_ahead(const struct job *job);
+
+bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account);
+/* The job may start, and even finish, inside this call. */
+void job_submit(struct job_queue *queue, struct job *job, job_stage *first,
+                void (*finish)(struct job *job));
+void job_queue_hold(struct job_queue *queue, bool held);

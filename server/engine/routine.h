@@ -1,0 +1,21 @@
+/* A routine: a plan's steps, prepared for the backend and ready to run on any buffers. */
+#pragma once
+
+#include "kernels/backend.h"
+
+struct routine {
+    struct backend *backend;
+    const struct step *steps;
+    uint32_t count;
+    bool express; /* a few steps, all small */
+    bool reports; /* may find an index out of range */
+    bool fusable;
+    uint64_t scratch_bytes, estimate_ns;
+    uint64_t runs, fusion_asked_ns;
+    struct prepared *prepared[]; /* null for a search */
+};
+
+/* Borrows the steps. */
+bool routine_new(struct backend *backend, const struct step *steps, size_t count,
+                 struct routine **routine, struct error *error);
+void routine_free(struct routine *routine);

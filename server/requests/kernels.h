@@ -1,0 +1,10 @@
+/* The daemon's state for users' kernels: sandboxes and trusted modules. */
+#pragma once
+
+#include "server/requests/server.h"
+
+/* Sets server->kernels. The store, the engine and the compiler are open. */
+bool kernels_open(struct server *server, struct error *error);
+/* Ends and reaps every sandbox and returns its loans. Also called before the daemon's `exec`. */
+void kernels_close(struct server *server);
+size_t kernels_sandbox_count(const struct server *server);

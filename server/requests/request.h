@@ -1,0 +1,72 @@
+/* A request: a job with a message and a reply. A handler is its first stage. */
+#pragma once
+
+#include "gpuops.pb-c.h"
+#include "proto/arena.h"
+#include "proto/lane.h"
+#include "server/requests/client.h"
+
+struct request {
+    struct client *client;
+    uint32_t id;
+    int route;
+    int descriptor; /* that came with it, or -1; closed at the end unless taken */
+    uint64_t arrived_ns;
+    const struct memo *memo; /* if set, it answers, and the fields below are unused */
+    struct buffer *temporary;
+    struct job job;
+
+    const Gpuops__Request *message;
+    const uint8_t *bytes; /* the packed message, if it is short */
+    size_t size;
+    Gpuops__Reply reply; /* sent at the end; of a failed request, only its `text` */
+    void *state;         /* the handler's */
+    /* Called once when the request ends, however it does, after the reply is packed; also before
+     * it starts over. */
+    void (*cleanup)(struct request *request);
+    struct held *held;
+    uint64_t inline_bytes;
+    const char *must_wait_for;
+    struct arena arena, arena_at_start;
+    char first_bytes[3072];
+};
+
+static inline struct request *request_of(struct job *job) {
+    return CONTAINER_OF(job, struct request, job);
+}
+
+/* These set job.error when they fail. Memory and references last until the request ends. */
+
+/* Zeroed. */
+void *request_alloc(struct request *request, size_t count, size_t size);
+/* Takes the caller's reference, also when it fails. */
+bool request_keep(struct request *request, struct buffer *buffer);
+/* Drops what the request has kept so far. */
+void request_let_go(struct request *request);
+/* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.
+ * Bind all of a job's arrays in one stage, so that it sees one snapshot. */
+bool request_array(struct request *request, const Gpuops__Value *value, struct array *array);
+/* A new array in staging, which the daemon can read and write. */
+bool request_staged_array(struct request *request, const struct array_type *type,
+                          struct array *array);
+bool request_device_array(struct request *request, const struct array_type *type,
+                          struct array *array);
+/* What a stage returns after one of those has failed. Where it was only too early (staging is full,
+ * a `set` holds readers off), everything is let go and the handler starts over a little later, so
+ * a handler binds its arrays before it changes anything. */
+enum job_state request_failed(struct request *request);
+
+/* Adds a value to the reply, with the type's dtype and shape if one is given. At most
+ * MAX_REPLY_VALUES. */
+enum {
+    MAX_REPLY_VALUES = 256
+};
+Gpuops__Value *request_reply_value(struct request *request, const struct array_type *type);
+
+/* The handlers. Each finds its message in request_of(job)->message. */
+job_stage handle_hello, handle_open_lane, handle_release_request;     /* session.c */
+job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.c */
+job_stage handle_prepare, handle_run;                                 /* run.c */
+job_stage handle_query;                                               /* query.c */
+job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
+job_stage handle_load_kernel, handle_launch, handle_compile;          /* kernels.h */

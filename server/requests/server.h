@@ -1,0 +1,29 @@
+/* Everything that a handler can reach. */
+#pragma once
+
+#include "server/engine/engine.h"
+
+struct server {
+    const struct settings *settings;
+    struct event_base *events;
+    struct backend *backend;
+    char backend_reason[600];
+    uint64_t started_ns;
+
+    struct store store;
+    struct engine engine;
+    struct catalog *catalog;
+    struct compiler *compiler;
+    struct kernels *kernels;
+    struct plans *plans;
+
+    struct link clients;
+    uint64_t last_client_id;
+    struct link spare_requests;
+    size_t spare_request_count;
+};
+
+/* `settings`, `events` and `backend` are set by the caller, and the rest is zero. */
+bool server_open(struct server *server, struct error *error);
+/* With no client left. False if memory was leaked. */
+bool server_close(struct server *server);

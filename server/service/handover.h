@@ -1,0 +1,22 @@
+/* What one daemon leaves to the next: the listening socket and the named arrays. They come from
+ * systemd (socket activation, the descriptor store) or across the daemon's own `exec`. */
+#pragma once
+
+#include "server/requests/server.h"
+
+struct handover {
+    int listener;     /* -1 if none was passed */
+    bool owns_socket; /* the daemon made the socket's file, and removes it when it stops */
+    struct inheritance *inheritance;
+};
+
+/* First thing at start: takes over the descriptors that were passed in. */
+bool handover_receive(struct handover *handover, struct error *error);
+/* Before any client is served: restores the catalog, keeps it stored from now on, and loads the
+ * config's .npy files. On failure nothing stored has been touched. */
+bool handover_restore(struct handover *handover, struct server *server, struct error *error);
+/* With no job running and no sandbox left, and maybe a ruined context. Returns only if it fails. */
+void handover_exec(struct handover *handover, struct server *server, char **argv,
+                   struct error *error);
+/* After the server has closed. */
+void handover_free(struct handover *handover);

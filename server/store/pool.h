@@ -1,0 +1,19 @@
+/* The device pool: buffers cut from slabs that stay with their uid until they have long been idle.
+ */
+#pragma once
+
+#include "server/store/array.h"
+#include "server/store/store.h"
+
+/* At a multiple of 256. It may hold the owner's old bytes, and nobody else's. */
+bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, struct buffer **buffer,
+                struct error *error);
+/* Whether the buffer is the pool's, and has a whole span to itself. */
+bool pool_is_whole(const struct buffer *buffer);
+/* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */
+void pool_forsake(struct buffer *buffer);
+/* Gives the longest idle slab of `owner` (null: of anyone) back to the driver, if there is one. */
+bool pool_trim_one(struct store *store, const struct account *owner);
+
+bool pool_open(struct store *store, struct event_base *events, struct error *error);
+void pool_close(struct store *store);

@@ -1,0 +1,72 @@
+/* All memory, and whose it is. Every allocation is charged to the account of a uid. */
+#pragma once
+
+#include "kernels/backend.h"
+#include "proto/list.h"
+#include "server/base/settings.h"
+
+#include <event2/event.h>
+#include <uthash.h>
+
+struct span;
+
+/* Who a client is, by SO_PEERCRED and SO_PEERGROUPS. */
+struct identity {
+    uid_t uid;
+    gid_t gid;
+    pid_t pid;
+    gid_t *groups;
+    size_t group_count;
+};
+
+/* Sandboxes map arrays, and never scratch, from which built-in kernels take addresses. */
+enum purpose {
+    PURPOSE_ARRAY,
+    PURPOSE_SCRATCH,
+    PURPOSE_COUNT,
+};
+
+/* Lives as long as the store. */
+struct account {
+    struct store *store;
+    uid_t uid;
+    uint64_t used[RESOURCE_COUNT];
+    uint64_t staged_bytes;
+    uint64_t buffered_bytes; /* of its connections' messages */
+    uint64_t gpu_ns;
+    uint32_t dying_regions;
+    struct link pooled[PURPOSE_COUNT];
+    UT_hash_handle hh;
+};
+
+struct store {
+    const struct settings *settings;
+    struct backend *backend;
+    struct account *accounts;
+    uint64_t used[RESOURCE_COUNT];
+    uint64_t last_span_id;
+
+    uint64_t idle_bytes;    /* in the pool's slabs that hold nothing */
+    struct link idle_slabs; /* oldest first */
+    struct event *trim_timer;
+    struct link dying_regions;
+    struct staging *staging;
+
+    /* Set by whoever borrows spans: asks for span_return, now or later, once for each loan. */
+    void (*recall)(void *context, struct span *span);
+    void *recall_context;
+};
+
+bool store_open(struct store *store, const struct settings *settings, struct backend *backend,
+                struct event_base *events, struct error *error);
+/* With the device drained and every buffer dropped. False if anything is still charged. */
+bool store_close(struct store *store);
+
+/* Null if memory ran out. */
+struct account *store_account(struct store *store, uid_t uid);
+/* Checks the quota, and for device memory the pool's cap, trimming the pool before it refuses. */
+bool account_charge(struct account *account, enum resource resource, uint64_t amount,
+                    struct error *error);
+/* For what exists already, such as restored arrays: may leave the account over its quota. */
+void account_force(struct account *account, enum resource resource, uint64_t amount);
+void account_refund(struct account *account, enum resource resource, uint64_t amount);
