@@ -1,0 +1,351 @@
+/* Tells a sheet's title and header from its data, picks columns, and converts the cells. */
+#include "client/ctl/table.h"
+
+#include "client/ctl/number.h"
+#include "client/ctl/sheet.h"
+#include "proto/util.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#define fail_at(table, row, column, format, ...)                                       \
+    fail((table)->error, GPUOPS_INVALID, "line %zu, column %zu: " format, (row)->line, \
+         (size_t)(column) + 1, __VA_ARGS__)
+
+struct table {
+    const struct table_options *options;
+    struct error *error;
+    struct sheet sheet;
+    const struct row *header; /* or null */
+    const struct row *data, *end;
+    size_t margin, width; /* the columns between these hold something */
+    size_t *columns, column_count;
+    char decimal;
+};
+
+static void table_free(struct table *table) {
+    sheet_free(&table->sheet);
+    free(table->columns);
+}
+
+static const char *cell_at(const struct table *table, const struct row *row, size_t column) {
+    return sheet_cell(&table->sheet, row, column);
+}
+
+/* Meant as a value, though it may not be a valid one: "12kg", "$5", "1.2.3", "NA". */
+static bool cell_is_value(const char *cell) {
+    size_t start = 0;
+    while (cell[start] && !isalnum((unsigned char)cell[start]) && start < strlen("-\u20ac"))
+        start++;
+    bool is_phrase = strchr(cell, ' ') && strlen(cell) - strspn(cell, "0123456789., ") > 4;
+    return (isdigit((unsigned char)cell[start]) && !is_phrase) || cell_is_number(cell) ||
+           (*cell && cell_is_missing(cell));
+}
+
+static bool cell_is_word(const char *cell) {
+    return *cell && !cell_is_value(cell);
+}
+
+/* The first column whose cell passes, or row->filled. */
+static size_t find_cell(const struct table *table, const struct row *row,
+                        bool (*test)(const char *)) {
+    size_t column = 0;
+    while (column < row->filled && !test(cell_at(table, row, column)))
+        column++;
+    return column;
+}
+
+static bool has_cell(const struct table *table, const struct row *row, bool (*test)(const char *)) {
+    return find_cell(table, row, test) < row->filled;
+}
+
+/* The width of most rows with numbers, by majority vote. */
+static size_t usual_width(const struct table *table) {
+    size_t width = 0, lead = 0;
+    for (const struct row *row = table->sheet.rows; row < table->end; row++) {
+        if (!has_cell(table, row, cell_is_number))
+            continue;
+        if (!lead || (lead == 1 && row->filled > width))
+            width = row->filled, lead = 0;
+        lead += row->filled == width ? 1 : -1;
+    }
+    return width;
+}
+
+static bool is_heading(const struct table *table, const struct row *row, size_t width) {
+    return row->filled >= width && row->filled && !has_cell(table, row, cell_is_value);
+}
+
+/* Like "Sales" or "Exported,2024-03-01": narrower than the data, and not beginning like it. */
+static bool is_title(const struct table *table, const struct row *row, size_t width) {
+    return row->filled < width &&
+           (!has_cell(table, row, cell_is_number) ||
+            find_cell(table, row, cell_is_word) < find_cell(table, row, cell_is_number));
+}
+
+/* Whether a row above the data might instead be data with cells missing. */
+static bool could_be_data(const struct table *table, const struct row *row,
+                          const struct row *sample) {
+    size_t word = find_cell(table, row, cell_is_word);
+    if (has_cell(table, row, cell_is_value) && (row->count > 1 || word == row->filled))
+        return true;
+    return row->count >= sample->filled && cell_is_word(cell_at(table, sample, word));
+}
+
+/* Everything below the header is data, so that a damaged row is an error and is not dropped. */
+static void find_header(struct table *table) {
+    const struct row *rows = table->sheet.rows, *first = rows;
+    size_t width = usual_width(table);
+    bool may_have_header = table->options->header != HEADER_NO;
+    while (first < table->end && width &&
+           (is_title(table, first, width) || (may_have_header && is_heading(table, first, width))))
+        first++;
+    if (!width || first == table->end) {
+        bool has_header = may_have_header && is_heading(table, rows, 1);
+        table->header = has_header ? rows : NULL;
+        table->data = rows + has_header;
+        return;
+    }
+
+    /* Above data without words, headings can only be more titles, or a row of units. */
+    bool data_has_words = has_cell(table, first, cell_is_word);
+    for (const struct row *row = rows; row < first; row++)
+        if (is_heading(table, row, width) &&
+            (!table->header || !data_has_words || row->after_blank))
+            table->header = row;
+    if (table->header) {
+        table->data = table->header + 1;
+    } else if (table->options->header == HEADER_YES) {
+        table->header = first;
+        table->data = first + 1;
+    } else {
+        table->data = rows;
+        while (table->data < first && !could_be_data(table, table->data, first))
+            table->data++;
+    }
+}
+
+static bool check_no_header(const struct table *table) {
+    const struct row *first = table->data;
+    if (table->header || table->options->header != HEADER_UNKNOWN || first == table->end)
+        return true;
+    size_t word = find_cell(table, first, cell_is_word);
+    bool has_corner = first + 1 < table->end && !*cell_at(table, first, 0) &&
+                      *cell_at(table, first + 1, 0) && first->filled;
+    if (word < first->filled || has_corner)
+        return fail_at(table, first, has_corner ? 0 : word,
+                       "\"%.40s\" is not a number, but the row holds values, so it may be a header "
+                       "or data: say which with --header yes or --header no",
+                       cell_at(table, first, has_corner ? 0 : word));
+    return true;
+}
+
+/* "price" above "1,5" may be a title above two columns, or the header of one. */
+static bool check_not_one_column(const struct table *table) {
+    const struct table_options *options = table->options;
+    char delimiter = table->sheet.delimiter;
+    if (table->header || table->data == table->sheet.rows || table->data[-1].count > 1 ||
+        options->delimiter || options->header == HEADER_NO || !strchr(", ", delimiter))
+        return true;
+    char joined[64] = "";
+    for (const struct row *row = table->data; row < table->end; row++) {
+        size_t used = 0;
+        for (size_t column = 0; column < row->count && used < sizeof joined; column++)
+            used += (size_t)snprintf(joined + used, sizeof joined - used, "%.*s%s", column > 0,
+                                     &delimiter, cell_at(table, row, column));
+        if (used >= sizeof joined || !cell_is_number(joined))
+            return true;
+    }
+    return fail_at(table, table->end - 1, 0,
+                   "\"%s\" may be one number or several: use --delimiter ';' for one (with "
+                   "--decimal), or --delimiter '%c' for several",
+                   joined, delimiter);
+}
+
+static bool is_empty_column(const struct table *table, size_t column) {
+    for (const struct row *row = table->header ? table->header : table->data; row < table->end;
+         row++)
+        if (*cell_at(table, row, column))
+            return false;
+    return true;
+}
+
+static bool find_width(struct table *table) {
+    const struct row *model = table->header ? table->header : table->data;
+    for (const struct row *row = model; row < table->end; row++)
+        if (row->count == model->count)
+            table->width = MAX(table->width, row->filled);
+    for (const struct row *row = table->data; row < table->end; row++)
+        if (row->filled > table->width || row->count < table->width)
+            return fail_at(table, row, MIN(row->count, table->width),
+                           "the row has %zu cells, but line %zu has %zu: mend it, or give "
+                           "--delimiter or --decimal if those were misjudged",
+                           row->count, model->line, table->width);
+    while (table->margin + 1 < table->width && is_empty_column(table, table->margin))
+        table->margin++;
+    return true;
+}
+
+static bool fail_no_column(const struct table *table, const char *name) {
+    char names[300] = "";
+    size_t used = 0;
+    for (size_t column = table->margin; table->header && column < table->width; column++)
+        if (used < sizeof names)
+            used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
+                                     cell_at(table, table->header, column));
+    return fail(table->error, GPUOPS_INVALID,
+                "there is no column \"%.64s\": use an index below %zu%s%s", name,
+                table->width - table->margin, table->header ? ", or one of " : "", names);
+}
+
+static bool find_column(const struct table *table, const char *name, size_t *found) {
+    size_t matches = 0;
+    for (size_t column = table->margin; table->header && column < table->width; column++)
+        if (!strcmp(cell_at(table, table->header, column), name)) {
+            *found = column;
+            matches++;
+        }
+    if (matches > 1)
+        return fail_at(table, table->header, *found,
+                       "several columns are called \"%.64s\": pick one by its index", name);
+    if (matches)
+        return true;
+    char *end;
+    long long count = (long long)(table->width - table->margin), index = strtoll(name, &end, 10);
+    if (end == name || *end || index >= count || index < -count)
+        return fail_no_column(table, name);
+    *found = table->margin + (size_t)(index < 0 ? index + count : index);
+    return true;
+}
+
+static bool pick_columns(struct table *table) {
+    const char *wanted = table->options->columns;
+    CLEANUP(free_pointer) char *names = strdup(wanted ? wanted : "");
+    table->columns = calloc(1 + (wanted ? strlen(wanted) : table->width), sizeof(size_t));
+    if (!names || !table->columns)
+        return fail_no_memory(table->error);
+    for (size_t column = table->margin; !wanted && column < table->width; column++)
+        table->columns[table->column_count++] = column;
+    for (char *rest = names, *name; wanted && (name = strsep(&rest, ","));)
+        if (!find_column(table, name + strspn(name, " "), &table->columns[table->column_count++]))
+            return false;
+    return true;
+}
+
+/* A cell that only one decimal mark can read decides for all. Without one, "1,234" and "1.234"
+ * follow the delimiter's custom where it has one. */
+static bool find_decimal(struct table *table) {
+    char delimiter = table->sheet.delimiter;
+    const char *doubted_mark = delimiter == ';' ? "." : ",";
+    const struct row *doubted_row = NULL;
+    size_t doubted_column = 0;
+    for (const struct row *row = table->data; row < table->end && !table->decimal; row++)
+        for (size_t i = 0; i < table->column_count && !table->decimal; i++) {
+            const char *cell = cell_at(table, row, table->columns[i]);
+            struct number number;
+            if (!strpbrk(cell, ".,"))
+                continue;
+            bool by_point = number_parse(cell, '.', &number);
+            if (by_point != number_parse(cell, ',', &number)) {
+                table->decimal = by_point ? '.' : ',';
+            } else if (by_point && !doubted_row && strpbrk(cell, doubted_mark)) {
+                doubted_row = row;
+                doubted_column = table->columns[i];
+            }
+        }
+    if (!table->decimal && doubted_row)
+        return fail_at(table, doubted_row, doubted_column,
+                       "\"%.40s\" may have decimals or thousands: name the decimal mark with "
+                       "--decimal . or --decimal ,",
+                       cell_at(table, doubted_row, doubted_column));
+    if (!table->decimal)
+        table->decimal = delimiter == ';' ? ',' : '.';
+    return true;
+}
+
+static bool read_cell(const struct table *table, const struct row *row, size_t column,
+                      struct number *number) {
+    const char *cell = cell_at(table, row, column);
+    if (number_parse(cell, table->decimal, number))
+        return true;
+    *number = (struct number){NUMBER_REAL, .real = NAN};
+    if (cell_is_missing(cell))
+        return table->options->missing_is_nan ||
+               fail_at(table, row, column,
+                       "the value is missing (\"%.40s\"): fill it in, or use --missing nan", cell);
+    if (cell_is_number(cell))
+        return fail_at(table, row, column,
+                       "\"%.40s\" does not go with the decimal mark '%c': use one mark throughout, "
+                       "and name it with --decimal",
+                       cell, table->decimal);
+    return fail_at(table, row, column,
+                   "\"%.40s\" is not a number: mend it, pick columns with FILE[NAME,...], or give "
+                   "--header or --delimiter if those were misjudged",
+                   cell);
+}
+
+static bool find_dtype(const struct table *table, gpuops_dtype *dtype) {
+    enum number_kind widest = table->data == table->end ? NUMBER_REAL : NUMBER_TRUTH;
+    for (const struct row *row = table->data; row < table->end && widest != NUMBER_REAL; row++)
+        for (size_t i = 0; i < table->column_count; i++) {
+            struct number number;
+            if (!read_cell(table, row, table->columns[i], &number))
+                return false;
+            widest = MAX(widest, number.kind);
+        }
+    *dtype = number_dtype(widest);
+    return true;
+}
+
+static bool convert(const struct table *table, gpuops_dtype dtype, char *element) {
+    for (const struct row *row = table->data; row < table->end; row++)
+        for (size_t i = 0; i < table->column_count; i++, element += dtype_size(dtype)) {
+            struct number number;
+            if (!read_cell(table, row, table->columns[i], &number))
+                return false;
+            if (!number_store(number, dtype, element))
+                return fail_at(table, row, table->columns[i],
+                               "\"%.40s\" does not fit %s: choose a dtype with a prefix like f64:",
+                               cell_at(table, row, table->columns[i]), dtype_name(dtype));
+        }
+    return true;
+}
+
+static bool find_type(const struct table *table, struct array_type *type) {
+    gpuops_dtype dtype = table->options->dtype;
+    if (!dtype && !find_dtype(table, &dtype))
+        return false;
+    int64_t shape[] = {table->end - table->data, (int64_t)table->column_count};
+    bool is_vector = shape[1] <= 1 || (shape[0] == 1 && !table->header);
+    if (is_vector && !table->options->matrix)
+        return array_type_init(type, dtype, 1, &(int64_t){shape[0] * shape[1]}, table->error);
+    return array_type_init(type, dtype, 2, shape, table->error);
+}
+
+bool table_parse(const char *text, size_t size, const struct table_options *options,
+                 struct array_type *type, void **elements, struct error *error) {
+    CLEANUP(table_free)
+    struct table table = {.options = options, .error = error, .decimal = options->decimal};
+    struct sheet_options splitting = {options->delimiter, options->decimal,
+                                      options->missing_is_nan};
+    if (!sheet_parse(&table.sheet, text, size, splitting, error))
+        return false;
+    if (table.sheet.row_count) {
+        table.end = table.sheet.rows + table.sheet.row_count;
+        find_header(&table);
+        if (!check_no_header(&table) || !check_not_one_column(&table) || !find_width(&table))
+            return false;
+    }
+    if (!pick_columns(&table) || !find_decimal(&table) || !find_type(&table, type))
+        return false;
+    CLEANUP(free_pointer) char *converted = malloc(array_type_bytes(type) + 1);
+    if (!converted)
+        return fail_no_memory(error);
+    if (!convert(&table, type->dtype, converted))
+        return false;
+    *elements = converted;
+    converted = NULL;
+    return true;
+}

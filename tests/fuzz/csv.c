@@ -1,0 +1,39 @@
+/* Any text as a table, with options from its first two bytes. What is read must print as text
+ * that reads back the same. */
+#include "client/ctl/number.h"
+#include "client/ctl/table.h"
+#include "proto/util.h"
+#include "tests/fuzz/fuzz.h"
+
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static const char *const columns[] = {NULL, NULL, "a,-1", "0"};
+    if (size < 2)
+        return 0;
+    struct table_options options = {
+        .delimiter = "\0,; "[data[0] & 3],
+        .decimal = "\0\0.,"[data[0] >> 2 & 3],
+        .header = (data[0] >> 4 & 3) % 3,
+        .missing_is_nan = data[0] & 64,
+        .matrix = data[0] & 128,
+        .dtype = (data[1] & 15) % DTYPE_END,
+        .columns = columns[data[1] >> 4 & 3],
+    };
+    struct array_type type;
+    struct error error = {0};
+    CLEANUP(free_pointer) void *elements = NULL;
+    if (!table_parse((const char *)data + 2, size - 2, &options, &type, &elements, &error)) {
+        REQUIRE(error.status != GPUOPS_OK && *error.message);
+        return 0;
+    }
+    for (uint64_t offset = 0; offset < array_type_bytes(&type); offset += dtype_size(type.dtype)) {
+        const char *element = (char *)elements + offset;
+        struct number number;
+        uint64_t again;
+        REQUIRE(number_parse(number_text(type.dtype, element).text, '.', &number));
+        REQUIRE(number_store(number, type.dtype, &again));
+        REQUIRE(!memcmp(&again, element, dtype_size(type.dtype)));
+    }
+    return 0;
+}
