@@ -14,6 +14,7 @@ struct event_base;
 enum {
     MAX_IMAGE_BYTES = 15 << 20,
     MAX_COMPILER_LOG_BYTES = 64 << 10,
+    MAX_OUTCOME_BYTES = 2 * MAX_IMAGE_BYTES,
 };
 
 struct compiler_settings {

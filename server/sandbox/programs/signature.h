@@ -1,0 +1,18 @@
+/* Finds a kernel by the name that its source gives it, and works out what it takes. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <compile.pb-c.h>
+
+/* A probe is added to CUDA C where a name alone is not enough. Its variable points to the kernel,
+ * which instantiates a template, and its own kernel has that kernel's type in its mangled name. */
+#define PROBE_VARIABLE "gpuops_probe_address"
+#define PROBE_KERNEL "gpuops_probe_type"
+
+/* Blanks the probe's variable, and gives the symbol that it pointed to. Null if there is none. */
+char *take_probe(char *ptx);
+
+/* Sets the signature of an outcome whose image is a cubin. `probed` and `ptx` may be null. */
+bool describe_kernel(const char *name, const char *probed, const char *ptx,
+                     Gpuops__Outcome *outcome, struct error *error);
