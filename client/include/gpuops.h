@@ -37,7 +37,7 @@ typedef enum gpuops_status {
     GPUOPS_OUTCOME_UNKNOWN = 9,  /* the daemon went away with the job in flight */
     GPUOPS_GONE = 10,            /* the array did not survive a fork or a restart */
     GPUOPS_TIMEOUT = 11,         /* the wait ended; the job did not */
-    GPUOPS_INTERRUPTED = 12,     /* keep_waiting said no; the job goes on */
+    GPUOPS_INTERRUPTED = 12,     /* keep_waiting said no */
     GPUOPS_DEADLINE = 13,        /* the job outran its deadline and was ended */
     GPUOPS_CANCELLED = 14,       /* by gpuops_job_cancel */
     GPUOPS_COMPILE_FAILED = 15,  /* the message holds the compiler's */
@@ -76,12 +76,13 @@ typedef struct gpuops_view {
 
 typedef struct gpuops_connect_options {
     size_t size;
-    const char *socket;  /* null: see `device`, then the environment and the default paths */
+    const char *socket;  /* null: $GPUOPS_SOCKET, `device`, $GPUOPS_DEVICE, the default paths */
     const char *device;  /* "0", "1", ...: that GPU's daemon, in nvidia-smi's order */
     const char *label;   /* what `gpuopsctl clients` shows; null: the program's name */
     uint32_t timeout_ms; /* for each blocking call; 0: none */
     bool no_spin;        /* sleep at once when waiting */
-    /* Asked after a signal, and every 100 ms of a wait. False ends it with GPUOPS_INTERRUPTED. */
+    /* Asked after a signal, and every 100 ms of a wait. False ends it with GPUOPS_INTERRUPTED,
+     * and cancels the job of a blocking call. It must not use the connection. */
     bool (*keep_waiting)(void *context);
     void *context;
 } gpuops_connect_options;
@@ -91,13 +92,19 @@ GPUOPS_API gpuops_status gpuops_connect(const gpuops_connect_options *options,
                                         gpuops_connection **connection);
 /* Also frees the connection's arrays, programs and jobs. */
 GPUOPS_API void gpuops_close(gpuops_connection *connection);
+/* Hangs up as a restart would, but frees nothing: host and shared arrays keep their memory. */
+GPUOPS_API void gpuops_disconnect(gpuops_connection *connection);
+/* The path of the socket in use, or that could not be reached. */
+GPUOPS_API const char *gpuops_socket_path(const gpuops_connection *connection);
 /* Why the last failed call failed. Valid until the next call. */
 GPUOPS_API const char *gpuops_error_message(const gpuops_connection *connection);
 /* What the last finished call printed: compiler warnings, a kernel's printf. */
 GPUOPS_API const char *gpuops_output(const gpuops_connection *connection);
-/* For an event loop: readable when gpuops_process has work. The same across reconnects. */
+/* For an event loop: readable when gpuops_process has work. The same across reconnects, but a
+ * forked child asks again. -1 on failure. */
 GPUOPS_API int gpuops_fd(gpuops_connection *connection);
-/* Takes in replies without blocking. Then ask each job, with a timeout of 0. */
+/* Takes in replies, blocking only to resend jobs after a handover. Then ask each job, with a
+ * timeout of 0. */
 GPUOPS_API gpuops_status gpuops_process(gpuops_connection *connection);
 /* Topics: status, ops, arrays, all-arrays, clients, metrics. Valid until the next call. */
 GPUOPS_API gpuops_status gpuops_query(gpuops_connection *connection, const char *topic,
@@ -212,7 +219,8 @@ GPUOPS_API void gpuops_program_free(gpuops_program *program);
 
 /* An expression's arguments go by name; a result that the caller supplies must have the result's
  * dtype and shape. A kernel has no results: its arguments without a name are its parameters, in
- * order, and the others set symbols. `results` is borrowed until the job ends or is freed. */
+ * order, and the others set symbols. This returns once the daemon has the job. `results` is
+ * borrowed until the job is freed: a wait that succeeds puts the new arrays there. */
 GPUOPS_API gpuops_status gpuops_submit(gpuops_program *program, const gpuops_value *args,
                                        size_t arg_count, gpuops_value *results, size_t result_count,
                                        const gpuops_job_options *options, gpuops_job **job);

@@ -1,0 +1,34 @@
+/* Arrays in each of their places. */
+#pragma once
+
+#include "client/lib/connection.h"
+#include "proto/shape.h"
+
+/* Beside the public places. */
+#define PLACE_NAMED ((gpuops_place)0)
+
+struct gpuops_array {
+    struct link link;
+    gpuops_connection *connection;
+    size_t references; /* the caller's, and one for each job */
+    gpuops_place place;
+    int memfd; /* of a shared array; -1 in a forked child */
+    void *data;
+    size_t mapped_bytes;    /* 0 where the data is part of this allocation */
+    uint64_t handle, epoch; /* a device array, or a shared one's region */
+    uint64_t revision;
+    struct array_type type;
+    char tail[]; /* a name, or a small host array's data */
+};
+
+/* Its data is not zeroed. */
+gpuops_array *array_new_on_host(gpuops_connection *connection, const struct array_type *type,
+                                struct error *error);
+gpuops_array *array_adopt(gpuops_connection *connection, const struct array_type *type,
+                          uint64_t handle, struct error *error);
+gpuops_array *array_find_shared(gpuops_connection *connection, const void *data, size_t size);
+/* Fails for an array that is gone. Registers a shared one again after a restart. */
+bool array_make_ready(gpuops_array *array);
+bool array_check_alive(gpuops_array *array);
+void array_drop(gpuops_array *array);
+void array_destroy(gpuops_array *array);

@@ -1,0 +1,342 @@
+/* Requests and replies, by the socket or the lane. */
+#include "client/lib/channel.h"
+
+#include "client/lib/fork.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+
+enum {
+    KEPT_OUTBOX_BYTES = 64 << 10,
+    SPINS_PER_CLOCK_READ = 32,
+};
+
+int channel_open(struct channel *channel, const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    if (strlen(path) >= sizeof address.sun_path)
+        return ENAMETOOLONG;
+    memcpy(address.sun_path, path, strlen(path));
+
+    fork_lock();
+    *channel = (struct channel){.outbox_descriptor = -1};
+    channel->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    fork_unlock();
+    if (channel->socket >= 0 && !connect(channel->socket, (void *)&address, sizeof address))
+        return 0;
+    int cause = errno;
+    close_unforked(&channel->socket);
+    return cause;
+}
+
+void channel_close(struct channel *channel) {
+    close_unforked(&channel->socket);
+    close_unforked(&channel->outbox_descriptor);
+    if (channel->lane)
+        munmap(channel->lane, LANE_MAPPED_BYTES);
+    channel->lane = NULL;
+    frame_reader_free(&channel->reader);
+    free(channel->outbox);
+    channel->outbox = NULL;
+    channel->count = channel->outbox_start = channel->outbox_end = channel->outbox_capacity = 0;
+}
+
+/* Sending */
+
+static void flush(struct channel *channel) {
+    while (!channel_is_flushed(channel) && !channel->broken) {
+        ssize_t sent =
+            frame_send(channel->socket, channel->outbox + channel->outbox_start,
+                       channel->outbox_end - channel->outbox_start, channel->outbox_descriptor);
+        if (sent < 0) {
+            if (errno != EAGAIN && errno != EINTR)
+                channel->broken = channel->readable = true;
+            return;
+        }
+        if (channel->outbox_descriptor >= 0)
+            close_unforked(&channel->outbox_descriptor);
+        channel->outbox_start += (size_t)sent;
+        channel->bytes_sent += (size_t)sent;
+    }
+}
+
+/* Queues a header, and returns where its message goes. */
+static uint8_t *add_frame(struct channel *channel, struct frame_header header) {
+    size_t waiting = channel->outbox_end - channel->outbox_start;
+    size_t size = sizeof header + header.size;
+    if (channel->outbox_start &&
+        (!waiting || size > channel->outbox_capacity - channel->outbox_end)) {
+        memmove(channel->outbox, channel->outbox + channel->outbox_start, waiting);
+        channel->outbox_start = 0;
+        channel->outbox_end = waiting;
+    }
+    size_t needed = channel->outbox_end + size;
+    if (needed > channel->outbox_capacity ||
+        (needed <= KEPT_OUTBOX_BYTES && channel->outbox_capacity > KEPT_OUTBOX_BYTES)) {
+        uint8_t *outbox = realloc(channel->outbox, needed);
+        if (!outbox)
+            return NULL;
+        channel->outbox = outbox;
+        channel->outbox_capacity = needed;
+    }
+    uint8_t *frame = channel->outbox + channel->outbox_end;
+    memcpy(frame, &header, sizeof header);
+    channel->outbox_end = needed;
+    return frame + sizeof header;
+}
+
+static struct pending *add_pending(struct channel *channel, bool in_lane) {
+    struct pending *pending = channel_pending(channel, channel->count++);
+    *pending = (struct pending){.id = ++channel->last_id, .in_lane = in_lane};
+    channel->mark =
+        in_lane ? 0 : channel->bytes_sent + (channel->outbox_end - channel->outbox_start);
+    return pending;
+}
+
+static struct lane_slot *free_slot(struct channel *channel, size_t size) {
+    uint32_t id = channel->last_id + 1;
+    if (!channel->lane || channel->broken || !id || size > LANE_MESSAGE_BYTES ||
+        channel->busy_slots & 1U << id % LANE_SLOTS)
+        return NULL;
+    return &channel->lane->requests[id % LANE_SLOTS];
+}
+
+static struct pending *publish(struct channel *channel, struct lane_slot *slot, size_t size) {
+    struct pending *pending = add_pending(channel, true);
+    channel->busy_slots |= 1U << pending->id % LANE_SLOTS;
+    atomic_store_explicit(&slot->size, (uint32_t)size, memory_order_relaxed);
+    atomic_store(&slot->id, pending->id);
+    if (atomic_load(&channel->lane->daemon_asleep) &&
+        atomic_exchange(&channel->lane->daemon_asleep, 0)) {
+        if (add_frame(channel, (struct frame_header){.flags = FRAME_DOORBELL}))
+            flush(channel);
+        else
+            channel->broken = channel->readable = true;
+    }
+    return pending;
+}
+
+struct pending *channel_post(struct channel *channel, const Gpuops__Request *request,
+                             int descriptor, struct error *error) {
+    size_t size = gpuops__request__get_packed_size(request);
+    if (size > MAX_FRAME_BYTES) {
+        error_format(error, GPUOPS_LIMIT, "a request of %s is over the limit of %s",
+                     size_text(size).text, size_text(MAX_FRAME_BYTES).text);
+        return NULL;
+    }
+    struct lane_slot *slot = descriptor < 0 ? free_slot(channel, size) : NULL;
+    if (slot)
+        return publish(channel, slot, gpuops__request__pack(request, slot->message));
+
+    struct frame_header header = {(uint32_t)size, channel->last_id + 1, 0};
+    if (descriptor >= 0) {
+        fork_lock();
+        channel->outbox_descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+        fork_unlock();
+        if (channel->outbox_descriptor < 0) {
+            error_format(error, GPUOPS_LIMIT, "cannot pass shared memory: %s", strerror(errno));
+            return NULL;
+        }
+        header.flags = FRAME_DESCRIPTOR;
+    }
+    uint8_t *message = add_frame(channel, header);
+    if (!message) {
+        if (descriptor >= 0)
+            close_unforked(&channel->outbox_descriptor);
+        (void)fail_no_memory(error);
+        return NULL;
+    }
+    gpuops__request__pack(request, message);
+    struct pending *pending = add_pending(channel, false);
+    flush(channel);
+    return pending;
+}
+
+struct pending *channel_post_packed(struct channel *channel, const uint8_t *message, size_t size,
+                                    struct error *error) {
+    struct lane_slot *slot = free_slot(channel, size);
+    if (slot) {
+        /* The daemon's cache keeps the lines that a repeated request leaves alone. */
+        if (memcmp(slot->message, message, size) != 0)
+            memcpy(slot->message, message, size);
+        return publish(channel, slot, size);
+    }
+    uint8_t *to =
+        add_frame(channel, (struct frame_header){(uint32_t)size, channel->last_id + 1, 0});
+    if (!to) {
+        (void)fail_no_memory(error);
+        return NULL;
+    }
+    memcpy(to, message, size);
+    struct pending *pending = add_pending(channel, false);
+    flush(channel);
+    return pending;
+}
+
+/* A Cancel is answered out of turn, so it is counted instead of queued. */
+bool channel_cancel(struct channel *channel, uint32_t id, struct error *error) {
+    Gpuops__Cancel cancel = GPUOPS__CANCEL__INIT;
+    cancel.request = id;
+    Gpuops__Request request = GPUOPS__REQUEST__INIT;
+    request.kind_case = GPUOPS__REQUEST__KIND_CANCEL;
+    request.cancel = &cancel;
+    uint32_t size = (uint32_t)gpuops__request__get_packed_size(&request);
+    uint8_t *message = add_frame(channel, (struct frame_header){size, channel->last_id + 1, 0});
+    if (!message)
+        return fail_no_memory(error);
+    gpuops__request__pack(&request, message);
+    channel->last_id++;
+    channel->cancels++;
+    flush(channel);
+    return true;
+}
+
+/* Receiving */
+
+static struct lane_slot *answered_slot(struct channel *channel) {
+    const struct pending *oldest = channel_pending(channel, 0);
+    if (!channel->count || !oldest->in_lane)
+        return NULL;
+    struct lane_slot *slot = &channel->lane->replies[oldest->id % LANE_SLOTS];
+    return atomic_load(&slot->id) == oldest->id ? slot : NULL;
+}
+
+static enum frame_result take_oldest(struct channel *channel, const uint8_t *message, size_t size,
+                                     struct answer *answer) {
+    *answer = (struct answer){*channel_pending(channel, 0), message, size};
+    if (answer->pending.in_lane)
+        channel->busy_slots &= ~(1U << answer->pending.id % LANE_SLOTS);
+    /* Starting over when empty keeps a lone caller on one cache line. */
+    channel->first = --channel->count ? channel->first + 1 : 0;
+    return FRAME_READY;
+}
+
+static enum frame_result take_slot(struct channel *channel, struct lane_slot *slot,
+                                   struct answer *answer) {
+    size_t size = atomic_load_explicit(&slot->size, memory_order_relaxed);
+    return take_oldest(channel, slot->message, MIN(size, sizeof slot->message), answer);
+}
+
+static void read_farewell(struct channel *channel, const struct frame *frame) {
+    Gpuops__Reply *reply = gpuops__reply__unpack(NULL, frame->header.size, frame->message);
+    if (!reply)
+        return;
+    error_format(&channel->ending, (gpuops_status)reply->status, "%s", reply->message);
+    channel->orderly = reply->status == GPUOPS__STATUS__NO_DAEMON;
+    gpuops__reply__free_unpacked(reply, NULL);
+}
+
+static enum frame_result next_frame(struct channel *channel, struct frame *frame) {
+    enum frame_result result;
+    while ((result = frame_reader_peek(&channel->reader, frame, &channel->ending)) == FRAME_NONE) {
+        if (channel->lane)
+            channel->socket_writes = atomic_load(&channel->lane->socket_writes);
+        result = frame_reader_fill(&channel->reader, channel->socket, &channel->ending);
+        if (result != FRAME_READY)
+            break;
+    }
+    return result;
+}
+
+static bool socket_has_news(struct channel *channel) {
+    return channel->readable ||
+           (channel->lane && channel->socket_writes != atomic_load(&channel->lane->socket_writes));
+}
+
+enum frame_result channel_receive(struct channel *channel, struct answer *answer) {
+    flush(channel);
+    struct lane_slot *slot = answered_slot(channel);
+    if (slot)
+        return take_slot(channel, slot, answer);
+    while (socket_has_news(channel)) {
+        struct frame frame;
+        enum frame_result result = next_frame(channel, &frame);
+        channel->readable = result != FRAME_NONE || channel->broken;
+        /* What the daemon put in the lane before it wrote this, or closed, comes first. */
+        if ((slot = answered_slot(channel)))
+            return take_slot(channel, slot, answer);
+        if (result == FRAME_NONE && !channel->broken) {
+            if (!channel->count)
+                frame_reader_trim(&channel->reader);
+            return FRAME_NONE;
+        }
+        if (result != FRAME_READY)
+            return FRAME_CLOSED;
+        frame_reader_take(&channel->reader, &frame);
+        close_fd(&frame.descriptor);
+        if (frame.header.flags & FRAME_FAREWELL) {
+            read_farewell(channel, &frame);
+            return FRAME_CLOSED;
+        }
+        if (frame.header.flags & FRAME_DOORBELL)
+            continue;
+        if (channel->count && frame.header.id == channel_pending(channel, 0)->id)
+            return take_oldest(channel, frame.message, frame.header.size, answer);
+        if (!channel->cancels--) {
+            error_format(&channel->ending, GPUOPS_PROTOCOL,
+                         "gpuopsd answered request %u out of turn", frame.header.id);
+            return FRAME_CLOSED;
+        }
+    }
+    return FRAME_NONE;
+}
+
+/* Waiting */
+
+static bool has_work(struct channel *channel) {
+    return answered_slot(channel) || socket_has_news(channel);
+}
+
+bool channel_expect_on_socket(struct channel *channel) {
+    if (channel->lane && channel->count)
+        atomic_store(&channel->lane->client_asleep, LANE_ON_SOCKET);
+    return !has_work(channel);
+}
+
+static struct timespec duration(uint64_t nanoseconds) {
+    return (struct timespec){(time_t)(nanoseconds / SECOND), (long)(nanoseconds % SECOND)};
+}
+
+static bool sleep_on_socket(struct channel *channel, uint64_t nanoseconds) {
+    if (!channel_expect_on_socket(channel))
+        return true;
+    struct pollfd entry = {channel->socket, channel_is_flushed(channel) ? POLLIN : POLLIN | POLLOUT,
+                           0};
+    struct timespec timeout = duration(nanoseconds);
+    int ready = ppoll(&entry, 1, &timeout, NULL);
+    channel->readable = entry.revents & ~POLLOUT;
+    return ready >= 0;
+}
+
+static bool sleep_on_futex(struct channel *channel, uint64_t nanoseconds) {
+    _Atomic uint32_t *word = &channel->lane->client_asleep;
+    struct timespec timeout = duration(nanoseconds);
+    int cause = 0;
+    atomic_store(word, LANE_ON_FUTEX);
+    if (!has_work(channel) && syscall(SYS_futex, word, FUTEX_WAIT, LANE_ON_FUTEX, &timeout) < 0)
+        cause = errno;
+    atomic_store_explicit(word, LANE_AWAKE, memory_order_relaxed);
+    /* A daemon that died wakes nobody. */
+    channel->readable |= cause == ETIMEDOUT || cause == EINTR;
+    return cause != EINTR;
+}
+
+bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool spin) {
+    if (!channel->lane || !channel_is_flushed(channel))
+        return sleep_on_socket(channel, until - now);
+    uint32_t spin_ns =
+        spin ? atomic_load_explicit(&channel->lane->spin_ns, memory_order_relaxed) : 0;
+    for (uint64_t end = MIN(until, now + spin_ns); now < end; now = now_ns())
+        for (int i = 0; i < SPINS_PER_CLOCK_READ; i++) {
+            if (has_work(channel))
+                return true;
+            spin_pause();
+        }
+    return now >= until || has_work(channel) || sleep_on_futex(channel, until - now);
+}

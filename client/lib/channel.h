@@ -1,0 +1,95 @@
+/* Numbered requests out and replies in, by the socket or the lane. Only channel_sleep blocks. */
+#pragma once
+
+#include "gpuops.pb-c.h"
+#include "proto/frame.h"
+#include "proto/lane.h"
+#include "proto/limits.h"
+#include "proto/util.h"
+
+#define LANE_MAPPED_BYTES round_up(sizeof(struct lane), 4096)
+
+struct pending;
+typedef void reply_handler(gpuops_connection *, const struct pending *, const Gpuops__Reply *);
+
+/* A request that has had no reply yet. */
+struct pending {
+    uint32_t id;
+    bool in_lane;
+    uint16_t new_arrays;    /* a bit for each value of the reply that may be a new device array */
+    reply_handler *handler; /* null once nobody wants the reply */
+    void *owner;
+    uint64_t staging_end; /* the reply frees the staging ring up to here, unless 0 */
+    struct {
+        void *to;
+        const void *from; /* null: the reply's data */
+        size_t size;
+    } chunk; /* of a download */
+};
+
+struct channel {
+    int socket;
+    struct lane *lane;
+    uint32_t last_id;
+    uint32_t busy_slots;
+    uint32_t socket_writes;
+    bool readable; /* the socket or the reader may hold more */
+    bool broken;   /* nothing more can be sent */
+    bool orderly;  /* the daemon said that no unanswered request has run */
+    size_t cancels;
+    size_t first, count;
+    struct pending pending[MAX_JOBS_IN_FLIGHT];
+
+    struct frame_reader reader;
+    uint8_t *outbox;
+    size_t outbox_start, outbox_end, outbox_capacity;
+    int outbox_descriptor; /* goes with the first byte */
+    uint64_t bytes_sent;
+    /* bytes_sent is at least this once the daemon can have seen the latest request. */
+    uint64_t mark;
+    struct error ending; /* why it closed; OK where the daemon vanished without a word */
+};
+
+/* The bytes of a reply, valid until the next channel_receive. */
+struct answer {
+    struct pending pending;
+    const uint8_t *message;
+    size_t size;
+};
+
+/* Returns 0 or an errno. */
+int channel_open(struct channel *channel, const char *path);
+void channel_close(struct channel *channel);
+
+/* One place is kept free, so that the daemon always reads a Cancel. */
+static inline bool channel_has_room(const struct channel *channel) {
+    return channel->count < MAX_JOBS_IN_FLIGHT - 1;
+}
+
+static inline bool channel_is_flushed(const struct channel *channel) {
+    return channel->outbox_start == channel->outbox_end;
+}
+
+static inline struct pending *channel_pending(struct channel *channel, size_t index) {
+    return &channel->pending[(channel->first + index) % MAX_JOBS_IN_FLIGHT];
+}
+
+/* After a close: whether the unanswered request that left this mark may have taken effect. */
+static inline bool channel_may_have_run(const struct channel *channel, uint64_t mark) {
+    return !channel->orderly && mark <= channel->bytes_sent;
+}
+
+/* These need room, and return null when out of memory. A descriptor needs a flushed channel, and
+ * stays the caller's. */
+struct pending *channel_post(struct channel *channel, const Gpuops__Request *request,
+                             int descriptor, struct error *error);
+struct pending *channel_post_packed(struct channel *channel, const uint8_t *message, size_t size,
+                                    struct error *error);
+bool channel_cancel(struct channel *channel, uint32_t id, struct error *error);
+
+/* Gives the oldest request's reply. FRAME_CLOSED comes only after the last reply. */
+enum frame_result channel_receive(struct channel *channel, struct answer *answer);
+/* Returns when channel_receive may have work, or at `until`. False if a signal came. */
+bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool spin);
+/* Has the daemon ring the socket for the next reply. False if there is work already. */
+bool channel_expect_on_socket(struct channel *channel);

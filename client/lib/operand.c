@@ -1,0 +1,177 @@
+/* Checking a job's values, and choosing how the caller's memory travels. */
+#include "client/lib/job.h"
+
+#include <string.h>
+
+static bool take_array(gpuops_job *job, struct operand *operand) {
+    gpuops_value *value = &operand->value;
+    gpuops_array *array = value->as.array;
+    if (!array || array->connection != job->connection)
+        return fail(&job->connection->error, GPUOPS_INVALID, "%s",
+                    array ? "an array belongs to another connection" : "an array is null");
+    operand->array = array;
+    array->references++;
+    if (array->place == PLACE_NAMED) {
+        value->kind = GPUOPS_NAMED;
+        value->as.named = array->tail;
+    } else if (array->place != GPUOPS_DEVICE) {
+        value->kind = GPUOPS_MEMORY;
+        value->as.memory =
+            (gpuops_view){array->data, array->type.shape, array->type.rank, array->type.dtype};
+        if (array->place == GPUOPS_SHARED)
+            value->access = GPUOPS_INOUT;
+    }
+    return true;
+}
+
+static bool measure_memory(gpuops_job *job, struct operand *operand) {
+    struct error *error = &job->connection->error;
+    const gpuops_view *view = &operand->value.as.memory;
+    struct array_type type;
+    if (view->rank && !view->shape)
+        return fail(error, GPUOPS_INVALID, "memory of rank %u has a null shape", view->rank);
+    if (!array_type_init(&type, view->dtype, view->rank, view->shape, error))
+        return false;
+    operand->size = array_type_bytes(&type);
+    if (operand->size && !view->data)
+        return fail(error, GPUOPS_INVALID, "memory of shape %s has a null pointer",
+                    shape_text(type.rank, type.shape).text);
+    if (!operand->array &&
+        (operand->array = array_find_shared(job->connection, view->data, operand->size)))
+        operand->array->references++;
+    return true;
+}
+
+static void choose_route(gpuops_job *job, struct operand *operand, bool is_result) {
+    bool must_zero = !is_result && !operand->read;
+    if (operand->array && operand->array->place == GPUOPS_SHARED && operand->size && !must_zero &&
+        (uintptr_t)operand_data(operand) % ARRAY_ALIGNMENT == 0) {
+        operand->route = ROUTE_IN_PLACE;
+        return;
+    }
+    uint64_t direct = operand->size;
+    for (const struct operand *other = job->operands + (is_result ? job->arg_count : 0);
+         other < operand; other++)
+        if (other->route == ROUTE_DIRECT)
+            direct += other->size;
+    operand->route = direct <= DIRECT_BYTES ? ROUTE_DIRECT : ROUTE_CHUNKS;
+}
+
+static struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
+    struct operand *operand = &job->operands[job->count++];
+    *operand = (struct operand){.value = *value};
+    if (value->kind == GPUOPS_ARRAY && !take_array(job, operand))
+        return NULL;
+    if (operand->value.kind == GPUOPS_MEMORY && !measure_memory(job, operand))
+        return NULL;
+    if ((value->kind == GPUOPS_NAMED && !value->as.named) ||
+        (value->kind == GPUOPS_BYTES && !value->as.bytes.data && value->as.bytes.size)) {
+        error_format(&job->connection->error, GPUOPS_INVALID, "a value has a null pointer");
+        return NULL;
+    }
+    return operand;
+}
+
+bool job_add_argument(gpuops_job *job, const gpuops_value *value) {
+    if (value->kind < GPUOPS_ARRAY || value->kind > GPUOPS_BYTES)
+        return fail(&job->connection->error, GPUOPS_INVALID, "kind %d is not one for an argument",
+                    (int)value->kind);
+    struct operand *operand = add_operand(job, value);
+    if (!operand)
+        return false;
+    job->arg_count++;
+    bool is_parameter = job->kind == JOB_LAUNCH && !(value->name && value->name[0]);
+    if (!is_parameter)
+        operand->value.access = GPUOPS_IN;
+    if (operand->value.access > GPUOPS_OUT)
+        return fail(&job->connection->error, GPUOPS_INVALID, "unknown access number %d",
+                    (int)value->access);
+    if (operand->value.kind == GPUOPS_MEMORY) {
+        operand->read = operand->value.access != GPUOPS_OUT;
+        operand->written = operand->value.access != GPUOPS_IN;
+        choose_route(job, operand, false);
+    }
+    return true;
+}
+
+bool job_add_result(gpuops_job *job, const gpuops_value *value) {
+    if (value->kind > GPUOPS_NAMED)
+        return fail(&job->connection->error, GPUOPS_INVALID, "a result must be an array");
+    struct operand *operand = add_operand(job, value);
+    if (!operand)
+        return false;
+    operand->value.name = NULL;
+    if (operand->value.kind == GPUOPS_MEMORY) {
+        operand->written = true;
+        choose_route(job, operand, true);
+    } else if (value->kind == GPUOPS_NEW_HOST) {
+        operand->route = ROUTE_DIRECT;
+    }
+    return true;
+}
+
+static const void *copy(gpuops_job *job, const void *data, size_t size, bool *failed) {
+    void *kept = size ? arena_alloc(job->copies, size) : NULL;
+    *failed |= size && !kept;
+    return kept ? memcpy(kept, data, size) : NULL;
+}
+
+/* A submitted job may be sent again when the caller's structs are long gone. */
+bool job_copy_values(gpuops_job *job) {
+    enum {
+        FIRST_BYTES = 256
+    };
+    if (!(job->copies = malloc(sizeof *job->copies + FIRST_BYTES)))
+        return fail_no_memory(&job->connection->error);
+    arena_init(job->copies, job->copies + 1, FIRST_BYTES, SIZE_MAX);
+    bool failed = false;
+    for (size_t i = 0; i < job->count; i++) {
+        gpuops_value *value = &job->operands[i].value;
+        if (value->name)
+            value->name = copy(job, value->name, strlen(value->name) + 1, &failed);
+        if (value->kind == GPUOPS_MEMORY)
+            value->as.memory.shape =
+                copy(job, value->as.memory.shape, value->as.memory.rank * sizeof(int64_t), &failed);
+        else if (value->kind == GPUOPS_NAMED)
+            value->as.named = copy(job, value->as.named, strlen(value->as.named) + 1, &failed);
+        else if (value->kind == GPUOPS_BYTES)
+            value->as.bytes.data = copy(job, value->as.bytes.data, value->as.bytes.size, &failed);
+    }
+    return !failed || fail_no_memory(&job->connection->error);
+}
+
+static bool overlap(const struct operand *a, const struct operand *b) {
+    uintptr_t a_start = (uintptr_t)operand_data(a), b_start = (uintptr_t)operand_data(b);
+    return a->value.kind == GPUOPS_MEMORY && b->value.kind == GPUOPS_MEMORY &&
+           a_start < b_start + b->size && b_start < a_start + a->size;
+}
+
+bool job_depends_on(const gpuops_job *job, const gpuops_job *earlier) {
+    for (size_t i = 0; i < earlier->count; i++) {
+        const struct operand *theirs = &earlier->operands[i];
+        for (size_t j = 0; theirs->written && j < job->count; j++) {
+            const struct operand *mine = &job->operands[j];
+            /* The daemon keeps the order of what is in place, and replies keep that of results. */
+            bool ordered =
+                mine->route == theirs->route &&
+                (mine->route == ROUTE_IN_PLACE || (mine->route == ROUTE_DIRECT && !mine->read));
+            if (!ordered && overlap(mine, theirs))
+                return true;
+        }
+    }
+    return false;
+}
+
+bool job_is_repeatable(const gpuops_job *job) {
+    if (job->kind != JOB_RUN)
+        return false;
+    for (size_t i = job->arg_count; i < job->count; i++) {
+        const struct operand *result = &job->operands[i];
+        if (result->value.kind == GPUOPS_NAMED || result->value.kind == GPUOPS_ARRAY)
+            return false;
+        for (size_t j = 0; j < job->arg_count; j++)
+            if (overlap(result, &job->operands[j]))
+                return false;
+    }
+    return true;
+}

@@ -1,0 +1,25 @@
+/* Expressions and kernels. A program keeps its source, to give it to a restarted daemon. */
+#pragma once
+
+#include "client/lib/connection.h"
+
+struct gpuops_program {
+    struct link link;
+    gpuops_connection *connection;
+    size_t references; /* the caller's or the list of recent texts', and one for each job */
+    uint64_t handle, epoch;
+    Gpuops__Request *source;     /* Prepare or LoadKernel */
+    Gpuops__Reply *description;  /* the first reply to it */
+    uint32_t rooms[MAX_RESULTS]; /* what each result is expected to need */
+    struct request_memo memo;
+};
+
+static inline bool program_is_kernel(const gpuops_program *program) {
+    return program->source->kind_case == GPUOPS__REQUEST__KIND_LOAD_KERNEL;
+}
+
+/* Borrowed until the next such call. */
+gpuops_program *program_for_text(gpuops_connection *connection, const char *expression);
+bool program_make_ready(gpuops_program *program);
+void program_drop(gpuops_program *program);
+void program_destroy(gpuops_program *program);
