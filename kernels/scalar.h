@@ -28,8 +28,10 @@ enum {
 #include <math.h>
 #ifdef __CUDACC__
 #define SCALAR_INLINE static __host__ __device__ __forceinline__
-#else
+#elif defined(__OPTIMIZE__)
 #define SCALAR_INLINE static inline __attribute__((always_inline))
+#else
+#define SCALAR_INLINE static inline
 #endif
 #endif
 

@@ -1,0 +1,282 @@
+/* The CPU backend: cuts each family's recipe into slices and parts, and runs them. */
+#include "kernels/cpu/family.h"
+#include "kernels/cpu/memory.h"
+#include "kernels/cpu/workers.h"
+
+#include <cblas.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    /* Work that takes less than waking a worker is done by the calling thread. */
+    INLINE_NS = 20000,
+    EXPRESS_CAPACITY = 256,
+};
+
+struct cut {
+    int64_t units_per_part, units_per_slice, slices_per_round;
+};
+
+struct cpu_prepared {
+    struct prepared base;
+    struct recipe recipe;
+    struct cut cuts[MAX_PHASES];
+};
+
+struct express_step {
+    struct run run;
+    const struct phase *phase;
+    void *cookie;
+};
+
+struct cpu_backend {
+    struct backend base;
+    struct workers *workers;
+    void *workspace; /* the calling thread's */
+    struct express_step express[EXPRESS_CAPACITY];
+    size_t express_posted, express_ended;
+};
+
+struct slice {
+    struct run run;
+    unit_function *function;
+    int64_t first, end, units_per_part;
+};
+
+static struct recipe (*const recipes[STEP_KIND_COUNT])(const struct step *) = {
+    [STEP_COPY] = copy_recipe,           [STEP_MAP] = map_recipe,
+    [STEP_REDUCE] = reduce_recipe,       [STEP_SCAN] = scan_recipe,
+    [STEP_SORT] = order_recipe,          [STEP_TOPK] = order_recipe,
+    [STEP_SOFTMAX] = softmax_recipe,     [STEP_GATHER] = gather_recipe,
+    [STEP_SCATTER] = scatter_recipe,     [STEP_NONZERO] = nonzero_recipe,
+    [STEP_HISTOGRAM] = histogram_recipe, [STEP_MATMUL] = matmul_recipe,
+};
+
+extern const struct backend_ops gpuops_backend __attribute__((visibility("default")));
+#pragma weak cpu_search_ops
+
+static struct cpu_backend *cpu_of(const struct backend *backend) {
+    return CONTAINER_OF(backend, struct cpu_backend, base);
+}
+
+bool cpu_submit(struct backend *backend, enum queue queue, part_function *function,
+                uint64_t part_count, const void *arguments, size_t size, struct error *error) {
+    return workers_submit(cpu_of(backend)->workers, queue, function, part_count, arguments, size,
+                          error);
+}
+
+uint32_t cpu_worker_count(const struct backend *backend) {
+    return workers_count(cpu_of(backend)->workers);
+}
+
+static void cpu_close(struct backend *backend) {
+    struct cpu_backend *cpu = cpu_of(backend);
+    if (cpu->workers)
+        workers_stop(cpu->workers);
+    free(cpu->workspace);
+    free(cpu);
+}
+
+static bool cpu_open(const char *device, bool bare, struct backend **backend, struct error *error) {
+    (void)device, (void)bare;
+    struct cpu_backend *cpu = calloc(1, sizeof *cpu);
+    if (!cpu)
+        return fail_no_memory(error);
+    cpu->workspace = aligned_alloc(64, WORKSPACE_BYTES);
+    if (!(cpu->workspace ? workers_start(&cpu->workers, error) : fail_no_memory(error))) {
+        cpu_close(&cpu->base);
+        return false;
+    }
+    openblas_set_num_threads(1);
+    cpu->base.ops = &gpuops_backend;
+    struct device_info *info = &cpu->base.device;
+    snprintf(info->name, sizeof info->name, "CPU, %u threads", workers_count(cpu->workers));
+    snprintf(info->uuid, sizeof info->uuid, "cpu");
+    info->memory_bytes = memory_total_bytes();
+    *backend = &cpu->base;
+    return true;
+}
+
+/* A slice gives every worker the same number of parts. */
+static struct cut cut_phase(const struct phase *phase, uint32_t workers) {
+    int64_t units_per_part = (int64_t)MAX(1, PART_NS / phase->unit_ns);
+    int64_t parts_each = (int64_t)MAX(1, SLICE_NS / ((double)units_per_part * phase->unit_ns));
+    int64_t units_per_slice = units_per_part * parts_each * workers;
+    return (struct cut){units_per_part, units_per_slice,
+                        piece_count(phase->units, units_per_slice)};
+}
+
+static bool cpu_prepare(struct backend *backend, const struct step *step, struct prepared **result,
+                        struct error *error) {
+    if (!recipes[step->kind])
+        return fail(error, GPUOPS_UNSUPPORTED, "the CPU backend cannot run CUDA kernels");
+    struct cpu_prepared draft = {.recipe = recipes[step->kind](step)};
+    uint32_t workers = cpu_worker_count(backend);
+    double slices = 0, total_ns = 0;
+    for (size_t i = 0; i < draft.recipe.phase_count; i++) {
+        const struct phase *phase = &draft.recipe.phases[i];
+        draft.cuts[i] = cut_phase(phase, workers);
+        int64_t parts = piece_count(phase->units, draft.cuts[i].units_per_part);
+        slices += (double)phase->rounds * (double)draft.cuts[i].slices_per_round;
+        total_ns += (double)phase->rounds * (double)phase->units * phase->unit_ns /
+                    (double)MIN(parts, workers);
+    }
+    if (slices > UINT32_MAX)
+        return fail(error, GPUOPS_LIMIT, "the CPU backend would need %.0f days for this",
+                    total_ns / SECOND / (24 * 3600));
+    draft.base = (struct prepared){
+        .step = step,
+        .scratch_bytes = draft.recipe.scratch_bytes,
+        .estimate_ns = (uint64_t)total_ns + 1,
+        .slice_count = (uint32_t)slices,
+        .express = (step->kind == STEP_MAP || step->kind == STEP_COPY) && total_ns <= INLINE_NS,
+    };
+    struct cpu_prepared *prepared = malloc(sizeof *prepared);
+    if (!prepared)
+        return fail_no_memory(error);
+    *prepared = draft;
+    *result = &prepared->base;
+    return true;
+}
+
+static void cpu_forget(struct backend *backend, struct prepared *prepared) {
+    (void)backend;
+    free(CONTAINER_OF(prepared, struct cpu_prepared, base));
+}
+
+static void find_operands(struct run *run, const struct cpu_prepared *prepared,
+                          const uint64_t *buffers) {
+    run->step = prepared->base.step;
+    for (size_t i = 0; i < MAX_OPERANDS; i++) {
+        const struct operand *operand = prepared->recipe.operands[i];
+        run->at[i] = operand && operand->dtype ? operand_pointer(operand, buffers) : NULL;
+    }
+}
+
+static void run_part(const void *arguments, uint64_t part, void *workspace) {
+    const struct slice *slice = arguments;
+    int64_t first = slice->first + (int64_t)part * slice->units_per_part;
+    slice->function(&slice->run, first, MIN(first + slice->units_per_part, slice->end), workspace);
+}
+
+static bool cpu_launch(struct backend *backend, struct prepared *base, const struct launch *launch,
+                       struct error *error) {
+    struct cpu_backend *cpu = cpu_of(backend);
+    const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
+    const struct phase *phase = prepared->recipe.phases;
+    const struct cut *cut = prepared->cuts;
+    int64_t number = launch->slice;
+    for (; number >= phase->rounds * cut->slices_per_round; phase++, cut++)
+        number -= phase->rounds * cut->slices_per_round;
+
+    int64_t first = number % cut->slices_per_round * cut->units_per_slice;
+    int64_t units = MIN(cut->units_per_slice, phase->units - first);
+    struct slice slice = {
+        .run = {.scratch = (void *)(uintptr_t)launch->scratch,
+                .report = launch->report,
+                .round = number / cut->slices_per_round},
+        .function = phase->function,
+        .first = first,
+        .end = first + units,
+        .units_per_part = cut->units_per_part,
+    };
+    find_operands(&slice.run, prepared, launch->buffers);
+    if (base->estimate_ns <= INLINE_NS && workers_queue_is_empty(cpu->workers, launch->queue)) {
+        phase->function(&slice.run, slice.first, slice.end, cpu->workspace);
+        return true;
+    }
+    return cpu_submit(backend, launch->queue, run_part,
+                      (uint64_t)piece_count(units, cut->units_per_part), &slice, sizeof slice,
+                      error);
+}
+
+static uint64_t cpu_mark(struct backend *backend, enum queue queue) {
+    return workers_mark(cpu_of(backend)->workers, queue);
+}
+
+static uint64_t cpu_passed(struct backend *backend, enum queue queue) {
+    return workers_passed(cpu_of(backend)->workers, queue);
+}
+
+static bool cpu_express_post(struct backend *backend, struct prepared *base,
+                             const uint64_t *buffers, void *cookie) {
+    struct cpu_backend *cpu = cpu_of(backend);
+    if (cpu->express_posted - cpu->express_ended == EXPRESS_CAPACITY)
+        return false;
+    const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
+    struct express_step *step = &cpu->express[cpu->express_posted++ % EXPRESS_CAPACITY];
+    find_operands(&step->run, prepared, buffers);
+    step->phase = prepared->recipe.phases;
+    step->cookie = cookie;
+    return true;
+}
+
+static size_t cpu_express_poll(struct backend *backend, bool may_stay, void **cookies,
+                               size_t capacity) {
+    (void)may_stay;
+    struct cpu_backend *cpu = cpu_of(backend);
+    size_t count = 0;
+    while (count < capacity && cpu->express_ended != cpu->express_posted) {
+        const struct express_step *step = &cpu->express[cpu->express_ended++ % EXPRESS_CAPACITY];
+        step->phase->function(&step->run, 0, step->phase->units, cpu->workspace);
+        cookies[count++] = step->cookie;
+    }
+    return count;
+}
+
+/* Nothing is resident, the workers reach all host memory, a new memfd holds zeroes, and there is no
+ * context to ruin. */
+
+static bool cpu_express_stop(struct backend *backend) {
+    (void)backend;
+    return true;
+}
+
+static bool cpu_host_register(struct backend *backend, void *memory, size_t size,
+                              struct error *error) {
+    (void)backend, (void)memory, (void)size, (void)error;
+    return true;
+}
+
+static void cpu_host_unregister(struct backend *backend, void *memory) {
+    (void)backend, (void)memory;
+}
+
+static bool cpu_clear(struct backend *backend, uint64_t address, uint64_t size,
+                      struct error *error) {
+    (void)backend, (void)address, (void)size, (void)error;
+    return true;
+}
+
+static bool cpu_check(struct backend *backend, struct error *error) {
+    (void)backend, (void)error;
+    return true;
+}
+
+const struct backend_ops gpuops_backend = {
+    .name = "cpu",
+    .open = cpu_open,
+    .close = cpu_close,
+    .free_bytes = memory_free_bytes,
+    .reserve = memory_reserve,
+    .unreserve = memory_unreserve,
+    .slab_create = memory_slab_create,
+    .slab_export = memory_slab_export,
+    .slab_import = memory_slab_import,
+    .slab_destroy = memory_slab_destroy,
+    .map = memory_map,
+    .unmap = memory_unmap,
+    .clear = cpu_clear,
+    .host_register = cpu_host_register,
+    .host_unregister = cpu_host_unregister,
+    .prepare = cpu_prepare,
+    .forget = cpu_forget,
+    .launch = cpu_launch,
+    .mark = cpu_mark,
+    .passed = cpu_passed,
+    .check = cpu_check,
+    .express_post = cpu_express_post,
+    .express_poll = cpu_express_poll,
+    .express_stop = cpu_express_stop,
+    .search = &cpu_search_ops,
+};

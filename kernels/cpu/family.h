@@ -1,0 +1,69 @@
+/* How a family of steps describes its work: as phases of equal, independent units.
+ *
+ * The backend groups units into parts and slices. What a unit does depends on the step alone, so
+ * no result depends on that grouping or on the number of workers. */
+#pragma once
+
+#include "kernels/cpu/cpu.h"
+
+enum {
+    MAX_PHASES = 4,
+    MAX_OPERANDS = FORMULA_MAX_INPUTS + 1,
+};
+
+/* One run of a step. */
+struct run {
+    const struct step *step;
+    void *at[MAX_OPERANDS]; /* as in the recipe; null for an absent one */
+    void *scratch;
+    struct step_report *report;
+    int64_t round;
+};
+
+/* Does units `first` up to `end`. */
+typedef void unit_function(const struct run *run, int64_t first, int64_t end, void *workspace);
+
+/* Phases run one after the other, and so do the rounds of one, each over all of its units. */
+struct phase {
+    unit_function *function;
+    int64_t rounds, units;
+    double unit_ns;
+};
+
+struct recipe {
+    const struct operand *operands[MAX_OPERANDS];
+    struct phase phases[MAX_PHASES];
+    size_t phase_count;
+    uint64_t scratch_bytes;
+};
+
+static inline void add_rounds(struct recipe *recipe, unit_function *function, int64_t rounds,
+                              int64_t units, double unit_ns) {
+    recipe->phases[recipe->phase_count++] = (struct phase){function, rounds, units, unit_ns};
+}
+
+static inline void add_phase(struct recipe *recipe, unit_function *function, int64_t units,
+                             double unit_ns) {
+    add_rounds(recipe, function, 1, units, unit_ns);
+}
+
+static inline int64_t piece_count(int64_t length, int64_t piece_length) {
+    return (length + piece_length - 1) / piece_length;
+}
+
+/* The length of piece number `piece`: the last may be short. */
+static inline int64_t piece_size(int64_t length, int64_t piece_length, int64_t piece) {
+    return MIN(piece_length, length - piece * piece_length);
+}
+
+struct recipe copy_recipe(const struct step *step);
+struct recipe map_recipe(const struct step *step);
+struct recipe reduce_recipe(const struct step *step);
+struct recipe scan_recipe(const struct step *step);
+struct recipe order_recipe(const struct step *step);
+struct recipe softmax_recipe(const struct step *step);
+struct recipe gather_recipe(const struct step *step);
+struct recipe scatter_recipe(const struct step *step);
+struct recipe nonzero_recipe(const struct step *step);
+struct recipe histogram_recipe(const struct step *step);
+struct recipe matmul_recipe(const struct step *step);
