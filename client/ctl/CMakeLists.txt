@@ -5,3 +5,11 @@ target_link_libraries(gpuops_npy PUBLIC gpuops_common)
 find_library(CSV_LIBRARY csv REQUIRED)
 add_library(gpuops_table STATIC number.c sheet.c table.c)
 target_link_libraries(gpuops_table PUBLIC gpuops_common m PRIVATE "${CSV_LIBRARY}")
+
+pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
+add_executable(gpuopsctl
+    main.c arguments.c session.c input.c output.c progress.c replace.c evaluate.c named.c kernel.c
+    source.c listing.c report.c top.c bench.c workload_arithmetic.c workload_search.c)
+target_link_libraries(gpuopsctl PRIVATE
+    gpuops gpuops_npy gpuops_table PkgConfig::JANSSON PkgConfig::NCURSES)
+install(TARGETS gpuopsctl COMPONENT client)

@@ -40,8 +40,9 @@ static bool cell_is_value(const char *cell) {
     while (cell[start] && !isalnum((unsigned char)cell[start]) && start < strlen("-\u20ac"))
         start++;
     bool is_phrase = strchr(cell, ' ') && strlen(cell) - strspn(cell, "0123456789., ") > 4;
-    return (isdigit((unsigned char)cell[start]) && !is_phrase) || cell_is_number(cell) ||
-           (*cell && cell_is_missing(cell));
+    bool is_wide_digit = !strncmp(cell, "\uff10", 2) && (uint8_t)(cell[2] - "\uff10"[2]) < 10;
+    return (isdigit((unsigned char)cell[start]) && !is_phrase) || is_wide_digit ||
+           cell_is_number(cell) || (*cell && cell_is_missing(cell));
 }
 
 static bool cell_is_word(const char *cell) {
@@ -127,19 +128,26 @@ static void find_header(struct table *table) {
     }
 }
 
-static bool check_no_header(const struct table *table) {
-    const struct row *first = table->data;
-    if (table->header || table->options->header != HEADER_UNKNOWN || first == table->end)
+static bool fail_header_or_data(const struct table *table, const struct row *row, size_t column) {
+    return fail_at(table, row, column,
+                   "\"%.40s\" is not a number, yet the row may be data: say whether it is a header "
+                   "with --header yes or --header no",
+                   cell_at(table, row, column));
+}
+
+static bool check_header_is_certain(const struct table *table) {
+    const struct row *header = table->header, *first = table->data;
+    if (table->options->header != HEADER_UNKNOWN || first == table->end)
         return true;
-    size_t word = find_cell(table, first, cell_is_word);
-    bool has_corner = first + 1 < table->end && !*cell_at(table, first, 0) &&
-                      *cell_at(table, first + 1, 0) && first->filled;
-    if (word < first->filled || has_corner)
-        return fail_at(table, first, has_corner ? 0 : word,
-                       "\"%.40s\" is not a number, but the row holds values, so it may be a header "
-                       "or data: say which with --header yes or --header no",
-                       cell_at(table, first, has_corner ? 0 : word));
-    return true;
+    if (header) { /* alone, "about 5" has no neighbours to show what it is */
+        const char *last_word = strrchr(cell_at(table, header, 0), ' ');
+        return header->filled > 1 || !last_word || !cell_is_number(last_word + 1) ||
+               fail_header_or_data(table, header, 0);
+    }
+    bool has_empty_corner = first + 1 < table->end && first->filled && !*cell_at(table, first, 0) &&
+                            *cell_at(table, first + 1, 0);
+    size_t word = has_empty_corner ? 0 : find_cell(table, first, cell_is_word);
+    return word == first->filled || fail_header_or_data(table, first, word);
 }
 
 /* "price" above "1,5" may be a title above two columns, or the header of one. */
@@ -200,13 +208,21 @@ static bool fail_no_column(const struct table *table, const char *name) {
                 table->width - table->margin, table->header ? ", or one of " : "", names);
 }
 
-static bool find_column(const struct table *table, const char *name, size_t *found) {
+static size_t count_named(const struct table *table, const char *name,
+                          int (*compare)(const char *, const char *), size_t *found) {
     size_t matches = 0;
     for (size_t column = table->margin; table->header && column < table->width; column++)
-        if (!strcmp(cell_at(table, table->header, column), name)) {
+        if (!compare(cell_at(table, table->header, column), name)) {
             *found = column;
             matches++;
         }
+    return matches;
+}
+
+static bool find_column(const struct table *table, const char *name, size_t *found) {
+    size_t matches = count_named(table, name, strcmp, found);
+    if (!matches)
+        matches = count_named(table, name, strcasecmp, found);
     if (matches > 1)
         return fail_at(table, table->header, *found,
                        "several columns are called \"%.64s\": pick one by its index", name);
@@ -324,6 +340,19 @@ static bool find_type(const struct table *table, struct array_type *type) {
     return array_type_init(type, dtype, 2, shape, table->error);
 }
 
+static void leave_warning(const struct table *table) {
+    *table->error = (struct error){0};
+    if (table->data == table->end) {
+        error_format(table->error, GPUOPS_OK, "it holds no data");
+        return;
+    }
+    const struct row *last = table->end - 1;
+    const char *label = cell_at(table, last, find_cell(table, last, cell_is_word));
+    if (strcasestr(label, "total") || !strcasecmp(label, "sum"))
+        error_format(table->error, GPUOPS_OK,
+                     "line %zu, \"%.40s\", is read as data like the others", last->line, label);
+}
+
 bool table_parse(const char *text, size_t size, const struct table_options *options,
                  struct array_type *type, void **elements, struct error *error) {
     CLEANUP(table_free)
@@ -335,7 +364,8 @@ bool table_parse(const char *text, size_t size, const struct table_options *opti
     if (table.sheet.row_count) {
         table.end = table.sheet.rows + table.sheet.row_count;
         find_header(&table);
-        if (!check_no_header(&table) || !check_not_one_column(&table) || !find_width(&table))
+        if (!check_header_is_certain(&table) || !check_not_one_column(&table) ||
+            !find_width(&table))
             return false;
     }
     if (!pick_columns(&table) || !find_decimal(&table) || !find_type(&table, type))
@@ -345,6 +375,7 @@ bool table_parse(const char *text, size_t size, const struct table_options *opti
         return fail_no_memory(error);
     if (!convert(&table, type->dtype, converted))
         return false;
+    leave_warning(&table);
     *elements = converted;
     converted = NULL;
     return true;

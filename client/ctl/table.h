@@ -19,6 +19,6 @@ struct table_options {
     const char *columns; /* names or indices, with commas between them */
 };
 
-/* *elements is the caller's to free. */
+/* *elements is the caller's to free. On success, error->message is a warning, or empty. */
 bool table_parse(const char *text, size_t size, const struct table_options *options,
                  struct array_type *type, void **elements, struct error *error);

@@ -1,0 +1,66 @@
+/* The verbs that evaluate: run, eval and search. */
+#include "client/ctl/evaluate.h"
+
+#include "client/ctl/input.h"
+#include "client/ctl/output.h"
+#include "client/ctl/session.h"
+#include "client/ctl/verbs.h"
+
+#include <string.h>
+
+static struct words words_after(struct words words, size_t skipped) {
+    return (struct words){words.items + skipped, words.count - skipped};
+}
+
+static void evaluate(const char *expression, struct words variables) {
+    gpuops_job_options options = job_options();
+    gpuops_program *program = NULL;
+    check(gpuops_prepare(connection(), expression, &program));
+    size_t result_count = gpuops_program_result_count(program);
+    gpuops_value *results = output_results(result_count);
+    gpuops_value *args = input_variables(variables);
+    check(gpuops_run(program, args, variables.count, results, result_count, &options));
+    output_deliver(results, result_count);
+}
+
+void verb_eval(struct words operands) {
+    evaluate(operands.items[0], words_after(operands, 1));
+}
+
+void verb_run(struct words operands) {
+    struct words inputs = words_after(operands, 1);
+    const char *call = text_of("%s(", operands.items[0]);
+    for (size_t i = 0; i < inputs.count; i++) {
+        call = text_of("%s%sinput%zu", call, i ? ", " : "", i + 1);
+        inputs.items[i] = text_of("input%zu=%s", i + 1, inputs.items[i]);
+    }
+    evaluate(text_of("%s)", call), inputs);
+}
+
+gpuops_search_options search_options(struct words variables) {
+    if (variables.count && !option_text(OPTION_WHERE))
+        die(EXIT_USAGE, "\"%s\" would be a variable of --where, which is not given",
+            variables.items[0]);
+    int metric = option_choice(OPTION_METRIC);
+    gpuops_job_options *job = allocate(1, sizeof *job);
+    *job = job_options();
+    return (gpuops_search_options){
+        .size = sizeof(gpuops_search_options),
+        .metric = metric < 0 ? GPUOPS_DOT : (gpuops_metric)metric,
+        .where = option_text(OPTION_WHERE),
+        .where_args = input_variables(variables),
+        .where_arg_count = variables.count,
+        .job = job,
+    };
+}
+
+void verb_search(struct words operands) {
+    option_required(OPTION_K);
+    uint32_t k = (uint32_t)option_count(OPTION_K, 1, UINT32_MAX, 0);
+    gpuops_value *results = output_results(2);
+    gpuops_search_options options = search_options(words_after(operands, 2));
+    gpuops_value rows = gpuops_named(NULL, input_name(operands.items[0]));
+    gpuops_value queries = input_array(operands.items[1], GPUOPS_F32);
+    check(gpuops_search(connection(), &rows, &queries, k, results, &options));
+    output_deliver(results, 2);
+}

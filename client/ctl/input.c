@@ -1,0 +1,251 @@
+/* Reads an INPUT: [DTYPE:] and then @name, a literal, or a file with [COLUMNS]. */
+#include "client/ctl/input.h"
+
+#include "client/ctl/number.h"
+#include "client/ctl/progress.h"
+#include "client/ctl/session.h"
+#include "client/ctl/table.h"
+#include "proto/npy.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+static FILE *open_file(const char *path) {
+    static bool stdin_taken;
+    bool is_stdin = !strcmp(path, "-");
+    if (is_stdin && stdin_taken)
+        die(EXIT_USAGE, "standard input can be read only once: save it to a file");
+    stdin_taken |= is_stdin;
+    FILE *file = is_stdin ? stdin : fopen(path, "re");
+    if (!file)
+        die(EXIT_FAILURE, "cannot open %s: %s", path, strerror(errno));
+    return file;
+}
+
+/* The bytes are followed by a zero. */
+static gpuops_file read_whole(FILE *file, const char *name) {
+    char *data = NULL;
+    size_t size = 0;
+    for (size_t room = 1 << 16; !data || !feof(file); room *= 2) {
+        char *larger = realloc(data, room + 1);
+        if (!larger)
+            die(EXIT_FAILURE, "%s does not fit in memory: only .npy files stream", name);
+        data = larger;
+        size += fread(data + size, 1, room - size, file);
+        if (ferror(file))
+            die(EXIT_FAILURE, "cannot read %s: %s", name, strerror(errno));
+    }
+    data[size] = '\0';
+    return (gpuops_file){name, keep(data), size};
+}
+
+gpuops_file input_file(const char *path) {
+    FILE *file = open_file(path);
+    gpuops_file whole = read_whole(file, path);
+    fclose(file);
+    return whole;
+}
+
+static gpuops_value memory_value(const struct array_type *type, void *elements) {
+    int64_t *shape = allocate(GPUOPS_MAX_RANK, sizeof *shape);
+    memcpy(shape, type->shape, sizeof type->shape);
+    return gpuops_memory(NULL, elements, type->dtype, type->rank, shape);
+}
+
+static gpuops_value weak_value(struct number number) {
+    switch (number.kind) {
+    case NUMBER_TRUTH:
+        return (gpuops_value){.kind = GPUOPS_TRUTH, .as.truth = number.integer};
+    case NUMBER_INTEGER:
+        return gpuops_int(NULL, number.integer);
+    case NUMBER_NATURAL:
+        return (gpuops_value){.kind = GPUOPS_UINT, .as.natural = number.natural};
+    default:
+        return gpuops_float(NULL, number.real);
+    }
+}
+
+/* False if the text is not a literal. */
+static bool read_literal(const char *text, gpuops_dtype dtype, bool may_be_weak,
+                         gpuops_value *value) {
+    struct number *numbers = allocate(strlen(text) + 1, sizeof *numbers);
+    enum number_kind widest = NUMBER_TRUTH;
+    int64_t count = 0;
+    for (char *rest = text_of("%s", text), *item; (item = strsep(&rest, ",")); count++) {
+        item += strspn(item, " ");
+        if (count && !rest && !*item) /* "5," is a vector of one */
+            break;
+        if (strchr(item, ' ') || !number_parse(item, '.', &numbers[count]))
+            return false;
+        widest = MAX(widest, numbers[count].kind);
+    }
+    bool is_lone = !strchr(text, ',');
+    if (is_lone && may_be_weak && !dtype && widest != NUMBER_HUGE) {
+        *value = weak_value(numbers[0]);
+        return true;
+    }
+    struct array_type type = {dtype ? dtype : number_dtype(widest), !is_lone, {count}};
+    if (!is_lone && option_choice(OPTION_NDMIN) == 1)
+        type = (struct array_type){type.dtype, 2, {1, count}};
+    char *elements = allocate((size_t)count, dtype_size(type.dtype));
+    for (int64_t i = 0; i < count; i++)
+        if (!number_store(numbers[i], type.dtype, elements + i * dtype_size(type.dtype)))
+            die(EXIT_FAILURE, "%s does not fit %s", text, dtype_name(type.dtype));
+    *value = memory_value(&type, elements);
+    return true;
+}
+
+static char delimiter_option(void) {
+    const char *text = option_text(OPTION_DELIMITER);
+    if (!text)
+        return 0;
+    if (!strcmp(text, "tab") || !strcmp(text, "\\t"))
+        return '\t';
+    if (!strcmp(text, "space"))
+        return ' ';
+    if (strlen(text) != 1 || strchr("\"\r\n", *text))
+        option_refuse(OPTION_DELIMITER);
+    return *text;
+}
+
+static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char *columns) {
+    struct table_options options = {
+        .delimiter = delimiter_option(),
+        .decimal = (char[]){0, '.', ','}[option_choice(OPTION_DECIMAL) + 1],
+        .header = HEADER_YES + option_choice(OPTION_HEADER),
+        .missing_is_nan = option_choice(OPTION_MISSING) == 0,
+        .matrix = option_choice(OPTION_NDMIN) == 1,
+        .dtype = dtype,
+        .columns = columns,
+    };
+    struct array_type type;
+    struct error error;
+    void *elements;
+    if (!table_parse(text.data, text.size, &options, &type, &elements, &error))
+        die(EXIT_FAILURE, "%s: %s", text.name, error.message);
+    if (*error.message)
+        fprintf(stderr, "gpuopsctl: warning: %s\n",
+                make_printable(text_of("%s: %s", text.name, error.message), ""));
+    return memory_value(&type, keep(elements));
+}
+
+/* Reads `count` elements into `piece`, as `dtype`. It has room for them in either dtype. */
+static void read_piece(struct npy_reader *reader, const char *name, gpuops_dtype dtype, char *piece,
+                       size_t count) {
+    gpuops_dtype stored = reader->type.dtype;
+    size_t from = dtype_size(stored), to = dtype_size(dtype);
+    char *raw = piece + (MAX(from, to) - from) * count; /* so that widening never overtakes it */
+    struct error error;
+    if (!npy_read(reader, raw, count * from, &error))
+        die(EXIT_FAILURE, "%s: %s", name, error.message);
+    for (size_t i = 0; i < count && stored != dtype; i++) {
+        uint64_t original = 0;
+        memcpy(&original, raw + i * from, from);
+        if (!number_store(number_load(stored, &original), dtype, piece + i * to))
+            die(EXIT_FAILURE, "%s: %s does not fit %s: to cast regardless, use astype in eval",
+                name, number_text(stored, &original).text, dtype_name(dtype));
+    }
+}
+
+static gpuops_value read_npy(FILE *file, const char *name, gpuops_dtype dtype) {
+    CLEANUP(npy_close) struct npy_reader reader;
+    struct error error;
+    if (!npy_open(&reader, file, &error))
+        die(EXIT_FAILURE, "%s: %s", name, error.message);
+    struct array_type type = reader.type;
+    type.dtype = dtype ? dtype : type.dtype;
+    size_t size = dtype_size(type.dtype), widest = MAX(size, dtype_size(reader.type.dtype));
+    uint64_t total = array_type_count(&type), at_once = MIN(total, PIECE_BYTES / widest);
+    char *piece = allocate(at_once, widest);
+    if (at_once == total) {
+        read_piece(&reader, name, type.dtype, piece, total);
+        return memory_value(&type, piece);
+    }
+    gpuops_array *array = NULL;
+    check(gpuops_array_new(connection(), GPUOPS_DEVICE, type.dtype, type.rank, type.shape, &array));
+    for (uint64_t done = 0, count; done < total; done += count) {
+        count = MIN(at_once, total - done);
+        read_piece(&reader, name, type.dtype, piece, count);
+        check(gpuops_array_write(array, done * size, piece, count * size));
+        progress_show(name, (done + count) * size, total * size);
+    }
+    return gpuops_use(NULL, array);
+}
+
+static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype text_dtype) {
+    char *path = text_of("%s", spec), *columns = strrchr(path, '[');
+    size_t length = strlen(path);
+    if (columns && path[length - 1] == ']' && access(path, F_OK) != 0)
+        *columns++ = path[length - 1] = '\0';
+    else
+        columns = NULL;
+    const char *name = strcmp(path, "-") ? path : "standard input", *ending = strrchr(path, '.');
+
+    FILE *file = open_file(path);
+    bool is_npy = ungetc(getc(file), file) == NPY_FIRST_BYTE || (ending && !strcmp(ending, ".npy"));
+    if (is_npy && columns)
+        die(EXIT_USAGE, "%s: only a table has columns to pick: slice it in the expression", name);
+    gpuops_value value = is_npy ? read_npy(file, name, dtype)
+                                : read_table(read_whole(file, name), text_dtype, columns);
+    if (file != stdin)
+        fclose(file);
+    return value;
+}
+
+static gpuops_value read_named(const char *name, gpuops_dtype dtype) {
+    gpuops_value named = gpuops_named("x", name), converted = {.kind = GPUOPS_NEW_DEVICE};
+    if (!dtype)
+        return gpuops_named(NULL, name);
+    check(gpuops_eval(connection(), text_of("astype(x, %s)", dtype_name(dtype)), &named, 1,
+                      &converted, 1, NULL));
+    return converted;
+}
+
+static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool may_be_weak) {
+    size_t prefix = strcspn(spec, ":");
+    gpuops_dtype dtype = spec[prefix] ? dtype_parse(spec, prefix) : 0;
+    if (dtype) {
+        spec += prefix + 1;
+        text_dtype = dtype;
+    }
+    gpuops_value value;
+    if (*spec == '@')
+        return read_named(spec + 1, dtype);
+    if (read_literal(spec, text_dtype, may_be_weak, &value))
+        return value;
+    return read_file(spec, dtype, text_dtype);
+}
+
+gpuops_value input_value(const char *spec) {
+    return read_input(spec, 0, true);
+}
+
+gpuops_value input_array(const char *spec, gpuops_dtype text_dtype) {
+    return read_input(spec, text_dtype, false);
+}
+
+char *input_split_variable(char *word) {
+    char *equals = strchr(word, '=');
+    if (!equals || equals == word || !equals[1])
+        die(EXIT_USAGE, "\"%s\" is not NAME=INPUT", word);
+    *equals = '\0';
+    return equals + 1;
+}
+
+gpuops_value *input_variables(struct words words) {
+    gpuops_value *values = allocate(words.count + 1, sizeof *values);
+    for (size_t i = 0; i < words.count; i++) {
+        char *name = text_of("%s", words.items[i]);
+        values[i] = input_value(input_split_variable(name));
+        values[i].name = name;
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (!strcmp(values[earlier].name, name))
+                die(EXIT_USAGE, "the variable %s is given twice", name);
+    }
+    return values;
+}
+
+const char *input_name(const char *word) {
+    return word + (*word == '@');
+}

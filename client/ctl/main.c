@@ -1,0 +1,92 @@
+/* gpuopsctl: a table of verbs over libgpuops. */
+#include "client/ctl/session.h"
+#include "client/ctl/verbs.h"
+
+#define ANY SIZE_MAX
+#define READS (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(MISSING) | TAKES(NDMIN))
+#define JOB (READS | TAKES(PRIORITY) | TAKES(DEADLINE))
+#define SEARCHES (TAKES(K) | TAKES(METRIC) | TAKES(WHERE))
+#define COMPILES (TAKES(INCLUDE) | TAKES(DEFINE))
+#define LAUNCHES (TAKES(GRID) | TAKES(BLOCK) | TAKES(SHARED) | TAKES(SYMBOL) | TAKES(TRUSTED))
+#define LOADS                                                                       \
+    (TAKES(CLIENTS) | TAKES(SIZE) | TAKES(DURATION) | TAKES(WARMUP) | TAKES(RATE) | \
+     TAKES(NO_SPIN) | TAKES(PRIORITY))
+
+static const struct verb verbs[] = {
+    {"status", verb_status, 0, 0, 0, "", "the daemon's backend, device, memory and health"},
+    {"ops", verb_ops, 0, 0, 0, "", "every operation, with its signature"},
+    {"run", verb_run, 2, ANY, JOB | TAKES(OUTPUT), "OP INPUT... [-o FILE]",
+     "run one operation, such as mul2, increment, vector_add or matrix_add"},
+    {"eval", verb_eval, 1, ANY, JOB | TAKES(OUTPUT), "EXPR [NAME=INPUT]... [-o FILE]...",
+     "evaluate an expression in NumPy's syntax"},
+    {"put", verb_put, 2, 2, READS | TAKES(IF_ABSENT), "NAME INPUT [--if-absent]",
+     "keep an array on the device under a name"},
+    {"get", verb_get, 1, 1, TAKES(OUTPUT), "NAME [-o FILE]", "fetch a named array"},
+    {"ls", verb_ls, 0, 0, TAKES(ALL), "[--all]", "list named arrays"},
+    {"rm", verb_rm, 1, 1, 0, "NAME", "remove a named array"},
+    {"append", verb_append, 2, ANY, READS, "NAME INPUT [NAME INPUT]...",
+     "add rows, atomically across the names, and print the first new row"},
+    {"set", verb_set, 3, 3, READS, "NAME ROWS INPUT", "overwrite those rows, atomically"},
+    {"share", verb_share, 2, 2, 0, "NAME none|all|group:GROUP", "say who may read a named array"},
+    {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(OUTPUT),
+     "NAME QUERIES -k K [--where EXPR [NAME=INPUT]...] [-o SCORES -o ROWS]",
+     "find the best rows for each query"},
+    {"launch", verb_launch, 2, ANY, JOB | COMPILES | LAUNCHES,
+     "FILE KERNEL --grid X[,Y,Z] --block X[,Y,Z] ARG...",
+     "run your own kernel, from CUDA C, PTX or a cubin"},
+    {"compile", verb_compile, 1, 1, COMPILES | TAKES(ARCH) | TAKES(OUTPUT),
+     "FILE [--arch sm_NN] -o OUT.ptx|OUT.cubin", "compile CUDA C or PTX"},
+    {"clients", verb_clients, 0, 0, 0, "", "who uses what"},
+    {"top", verb_top, 0, 0, TAKES(INTERVAL), "", "a live view of each client"},
+    {"metrics", verb_metrics, 0, 0, 0, "", "counters and histograms, for Prometheus"},
+    {"bench", verb_bench, 0, ANY, LOADS | SEARCHES,
+     "[add | connect | elementwise | search NAME [NAME=INPUT]...]",
+     "put checked load on the daemon, and report rate and latency"},
+    {0},
+};
+
+static const char input_help[] =
+    "\nAn INPUT is a .npy, .csv or .tsv file, - for standard input, @name, or a literal such as\n"
+    "2.5 or -1,2,3. A prefix converts it (f32:data.csv), and a suffix picks a table's columns\n"
+    "(sales.csv[price,qty]). A result goes to a .npy, .csv or .tsv file or to @name, and\n"
+    "otherwise to standard output as CSV.\n";
+
+static const char launch_help[] =
+    "\nAn ARG is a scalar (i32:100), in:INPUT, inout:INPUT=FILE, out:DTYPE:SHAPE=FILE\n"
+    "(out:f32:32x32=c.npy; =- prints it) or bytes:FILE for a struct.\n";
+
+static void print_help(void) {
+    printf("usage: gpuopsctl [OPTION]... VERB ...\n\nVerbs:\n");
+    for (const struct verb *verb = verbs; verb->name; verb++)
+        printf("  %-9s %s\n", verb->name, verb->summary);
+    printf("\nOptions of every verb:\n");
+    options_print(GLOBAL_OPTIONS);
+    printf("%s\nExit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon.\n", input_help);
+}
+
+static void print_verb_help(const struct verb *verb) {
+    printf("usage: gpuopsctl %s %s\n%s\n%s", verb->name, verb->synopsis, verb->summary,
+           verb->options ? "\n" : "");
+    options_print(verb->options);
+    printf("%s%s", verb->options & READS ? input_help : "",
+           verb->options & LAUNCHES ? launch_help : "");
+}
+
+int main(int argc, char **argv) {
+    struct words operands;
+    const struct verb *verb = arguments_parse(argc, argv, verbs, &operands);
+    if (option_text(OPTION_VERSION))
+        puts("gpuopsctl " GPUOPS_RELEASE);
+    else if (option_text(OPTION_HELP))
+        verb ? print_verb_help(verb) : print_help();
+    else if (!verb)
+        die(EXIT_USAGE, "a verb is needed: see gpuopsctl --help");
+    else if (operands.count < verb->least_operands || operands.count > verb->most_operands)
+        die(EXIT_USAGE, "usage: gpuopsctl %s %s", verb->name, verb->synopsis);
+    else if (option_text(OPTION_SOCKET) && option_text(OPTION_DEVICE))
+        die(EXIT_USAGE, "give --socket or --device, not both");
+    else
+        verb->run(operands);
+    session_end();
+    return EXIT_SUCCESS;
+}

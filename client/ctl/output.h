@@ -1,0 +1,11 @@
+/* Where results go: a .npy, .csv or .tsv file, @name, or "-" for standard output. */
+#pragma once
+
+#include "client/ctl/arguments.h"
+
+/* A result for a job to fill, once the target has been checked. Its name is the target. */
+gpuops_value output_result(const char *target);
+/* Likewise for each -o, or for standard output if there is none. */
+gpuops_value *output_results(size_t count);
+/* Takes each result's array to its target. */
+void output_deliver(const gpuops_value *results, size_t count);

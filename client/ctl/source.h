@@ -1,0 +1,6 @@
+/* A kernel's file, with the user's own headers and the -D options. */
+#pragma once
+
+#include <gpuops.h>
+
+gpuops_source source_gather(const char *path);
