@@ -11,8 +11,10 @@ struct expression;
 bool expression_parse(const char *text, size_t length, struct expression **expression,
                       struct error *error);
 void expression_free(struct expression *expression);
-/* The variables that it reads before assigning them, in order of appearance. */
+/* The variables that it reads before assigning them, in order of appearance. Those that have a
+ * constant's name (pi, e, nan, inf) are optional, and come after the required ones. */
 size_t expression_variable_count(const struct expression *expression);
+size_t expression_required_count(const struct expression *expression);
 const char *expression_variable(const struct expression *expression, size_t index);
 size_t expression_result_count(const struct expression *expression);
 
@@ -45,8 +47,14 @@ struct argument {
     };
 };
 
+/* The argument for a variable that the caller left out. False if it is a required one. */
+bool expression_variable_default(const struct expression *expression, size_t index,
+                                 struct argument *argument);
+
 enum {
-    MAX_PROBED = 64
+    MAX_PROBED = 64,
+    MAX_PLAN_STEPS = 1024,
+    MAX_SEARCH_K = 8192,
 };
 
 /* All that a plan depends on besides the expression. */
@@ -57,7 +65,8 @@ struct plan_request {
     size_t probed_count;
 };
 
-/* Buffers are numbered: the variables (a scalar's is unused), the results, then the temporaries.
+/* Buffers are numbered: the variables (a scalar's is unused), the results, then one that holds all
+ * the temporaries.
  *
  * Where a shape depends on data (x[mask], bincount) the plan is a probe: its results are i64
  * scalars on the host, which are added to `probed` before planning again. */

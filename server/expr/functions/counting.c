@@ -1,0 +1,200 @@
+/* Functions that count: nonzero, bincount and histogram. */
+#include "server/expr/functions/families.h"
+
+#include <math.h>
+
+size_t ask_nonzero_count(struct graph *graph, const struct array *x) {
+    return probe_ask(graph, array_total(graph, array_cast(graph, x, GPUOPS_BOOL)));
+}
+
+const struct array *array_flatnonzero(struct graph *graph, const struct array *x) {
+    const struct array *mask = array_cast(graph, x, GPUOPS_BOOL);
+    const struct array *positions = recall(mask, DERIVED_POSITIONS, 0);
+    if (positions)
+        return positions;
+    int64_t length = array_count(mask);
+    int64_t count = length ? probe_answer(graph, ask_nonzero_count(graph, mask)) : 0;
+    count = MAX(MIN(count, length), 0);
+    positions = array_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
+    if (!count)
+        return positions;
+    struct operand input = array_operand(graph, mask, ON_DEVICE);
+    step_add(graph, STEP_NONZERO)->nonzero =
+        (struct nonzero_step){input, operand_of(graph, positions->node), length, count};
+    return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
+}
+
+static struct value build_nonzero(struct graph *graph, const struct value *args, int is_flat) {
+    const struct array *x = to_array(graph, args[0]);
+    if (!is_flat && !x->type.rank)
+        refuse(graph, "needs at least one axis, but the shape is ()");
+    const struct array *rest = array_flatnonzero(graph, x);
+    if (is_flat)
+        return array_value(rest);
+    struct value indices = sequence_new(graph, VALUE_TUPLE, x->type.rank);
+    for (uint32_t axis = x->type.rank - 1; axis > 0; axis--) {
+        struct value length = integer_value(x->type.shape[axis]);
+        indices.sequence->items[axis] =
+            array_value(array_apply_number(graph, OP_REMAINDER, rest, length));
+        rest = array_apply_number(graph, OP_FLOOR_DIVIDE, rest, length);
+    }
+    indices.sequence->items[0] = array_value(rest);
+    return indices;
+}
+
+/* Null for none. */
+static const struct array *to_weights(struct graph *graph, struct value value,
+                                      const struct array *x) {
+    if (value.kind == VALUE_NONE)
+        return NULL;
+    const struct array *weights = to_array(graph, value);
+    struct array_type type = weights->type;
+    type.dtype = x->type.dtype;
+    if (!array_type_equal(&type, &x->type))
+        refuse(graph, "weights of shape %s do not match shape %s", SHAPE_OF(weights), SHAPE_OF(x));
+    return weights;
+}
+
+/* `edges` and `weights` may be null. */
+static const struct array *count_into_bins(struct graph *graph, const struct array *x, int64_t bins,
+                                           const struct array *edges, const struct array *weights) {
+    struct array_type type = checked_type(graph, weights ? GPUOPS_F64 : GPUOPS_I64, 1, &bins);
+    if (!array_count(x) || !bins)
+        return array_filled(graph, type, integer_value(0));
+    struct histogram_step step = {.length = array_count(x), .bins = bins};
+    step.input = array_operand(graph, x, ANYWHERE);
+    if (edges)
+        step.edges = array_operand(graph, edges, ON_DEVICE);
+    if (weights)
+        step.weights = array_operand(graph, array_cast(graph, weights, GPUOPS_F64), ANYWHERE);
+    const struct array *counts = array_output(graph, type);
+    step.output = operand_of(graph, counts->node);
+    step_add(graph, STEP_HISTOGRAM)->histogram = step;
+    return counts;
+}
+
+static const struct array *extreme(struct graph *graph, const struct array *x,
+                                   enum reducer reducer) {
+    x = array_reduce(graph, x, reducer, (1U << x->type.rank) - 1, x->type.dtype);
+    return array_reshape(graph, x, 0, x->type.shape);
+}
+
+static struct value build_bincount(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct array *x = to_array(graph, args[0]);
+    if (x->type.rank != 1 || (dtype_is_float(x->type.dtype) && array_count(x)))
+        refuse(graph, "needs a vector of integers, not %s", describe(array_value(x)).text);
+    const struct array *weights = to_weights(graph, args[1], x);
+    int64_t bins = to_integer(graph, args[2], "minlength");
+    if (bins < 0)
+        refuse(graph, "minlength cannot be negative");
+    x = array_cast(graph, x, GPUOPS_I64);
+    if (array_count(x)) {
+        size_t lowest_probe = probe_ask(graph, extreme(graph, x, REDUCE_MIN));
+        int64_t highest = probe_answer(graph, probe_ask(graph, extreme(graph, x, REDUCE_MAX)));
+        int64_t lowest = probe_answer(graph, lowest_probe);
+        if (lowest < 0)
+            refuse(graph, "cannot count a negative value, such as %" PRId64, lowest);
+        bins = MAX(bins, MIN(highest, INT64_MAX - 1) + 1);
+    }
+    return array_value(count_into_bins(graph, x, bins, NULL, weights));
+}
+
+static void check_range(struct graph *graph, const struct value *ends) {
+    static const char complaint[] = "the range must be finite and ascending; for data with NaN or "
+                                    "infinity, give one";
+    if (value_is_weak(ends[0]) && value_is_weak(ends[1])) {
+        double low = weak_real(ends[0]), high = weak_real(ends[1]);
+        if (!isfinite(low) || !isfinite(high) || low > high)
+            refuse(graph, "the range (%g, %g) is not finite and ascending", low, high);
+        return;
+    }
+    const struct array *low = to_array_of(graph, ends[0], GPUOPS_F64);
+    const struct array *width =
+        array_apply(graph, OP_SUBTRACT, to_array_of(graph, ends[1], GPUOPS_F64), low);
+    const struct array *is_finite = array_apply(graph, OP_ISFINITE, width, NULL);
+    const struct array *is_sound =
+        array_apply(graph, OP_BITWISE_AND, is_finite,
+                    array_apply_number(graph, OP_GREATER_EQUAL, width, real_value(0)));
+    probe_check(graph, array_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), complaint);
+}
+
+static const struct array *even_edges(struct graph *graph, const struct array *x, int64_t bins,
+                                      struct value range) {
+    if (bins < 1)
+        refuse(graph, "bins must be at least 1, not %" PRId64, bins);
+    struct value ends[3] = {integer_value(0), integer_value(1), array_value(x)};
+    if (range.kind != VALUE_NONE && length_of(graph, range) != 2)
+        refuse(graph, "range must be (low, high), not %s", describe(range).text);
+    for (int i = 0; i < 2; i++) {
+        if (range.kind != VALUE_NONE)
+            ends[i] = to_operand(graph, subscript(graph, range, integer_value(i)));
+        else if (array_count(x))
+            ends[i] = array_value(extreme(graph, x, i ? REDUCE_MAX : REDUCE_MIN));
+        if (ends[i].kind == VALUE_ARRAY && ends[i].array->type.rank)
+            refuse(graph, "an end of the range must be a number, not %s", describe(ends[i]).text);
+    }
+    check_range(graph, ends);
+
+    gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
+    const struct array *low = to_array_of(graph, ends[0], working);
+    const struct array *high = to_array_of(graph, ends[1], working);
+    /* An empty range is widened by a half each way. */
+    const struct array *margin =
+        array_cast(graph, array_apply(graph, OP_EQUAL, low, high), working);
+    margin = array_apply_number(graph, OP_MULTIPLY, margin, real_value(0.5));
+    low = array_apply(graph, OP_SUBTRACT, low, margin);
+    high = array_apply(graph, OP_ADD, high, margin);
+    return array_cast(graph, array_linspace(graph, low, high, bins + 1, true),
+                      dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL));
+}
+
+static const struct array *neighbours(struct graph *graph, enum opcode opcode,
+                                      const struct array *edges) {
+    int64_t bins = array_count(edges) - 1;
+    const struct array *upper = array_slice(graph, edges, 0, 1, bins);
+    return array_apply(graph, opcode, upper, array_slice(graph, edges, 0, 0, bins));
+}
+
+static struct value build_histogram(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct array *x = to_array(graph, args[0]), *edges;
+    const struct array *weights = to_weights(graph, args[4], x);
+    if (value_is_sequence(args[1]) || (args[1].kind == VALUE_ARRAY && args[1].array->type.rank)) {
+        edges = to_array(graph, args[1]);
+        if (edges->type.rank != 1 || !array_count(edges))
+            refuse(graph, "bins must be a count or a vector of edges, not shape %s",
+                   SHAPE_OF(edges));
+        probe_check(graph, neighbours(graph, OP_LESS, edges), "the edges of the bins must ascend");
+    } else {
+        edges = even_edges(graph, x, to_integer(graph, args[1], "bins"), args[2]);
+    }
+    gpuops_dtype compared = dtype_class(
+        dtype_promote_weak(dtype_promote(x->type.dtype, edges->type.dtype), VALUE_REAL));
+    x = array_cast(graph, x, compared);
+    const struct array *counts = count_into_bins(graph, x, array_count(edges) - 1,
+                                                 array_cast(graph, edges, compared), weights);
+    if (args[3].kind != VALUE_NONE && to_flag(graph, args[3], "density")) {
+        const struct array *widths =
+            array_cast(graph, neighbours(graph, OP_SUBTRACT, edges), GPUOPS_F64);
+        counts = array_cast(graph, counts, GPUOPS_F64);
+        const struct array *total = array_total(graph, counts);
+        counts =
+            array_apply(graph, OP_DIVIDE, array_apply(graph, OP_DIVIDE, counts, widths), total);
+    } else if (weights) {
+        counts = array_cast(graph, counts, weights->type.dtype);
+    }
+    return pair_value(graph, counts, edges);
+}
+
+const struct function counting_functions[] = {
+    FUNCTION("nonzero", "x", "for each axis, the indices of the elements that are not zero",
+             .build = build_nonzero),
+    FUNCTION("flatnonzero", "x", "the same, in the flattened array", .build = build_nonzero,
+             .variant = true),
+    FUNCTION("bincount", "x, weights=None, minlength=0", "how often each integer occurs",
+             .build = build_bincount),
+    FUNCTION("histogram", "x, bins=10, range=None, density=False, weights=None", "(counts, edges)",
+             .build = build_histogram, .width = 2),
+    {0},
+};

@@ -1,0 +1,41 @@
+/* A parsed expression: a list of terms, each after those that it uses.
+ *
+ * Assignments, keywords, defaults and functions stored as text are all resolved by the parser, and
+ * equal terms are one term. So planning is a loop, however long a chain the text holds. */
+#pragma once
+
+#include "server/expr/expr.h"
+#include "server/expr/value.h"
+#include "server/expr/workspace.h"
+
+enum term_kind {
+    TERM_LITERAL,
+    TERM_VARIABLE, /* `number` is its index */
+    TERM_OPERATOR, /* `number` is an opcode */
+    TERM_CALL,     /* a child for each parameter */
+    TERM_SEQUENCE, /* `number` is the kind of value: a tuple, a list or a slice */
+    TERM_INDEX,    /* children[0][children[1]] */
+    TERM_UNPACK,   /* item `number` of a child that must have `width` of them */
+};
+
+struct term {
+    enum term_kind kind;
+    uint32_t number, width, child_count;
+    const struct term **children;
+    const struct function *function;
+    struct value literal;
+    struct position at;
+    uint32_t index;
+    struct term *next_in_bucket;
+};
+
+struct expression {
+    struct arena arena;
+    struct term **terms;
+    size_t term_count, variable_count, required_count, result_count;
+    const char *variables[MAX_ARGUMENTS];
+    const struct term *results[MAX_RESULTS];
+};
+
+/* The value of pi, e, nan or inf; null for another name. */
+const double *named_constant(const char *name, size_t length);

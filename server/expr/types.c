@@ -1,0 +1,74 @@
+/* Promotion, and the ranges of the dtypes. */
+#include "server/expr/types.h"
+
+#include "proto/util.h"
+#include "server/expr/lexer.h"
+#include "server/expr/nearest.h"
+
+gpuops_dtype dtype_named(const char *name, size_t length) {
+    static const struct {
+        const char *name;
+        gpuops_dtype dtype;
+    } others[] = {{"int", GPUOPS_I64},    {"intp", GPUOPS_I64},   {"float", GPUOPS_F64},
+                  {"double", GPUOPS_F64}, {"single", GPUOPS_F32}, {"half", GPUOPS_F16}};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (word_is((struct word){name, (int)length}, others[i].name))
+            return others[i].dtype;
+    return dtype_parse(name, length);
+}
+
+gpuops_dtype dtype_required(struct workspace *space, const char *name, size_t length) {
+    gpuops_dtype found = dtype_named(name, length);
+    if (found)
+        return found;
+    struct nearest nearest = nearest_start(name, length);
+    for (int dtype = GPUOPS_BOOL; dtype < DTYPE_END; dtype++)
+        nearest_offer(&nearest, dtype_name((gpuops_dtype)dtype));
+    workspace_fail(space, GPUOPS_INVALID,
+                   "'%.*s' is none of the dtypes bool, i8 to i64, u8 to u64, f16, bf16, f32, f64%s",
+                   (int)MIN(length, MAX_NAME_LENGTH), name, nearest_hint(&nearest).text);
+}
+
+gpuops_dtype dtype_smallest_float(gpuops_dtype dtype) {
+    if (dtype_is_float(dtype))
+        return dtype;
+    return dtype_size(dtype) == 1 ? GPUOPS_F16 : dtype_size(dtype) == 2 ? GPUOPS_F32 : GPUOPS_F64;
+}
+
+gpuops_dtype dtype_promote(gpuops_dtype a, gpuops_dtype b) {
+    gpuops_dtype low = MIN(a, b), high = MAX(a, b);
+    if (low == high || low <= GPUOPS_BOOL)
+        return high;
+    if (dtype_is_float(low))
+        return high == GPUOPS_BF16 ? GPUOPS_F32 : high;
+    if (dtype_is_float(high))
+        return MAX(dtype_smallest_float(low), high);
+    if (dtype_is_signed(low) == dtype_is_signed(high))
+        return high;
+    if (high == GPUOPS_U64)
+        return GPUOPS_F64;
+    gpuops_dtype holds_unsigned = (gpuops_dtype)(GPUOPS_I16 + (high - GPUOPS_U8));
+    return MAX(low, holds_unsigned);
+}
+
+gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak) {
+    if (weak == VALUE_REAL)
+        return dtype_is_float(dtype) ? dtype : GPUOPS_F64;
+    if (weak == VALUE_INTEGER)
+        return dtype > GPUOPS_BOOL ? dtype : GPUOPS_I64;
+    return dtype ? dtype : GPUOPS_BOOL;
+}
+
+gpuops_dtype dtype_class(gpuops_dtype dtype) {
+    if (dtype_is_float(dtype))
+        return MAX(dtype, GPUOPS_F32);
+    return dtype_is_unsigned(dtype) ? GPUOPS_U64 : GPUOPS_I64;
+}
+
+wide_int dtype_lowest(gpuops_dtype integer) {
+    return dtype_is_signed(integer) ? -dtype_highest(integer) - 1 : 0;
+}
+
+wide_int dtype_highest(gpuops_dtype integer) {
+    return ((wide_int)1 << (8 * dtype_size(integer) - dtype_is_signed(integer))) - 1;
+}

@@ -1,0 +1,68 @@
+/* What a part of an expression stands for: a Python object of some sort, or an array. */
+#pragma once
+
+#include "proto/dtype.h"
+
+/* Stands for Python's unbounded int, and holds every i64 and u64. */
+typedef __int128 wide_int;
+
+enum value_kind {
+    VALUE_UNKNOWN, /* waits for a probe */
+    VALUE_NONE,
+    VALUE_ELLIPSIS,
+    VALUE_TRUTH, /* these three are the weak scalars; a truth is kept in `integer` */
+    VALUE_INTEGER,
+    VALUE_REAL,
+    VALUE_TEXT,
+    VALUE_DTYPE,
+    VALUE_ARRAY,
+    VALUE_TUPLE, /* these three have a sequence; a slice's is start, stop and step */
+    VALUE_LIST,
+    VALUE_SLICE,
+};
+
+struct value {
+    enum value_kind kind;
+    union {
+        wide_int integer;
+        double real;
+        const char *text;
+        gpuops_dtype dtype;
+        const struct array *array;
+        struct sequence *sequence;
+    };
+};
+
+struct sequence {
+    size_t count;
+    const struct array *stacked; /* once it has been used as an array */
+    struct value items[];
+};
+
+static inline bool value_is_weak(struct value value) {
+    return value.kind >= VALUE_TRUTH && value.kind <= VALUE_REAL;
+}
+
+static inline bool value_is_sequence(struct value value) {
+    return value.kind == VALUE_TUPLE || value.kind == VALUE_LIST;
+}
+
+static inline double weak_real(struct value weak) {
+    return weak.kind == VALUE_REAL ? weak.real : (double)weak.integer;
+}
+
+static inline struct value truth_value(bool truth) {
+    return (struct value){.kind = VALUE_TRUTH, .integer = truth};
+}
+
+static inline struct value integer_value(wide_int integer) {
+    return (struct value){.kind = VALUE_INTEGER, .integer = integer};
+}
+
+static inline struct value real_value(double real) {
+    return (struct value){.kind = VALUE_REAL, .real = real};
+}
+
+static inline struct value array_value(const struct array *array) {
+    return (struct value){.kind = VALUE_ARRAY, .array = array};
+}
