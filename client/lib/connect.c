@@ -15,7 +15,7 @@
 #define LONGEST_PAUSE (20 * MILLISECOND)
 
 static const char *setting(const char *given, const char *variable) {
-    const char *value = given ? given : secure_getenv(variable);
+    const char *value = given && given[0] ? given : secure_getenv(variable);
     return value && value[0] ? value : NULL;
 }
 

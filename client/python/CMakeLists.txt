@@ -1,0 +1,34 @@
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+    if(SKBUILD)
+        message(FATAL_ERROR "The gpuops package needs the headers of Python 3.11 or later")
+    endif()
+    message(STATUS "No headers of Python 3.11 or later: leaving out the Python package")
+    return()
+endif()
+
+set(package "${GPUOPS_PRIVATE_OUTPUT}/python/gpuops")
+file(GLOB files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/gpuops"
+    gpuops/*.py gpuops/*.pyi gpuops/py.typed)
+foreach(file IN LISTS files)
+    configure_file("gpuops/${file}" "${package}/${file}" COPYONLY)
+endforeach()
+
+# The stable ABI and no NumPy C API: one binary serves every later Python and NumPy.
+add_library(gpuops_python MODULE
+    src/handle.c src/module.c src/requests.c src/session.c src/values.c)
+target_compile_definitions(gpuops_python PRIVATE Py_LIMITED_API=0x030B0000)
+target_link_libraries(gpuops_python PRIVATE gpuops_objects Python::Module)
+target_link_options(gpuops_python PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/core.map")
+set_target_properties(gpuops_python PROPERTIES
+    OUTPUT_NAME _core PREFIX "" SUFFIX .abi3.so INSTALL_RPATH ""
+    LIBRARY_OUTPUT_DIRECTORY "${package}")
+
+if(SKBUILD)
+    install(TARGETS gpuops_python DESTINATION gpuops COMPONENT wheel)
+else()
+    list(TRANSFORM files PREPEND gpuops/)
+    install(TARGETS gpuops_python DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
+    install(FILES ${files} DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
+endif()

@@ -1,0 +1,28 @@
+"""Use the GPU that gpuopsd owns from NumPy, with no CUDA in this process.
+
+gpu = gpuops.connect()
+doubled = gpu.eval("a * 2", a=numpy.arange(100))
+"""
+
+from ._arrays import DeviceArray, Named
+from ._connection import Connection, connect
+from ._core import RELEASE as __version__
+from ._errors import CompilerWarning, Error, Status
+from ._kernels import In, Kernel, Out
+from ._programs import Job, Program
+
+__all__ = [
+    "CompilerWarning",
+    "Connection",
+    "DeviceArray",
+    "Error",
+    "In",
+    "Job",
+    "Kernel",
+    "Named",
+    "Out",
+    "Program",
+    "Status",
+    "__version__",
+    "connect",
+]

@@ -1,0 +1,291 @@
+"""The connection, which has a method for each thing that the daemon does."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _core
+from ._arrays import DEVICE, SHARED, DeviceArray, Named, dtype_number, plain
+from ._errors import CompilerWarning, choice, milliseconds, uint32
+from ._kernels import Kernel, source_tuple
+from ._programs import Job, Program, Results, follow_writers, job_options, outputs, run
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from typing import Literal, Self
+
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+    from ._kernels import Code, Defines
+    from ._programs import Outputs, Place, Priority
+
+_PUT, _PUT_IF_ABSENT, _APPEND, _SET = range(4)
+_RECENT_PROGRAMS = 128
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    device: int | None = None,
+    label: str | None = None,
+    timeout: float | None = None,
+    spin: bool = True,
+) -> Connection:
+    """Connects to gpuopsd.
+
+    The socket is `socket`, else $GPUOPS_SOCKET, else that of GPU `device` or $GPUOPS_DEVICE, else
+    the default. `label` is what `gpuopsctl clients` shows. `timeout` bounds each blocking call, in
+    seconds. Without `spin`, a wait sleeps at once.
+    """
+    return Connection(socket, device, label, timeout, spin)
+
+
+def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
+
+
+def _array(values: object) -> object:
+    return values if isinstance(values, (DeviceArray, Named)) else plain(values)
+
+
+class Connection:
+    """Made by `connect`. Threads take turns at it. A forked or unpickled one connects anew."""
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None,
+        device: int | None,
+        label: str | None,
+        timeout: float | None,
+        spin: bool,
+    ) -> None:
+        self._options = label, timeout, spin
+        self._programs: dict[str, _core.Handle] = {}
+        # Unfinished jobs that write to NumPy arrays, in order, even if the caller drops them.
+        self._writers: dict[Job, None] = {}
+        self._session = _core.Session(
+            os.fsencode(socket or ""),
+            None if device is None else str(device),
+            label,
+            milliseconds("timeout", timeout),
+            spin,
+        )
+
+    @property
+    def socket(self) -> str:
+        return self._session.path()
+
+    def close(self) -> None:
+        """Gives up the device arrays. Results and shared arrays stay usable as NumPy arrays."""
+        self._session.close()
+
+    def __del__(self) -> None:
+        # Results keep the session for their memory, but must not keep the socket open.
+        if hasattr(self, "_session"):
+            self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Connection, (self.socket, None, *self._options)
+
+    def __repr__(self) -> str:
+        return f"Connection({self.socket!r})"
+
+    def fileno(self) -> int:
+        """For an event loop: when it is readable, call `process`, then ask each job if `done`."""
+        return self._session.fileno()
+
+    def process(self) -> None:
+        self._session.process()
+
+    def query(self, topic: str) -> Any:
+        """Topics: status, ops, arrays, all-arrays, clients, metrics."""
+        import json
+
+        return json.loads(self._session.query(topic))
+
+    # Expressions
+
+    def eval(
+        self,
+        expression: str,
+        variables: Mapping[str, Any] | None = None,
+        /,
+        *,
+        out: Outputs = None,
+        place: Place = "host",
+        priority: Priority = "interactive",
+        deadline: float | None = None,
+        **args: Any,
+    ) -> Any:
+        """Gives the expression's result, or a tuple if it has several.
+
+        Variables are keywords, or are in `variables` if they are called `out` or the like. `out`
+        supplies arrays for the results, which must have their dtypes and shapes; the other results
+        are new arrays in `place`. `deadline` is in seconds.
+        """
+        program = self._programs.get(expression) or self._remember(expression)
+        if variables is not None:
+            args.update(variables)
+        return run(self, program, args, out, place, job_options(priority, deadline))
+
+    def _remember(self, expression: str) -> _core.Handle:
+        program = self._programs[expression] = self._session.prepare(expression)
+        for oldest in list(self._programs)[:-_RECENT_PROGRAMS]:
+            self._programs.pop(oldest, None)
+        return program
+
+    def prepare(self, expression: str) -> Program:
+        return Program(self, expression)
+
+    def search(
+        self,
+        rows: str | ArrayLike,
+        queries: ArrayLike,
+        /,
+        k: int,
+        metric: Literal["dot", "cosine", "l2"] = "dot",
+        where: str | None = None,
+        *,
+        out: Outputs = None,
+        place: Place = "host",
+        priority: Priority = "interactive",
+        deadline: float | None = None,
+        **where_args: Any,
+    ) -> Any:
+        """Gives the scores and numbers of the `k` best rows for each query, best first.
+
+        `rows` may be a name. `where` is a bool expression over rows, with its variables as
+        keywords. With fewer than `k` candidates, the remaining row numbers are -1.
+        """
+        if self._writers:
+            follow_writers(self, (rows, queries, *where_args.values(), *outputs(out)))
+        results = None if out is None and place == "host" else Results(self, 2, out, place)
+        made = self._session.search(
+            Named(self, rows) if isinstance(rows, str) else rows,
+            queries,
+            uint32("k", k),
+            choice("metric", metric, ("dot", "cosine", "l2")),
+            where,
+            where_args,
+            results.places if results else None,
+            job_options(priority, deadline),
+        )
+        return results.collect(made) if results else made
+
+    # Arrays
+
+    def shared(self, shape: int | Sequence[int], dtype: DTypeLike = "f32") -> NDArray[Any]:
+        """A zeroed NumPy array that the GPU reads and writes in place."""
+        array: NDArray[Any] = self._session.new_array(SHARED, dtype_number(dtype), _shape(shape))
+        return array
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "f32") -> DeviceArray:
+        return DeviceArray(
+            self, self._session.new_array(DEVICE, dtype_number(dtype), _shape(shape))
+        )
+
+    def device(self, values: ArrayLike) -> DeviceArray:
+        """A copy in device memory."""
+        if isinstance(values, (DeviceArray, Named)):
+            copy: DeviceArray = self.eval("x", x=values, place="device")
+            return copy
+        follow_writers(self, (values,))
+        source = plain(values)
+        array = self.zeros(source.shape, source.dtype)
+        array.write(source)
+        return array
+
+    # Named arrays
+
+    def named(self, name: str) -> Named:
+        return Named(self, name)
+
+    def put(
+        self, name: str, values: ArrayLike, if_absent: bool = False, *, take: bool = False
+    ) -> None:
+        """Creates or replaces a named array. With `if_absent`, one that exists raises EXISTS.
+
+        With `take`, a DeviceArray is given up instead of being copied.
+        """
+        self.put_all({name: values}, if_absent, take=take)
+
+    def put_all(
+        self, arrays: Mapping[str, ArrayLike], if_absent: bool = False, *, take: bool = False
+    ) -> None:
+        """Like `put` for several names, all or none."""
+        self._store(arrays, _PUT_IF_ABSENT if if_absent else _PUT, take=take)
+
+    def append(self, arrays: Mapping[str, ArrayLike]) -> int:
+        """Adds rows to each name, all or none, and gives the number of the first new row."""
+        return self._store(arrays, _APPEND)
+
+    def set(self, name: str, rows: ArrayLike, values: ArrayLike) -> None:
+        """Overwrites the rows with these numbers, all or none."""
+        self._store({name: values}, _SET, _array(rows))
+
+    def _store(
+        self, arrays: Mapping[str, ArrayLike], mode: int, rows: object = None, take: bool = False
+    ) -> int:
+        follow_writers(self, arrays.values())
+        values = {name: _array(array) for name, array in arrays.items()}
+        return self._session.store(values, mode, rows, take)
+
+    def get(self, name: str) -> NDArray[Any]:
+        return Named(self, name).numpy()
+
+    def share(self, name: str, audience: str) -> None:
+        """`audience` is "none", "all" or "group:GROUP"."""
+        self._session.share(name, audience)
+
+    def remove(self, name: str) -> None:
+        self._session.remove(name)
+
+    def ls(self, all: bool = False) -> Any:
+        """Describes this user's named arrays, or with `all` every one that it may see."""
+        return self.query("all-arrays" if all else "arrays")
+
+    # Users' kernels
+
+    def kernel(
+        self,
+        source: Code,
+        name: str,
+        *,
+        headers: Mapping[str, Code] | None = None,
+        defines: Defines | None = None,
+        trusted: bool = False,
+    ) -> Kernel:
+        """Loads CUDA C, PTX or cubin, given as text, bytes or a Path.
+
+        `headers` go by the names that #include spells. With `trusted`, `source` names a file in the
+        operator's folder of trusted kernels.
+        """
+        return Kernel(self, source_tuple(source, headers, defines, trusted), name)
+
+    def compile(
+        self,
+        source: Code,
+        format: Literal["ptx", "cubin"] = "ptx",
+        arch: str | None = None,
+        *,
+        headers: Mapping[str, Code] | None = None,
+        defines: Defines | None = None,
+    ) -> bytes:
+        """`arch` is like "sm_90"; None means the daemon's GPU."""
+        number = choice("format", format, ("ptx", "cubin"))
+        image, messages = self._session.compile(
+            source_tuple(source, headers, defines), number, arch
+        )
+        if messages.strip():
+            warnings.warn(messages, CompilerWarning, stacklevel=2)
+        return image

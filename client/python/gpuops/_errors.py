@@ -1,0 +1,73 @@
+"""Statuses, the exception that carries one, and checks of options."""
+
+import enum
+import math
+import operator
+from typing import SupportsIndex
+
+
+class Status(enum.IntEnum):
+    """The numbers of gpuops.h, which explains them."""
+
+    OK = 0
+    INVALID = 1
+    NOT_FOUND = 2
+    EXISTS = 3
+    DENIED = 4
+    NO_MEMORY = 5
+    LIMIT = 6
+    UNSUPPORTED = 7
+    NO_DAEMON = 8
+    OUTCOME_UNKNOWN = 9
+    GONE = 10
+    TIMEOUT = 11
+    INTERRUPTED = 12
+    DEADLINE = 13
+    CANCELLED = 14
+    COMPILE_FAILED = 15
+    KERNEL_FAULT = 16
+    DEVICE_FAILED = 17
+    PROTOCOL = 18
+    UNKNOWN_PROGRAM = 19
+    CHANGED = 20
+
+
+class Error(Exception):
+    """A failed call. The text names the cause."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.message = message
+        try:
+            self.status: Status | int = Status(status)
+        except ValueError:  # from a newer daemon
+            self.status = status
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class CompilerWarning(UserWarning):
+    """What the compiler said about source that it accepted."""
+
+
+def choice(option: str, value: str, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise Error(Status.INVALID, f"{option} must be one of {', '.join(choices)}, not {value!r}")
+    return choices.index(value)
+
+
+def uint32(option: str, value: SupportsIndex) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 1 << 32:
+        raise Error(Status.INVALID, f"{option} must be from 0 to {(1 << 32) - 1}, not {number}")
+    return number
+
+
+def milliseconds(option: str, seconds: float | None) -> int:
+    """The library takes 0 for no limit."""
+    if seconds is None:
+        return 0
+    if not seconds > 0:
+        raise Error(Status.INVALID, f"{option} must be above 0 seconds, or None, not {seconds}")
+    return math.ceil(min(seconds * 1000, (1 << 32) - 1))

@@ -1,0 +1,166 @@
+"""Users' own kernels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _core
+from ._arrays import IN, INOUT, OUT, Lowered, dtype_number, lower_memory, numpy_dtype, plain
+from ._errors import Error, Status, uint32
+from ._programs import Job, Writes, follow_writers, job_options
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from numpy.typing import ArrayLike, NDArray
+
+    from ._connection import Connection
+    from ._programs import Priority
+
+    Code = str | bytes | os.PathLike[str]
+    Defines = Mapping[str, object] | Iterable[str]
+    Extent = int | Sequence[int]
+
+
+class In:
+    """Marks a kernel's array as only read, which spares the copy back."""
+
+    def __init__(self, array: ArrayLike) -> None:
+        self.array = array
+
+
+class Out:
+    """Marks a kernel's array as only written, which spares the upload. It starts zeroed."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+
+
+def _content(code: Code) -> bytes:
+    if isinstance(code, os.PathLike):
+        with open(code, "rb") as file:
+            return file.read()
+    return code.encode() if isinstance(code, str) else code
+
+
+def source_tuple(
+    code: Code, headers: Mapping[str, Code] | None, defines: Defines | None, trusted: bool = False
+) -> _core._Source:
+    if trusted:
+        file = os.fsdecode(code), b""
+    else:
+        name = os.path.basename(code) if isinstance(code, os.PathLike) else "kernel.cu"
+        file = name, _content(code)
+    if isinstance(defines, Mapping):
+        defines = [name if value is None else f"{name}={value}" for name, value in defines.items()]
+    elif isinstance(defines, str):
+        defines = [defines]
+    files = tuple((name, _content(header)) for name, header in (headers or {}).items())
+    return file, files, tuple(defines or ()), trusted
+
+
+def _extent(option: str, extent: Extent) -> tuple[int, ...]:
+    if type(extent) is int and 0 < extent < 1 << 32:
+        return extent, 1, 1
+    lengths = (extent,) if isinstance(extent, (int, np.integer)) else tuple(extent)
+    if not 1 <= len(lengths) <= 3 or 0 in lengths:
+        raise Error(Status.INVALID, f"{option} takes one to three lengths above 0, not {extent}")
+    return tuple([uint32(option, length) for length in (*lengths, 1, 1)[:3]])
+
+
+def _options(
+    grid: Extent, block: Extent, shared_bytes: int, priority: Priority, deadline: float | None
+) -> tuple[object, ...]:
+    return (
+        *(job_options(priority, deadline) or (0, 0)),
+        _extent("grid", grid),
+        _extent("block", block),
+        uint32("shared_bytes", shared_bytes),
+    )
+
+
+def _structs_as_bytes(array: NDArray[Any]) -> NDArray[Any]:
+    return array[..., None].view(np.uint8) if array.dtype.names else array
+
+
+def _argument(value: object, writes: Writes) -> object:
+    if isinstance(value, np.ndarray):
+        value = _structs_as_bytes(value)
+        return lower_memory(writes.target(value), INOUT) if value.flags.writeable else value
+    if isinstance(value, In):
+        return lower_memory(plain(_structs_as_bytes(np.asarray(value.array))), IN)
+    if isinstance(value, Out):
+        return lower_memory(writes.target(_structs_as_bytes(value.array)), OUT)
+    if isinstance(value, (bytes, np.void)):
+        return Lowered((value.tobytes() if isinstance(value, np.void) else value, 0, IN))
+    if isinstance(value, np.generic):
+        return Lowered((value.tobytes(), dtype_number(value.dtype), IN))
+    return value
+
+
+class Kernel:
+    """A loaded kernel. `messages` holds what the compiler said about it."""
+
+    def __init__(self, connection: Connection, source: _core._Source, name: str) -> None:
+        self._connection = connection
+        self._handle, self.messages = connection._session.load(source, name)
+        self.name = name
+
+    def parameter(self, index: int) -> np.dtype[Any] | None:
+        """The dtype of a parameter, or of what it points to, where that is known."""
+        number = self._handle.parameter(index)
+        return numpy_dtype(number) if number else None
+
+    def __call__(
+        self,
+        *args: object,
+        grid: Extent,
+        block: Extent,
+        shared_bytes: int = 0,
+        symbols: Mapping[str, object] | None = None,
+        priority: Priority = "interactive",
+        deadline: float | None = None,
+    ) -> str:
+        """Runs the kernel, and gives what it printed.
+
+        Writable NumPy arrays are copied both ways, unless marked `In` or `Out`. A NumPy scalar must
+        have its parameter's type, a Python number takes that type, and bytes are a struct.
+        """
+        options = _options(grid, block, shared_bytes, priority, deadline)
+        parameters, named, writes = self._arguments(args, symbols or {})
+        output: str = writes.collect(self._handle.run(parameters, named, None, options))
+        return output
+
+    def submit(
+        self,
+        *args: object,
+        grid: Extent,
+        block: Extent,
+        shared_bytes: int = 0,
+        symbols: Mapping[str, object] | None = None,
+        priority: Priority = "interactive",
+        deadline: float | None = None,
+    ) -> Job:
+        options = _options(grid, block, shared_bytes, priority, deadline)
+        parameters, named, writes = self._arguments(args, symbols or {})
+        return Job(self._connection, self._handle.submit(parameters, named, None, options), writes)
+
+    def _arguments(
+        self, args: tuple[object, ...], symbols: Mapping[str, object]
+    ) -> tuple[tuple[object, ...], dict[str, object], Writes]:
+        if self._connection._writers:
+            unmarked = [arg.array if isinstance(arg, (In, Out)) else arg for arg in args]
+            follow_writers(self._connection, (*unmarked, *symbols.values()))
+        writes = Writes()
+        named = {
+            name: _argument(In(value) if isinstance(value, np.ndarray) else value, writes)
+            for name, value in symbols.items()
+        }
+        return tuple([_argument(value, writes) for value in args]), named, writes
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r})"

@@ -1,0 +1,112 @@
+/* gpuops._core: libgpuops for the Python package, which adds the names and the defaults. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "proto/dtype.h"
+#include "proto/limits.h"
+
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What the package gives the module when it is imported. */
+struct hooks {
+    PyObject *error, *ndarray, *numpy_dtype, *convert;
+    PyObject *dtypes[DTYPE_END]; /* numpy_dtype's answers so far */
+};
+extern struct hooks hooks;
+extern PyTypeObject *session_type, *handle_type;
+extern PyType_Spec session_spec, handle_spec;
+
+/* The values of one job, and the Python objects whose memory they borrow. */
+struct call {
+    size_t count, buffer_count;
+    size_t first_result;
+    gpuops_kind asked[MAX_RESULTS]; /* each result's kind, before the job changed it */
+    PyObject *kept;                 /* a list, or null */
+    gpuops_job_options options;
+    gpuops_value values[MAX_ARGUMENTS + MAX_RESULTS];
+    Py_buffer buffers[MAX_ARGUMENTS + MAX_RESULTS];
+};
+
+/* One of these pointers is set, or `job` and `call`. */
+struct resource {
+    struct resource *next;
+    gpuops_array *array;
+    gpuops_program *program;
+    gpuops_job *job;
+    struct call *call;
+};
+
+/* A connection. All but `connection` itself is guarded by the GIL. */
+struct session {
+    PyObject base;
+    gpuops_connection *connection;
+    bool closed;
+    bool busy; /* a thread is using the connection */
+    unsigned long user;
+    PyThreadState *thread;
+    size_t waiters;
+    sem_t turn;
+    unsigned forks;
+    struct resource *garbage; /* dropped while the connection was busy */
+};
+
+struct handle {
+    PyObject base;
+    struct session *session;
+    struct resource *resource;
+    void *data; /* of a host or shared array */
+    Py_ssize_t size;
+};
+
+/* Waits for the connection, then releases the GIL. False with an exception. */
+bool session_enter(struct session *session);
+/* Takes the GIL back. False with an exception, unless `status` is OK. */
+bool session_return(struct session *session, gpuops_status status);
+/* Lets the next thread have the connection, and passes `succeeded` on. */
+bool session_leave(struct session *session, bool succeeded);
+/* Frees it now, or once the connection is free. */
+void session_discard(struct session *session, struct resource *resource);
+#define SESSION_CALL(session, call) \
+    (session_enter(session) && session_leave(session, session_return(session, call)))
+
+PyObject *text_new(const char *text);
+PyObject *raise_error(gpuops_status status, const char *message);
+/* Takes over what `resource` points to, also on failure. */
+PyObject *handle_new(struct session *session, struct resource resource);
+/* Null with an exception if it is not this session's array. */
+gpuops_array *handle_array(struct session *session, PyObject *object);
+
+enum role {
+    ROLE_INPUT,
+    ROLE_OUTPUT,
+};
+
+void call_init(struct call *call);
+void call_clear(struct call *call);
+bool call_add(struct call *call, struct session *session, PyObject *name, PyObject *object,
+              enum role role);
+bool call_add_named(struct call *call, struct session *session, PyObject *dict);
+/* `places` is None for `count` new host arrays, or a tuple. */
+bool call_add_results(struct call *call, struct session *session, PyObject *places, size_t count);
+/* `options` is None, or (priority, deadline_ms, grid, block, shared_bytes). */
+bool call_set_options(struct call *call, PyObject *options);
+/* A tuple with an ndarray or a handle for each new result, and None for each other. */
+PyObject *call_take_results(struct call *call, struct session *session);
+PyObject *shape_tuple(const gpuops_view *view);
+/* Takes over a host or shared array. */
+PyObject *ndarray_new(struct session *session, gpuops_array *array, const gpuops_view *view);
+
+PyObject *session_prepare(struct session *session, PyObject *args);
+PyObject *session_load(struct session *session, PyObject *args);
+PyObject *session_compile(struct session *session, PyObject *args);
+PyObject *session_new_array(struct session *session, PyObject *args);
+PyObject *session_open(struct session *session, PyObject *args);
+PyObject *session_store(struct session *session, PyObject *args);
+PyObject *session_search(struct session *session, PyObject *args);
+PyObject *session_share(struct session *session, PyObject *args);
+PyObject *session_remove(struct session *session, PyObject *args);
+PyObject *session_query(struct session *session, PyObject *args);

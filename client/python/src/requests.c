@@ -1,0 +1,199 @@
+/* A session's methods that each make one call of the library. */
+#include "client/python/src/core.h"
+
+#include "proto/util.h"
+
+PyObject *session_query(struct session *session, PyObject *args) {
+    const char *topic, *json = NULL;
+    if (!PyArg_ParseTuple(args, "s", &topic) || !session_enter(session))
+        return NULL;
+    bool answered = session_return(session, gpuops_query(session->connection, topic, &json));
+    PyObject *text = answered ? text_new(json) : NULL;
+    session_leave(session, true);
+    return text;
+}
+
+PyObject *session_prepare(struct session *session, PyObject *args) {
+    const char *expression;
+    gpuops_program *program = NULL;
+    if (!PyArg_ParseTuple(args, "s", &expression) ||
+        !SESSION_CALL(session, gpuops_prepare(session->connection, expression, &program)))
+        return NULL;
+    return handle_new(session, (struct resource){.program = program});
+}
+
+/* Arrays */
+
+PyObject *session_new_array(struct session *session, PyObject *args) {
+    int place, dtype;
+    PyObject *lengths;
+    if (!PyArg_ParseTuple(args, "iiO!", &place, &dtype, &PyTuple_Type, &lengths))
+        return NULL;
+    /* The library refuses too high a rank before it reads the shape. */
+    int64_t shape[GPUOPS_MAX_RANK];
+    uint32_t rank = (uint32_t)PyTuple_Size(lengths);
+    for (uint32_t axis = 0; axis < rank && axis < GPUOPS_MAX_RANK; axis++)
+        if (!PyArg_Parse(PyTuple_GetItem(lengths, axis), "L", &shape[axis]))
+            return NULL;
+    gpuops_array *array = NULL;
+    gpuops_view view = {0};
+    if (!session_enter(session))
+        return NULL;
+    gpuops_status status = gpuops_array_new(session->connection, (gpuops_place)place,
+                                            (gpuops_dtype)dtype, rank, shape, &array);
+    if (status == GPUOPS_OK && place == GPUOPS_SHARED)
+        status = gpuops_array_view(array, &view);
+    if (!session_leave(session, session_return(session, status)))
+        return NULL;
+    return view.data ? ndarray_new(session, array, &view)
+                     : handle_new(session, (struct resource){.array = array});
+}
+
+PyObject *session_open(struct session *session, PyObject *args) {
+    const char *name;
+    gpuops_array *array = NULL;
+    if (!PyArg_ParseTuple(args, "s", &name) ||
+        !SESSION_CALL(session, gpuops_array_open(session->connection, name, &array)))
+        return NULL;
+    return handle_new(session, (struct resource){.array = array});
+}
+
+PyObject *session_store(struct session *session, PyObject *args) {
+    PyObject *values, *rows;
+    int mode, take;
+    if (!PyArg_ParseTuple(args, "O!iOp", &PyDict_Type, &values, &mode, &rows, &take))
+        return NULL;
+    CLEANUP(call_clear) struct call call;
+    call_init(&call);
+    if (!call_add_named(&call, session, values))
+        return NULL;
+    size_t count = call.count;
+    if (rows != Py_None && !call_add(&call, session, NULL, rows, ROLE_INPUT))
+        return NULL;
+    gpuops_store_options options = {.size = sizeof options,
+                                    .mode = (gpuops_store_mode)mode,
+                                    .rows = rows == Py_None ? NULL : &call.values[count],
+                                    .take = take};
+    int64_t first_row = 0;
+    if (!SESSION_CALL(session,
+                      gpuops_store(session->connection, call.values, count, &options, &first_row)))
+        return NULL;
+    return PyLong_FromLongLong(first_row);
+}
+
+PyObject *session_share(struct session *session, PyObject *args) {
+    const char *name, *audience;
+    if (!PyArg_ParseTuple(args, "ss", &name, &audience) ||
+        !SESSION_CALL(session, gpuops_share(session->connection, name, audience)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *session_remove(struct session *session, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name) ||
+        !SESSION_CALL(session, gpuops_remove(session->connection, name)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *session_search(struct session *session, PyObject *args) {
+    gpuops_search_options options = {.size = sizeof options};
+    PyObject *rows, *queries, *where_args, *places, *job;
+    unsigned k;
+    if (!PyArg_ParseTuple(args, "OOIIzO!OO", &rows, &queries, &k, &options.metric, &options.where,
+                          &PyDict_Type, &where_args, &places, &job))
+        return NULL;
+    CLEANUP(call_clear) struct call call;
+    call_init(&call);
+    if (!call_add(&call, session, NULL, rows, ROLE_INPUT) ||
+        !call_add(&call, session, NULL, queries, ROLE_INPUT) ||
+        !call_add_named(&call, session, where_args) ||
+        !call_add_results(&call, session, places, 2) || !call_set_options(&call, job))
+        return NULL;
+    if (call.count - call.first_result != 2)
+        return raise_error(GPUOPS_INVALID, "a search has two results: scores and rows");
+    options.where_args = &call.values[2];
+    options.where_arg_count = call.first_result - 2;
+    options.job = &call.options;
+    if (!session_enter(session))
+        return NULL;
+    session_return(session, gpuops_search(session->connection, &call.values[0], &call.values[1], k,
+                                          &call.values[call.first_result], &options));
+    session_leave(session, true);
+    return call_take_results(&call, session);
+}
+
+/* Kernels */
+
+static bool parse_file(PyObject *pair, gpuops_file *file) {
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(pair, "sy#", &file->name, &file->data, &size))
+        return false;
+    file->size = (size_t)size;
+    return true;
+}
+
+static void free_source(gpuops_source *source) {
+    free((void *)source->headers);
+    free((void *)source->defines);
+}
+
+/* `tuple` is (file, headers, defines, trusted), where a file is (name, bytes). */
+static bool parse_source(PyObject *tuple, gpuops_source *source) {
+    PyObject *code, *header_tuple, *define_tuple;
+    int trusted;
+    if (!PyArg_ParseTuple(tuple, "OO!O!p", &code, &PyTuple_Type, &header_tuple, &PyTuple_Type,
+                          &define_tuple, &trusted) ||
+        !parse_file(code, &source->code))
+        return false;
+    source->trusted = trusted;
+    source->header_count = (size_t)PyTuple_Size(header_tuple);
+    source->define_count = (size_t)PyTuple_Size(define_tuple);
+    gpuops_file *headers = calloc(source->header_count + 1, sizeof *headers);
+    const char **defines = calloc(source->define_count + 1, sizeof *defines);
+    source->headers = headers;
+    source->defines = defines;
+    if (!headers || !defines)
+        return PyErr_NoMemory();
+    for (size_t i = 0; i < source->header_count; i++)
+        if (!parse_file(PyTuple_GetItem(header_tuple, (Py_ssize_t)i), &headers[i]))
+            return false;
+    for (size_t i = 0; i < source->define_count; i++)
+        if (!PyArg_Parse(PyTuple_GetItem(define_tuple, (Py_ssize_t)i), "s", &defines[i]))
+            return false;
+    return true;
+}
+
+PyObject *session_load(struct session *session, PyObject *args) {
+    CLEANUP(free_source) gpuops_source source = {.size = sizeof source};
+    PyObject *tuple, *loaded = NULL;
+    const char *kernel;
+    gpuops_program *program = NULL;
+    if (!PyArg_ParseTuple(args, "Os", &tuple, &kernel) || !parse_source(tuple, &source) ||
+        !session_enter(session))
+        return NULL;
+    if (session_return(session, gpuops_kernel_load(session->connection, &source, kernel, &program)))
+        loaded = Py_BuildValue("NN", handle_new(session, (struct resource){.program = program}),
+                               text_new(gpuops_output(session->connection)));
+    session_leave(session, true);
+    return loaded;
+}
+
+PyObject *session_compile(struct session *session, PyObject *args) {
+    CLEANUP(free_source) gpuops_source source = {.size = sizeof source};
+    PyObject *tuple, *compiled = NULL;
+    int format;
+    const char *arch;
+    const void *image = NULL;
+    size_t size = 0;
+    if (!PyArg_ParseTuple(args, "Oiz", &tuple, &format, &arch) || !parse_source(tuple, &source) ||
+        !session_enter(session))
+        return NULL;
+    if (session_return(session, gpuops_compile(session->connection, &source, (gpuops_format)format,
+                                               arch, &image, &size)))
+        compiled = Py_BuildValue("y#N", image, (Py_ssize_t)size,
+                                 text_new(gpuops_output(session->connection)));
+    session_leave(session, true);
+    return compiled;
+}

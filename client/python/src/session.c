@@ -1,0 +1,217 @@
+/* A connection that threads take turns at, without the GIL, and that is safe to fork. */
+#include "client/python/src/core.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum {
+    FORK_POLL_US = 100,
+    FORK_POLLS = 10000,
+};
+
+static atomic_int threads_in_library;
+static unsigned forks;
+
+/* The forking thread holds the GIL, so each other thread soon stops to wait for it, at a point
+ * where its connection is whole: at the end of its call, or in keep_waiting. */
+static void before_fork(void) {
+    for (int i = 0; i < FORK_POLLS && atomic_load(&threads_in_library); i++)
+        usleep(FORK_POLL_US);
+}
+
+static void in_child(void) {
+    atomic_store(&threads_in_library, 0);
+    forks++;
+}
+
+static void release_gil(struct session *session) {
+    atomic_fetch_add(&threads_in_library, 1);
+    session->thread = PyEval_SaveThread();
+}
+
+static void take_gil(struct session *session) {
+    atomic_fetch_sub(&threads_in_library, 1);
+    PyEval_RestoreThread(session->thread);
+}
+
+static bool keep_waiting(void *context) {
+    take_gil(context);
+    bool go_on = !PyErr_Occurred() && !PyErr_CheckSignals();
+    release_gil(context);
+    return go_on;
+}
+
+/* Taking turns */
+
+static bool try_lock(struct session *session) {
+    if (session->forks != forks) {
+        session->forks = forks;
+        session->busy = false;
+        session->waiters = 0;
+        sem_init(&session->turn, 0, 0);
+    }
+    if (session->busy)
+        return false;
+    session->busy = true;
+    session->user = PyThread_get_thread_ident();
+    return true;
+}
+
+static void free_resource(struct resource *resource) {
+    gpuops_job_free(resource->job);
+    gpuops_program_free(resource->program);
+    gpuops_array_free(resource->array);
+    if (resource->call)
+        call_clear(resource->call);
+    free(resource->call);
+    free(resource);
+}
+
+/* A waiter is handed the connection, so that a busy thread cannot starve it. */
+bool session_leave(struct session *session, bool succeeded) {
+    while (session->garbage) {
+        struct resource *resource = session->garbage;
+        session->garbage = resource->next;
+        free_resource(resource);
+    }
+    session->user = 0;
+    if (session->waiters) {
+        session->waiters--;
+        sem_post(&session->turn);
+    } else {
+        session->busy = false;
+    }
+    return succeeded;
+}
+
+void session_discard(struct session *session, struct resource *resource) {
+    resource->next = session->garbage;
+    session->garbage = resource;
+    if (try_lock(session))
+        session_leave(session, true);
+}
+
+static bool lock(struct session *session) {
+    if (try_lock(session))
+        return true;
+    if (session->user == PyThread_get_thread_ident()) {
+        PyErr_SetString(PyExc_RuntimeError, "a signal handler used the connection during a call");
+        return false;
+    }
+    session->waiters++;
+    for (;;) {
+        PyThreadState *thread = PyEval_SaveThread();
+        bool has_turn = !sem_wait(&session->turn);
+        PyEval_RestoreThread(thread);
+        if (has_turn)
+            break;
+        if (PyErr_CheckSignals()) {
+            if (!sem_trywait(&session->turn))
+                return session_leave(session, false);
+            session->waiters--;
+            return false;
+        }
+    }
+    session->user = PyThread_get_thread_ident();
+    return true;
+}
+
+bool session_enter(struct session *session) {
+    if (!lock(session))
+        return false;
+    if (session->closed) {
+        raise_error(GPUOPS_INVALID, "the connection is closed");
+        return session_leave(session, false);
+    }
+    release_gil(session);
+    return true;
+}
+
+bool session_return(struct session *session, gpuops_status status) {
+    take_gil(session);
+    if (PyErr_Occurred())
+        return false;
+    if (status != GPUOPS_OK)
+        raise_error(status, gpuops_error_message(session->connection));
+    return status == GPUOPS_OK;
+}
+
+/* The type */
+
+static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    (void)keywords;
+    gpuops_connect_options options = {.size = sizeof options, .keep_waiting = keep_waiting};
+    int spin;
+    if (!PyArg_ParseTuple(args, "yzzIp", &options.socket, &options.device, &options.label,
+                          &options.timeout_ms, &spin))
+        return NULL;
+    struct session *session = (struct session *)PyType_GenericAlloc(type, 0);
+    if (!session)
+        return NULL;
+    session->forks = forks;
+    sem_init(&session->turn, 0, 0);
+    options.no_spin = !spin;
+    options.context = session;
+    bool connected = SESSION_CALL(session, gpuops_connect(&options, &session->connection));
+    /* After the library's own, so that this one runs before the library locks itself. */
+    static bool watching_forks;
+    if (!watching_forks && session->connection)
+        watching_forks = !pthread_atfork(before_fork, NULL, in_child);
+    if (!connected)
+        Py_CLEAR(session);
+    return (PyObject *)session;
+}
+
+static void session_dealloc(struct session *session) {
+    if (try_lock(session))
+        session_leave(session, true);
+    gpuops_close(session->connection);
+    sem_destroy(&session->turn);
+    PyObject_Free(session);
+    Py_DECREF(session_type);
+}
+
+/* Only hangs up: NumPy arrays may still point into the connection's memory. */
+static PyObject *session_close(struct session *session, PyObject *unused) {
+    (void)unused;
+    if (!lock(session))
+        return NULL;
+    gpuops_disconnect(session->connection);
+    session->closed = true;
+    session_leave(session, true);
+    Py_RETURN_NONE;
+}
+
+static PyObject *session_path(struct session *session, PyObject *unused) {
+    (void)unused;
+    return PyUnicode_DecodeFSDefault(gpuops_socket_path(session->connection));
+}
+
+static PyObject *session_fileno(struct session *session, PyObject *unused) {
+    (void)unused;
+    int descriptor = -1;
+    if (!SESSION_CALL(session,
+                      (descriptor = gpuops_fd(session->connection)) < 0 ? GPUOPS_LIMIT : GPUOPS_OK))
+        return NULL;
+    return PyLong_FromLong(descriptor);
+}
+
+static PyObject *session_process(struct session *session, PyObject *unused) {
+    (void)unused;
+    return SESSION_CALL(session, gpuops_process(session->connection)) ? Py_NewRef(Py_None) : NULL;
+}
+
+#define METHOD(name, flags) \
+    { #name, (PyCFunction)session_##name, flags, NULL }
+static PyMethodDef methods[] = {
+    METHOD(close, METH_NOARGS),   METHOD(path, METH_NOARGS),     METHOD(fileno, METH_NOARGS),
+    METHOD(process, METH_NOARGS), METHOD(query, METH_VARARGS),   METHOD(prepare, METH_VARARGS),
+    METHOD(load, METH_VARARGS),   METHOD(compile, METH_VARARGS), METHOD(new_array, METH_VARARGS),
+    METHOD(open, METH_VARARGS),   METHOD(store, METH_VARARGS),   METHOD(search, METH_VARARGS),
+    METHOD(share, METH_VARARGS),  METHOD(remove, METH_VARARGS),  {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, session_new}, {Py_tp_dealloc, session_dealloc}, {Py_tp_methods, methods}, {0}};
+PyType_Spec session_spec = {"gpuops._core.Session", sizeof(struct session), 0, Py_TPFLAGS_DEFAULT,
+                            slots};
