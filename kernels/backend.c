@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -26,6 +27,8 @@ bool backend_open(const char *name, const char *device, bool bare, struct backen
     if (!private_path(file, path, sizeof path) || access(path, F_OK))
         return fail(error, GPUOPS_UNSUPPORTED, "this build has no %s backend (%s is missing)", name,
                     file);
+    /* Else OpenBLAS starts spinning threads as it loads; the CPU backend has its own. */
+    setenv("OPENBLAS_NUM_THREADS", "1", 1);
     /* Never closed: the libraries behind a backend keep threads and exit handlers. */
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     const struct backend_ops *ops = module ? dlsym(module, "gpuops_backend") : NULL;

@@ -49,11 +49,15 @@ void arena_init(struct arena *arena, void *first, size_t first_size, size_t allo
     }
 }
 
-void arena_free(struct arena *arena) {
-    while (arena->blocks) {
+void arena_rewind(struct arena *arena, const struct arena *earlier) {
+    while (arena->blocks != earlier->blocks) {
         struct arena_block *block = arena->blocks;
         arena->blocks = block->next;
         free(block);
     }
-    arena->next = arena->end = NULL;
+    *arena = *earlier;
+}
+
+void arena_free(struct arena *arena) {
+    arena_rewind(arena, &(struct arena){.allocator = arena->allocator});
 }

@@ -14,4 +14,6 @@ struct arena {
 void arena_init(struct arena *arena, void *first, size_t first_size, size_t allowance);
 /* Not zeroed. Null past the allowance. */
 void *arena_alloc(struct arena *arena, size_t size);
+/* Frees what was taken since `earlier` was copied from it. */
+void arena_rewind(struct arena *arena, const struct arena *earlier);
 void arena_free(struct arena *arena);

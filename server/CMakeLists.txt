@@ -1,4 +1,15 @@
-# Each folder uses only those added before it.
-add_subdirectory(base)
-add_subdirectory(sandbox)
-add_subdirectory(expr)
+# A folder's sources as the library gpuops_NAME, which may use only the libraries that follow.
+function(gpuops_server_layer name)
+    file(GLOB sources CONFIGURE_DEPENDS *.c)
+    add_library(gpuops_${name} STATIC ${sources})
+    target_link_libraries(gpuops_${name} PUBLIC ${ARGN})
+endfunction()
+
+foreach(layer base store sandbox expr engine requests net service)
+    add_subdirectory(${layer})
+endforeach()
+
+add_executable(gpuopsd main.c missing.c)
+target_link_libraries(gpuopsd PRIVATE -Wl,--whole-archive gpuops_service gpuops_requests
+                      gpuops_engine gpuops_store -Wl,--no-whole-archive)
+install(TARGETS gpuopsd COMPONENT daemon)

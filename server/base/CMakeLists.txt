@@ -1,7 +1,5 @@
 pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET GLOBAL libsystemd)
 pkg_check_modules(LIBEVENT REQUIRED IMPORTED_TARGET GLOBAL libevent_core)
 
-add_library(gpuops_base STATIC closer.c counters.c log.c)
-target_link_libraries(gpuops_base PUBLIC gpuops_common PkgConfig::SYSTEMD PkgConfig::LIBEVENT
-                      Threads::Threads)
+gpuops_server_layer(base gpuops_common PkgConfig::SYSTEMD PkgConfig::LIBEVENT Threads::Threads)
 target_compile_definitions(gpuops_base PUBLIC HASH_NONFATAL_OOM=1)

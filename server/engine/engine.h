@@ -45,9 +45,11 @@ struct engine {
     struct link ready, retrying, deadlines, pollers;
     uint64_t retry_at_ns;
     struct event *deadline_timer;
+    uint64_t deadline_timer_ns;
 
     struct link express_waiting, express_posted;
     uint32_t express_count, express_batch;
+    uint64_t express_advanced_ns;
     bool may_be_resident;
 
     struct link quick_waiting;
@@ -62,7 +64,8 @@ struct engine {
 
     struct link chores, drained_chores;
     enum hold hold;
-    uint64_t chore_at_ns, drain_wanted_ns, last_express_ns;
+    uint64_t chore_at_ns, drain_wanted_ns;
+    bool drained_last;
 
     struct scans *scans;
     struct fusion *fusion;
@@ -81,8 +84,13 @@ void engine_close(struct engine *engine);
 bool engine_turn(struct engine *engine);
 /* Whether there is something to come back for that no event will announce. */
 bool engine_is_busy(const struct engine *engine);
+bool engine_has_marks_ahead(const struct engine *engine);
+/* Also tells a resident kernel to leave. */
 bool engine_is_drained(struct engine *engine);
-/* Gives up on the context: fails what is on the device, so that the daemon can hand over. */
+/* Says how the device is doing. False if it is ruined or has long finished nothing. */
+bool engine_health(const struct engine *engine, char *text, size_t size);
+/* Gives up on the context: the next turn fails what is on the device, so that the daemon can hand
+ * over. */
 void engine_ruin(struct engine *engine, const struct error *cause);
 
 static inline void engine_add_poller(struct engine *engine, struct poller *poller) {

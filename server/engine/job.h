@@ -34,8 +34,7 @@ struct progress {
     const uint64_t *buffers;
     struct buffer *scratch, *report;
     uint32_t step, slice, flights;
-    enum queue queue;
-    bool owns_routine;
+    bool express, owns_routine;
     job_stage *then;
 };
 
@@ -57,6 +56,9 @@ struct job {
 };
 
 #define job_fail(job, status, ...) (error_format(&(job)->error, status, __VA_ARGS__), JOB_DONE)
+
+/* A last stage with nothing left to do. */
+job_stage job_succeed;
 
 /* Ways for a stage to wait, as in `return job_run(...)`. If the wait fails or the job is stopped,
  * the job ends and `then` is not called. */
@@ -92,7 +94,10 @@ void job_charge(struct job *job, uint64_t ns);
 bool job_is_ahead(const struct job *job);
 
 bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account);
-/* The job may start, and even finish, inside this call. */
-void job_submit(struct job_queue *queue, struct job *job, job_stage *first,
+/* Of the job, only `batch` is read. It may start, and even finish, inside this call. */
+void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
                 void (*finish)(struct job *job));
 void job_queue_hold(struct job_queue *queue, bool held);
+/* Cancels the running job, and finishes those behind it at once. The queue must outlive the call.
+ */
+void job_queue_discard(struct job_queue *queue);

@@ -32,7 +32,7 @@ struct client {
     struct memo *memos[MEMO_COUNT];
     uint64_t requests, request_ns;
     uint64_t queued_bytes;
-    bool greeted;
+    bool greeted, closing;
 
     struct link link;
     uint64_t id;

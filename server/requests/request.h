@@ -12,7 +12,7 @@ struct request {
     int route;
     int descriptor; /* that came with it, or -1; closed at the end unless taken */
     uint64_t arrived_ns;
-    const struct memo *memo; /* if set, it answers, and the fields below are unused */
+    struct memo *memo; /* if set, it answers, and the fields below are unused */
     struct buffer *temporary;
     struct job job;
 
@@ -24,9 +24,11 @@ struct request {
     /* Called once when the request ends, however it does, after the reply is packed; also before
      * it starts over. */
     void (*cleanup)(struct request *request);
+    struct run *run;
     struct held *held;
     uint64_t inline_bytes;
     const char *must_wait_for;
+    bool over_quota; /* what failed may work once memory that the uid has freed is back */
     struct arena arena, arena_at_start;
     char first_bytes[3072];
 };
@@ -46,6 +48,11 @@ void request_let_go(struct request *request);
 /* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.
  * Bind all of a job's arrays in one stage, so that it sees one snapshot. */
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array);
+/* The two parts of that: `data` of that type, and `size` bytes of a value's region. */
+bool request_stage_data(struct request *request, const ProtobufCBinaryData *data,
+                        const struct array_type *type, struct array *array);
+bool request_region_part(struct request *request, const Gpuops__Value *value, uint64_t size,
+                         struct array *array);
 /* A new array in staging, which the daemon can read and write. */
 bool request_staged_array(struct request *request, const struct array_type *type,
                           struct array *array);
@@ -56,12 +63,13 @@ bool request_device_array(struct request *request, const struct array_type *type
  * a handler binds its arrays before it changes anything. */
 enum job_state request_failed(struct request *request);
 
-/* Adds a value to the reply, with the type's dtype and shape if one is given. At most
- * MAX_REPLY_VALUES. */
-enum {
-    MAX_REPLY_VALUES = 256
-};
+/* Adds a value to the reply, with the type's dtype and shape if one is given. */
 Gpuops__Value *request_reply_value(struct request *request, const struct array_type *type);
+
+/* For dispatch.c, request.c and server.c. */
+job_stage request_dispatch;
+void request_clean_up(struct request *request);
+void requests_free_spares(struct server *server);
 
 /* The handlers. Each finds its message in request_of(job)->message. */
 job_stage handle_hello, handle_open_lane, handle_release_request;     /* session.c */

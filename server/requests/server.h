@@ -8,6 +8,7 @@ struct server {
     struct event_base *events;
     struct backend *backend;
     char backend_reason[600];
+    char socket[108];
     uint64_t started_ns;
 
     struct store store;

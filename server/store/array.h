@@ -32,6 +32,10 @@ static inline uint64_t array_address(const struct array *array) {
     return array->buffer->address + array->offset;
 }
 
+static inline bool ranges_overlap(uint64_t a, uint64_t a_size, uint64_t b, uint64_t b_size) {
+    return a_size && b_size && a < b + b_size && b < a + a_size;
+}
+
 /* For a job whose buffer number `index` is at array_address(array). */
 static inline struct operand array_operand(const struct array *array, uint32_t index) {
     return (struct operand){index, array->type.dtype, 0, array->buffer->on_host};

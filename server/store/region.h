@@ -6,6 +6,8 @@
 
 /* Checks that a client's descriptor is memory that cannot be cut short under a mapping. */
 bool sealed_memory_size(int fd, uint64_t *size, struct error *error);
+/* Maps a memfd (with -1: new private memory) at a multiple of HOST_PIECE_BYTES. Null sets errno. */
+void *map_in_pieces(int fd, uint64_t size);
 
 /* Takes *fd on success. Steps may use the buffer once it is registered. */
 bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct error *error);

@@ -31,7 +31,10 @@ def wait_until(condition, seconds=20.0, what="the condition"):
 
 
 class Daemon:
-    """A gpuopsd of its own, on a socket that every uid can reach. Keywords are config keys."""
+    """A gpuopsd of its own, on a socket that every uid can reach.
+
+    Keywords are config keys, and `sections` is text to follow them.
+    """
 
     def __init__(self, backend=BACKEND, wrapper=(), env=None, **config):
         self.folder = Path(tempfile.mkdtemp(prefix="gpuops-"))
@@ -47,8 +50,8 @@ class Daemon:
 
     def configure(self, **config):
         self.config.update(config)
-        lines = [f"{key} = {value}\n" for key, value in self.config.items()]
-        (self.folder / "config").write_text("".join(lines))
+        keys = [f"{key} = {value}\n" for key, value in self.config.items() if key != "sections"]
+        (self.folder / "config").write_text("".join(keys) + self.config.get("sections", ""))
 
     def start(self, **popen_options):
         with open(self.folder / "log", "ab") as log:

@@ -1,0 +1,13 @@
+/* Sets a libevent timer in the unit that everything else uses. */
+#pragma once
+
+#include "proto/util.h"
+
+#include <event2/event.h>
+
+static inline void timer_set(struct event *timer, uint64_t delay_ns) {
+    uint64_t microseconds = divide_up(delay_ns, MICROSECOND);
+    struct timeval delay = {(time_t)(microseconds / 1000000),
+                            (suseconds_t)(microseconds % 1000000)};
+    evtimer_add(timer, &delay);
+}

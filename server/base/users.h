@@ -1,0 +1,13 @@
+/* Users' names and numbers. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* The login name, or else the number. Returned by value: user_name(uid).text */
+struct user_name {
+    char text[64];
+};
+struct user_name user_name(uid_t uid);
+/* Takes a login name or a number. */
+bool user_parse(const char *text, uid_t *uid);

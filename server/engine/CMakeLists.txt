@@ -1,0 +1,1 @@
+gpuops_server_layer(engine gpuops_store gpuops_sandbox)

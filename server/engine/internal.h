@@ -1,0 +1,61 @@
+/* What the engine's files ask of each other. */
+#pragma once
+
+#include "server/engine/engine.h"
+
+static inline struct job *first_job(struct link *list) {
+    return LIST_FIRST(list, struct job, link);
+}
+
+/* job.c */
+enum job_state job_wait_in(struct job *job, struct link *list, const char *reason, job_stage *then);
+/* Takes the job out of its list and runs its next stage, or ends it. */
+void job_advance(struct job *job);
+/* Ready jobs, and retries that are due. */
+bool jobs_turn(struct engine *engine);
+void deadlines_expire(evutil_socket_t unused, short what, void *engine);
+
+/* progress.c */
+void progress_end(struct job *job);
+/* Whether the job has slices to launch before its routine ends or comes to a search. */
+static inline bool progress_has_slices(const struct progress *progress) {
+    return progress->step < progress->routine->count && progress->routine->prepared[progress->step];
+}
+
+/* express.c */
+enum job_state express_start(struct job *job, job_stage *then);
+bool express_turn(struct engine *engine, bool may_stay);
+
+/* queues.c */
+enum job_state queues_start(struct job *job, job_stage *then);
+bool queues_turn(struct engine *engine);
+bool queues_are_idle(const struct engine *engine);
+void queues_abandon(struct engine *engine);
+
+/* shares.c: which uid, and which of its connections, is next on the bulk queue */
+struct share *share_of(struct engine *engine, uid_t uid);
+void shares_free(struct engine *engine);
+void shares_enqueue(struct job *job);
+void shares_dequeue(struct job *job);
+/* Null if nothing waits, or if the place is kept for a uid that is behind and about to be back. */
+struct job *shares_pick(struct engine *engine);
+struct job *shares_any_waiting(struct engine *engine);
+/* A bulk flight is charged its estimate at once, so that the next pick knows of it. */
+void shares_launched(struct job *job, uint64_t estimate_ns);
+void shares_landed(struct job *job, uint64_t estimate_ns, uint64_t actual_ns);
+
+/* chores.c */
+bool chores_turn(struct engine *engine);
+bool chores_are_waiting(const struct engine *engine);
+
+/* fusion.c */
+struct fusion *fusion_new(struct engine *engine, struct compiler *compiler);
+void fusion_free(struct fusion *fusion);
+/* Starts compiling what the routine lacks, if it deserves that. */
+void fusion_consider(struct fusion *fusion, struct routine *routine);
+/* For `tier = fused`: sets *ready, or fails if a kernel cannot be had. */
+bool fusion_require(struct fusion *fusion, struct routine *routine, bool *ready,
+                    struct error *error);
+bool fusion_has_images(const struct fusion *fusion);
+/* The device must be drained. */
+void fusion_load_one(struct fusion *fusion);

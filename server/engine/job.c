@@ -1,0 +1,189 @@
+/* A job's life: its place in its connection's queue, its stages, its deadline. */
+#include "server/base/timer.h"
+#include "server/engine/internal.h"
+
+static const uint64_t RETRY_NS = 30 * MICROSECOND;
+
+void job_explain_stop(struct job *job) {
+    if (job->stop == GPUOPS_DEADLINE)
+        error_format(&job->error, GPUOPS_DEADLINE, "the job outran its deadline");
+    else
+        error_format(&job->error, GPUOPS_CANCELLED, "the job was cancelled");
+}
+
+enum job_state job_succeed(struct job *job) {
+    (void)job;
+    return JOB_DONE;
+}
+
+static void start_next(struct job_queue *queue) {
+    if (queue->running || queue->held || !queue->count || queue->engine->ruin.status)
+        return;
+    queue->running = true;
+    queue->engine->running_count++;
+    job_resume(LIST_FIRST(&queue->jobs, struct job, in_queue));
+}
+
+static void end(struct job *job) {
+    struct job_queue *queue = job->queue;
+    progress_end(job);
+    list_remove(&job->in_queue);
+    list_remove(&job->in_deadlines);
+    queue->count--;
+    queue->running = false;
+    queue->engine->job_count--;
+    queue->engine->running_count--;
+    start_next(queue);
+    job->finish(job);
+}
+
+void job_advance(struct job *job) {
+    list_remove(&job->link);
+    job->interrupt = NULL;
+    if (job->stop && !job->committed && !job->error.status)
+        job_explain_stop(job);
+    if (job->error.status || job->next(job) == JOB_DONE)
+        end(job);
+}
+
+enum job_state job_wait_in(struct job *job, struct link *list, const char *reason,
+                           job_stage *then) {
+    job->waiting_for = reason;
+    job->next = then;
+    if (list)
+        list_append(list, &job->link);
+    return JOB_WAITING;
+}
+
+enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(struct job *job),
+                        job_stage *then) {
+    job->interrupt = interrupt;
+    return job_wait_in(job, NULL, reason, then);
+}
+
+enum job_state job_retry(struct job *job, const char *reason, job_stage *then) {
+    return job_wait_in(job, &job->queue->engine->retrying, reason, then);
+}
+
+void job_resume(struct job *job) {
+    job->interrupt = NULL;
+    list_append(&job->queue->engine->ready, &job->link);
+}
+
+void job_stop(struct job *job, gpuops_status why) {
+    if (job->stop || job->committed)
+        return;
+    job->stop = why;
+    void (*interrupt)(struct job *) = job->interrupt;
+    job->interrupt = NULL;
+    if (interrupt)
+        interrupt(job);
+}
+
+/* Advances those in the list now; what they add to it waits for the next turn. */
+static void advance_all(struct link *list) {
+    struct link last;
+    list_append(list, &last);
+    while (list->next != &last)
+        job_advance(first_job(list));
+    list_remove(&last);
+}
+
+bool jobs_turn(struct engine *engine) {
+    bool any_ready = !list_is_empty(&engine->ready);
+    if (any_ready)
+        advance_all(&engine->ready);
+    if (!list_is_empty(&engine->retrying) && engine->now_ns >= engine->retry_at_ns) {
+        advance_all(&engine->retrying);
+        /* However many there are, they get no more than half of the thread. */
+        uint64_t now = now_ns();
+        engine->retry_at_ns = now + MAX(RETRY_NS, now - engine->now_ns);
+    }
+    return any_ready;
+}
+
+/* The timer may go off early, for a job that has ended since; that only sets it again. */
+static void watch_deadline(struct engine *engine, uint64_t deadline_ns) {
+    if (engine->deadline_timer_ns && engine->deadline_timer_ns <= deadline_ns)
+        return;
+    uint64_t now = now_ns();
+    engine->deadline_timer_ns = deadline_ns;
+    timer_set(engine->deadline_timer, deadline_ns > now ? deadline_ns - now : 0);
+}
+
+void job_limit(struct job *job, uint64_t deadline_ns) {
+    if (job->deadline_ns && job->deadline_ns <= deadline_ns)
+        return;
+    if (!job->deadline_ns)
+        list_append(&job->queue->engine->deadlines, &job->in_deadlines);
+    job->deadline_ns = deadline_ns;
+    watch_deadline(job->queue->engine, deadline_ns);
+}
+
+void deadlines_expire(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what;
+    struct engine *engine = context;
+    uint64_t now = now_ns(), earliest = UINT64_MAX;
+    engine->deadline_timer_ns = 0;
+    LIST_FOR_EACH (struct job, job, &engine->deadlines, in_deadlines) {
+        if (job->deadline_ns > now) {
+            earliest = MIN(earliest, job->deadline_ns);
+            continue;
+        }
+        list_remove(&job->in_deadlines);
+        job_stop(job, GPUOPS_DEADLINE);
+    }
+    if (earliest != UINT64_MAX)
+        watch_deadline(engine, earliest);
+}
+
+bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account) {
+    *queue = (struct job_queue){
+        .engine = engine, .account = account, .share = share_of(engine, account->uid)};
+    list_init(&queue->jobs);
+    return queue->share;
+}
+
+void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
+                void (*finish)(struct job *job)) {
+    struct engine *engine = queue->engine;
+    job->queue = queue;
+    job->finish = finish;
+    job->interrupt = NULL;
+    job->deadline_ns = 0;
+    job->stop = job->error.status = GPUOPS_OK;
+    job->committed = false;
+    job->progress.routine = NULL;
+    list_init(&job->link);
+    list_init(&job->in_deadlines);
+    list_append(&queue->jobs, &job->in_queue);
+    job_wait_in(job, NULL, "", first);
+    if (deadline_ns)
+        job_limit(job, deadline_ns);
+    engine->job_count++;
+    if (queue->count++ || queue->held || engine->ruin.status)
+        return;
+    queue->running = true;
+    engine->running_count++;
+    job_advance(job);
+}
+
+void job_queue_hold(struct job_queue *queue, bool held) {
+    queue->held = held;
+    start_next(queue);
+}
+
+void job_queue_discard(struct job_queue *queue) {
+    LIST_FOR_EACH (struct job, job, &queue->jobs, in_queue) {
+        if (queue->running && queue->jobs.next == &job->in_queue) {
+            job_stop(job, GPUOPS_CANCELLED);
+            continue;
+        }
+        list_remove(&job->in_queue);
+        list_remove(&job->in_deadlines);
+        queue->count--;
+        queue->engine->job_count--;
+        job_explain_stop(job);
+        job->finish(job);
+    }
+}

@@ -1,0 +1,69 @@
+/* One connection: a socket, maybe a lane, and the client that they carry messages for. */
+#pragma once
+
+#include "proto/frame.h"
+#include "proto/lane.h"
+#include "server/net/net.h"
+#include "server/requests/client.h"
+
+enum route {
+    ROUTE_SOCKET,
+    ROUTE_LANE,
+};
+
+/* Bytes that the socket has not taken yet. */
+struct outbox {
+    uint8_t *bytes;
+    size_t start, end, capacity;
+};
+
+struct connection {
+    /* What every turn looks at comes first. */
+    struct link in_active;
+    struct lane *lane;
+    uint32_t next_id, unanswered;
+    uint64_t heard_ns;
+    bool lane_awake;
+    bool must_wake;   /* something was posted to the lane since its client was last looked at */
+    bool must_attend; /* the socket's side has work, or its state has to be brought up to date */
+    bool reading, doomed;
+    uint32_t spin_ns;
+
+    struct transport transport;
+    struct client *client;
+    struct net *net;
+    struct link link;
+    int fd;
+    struct event *readable, *writable;
+    struct frame_reader reader;
+    struct outbox outbox;
+    uint64_t buffered_bytes; /* as charged to the account */
+};
+
+/* connection.c */
+void connection_activate(struct connection *connection);
+void connection_send(struct connection *connection, const struct frame_header *header,
+                     const uint8_t *message);
+/* Closes it. Unless `why` is null the client is told, if the socket takes that at once. */
+void connection_close(struct connection *connection, const struct error *why);
+bool connection_takes_requests(const struct connection *connection);
+/* Each of these may close the connection, and is false then. */
+bool connection_deliver(struct connection *connection, enum route route, const uint8_t *message,
+                        size_t size, int descriptor);
+bool connection_attend(struct connection *connection);
+
+/* lanes.c */
+bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct error *error);
+void lane_detach(struct connection *connection);
+void lane_wake_up(struct connection *connection);
+/* False if it does not fit a slot. */
+bool lane_reply(struct connection *connection, uint32_t id, const uint8_t *reply, size_t size);
+void lane_note_socket_write(struct connection *connection);
+bool lane_take_request(struct connection *connection);
+
+static inline bool lane_has_request(const struct connection *connection) {
+    uint32_t id = connection->next_id;
+    return connection->lane && id &&
+           atomic_load_explicit(&connection->lane->requests[id % LANE_SLOTS].id,
+                                memory_order_acquire) == id;
+}

@@ -1,0 +1,182 @@
+/* The daemon's side of lanes, and the turn that looks at every active connection. */
+#include "server/base/counters.h"
+#include "server/net/connection.h"
+#include "server/store/region.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+/* A quiet lane is watched for this long before its client has to ring. */
+static const uint64_t LANE_LINGER_NS = 2 * MILLISECOND;
+/* While every client has a core, spinning beats a wake-up for all but long jobs. */
+static const uint32_t LONG_SPIN_NS = 1 * MILLISECOND;
+static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
+
+bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct error *error) {
+    struct connection *connection = CONTAINER_OF(transport, struct connection, transport);
+    uint64_t size;
+    if (layout != LANE_LAYOUT)
+        return fail(error, GPUOPS_UNSUPPORTED, "this daemon's lanes have layout %d, not %u",
+                    LANE_LAYOUT, layout);
+    if (connection->lane)
+        return fail(error, GPUOPS_INVALID, "the connection has a lane already");
+    if (!sealed_memory_size(fd, &size, error))
+        return false;
+    /* Not much more, since unmapping it may free it all on this thread. */
+    if (size < sizeof(struct lane) || size > 16 * sizeof(struct lane))
+        return fail(error, GPUOPS_INVALID, "a lane takes %zu bytes, not %s", sizeof(struct lane),
+                    size_text(size).text);
+    void *lane = mmap(NULL, sizeof(struct lane), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (lane == MAP_FAILED)
+        return fail(error, GPUOPS_NO_MEMORY, "cannot map the lane: %s", strerror(errno));
+    connection->lane = lane;
+    transport->has_lane = true;
+    lane_wake_up(connection);
+    return true;
+}
+
+static void wake_client(struct connection *connection) {
+    _Atomic uint32_t *word = &connection->lane->client_asleep;
+    connection->must_wake = false;
+    if (atomic_load_explicit(word, memory_order_relaxed) == LANE_AWAKE)
+        return;
+    uint32_t how = atomic_exchange(word, LANE_AWAKE);
+    if (how == LANE_ON_FUTEX)
+        syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
+    else if (how == LANE_ON_SOCKET && !connection->outbox.bytes)
+        connection_send(connection, &(struct frame_header){.flags = FRAME_DOORBELL}, NULL);
+}
+
+void lane_detach(struct connection *connection) {
+    if (!connection->lane)
+        return;
+    connection->net->awake_lanes -= connection->lane_awake;
+    /* So that a client that spins or sleeps finds out that the socket has closed. */
+    connection->doomed = true;
+    atomic_fetch_add(&connection->lane->socket_writes, 1);
+    wake_client(connection);
+    munmap(connection->lane, sizeof(struct lane));
+}
+
+void lane_wake_up(struct connection *connection) {
+    if (!connection->lane)
+        return;
+    connection->heard_ns = connection->net->server->engine.now_ns;
+    if (connection->lane_awake)
+        return;
+    connection->lane_awake = true;
+    connection->net->awake_lanes++;
+    atomic_store_explicit(&connection->lane->daemon_asleep, 0, memory_order_relaxed);
+    connection_activate(connection);
+}
+
+/* A connection that takes no requests is woken up again when it does. */
+static bool lane_fall_asleep(struct connection *connection) {
+    atomic_store(&connection->lane->daemon_asleep, 1);
+    atomic_thread_fence(memory_order_seq_cst);
+    if (connection->reading && lane_has_request(connection))
+        return false;
+    connection->lane_awake = false;
+    connection->net->awake_lanes--;
+    return true;
+}
+
+bool lane_reply(struct connection *connection, uint32_t id, const uint8_t *reply, size_t size) {
+    if (size > LANE_MESSAGE_BYTES)
+        return false;
+    struct lane_slot *slot = &connection->lane->replies[id % LANE_SLOTS];
+    if (size)
+        memcpy(slot->message, reply, size);
+    atomic_store_explicit(&slot->size, (uint32_t)size, memory_order_relaxed);
+    atomic_store_explicit(&slot->id, id, memory_order_release);
+    connection->must_wake = true;
+    lane_wake_up(connection);
+    return true;
+}
+
+void lane_note_socket_write(struct connection *connection) {
+    if (!connection->lane)
+        return;
+    atomic_fetch_add(&connection->lane->socket_writes, 1);
+    /* One that sleeps on the socket has been woken by the write itself. */
+    uint32_t how = atomic_exchange(&connection->lane->client_asleep, LANE_AWAKE);
+    if (how == LANE_ON_FUTEX)
+        syscall(SYS_futex, &connection->lane->client_asleep, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+static uint32_t spin_advice(const struct net *net) {
+    if (!net->server->settings->spin)
+        return 0;
+    /* On the CPU backend the cores are needed for the work itself. */
+    bool has_cores = net->awake_lanes + 1 < net->cores && net->server->backend->device.arch[0];
+    return has_cores ? LONG_SPIN_NS : SHORT_SPIN_NS;
+}
+
+bool lane_take_request(struct connection *connection) {
+    struct lane *lane = connection->lane;
+    struct lane_slot *slot = &lane->requests[connection->next_id % LANE_SLOTS];
+    uint32_t size = atomic_load_explicit(&slot->size, memory_order_relaxed);
+    if (size > LANE_MESSAGE_BYTES) {
+        struct error why;
+        error_format(&why, GPUOPS_PROTOCOL, "a message of %u bytes cannot be in a lane's slot",
+                     size);
+        connection_close(connection, &why);
+        return false;
+    }
+    /* The client may go on writing to the slot, so only this copy is ever read. */
+    uint8_t message[LANE_MESSAGE_BYTES];
+    memcpy(message, slot->message, size);
+    atomic_signal_fence(memory_order_seq_cst);
+
+    uint32_t spin_ns = spin_advice(connection->net);
+    if (spin_ns != connection->spin_ns)
+        atomic_store_explicit(&lane->spin_ns, connection->spin_ns = spin_ns, memory_order_relaxed);
+    counters.lane_requests++;
+    return connection_deliver(connection, ROUTE_LANE, message, size, -1);
+}
+
+/* True if something happened. The connection may be gone afterwards. */
+static bool look_at(struct connection *connection, uint64_t now) {
+    if (connection->must_wake)
+        wake_client(connection);
+    if (connection->must_attend) {
+        connection_attend(connection);
+        return true;
+    }
+    if (connection->reading && lane_has_request(connection)) {
+        if (connection_takes_requests(connection))
+            lane_take_request(connection);
+        else
+            connection_attend(connection);
+        return true;
+    }
+    if (!connection->lane_awake ||
+        (now - connection->heard_ns > LANE_LINGER_NS && lane_fall_asleep(connection)))
+        list_remove(&connection->in_active);
+    return false;
+}
+
+bool net_turn(struct net *net) {
+    bool any = net->stirred;
+    net->stirred = false;
+    /* One fence for all the replies since the last turn, before asking who sleeps. */
+    if (net->awake_lanes)
+        atomic_thread_fence(memory_order_seq_cst);
+    uint64_t now = net->server->engine.now_ns;
+    LIST_FOR_EACH (struct connection, connection, &net->active, in_active)
+        any |= look_at(connection, now);
+    return any;
+}
+
+bool net_prepare_to_sleep(struct net *net) {
+    LIST_FOR_EACH (struct connection, connection, &net->active, in_active) {
+        if (connection->must_wake || connection->must_attend ||
+            (connection->lane_awake && !lane_fall_asleep(connection)))
+            return false;
+        list_remove(&connection->in_active);
+    }
+    return true;
+}

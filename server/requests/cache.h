@@ -1,0 +1,39 @@
+/* A cache of counted objects, by key, that forgets the least recently used past a total weight. */
+#pragma once
+
+#include "proto/list.h"
+
+#include <uthash.h>
+
+/* The first member of what is cached. */
+struct cached {
+    uint32_t references;
+    size_t weight;
+    void (*destroy)(struct cached *cached);
+    struct link by_age;
+    UT_hash_handle hh;
+};
+
+struct cache {
+    struct cached *table;
+    struct link by_age;
+    size_t weight, max_weight;
+};
+
+void cache_init(struct cache *cache, size_t max_weight);
+void cache_clear(struct cache *cache);
+/* Gives a reference, or null. */
+void *cache_find(struct cache *cache, const void *key, size_t size);
+/* The key lives inside the object. Out of memory, the object is simply not remembered. */
+void cache_add(struct cache *cache, struct cached *cached, const void *key, size_t size);
+
+static inline void *cached_hold(void *object) {
+    ((struct cached *)object)->references++;
+    return object;
+}
+
+static inline void cached_drop(void *object) {
+    struct cached *cached = object;
+    if (cached && !--cached->references)
+        cached->destroy(cached);
+}

@@ -1,0 +1,156 @@
+/* A client's life, and its table of handles. */
+#include "server/requests/client.h"
+
+#include "server/requests/memo.h"
+
+#include <inttypes.h>
+
+struct handle {
+    uint64_t id;
+    enum handle_kind kind;
+    void *object;
+    void (*drop)(void *object);
+    UT_hash_handle hh;
+};
+
+static const struct {
+    const char *name;
+    uint32_t limit;
+    gpuops_status if_unknown;
+} kinds[HANDLE_KIND_COUNT] = {
+    [HANDLE_ARRAY] = {"device array", MAX_HANDLES, GPUOPS_NOT_FOUND},
+    [HANDLE_REGION] = {"region", MAX_REGIONS, GPUOPS_NOT_FOUND},
+    [HANDLE_EXPRESSION] = {"prepared expression", MAX_PROGRAMS, GPUOPS_UNKNOWN_PROGRAM},
+    [HANDLE_KERNEL] = {"loaded kernel", MAX_PROGRAMS, GPUOPS_UNKNOWN_PROGRAM},
+};
+
+bool client_open(struct server *server, const struct identity *who, struct transport *transport,
+                 struct client **client, struct error *error) {
+    struct account *account = store_account(&server->store, who->uid);
+    CLEANUP(free_pointer) struct client *made = calloc(1, sizeof *made);
+    if (!account || !made || !job_queue_init(&made->queue, &server->engine, account))
+        return fail_no_memory(error);
+    if (server->store.used[RESOURCE_CONNECTIONS] >= server->settings->max_connections)
+        return fail(error, GPUOPS_LIMIT, "the daemon has its limit of %" PRIu64 " connections",
+                    server->settings->max_connections);
+    if (!account_charge(account, RESOURCE_CONNECTIONS, 1, error))
+        return false;
+    made->server = server;
+    made->transport = transport;
+    made->id = ++server->last_client_id;
+    made->who = *who;
+    made->account = account;
+    list_append(&server->clients, &made->link);
+    *client = made;
+    made = NULL;
+    return true;
+}
+
+void client_stop_jobs(struct client *client) {
+    LIST_FOR_EACH (struct job, job, &client->queue.jobs, in_queue)
+        job_stop(job, GPUOPS_CANCELLED);
+}
+
+void client_close(struct client *client) {
+    client->transport = NULL;
+    client->closing = true;
+    job_queue_discard(&client->queue);
+    client->closing = false;
+    client_settle(client);
+}
+
+void client_settle(struct client *client) {
+    if (client->transport || client->closing || client->queue.count)
+        return;
+    handles_release_all(client);
+    account_refund(client->account, RESOURCE_CONNECTIONS, 1);
+    list_remove(&client->link);
+    free(client->who.groups);
+    free(client);
+}
+
+/* `sign` is 1 or -1. */
+static void tally(struct client *client, const struct handle *handle, int sign) {
+    client->handle_counts[handle->kind] += sign;
+    if (handle->kind == HANDLE_ARRAY)
+        client->device_bytes += sign * ((struct array *)handle->object)->buffer->size;
+    if (handle->kind == HANDLE_REGION)
+        client->pinned_bytes += sign * ((struct buffer *)handle->object)->size;
+}
+
+bool handle_add(struct client *client, enum handle_kind kind, void *object,
+                void (*drop)(void *object), uint64_t *id, struct error *error) {
+    if (client->handle_counts[kind] == kinds[kind].limit)
+        return fail(error, GPUOPS_LIMIT, "a connection may hold %u %ss: free some first",
+                    kinds[kind].limit, kinds[kind].name);
+    struct handle *handle = malloc(sizeof *handle);
+    if (!handle)
+        return fail_no_memory(error);
+    *handle = (struct handle){++client->last_handle, kind, object, drop, {0}};
+    HASH_ADD(hh, client->handles, id, sizeof handle->id, handle);
+    if (!handle->hh.tbl) {
+        free(handle);
+        return fail_no_memory(error);
+    }
+    tally(client, handle, 1);
+    *id = handle->id;
+    return true;
+}
+
+static void drop_array(void *object) {
+    struct array *array = object;
+    buffer_drop(array->buffer);
+    free(array);
+}
+
+bool handle_add_array(struct client *client, const struct array *array, uint64_t *id,
+                      struct error *error) {
+    struct array *copy = malloc(sizeof *copy);
+    if (!copy)
+        return fail_no_memory(error);
+    *copy = *array;
+    if (!handle_add(client, HANDLE_ARRAY, copy, drop_array, id, error)) {
+        free(copy);
+        return false;
+    }
+    buffer_hold(array->buffer);
+    return true;
+}
+
+void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
+    struct handle *handle;
+    HASH_FIND(hh, client->handles, &id, sizeof id, handle);
+    if (handle && handle->kind == kind)
+        return handle->object;
+    error_format(error, kinds[kind].if_unknown, "handle %" PRIu64 " is no %s of this connection",
+                 id, kinds[kind].name);
+    return NULL;
+}
+
+static void free_handle(struct client *client, struct handle *handle) {
+    tally(client, handle, -1);
+    handle->drop(handle->object);
+    free(handle);
+}
+
+bool handle_release(struct client *client, uint64_t id) {
+    struct handle *handle;
+    HASH_FIND(hh, client->handles, &id, sizeof id, handle);
+    if (!handle)
+        return false;
+    memos_forget(client);
+    HASH_DEL(client->handles, handle);
+    free_handle(client, handle);
+    return true;
+}
+
+void handles_release_all(struct client *client) {
+    memos_forget(client);
+    struct handle *handle = client->handles;
+    HASH_CLEAR(hh, client->handles);
+    while (handle) {
+        struct handle *next = handle->hh.next;
+        free_handle(client, handle);
+        handle = next;
+    }
+}

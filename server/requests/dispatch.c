@@ -1,0 +1,209 @@
+/* Takes a message to its handler, and the outcome back as a reply. */
+#include "server/base/closer.h"
+#include "server/base/counters.h"
+#include "server/base/log.h"
+#include "server/requests/memo.h"
+#include "server/requests/request.h"
+
+#include <string.h>
+
+enum {
+    MAX_SPARE_REQUESTS = 64,
+    /* What unpacking may take besides the message's own bytes, and what a handler may add. */
+    UNPACK_BYTES = 1 << 20,
+    HANDLER_BYTES = 4 * MAX_FRAME_BYTES,
+};
+
+static enum job_state handle_cancel(struct job *job);
+
+static job_stage *const handlers[] = {
+    [GPUOPS__REQUEST__KIND_RUN] = handle_run,
+    [GPUOPS__REQUEST__KIND_LAUNCH] = handle_launch,
+    [GPUOPS__REQUEST__KIND_COPY] = handle_copy,
+    [GPUOPS__REQUEST__KIND_HELLO] = handle_hello,
+    [GPUOPS__REQUEST__KIND_PREPARE] = handle_prepare,
+    [GPUOPS__REQUEST__KIND_NEW_ARRAY] = handle_new_array,
+    [GPUOPS__REQUEST__KIND_DESCRIBE] = handle_describe,
+    [GPUOPS__REQUEST__KIND_ADD_REGION] = handle_add_region,
+    [GPUOPS__REQUEST__KIND_RELEASE] = handle_release_request,
+    [GPUOPS__REQUEST__KIND_OPEN_LANE] = handle_open_lane,
+    [GPUOPS__REQUEST__KIND_CANCEL] = handle_cancel,
+    [GPUOPS__REQUEST__KIND_QUERY] = handle_query,
+    [GPUOPS__REQUEST__KIND_STORE] = handle_store,
+    [GPUOPS__REQUEST__KIND_SHARE] = handle_share,
+    [GPUOPS__REQUEST__KIND_REMOVE] = handle_remove,
+    [GPUOPS__REQUEST__KIND_LOAD_KERNEL] = handle_load_kernel,
+    [GPUOPS__REQUEST__KIND_COMPILE] = handle_compile,
+};
+
+static enum job_state handle_cancel(struct job *job) {
+    const struct request *request = request_of(job);
+    LIST_FOR_EACH (struct job, other, &request->client->queue.jobs, in_queue)
+        if (request_of(other)->id == request->message->cancel->request)
+            job_stop(other, GPUOPS_CANCELLED);
+    return JOB_DONE;
+}
+
+enum job_state request_dispatch(struct job *job) {
+    const struct request *request = request_of(job);
+    if (!request->message)
+        return job_fail(job, GPUOPS_PROTOCOL,
+                        "the frame is no gpuops.Request, or it has too many parts to unpack");
+    size_t kind = request->message->kind_case;
+    if (kind >= COUNT_OF(handlers) || !handlers[kind])
+        return job_fail(job, GPUOPS_UNSUPPORTED, "gpuopsd %s knows no such request",
+                        GPUOPS_RELEASE);
+    if (!request->client->greeted && kind != GPUOPS__REQUEST__KIND_HELLO)
+        return job_fail(job, GPUOPS_PROTOCOL, "a connection's first request must be a Hello");
+    if ((unsigned)request->message->priority > GPUOPS__REQUEST__PRIORITY__BATCH)
+        return job_fail(job, GPUOPS_INVALID, "unknown priority %d", request->message->priority);
+    return handlers[kind](job);
+}
+
+static void send_bytes(struct request *request, const uint8_t *bytes, size_t size) {
+    struct transport *transport = request->client->transport;
+    transport->send(transport, request->id, request->route, bytes, size);
+}
+
+static bool send_reply(struct request *request, const Gpuops__Reply *reply) {
+    uint8_t small[1024];
+    size_t size = gpuops__reply__get_packed_size(reply);
+    if (size > MAX_FRAME_BYTES)
+        return fail(&request->job.error, GPUOPS_LIMIT, "a reply of %s is over the limit of %s",
+                    size_text(size).text, size_text(MAX_FRAME_BYTES).text);
+    CLEANUP(free_pointer) uint8_t *large = size > sizeof small ? malloc(size) : NULL;
+    if (size > sizeof small && !large)
+        return fail_no_memory(&request->job.error);
+    uint8_t *bytes = large ? large : small;
+    send_bytes(request, bytes, gpuops__reply__pack(reply, bytes));
+    return true;
+}
+
+static void send_failure(struct request *request) {
+    struct error *error = &request->job.error;
+    const struct identity *who = &request->client->who;
+    text_make_plain(error->message, "\n\t");
+    counters.request_errors++;
+    log_client(LOG_DEBUG, who->uid, who->pid, "%s", error->message);
+    Gpuops__Reply reply = GPUOPS__REPLY__INIT;
+    reply.status = (Gpuops__Status)error->status;
+    reply.message = error->message;
+    char *no_text = reply.text;
+    if (!request->memo)
+        reply.text = request->reply.text;
+    if (!send_reply(request, &reply)) {
+        reply.text = no_text;
+        send_reply(request, &reply);
+    }
+}
+
+static void answer(struct request *request) {
+    if (request->memo && !request->job.error.status)
+        send_bytes(request, request->memo->reply, request->memo->reply_size);
+    else if (request->job.error.status || !send_reply(request, &request->reply))
+        send_failure(request);
+
+    struct client *client = request->client;
+    uint64_t took_ns = client->server->engine.now_ns - request->arrived_ns;
+    client->requests++;
+    client->request_ns += took_ns;
+    counters.requests++;
+    histogram_add(&counters.request_seconds, took_ns);
+}
+
+static void finish(struct job *job) {
+    struct request *request = request_of(job);
+    struct client *client = request->client;
+    struct server *server = client->server;
+    client->queued_bytes -= request->size;
+    if (client->transport)
+        answer(request);
+
+    buffer_drop(request->temporary);
+    if (!request->memo) {
+        request_clean_up(request);
+        arena_free(&request->arena);
+        close_later(&request->descriptor);
+    }
+    if (server->spare_request_count < MAX_SPARE_REQUESTS) {
+        /* At the front, where the next one is taken while it is still in the cache. */
+        list_append(server->spare_requests.next, &job->link);
+        server->spare_request_count++;
+    } else {
+        free(request);
+    }
+    client_settle(client);
+}
+
+static struct request *new_request(struct server *server) {
+    if (!server->spare_request_count)
+        return malloc(sizeof(struct request));
+    struct job *spare = LIST_FIRST(&server->spare_requests, struct job, link);
+    list_remove(&spare->link);
+    server->spare_request_count--;
+    return request_of(spare);
+}
+
+void requests_free_spares(struct server *server) {
+    while (server->spare_request_count)
+        free(new_request(server));
+}
+
+static void unpack(struct request *request, const uint8_t *message, size_t size) {
+    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
+    request->state = NULL;
+    request->cleanup = NULL;
+    request->run = NULL;
+    request->held = NULL;
+    request->over_quota = false;
+    request->inline_bytes = 0;
+    request->must_wait_for = NULL;
+    struct arena *arena = &request->arena;
+    arena_init(arena, request->first_bytes, sizeof request->first_bytes, size + UNPACK_BYTES);
+    request->bytes =
+        size <= MAX_MEMO_BYTES ? memcpy(arena_alloc(arena, size), message, size) : NULL;
+    request->message = gpuops__request__unpack(&arena->allocator, size, message);
+    arena->allowance = HANDLER_BYTES;
+    request->arena_at_start = *arena;
+}
+
+bool client_request(struct client *client, uint32_t id, int route, const uint8_t *message,
+                    size_t size, int descriptor) {
+    struct request *request = new_request(client->server);
+    if (!request) {
+        close_later(&descriptor);
+        return false;
+    }
+    request->client = client;
+    request->id = id;
+    request->route = route;
+    request->descriptor = descriptor;
+    request->size = size;
+    request->arrived_ns = client->server->engine.now_ns;
+    request->temporary = NULL;
+    client->queued_bytes += size;
+
+    /* Only with no job ahead, which might release what the memo refers to. */
+    request->memo =
+        client->queue.count || descriptor >= 0 ? NULL : memo_find(client, message, size);
+    uint32_t deadline_ms;
+    if (request->memo) {
+        request->job.batch = request->memo->batch;
+        deadline_ms = request->memo->deadline_ms;
+    } else {
+        unpack(request, message, size);
+        const Gpuops__Request *unpacked = request->message;
+        request->job.batch = unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
+        deadline_ms = unpacked ? unpacked->deadline_ms : 0;
+        if (unpacked && unpacked->kind_case == GPUOPS__REQUEST__KIND_CANCEL) {
+            request->job.error.status = GPUOPS_OK;
+            request_dispatch(&request->job);
+            finish(&request->job);
+            return true;
+        }
+    }
+    uint64_t deadline_ns = deadline_ms ? request->arrived_ns + deadline_ms * MILLISECOND : 0;
+    job_submit(&client->queue, &request->job, deadline_ns,
+               request->memo ? memo_run : request_dispatch, finish);
+    return true;
+}

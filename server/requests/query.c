@@ -1,0 +1,179 @@
+/* Query: what the daemon is doing, as JSON. */
+#include "server/base/counters.h"
+#include "server/base/users.h"
+#include "server/expr/expr.h"
+#include "server/requests/kernels.h"
+#include "server/requests/named.h"
+
+#include <string.h>
+
+#define INTEGER(value) ((json_int_t)(value))
+
+static double seconds(uint64_t ns) {
+    return (double)ns / SECOND;
+}
+
+/* These two take `item`, and once anything has failed they free all and give null. */
+static json_t *appended(json_t *list, json_t *item) {
+    if (!json_array_append_new(list, item))
+        return list;
+    json_decref(list);
+    return NULL;
+}
+
+static json_t *with(json_t *object, const char *key, json_t *item) {
+    if (!json_object_set_new(object, key, item))
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+static json_t *status(const struct client *client) {
+    const struct server *server = client->server;
+    const struct store *store = &server->store;
+    struct backend *backend = server->backend;
+    char health[sizeof(struct error)];
+    bool healthy = engine_health(&server->engine, health, sizeof health);
+    uint64_t pool = store->used[RESOURCE_DEVICE];
+    return json_pack(
+        "{ss ss ss ss ss ss sI sf sb ss sI sI sI s{sI sI sI sI sI}}", "release", GPUOPS_RELEASE,
+        "socket", server->socket, "backend", backend->ops->name, "backend_reason",
+        server->backend_reason, "device", backend->device.name, "uuid", backend->device.uuid, "pid",
+        INTEGER(getpid()), "uptime_seconds", seconds(now_ns() - server->started_ns), "healthy",
+        healthy, "health", health, "clients", INTEGER(store->used[RESOURCE_CONNECTIONS]),
+        "named_arrays", INTEGER(store->used[RESOURCE_NAMES]), "sandboxes",
+        INTEGER(kernels_sandbox_count(server)), "memory", "total",
+        INTEGER(backend->device.memory_bytes), "free", INTEGER(backend->ops->free_bytes(backend)),
+        "pool", INTEGER(pool), "used", INTEGER(pool - store->idle_bytes), "pinned",
+        INTEGER(store->used[RESOURCE_PINNED]));
+}
+
+static json_t *operations(const struct client *client) {
+    (void)client;
+    json_t *list = json_array();
+    struct function_help help;
+    for (size_t i = 0; expression_function(i, &help); i++)
+        list = appended(list, json_pack("{ss ss ss}", "name", help.name, "signature",
+                                        help.signature, "summary", help.summary));
+    return list;
+}
+
+static json_t *own_arrays(const struct client *client) {
+    return named_list(client, false);
+}
+
+static json_t *all_arrays(const struct client *client) {
+    return named_list(client, true);
+}
+
+static json_t *describe_user(const struct account *account) {
+    return json_pack(
+        "{sI ss sI sI sI sI sf}", "uid", INTEGER(account->uid), "user",
+        user_name(account->uid).text, "connections", INTEGER(account->used[RESOURCE_CONNECTIONS]),
+        "device_bytes", INTEGER(account->used[RESOURCE_DEVICE]), "pinned_bytes",
+        INTEGER(account->used[RESOURCE_PINNED]), "names", INTEGER(account->used[RESOURCE_NAMES]),
+        "gpu_seconds", seconds(account->gpu_ns));
+}
+
+static json_t *describe_client(const struct client *client) {
+    const struct job_queue *queue = &client->queue;
+    return json_pack(
+        "{sI sI sI ss sb sI ss sI sf sf sI sI}", "id", INTEGER(client->id), "uid",
+        INTEGER(client->who.uid), "pid", INTEGER(client->who.pid), "label", client->label, "lane",
+        client->transport && client->transport->has_lane, "jobs", INTEGER(queue->count),
+        "waiting_for",
+        queue->count ? LIST_FIRST(&queue->jobs, struct job, in_queue)->waiting_for : "", "requests",
+        INTEGER(client->requests), "request_seconds", seconds(client->request_ns), "gpu_seconds",
+        seconds(queue->gpu_ns), "device_bytes", INTEGER(client->device_bytes), "pinned_bytes",
+        INTEGER(client->pinned_bytes));
+}
+
+static json_t *clients(const struct client *asking) {
+    struct server *server = asking->server;
+    json_t *users = json_array(), *list = json_array();
+    for (const struct account *account = server->store.accounts; account;
+         account = account->hh.next)
+        users = appended(users, describe_user(account));
+    LIST_FOR_EACH (struct client, client, &server->clients, link)
+        list = appended(list, describe_client(client));
+    return with(with(json_object(), "users", users), "clients", list);
+}
+
+static json_t *metric(json_t *group, const char *name, const char *help, uint64_t value) {
+    return with(group, name, json_pack("{ss sI}", "help", help, "value", INTEGER(value)));
+}
+
+static json_t *describe_histogram(const struct histogram *histogram, double scale,
+                                  const char *help) {
+    json_t *bounds = json_array(), *counts = json_array();
+    for (int i = 0; i < HISTOGRAM_BUCKETS; i++) {
+        if (i < HISTOGRAM_BUCKETS - 1)
+            bounds = appended(bounds, json_real((double)(histogram->first_bound << i) * scale));
+        counts = appended(counts, json_integer(INTEGER(histogram->buckets[i])));
+    }
+    json_t *object = json_pack("{ss sf}", "help", help, "sum", (double)histogram->sum * scale);
+    return with(with(object, "bounds", bounds), "counts", counts);
+}
+
+static json_t *gauges(const struct server *server) {
+    const struct store *store = &server->store;
+    const struct {
+        const char *name, *help;
+        uint64_t value;
+    } rows[] = {
+        {"clients", "Open connections", store->used[RESOURCE_CONNECTIONS]},
+        {"queue_depth", "Requests that are not answered yet", server->engine.job_count},
+        {"pool_bytes", "Device memory held from the driver", store->used[RESOURCE_DEVICE]},
+        {"pool_idle_bytes", "Of that, in slabs that hold nothing", store->idle_bytes},
+        {"pinned_bytes", "Clients' registered host memory", store->used[RESOURCE_PINNED]},
+        {"named_arrays", "Names in the catalog", store->used[RESOURCE_NAMES]},
+        {"sandboxes", "Running sandboxes", kernels_sandbox_count(server)},
+    };
+    json_t *group = json_object();
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        group = metric(group, rows[i].name, rows[i].help, rows[i].value);
+    return group;
+}
+
+static json_t *metrics(const struct client *client) {
+    json_t *counted = json_object(), *histograms = json_object();
+#define ADD_COUNTER(name, help) counted = metric(counted, #name, help, counters.name);
+#define ADD_HISTOGRAM(name, first_bound, scale, help) \
+    histograms = with(histograms, #name, describe_histogram(&counters.name, scale, help));
+    COUNTERS(ADD_COUNTER)
+    HISTOGRAMS(ADD_HISTOGRAM)
+    json_t *all = with(json_object(), "counters", counted);
+    return with(with(all, "gauges", gauges(client->server)), "histograms", histograms);
+}
+
+static const struct {
+    const char *name;
+    json_t *(*describe)(const struct client *client);
+} topics[] = {
+    {"status", status},         {"ops", operations},  {"arrays", own_arrays},
+    {"all-arrays", all_arrays}, {"clients", clients}, {"metrics", metrics},
+};
+
+static void free_text(struct request *request) {
+    free(request->state);
+}
+
+enum job_state handle_query(struct job *job) {
+    struct request *request = request_of(job);
+    const char *topic = request->message->query->topic;
+    for (size_t i = 0; i < COUNT_OF(topics); i++) {
+        if (strcmp(topic, topics[i].name) != 0)
+            continue;
+        json_t *answer = topics[i].describe(request->client);
+        request->state = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(12)) : NULL;
+        json_decref(answer);
+        if (!request->state)
+            return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
+        request->reply.text = request->state;
+        request->cleanup = free_text;
+        return JOB_DONE;
+    }
+    return job_fail(
+        job, GPUOPS_NOT_FOUND,
+        "no topic '%.64s': there are status, ops, arrays, all-arrays, clients and metrics", topic);
+}

@@ -1,0 +1,189 @@
+/* Where a Run's results go. */
+#include "server/requests/named.h"
+#include "server/requests/run.h"
+
+#include <string.h>
+
+static bool bind_result(struct request *request, struct result *result) {
+    const Gpuops__Value *wanted = result->wanted;
+    switch (wanted->place_case) {
+    case GPUOPS__VALUE__PLACE__NOT_SET:
+        result->destination = TO_REPLY;
+        return true;
+    case GPUOPS__VALUE__PLACE_NEW_ARRAY:
+        result->destination = TO_NEW_ARRAY;
+        return true;
+    case GPUOPS__VALUE__PLACE_NAMED:
+        result->destination = TO_NAME;
+        return named_may_put(request, wanted->named);
+    case GPUOPS__VALUE__PLACE_REGION:
+    case GPUOPS__VALUE__PLACE_ARRAY:
+        if (wanted->place_case == GPUOPS__VALUE__PLACE_REGION && wanted->room) {
+            result->destination = TO_ROOM;
+            result->room = wanted->room;
+            return request_region_part(request, wanted, wanted->room, &result->array);
+        }
+        result->destination = TO_GIVEN;
+        if (!request_array(request, wanted, &result->array))
+            return false;
+        result->room = array_type_bytes(&result->array.type);
+        return true;
+    default:
+        return fail(&request->job.error, GPUOPS_INVALID,
+                    "a result goes to an array, a region, a name, a new array or the reply");
+    }
+}
+
+static bool overlaps(const struct result *result, const struct array *array, uint64_t size) {
+    return result->array.buffer && array->buffer &&
+           ranges_overlap(array_address(&result->array), result->room, array_address(array), size);
+}
+
+bool results_bind(struct request *request, struct run *run) {
+    static const Gpuops__Value in_the_reply = GPUOPS__VALUE__INIT;
+    const Gpuops__Run *message = request->message->run;
+    struct error *error = &request->job.error;
+    if (message->n_results && message->n_results != run->result_count)
+        return fail(error, GPUOPS_INVALID, "the expression has %zu result%s, but %zu asked for",
+                    run->result_count, run->result_count == 1 ? "" : "s", message->n_results);
+    for (size_t i = 0; i < run->result_count; i++) {
+        struct result *result = &run->results[i];
+        result->wanted = message->n_results ? message->results[i] : &in_the_reply;
+        if (!bind_result(request, result))
+            return false;
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (overlaps(&run->results[earlier], &result->array, result->room))
+                return fail(error, GPUOPS_INVALID, "results %zu and %zu go to the same memory",
+                            earlier + 1, i + 1);
+        if (result->destination == TO_REPLY ||
+            (result->array.buffer && result->array.buffer->on_host))
+            run->plan_request.results_on_host |= 1U << i;
+    }
+    return true;
+}
+
+void results_note_overlaps(const struct run *run, const struct array *array,
+                           struct argument *argument) {
+    for (size_t i = 0; i < run->result_count; i++) {
+        const struct result *result = &run->results[i];
+        if (!overlaps(result, array, array_type_bytes(&array->type)))
+            continue;
+        argument->overlaps |= 1U << i;
+        /* A result with room may yet move elsewhere. */
+        if (result->destination == TO_GIVEN &&
+            array_address(&result->array) == array_address(array))
+            argument->coincides |= 1U << i;
+    }
+}
+
+bool results_spill(struct run *run) {
+    bool any = false;
+    uint64_t reply_room = MAX_INLINE_BYTES;
+    for (size_t i = 0; i < run->result_count; i++) {
+        struct result *result = &run->results[i];
+        uint64_t bytes = array_type_bytes(&run->planned->plan->results[i]);
+        if (result->destination == TO_REPLY && bytes <= reply_room) {
+            reply_room -= bytes;
+        } else if (result->destination == TO_REPLY ||
+                   (result->destination == TO_ROOM && bytes > result->room)) {
+            result->destination = TO_NEW_ARRAY;
+            run->plan_request.results_on_host &= ~(1U << i);
+            any = true;
+        }
+    }
+    return any;
+}
+
+static bool check_type(const struct result *result, size_t index, const struct array_type *type,
+                       struct error *error) {
+    const Gpuops__Value *wanted = result->wanted;
+    struct array_type expected = result->array.type;
+    if (result->destination != TO_GIVEN) {
+        if (!wanted->dtype)
+            return true;
+        if (!array_type_init(&expected, wanted->dtype, wanted->n_shape, wanted->shape, error))
+            return false;
+    }
+    return array_type_equal(&expected, type) ||
+           fail(error, GPUOPS_INVALID,
+                "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
+                dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
+                dtype_name(expected.dtype), shape_text(expected.rank, expected.shape).text,
+                expected.dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+}
+
+static bool place(struct request *request, struct result *result, const struct array_type *type) {
+    const Gpuops__Value *wanted = result->wanted;
+    Gpuops__Value *value = request_reply_value(request, type);
+    if (!value)
+        return false;
+    if (result->destination == TO_REPLY) {
+        if (!request_staged_array(request, type, &result->array))
+            return false;
+        value->place_case = GPUOPS__VALUE__PLACE_DATA;
+        value->data = (ProtobufCBinaryData){array_type_bytes(type),
+                                            (uint8_t *)(uintptr_t)array_address(&result->array)};
+    } else if (result->destination == TO_NAME) {
+        value->place_case = GPUOPS__VALUE__PLACE_NAMED;
+        value->named = wanted->named;
+        return request_device_array(request, type, &result->array);
+    } else if (result->destination == TO_NEW_ARRAY) {
+        value->place_case = GPUOPS__VALUE__PLACE_ARRAY;
+        return request_device_array(request, type, &result->array);
+    } else if (wanted->place_case == GPUOPS__VALUE__PLACE_ARRAY) {
+        value->place_case = GPUOPS__VALUE__PLACE_ARRAY;
+        value->array = wanted->array;
+    } else {
+        value->place_case = GPUOPS__VALUE__PLACE_REGION;
+        value->region = wanted->region;
+        value->offset = wanted->offset;
+    }
+    return true;
+}
+
+bool results_place(struct request *request, struct run *run) {
+    const struct array_type *types = run->planned->plan->results;
+    for (size_t i = 0; i < run->result_count; i++) {
+        struct result *result = &run->results[i];
+        if (!check_type(result, i, &types[i], &request->job.error) ||
+            !place(request, result, &types[i]))
+            return false;
+        run->buffers[run->variable_count + i] = array_address(&result->array);
+        run->repeatable &= result->destination == TO_GIVEN || result->destination == TO_ROOM;
+    }
+    return true;
+}
+
+static bool give_new_arrays(struct request *request, const struct run *run) {
+    for (size_t i = 0; i < run->result_count; i++)
+        if (run->results[i].destination == TO_NEW_ARRAY &&
+            !handle_add_array(request->client, &run->results[i].array,
+                              &request->reply.values[i]->array, &request->job.error))
+            return false;
+    return true;
+}
+
+void results_take_back(struct request *request, const struct run *run) {
+    for (size_t i = 0; i < request->reply.n_values; i++)
+        if (run->results[i].destination == TO_NEW_ARRAY)
+            handle_release(request->client, request->reply.values[i]->array);
+}
+
+enum job_state results_deliver(struct request *request, struct run *run) {
+    size_t count = 0;
+    for (size_t i = 0; i < run->result_count; i++)
+        count += run->results[i].destination == TO_NAME;
+    if (!give_new_arrays(request, run) || !count)
+        return JOB_DONE;
+
+    const char **names = request_alloc(request, count, sizeof *names);
+    struct array *arrays = request_alloc(request, count, sizeof *arrays);
+    if (!names || !arrays)
+        return JOB_DONE;
+    for (size_t i = 0, named = 0; i < run->result_count; i++)
+        if (run->results[i].destination == TO_NAME) {
+            names[named] = run->results[i].wanted->named;
+            arrays[named++] = run->results[i].array;
+        }
+    return named_put_results(request, names, arrays, count);
+}

@@ -1,0 +1,216 @@
+/* Prepare and Run: binds an expression's arguments, plans, probes where needed, and runs. */
+#include "server/requests/run.h"
+
+#include "server/expr/nearest.h"
+#include "server/requests/memo.h"
+
+#include <string.h>
+
+static void drop_program(void *program) {
+    cached_drop(program);
+}
+
+enum job_state handle_prepare(struct job *job) {
+    struct request *request = request_of(job);
+    struct program *program;
+    if (!plans_parse(request->client->server->plans, request->message->prepare->expression,
+                     &program, &job->error))
+        return JOB_DONE;
+    Gpuops__Reply *reply = &request->reply;
+    reply->n_variables = expression_required_count(program->expression);
+    reply->result_count = (uint32_t)expression_result_count(program->expression);
+    reply->variables = request_alloc(request, reply->n_variables, sizeof *reply->variables);
+    for (size_t i = 0; reply->variables && i < reply->n_variables; i++)
+        reply->variables[i] = (char *)expression_variable(program->expression, i);
+    if (!reply->variables || !handle_add(request->client, HANDLE_EXPRESSION, program, drop_program,
+                                         &reply->handle, &job->error))
+        cached_drop(program);
+    return JOB_DONE;
+}
+
+/* Sets *found to null if it is not given. Arguments that the expression does not use are ignored,
+ * like spare variables in a scope. */
+static bool find_argument(const Gpuops__Run *message, const struct expression *expression,
+                          size_t variable, const Gpuops__Value **found, struct error *error) {
+    const char *name = expression_variable(expression, variable);
+    *found = NULL;
+    if (message->n_args && !message->args[0]->name[0]) {
+        size_t required = expression_required_count(expression);
+        if (message->n_args != required)
+            return fail(error, GPUOPS_INVALID, "the expression takes %zu arguments, not %zu",
+                        required, message->n_args);
+        *found = variable < required ? message->args[variable] : NULL;
+        return true;
+    }
+    for (size_t i = 0; i < message->n_args; i++) {
+        if (strcmp(message->args[i]->name, name) != 0)
+            continue;
+        if (*found)
+            return fail(error, GPUOPS_INVALID, "the variable '%s' is given twice", name);
+        *found = message->args[i];
+    }
+    return true;
+}
+
+static bool refuse_missing(const Gpuops__Run *message, const char *name, struct error *error) {
+    struct nearest nearest = nearest_start(name, strlen(name));
+    for (size_t i = 0; i < message->n_args; i++)
+        nearest_offer(&nearest, message->args[i]->name);
+    return fail(error, GPUOPS_INVALID, "no value is given for '%s'%s", name,
+                nearest_hint(&nearest).text);
+}
+
+static bool bind_argument(struct request *request, struct run *run, size_t variable) {
+    const Gpuops__Run *message = request->message->run;
+    const struct expression *expression = run->program->expression;
+    struct argument *argument = &run->arguments[variable];
+    const Gpuops__Value *value;
+    if (!find_argument(message, expression, variable, &value, &request->job.error))
+        return false;
+    if (!value)
+        return expression_variable_default(expression, variable, argument) ||
+               refuse_missing(message, expression_variable(expression, variable),
+                              &request->job.error);
+    switch (value->place_case) {
+    case GPUOPS__VALUE__PLACE_INTEGER:
+        *argument = (struct argument){.kind = ARGUMENT_INT, .integer = value->integer};
+        return true;
+    case GPUOPS__VALUE__PLACE_NATURAL:
+        *argument = (struct argument){.kind = ARGUMENT_UINT, .natural = value->natural};
+        return true;
+    case GPUOPS__VALUE__PLACE_REAL:
+        *argument = (struct argument){.kind = ARGUMENT_FLOAT, .real = value->real};
+        return true;
+    case GPUOPS__VALUE__PLACE_TRUTH:
+        *argument = (struct argument){.kind = ARGUMENT_TRUTH, .truth = value->truth};
+        return true;
+    default:
+        break;
+    }
+    struct array array;
+    if (!request_array(request, value, &array))
+        return false;
+    *argument = (struct argument){.on_host = array.buffer->on_host, .type = array.type};
+    results_note_overlaps(run, &array, argument);
+    run->buffers[variable] = array_address(&array);
+    run->repeatable &= value->place_case == GPUOPS__VALUE__PLACE_ARRAY ||
+                       value->place_case == GPUOPS__VALUE__PLACE_REGION;
+    return true;
+}
+
+void run_clean_up(struct request *request) {
+    struct run *run = request->run;
+    if (request->job.error.status && run->results)
+        results_take_back(request, run);
+    cached_drop(run->planned);
+    cached_drop(run->program);
+}
+
+static bool find_program(struct request *request, struct run *run) {
+    const Gpuops__Run *message = request->message->run;
+    struct error *error = &request->job.error;
+    if (message->what_case == GPUOPS__RUN__WHAT_EXPRESSION)
+        return plans_parse(request->client->server->plans, message->expression, &run->program,
+                           error);
+    run->program = handle_find(request->client, HANDLE_EXPRESSION, message->program, error);
+    return run->program && cached_hold(run->program);
+}
+
+static bool bind_all(struct request *request, struct run *run) {
+    if (request->message->run->n_args > MAX_ARGUMENTS)
+        return fail(&request->job.error, GPUOPS_LIMIT, "a job takes at most %d arguments, not %zu",
+                    MAX_ARGUMENTS, request->message->run->n_args);
+    if (!find_program(request, run))
+        return false;
+    run->variable_count = expression_variable_count(run->program->expression);
+    run->result_count = expression_result_count(run->program->expression);
+    run->arguments = request_alloc(request, run->variable_count, sizeof *run->arguments);
+    run->results = request_alloc(request, run->result_count, sizeof *run->results);
+    /* A probe may have more results than the expression. */
+    run->buffers = request_alloc(request, run->variable_count + MAX_RESULTS + 1, sizeof(uint64_t));
+    run->plan_request.arguments = run->arguments;
+    run->repeatable = true;
+    if (!run->arguments || !run->results || !run->buffers || !results_bind(request, run))
+        return false;
+    for (size_t variable = 0; variable < run->variable_count; variable++)
+        if (!bind_argument(request, run, variable))
+            return false;
+    return true;
+}
+
+static bool find_plan(struct request *request, struct run *run) {
+    cached_drop(run->planned);
+    run->planned = NULL;
+    return plans_find(request->client->server->plans, run->program, &run->plan_request,
+                      &run->planned, &request->job.error);
+}
+
+/* Each of a probe's results has an aligned place of its own. */
+enum {
+    PROBE_STRIDE = ARRAY_ALIGNMENT / sizeof(int64_t)
+};
+
+static bool place_probe(struct request *request, struct run *run) {
+    const struct plan *plan = run->planned->plan;
+    if (run->plan_request.probed_count + plan->result_count > MAX_PROBED)
+        return fail(&request->job.error, GPUOPS_LIMIT,
+                    "an expression may have at most %d shapes and checks that depend on data",
+                    MAX_PROBED);
+    if (!run->probed) {
+        struct array output;
+        const struct array_type type = {GPUOPS_I64, 1, {MAX_RESULTS * PROBE_STRIDE}};
+        run->plan_request.probed = run->probed =
+            request_alloc(request, MAX_PROBED, sizeof(int64_t));
+        if (!run->probed || !request_staged_array(request, &type, &output))
+            return false;
+        run->probe_output = (const int64_t *)(uintptr_t)array_address(&output);
+    }
+    for (size_t i = 0; i < plan->result_count; i++)
+        run->buffers[run->variable_count + i] = (uintptr_t)&run->probe_output[i * PROBE_STRIDE];
+    run->repeatable = false;
+    return true;
+}
+
+static job_stage plan_and_run;
+
+static enum job_state after_probe(struct job *job) {
+    struct run *run = request_of(job)->run;
+    for (size_t i = 0; i < run->planned->plan->result_count; i++)
+        run->probed[run->plan_request.probed_count++] = run->probe_output[i * PROBE_STRIDE];
+    /* Through the loop, so that a chain of probes neither nests nor keeps others waiting. */
+    job_resume(job);
+    return job_park(job, "planning", NULL, plan_and_run);
+}
+
+static enum job_state deliver(struct job *job) {
+    struct request *request = request_of(job);
+    struct run *run = request->run;
+    if (run->repeatable)
+        memo_add(request, run->planned, run->buffers, run->variable_count + run->result_count + 1);
+    return results_deliver(request, run);
+}
+
+static enum job_state plan_and_run(struct job *job) {
+    struct request *request = request_of(job);
+    struct run *run = request->run;
+    if (!find_plan(request, run) ||
+        (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
+        return JOB_DONE;
+    const struct plan *plan = run->planned->plan;
+    if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)))
+        return request_failed(request);
+    if (!request_temporaries(request, plan->temporary_bytes,
+                             &run->buffers[run->variable_count + plan->result_count])) {
+        request->over_quota = true;
+        return request_failed(request);
+    }
+    return job_run(job, run->planned->routine, run->buffers,
+                   plan->is_probe ? after_probe : deliver);
+}
+
+enum job_state handle_run(struct job *job) {
+    struct request *request = request_of(job);
+    if (!(request->run = request_alloc(request, 1, sizeof *request->run)))
+        return JOB_DONE;
+    return bind_all(request, request->run) ? plan_and_run(job) : request_failed(request);
+}

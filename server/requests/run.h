@@ -1,0 +1,49 @@
+/* The state of a Run, which run.c takes through its stages and results.c finds places for. */
+#pragma once
+
+#include "server/requests/plans.h"
+#include "server/requests/request.h"
+
+enum destination {
+    TO_GIVEN,     /* an array or a part of a region that the client chose */
+    TO_ROOM,      /* somewhere in a region, if it fits */
+    TO_REPLY,     /* the reply's data, if it fits */
+    TO_NEW_ARRAY, /* also where the two above end up if they do not fit */
+    TO_NAME,
+};
+
+struct result {
+    const Gpuops__Value *wanted;
+    enum destination destination;
+    struct array array; /* the buffer is null until it has a place */
+    uint64_t room;      /* bytes of the client's memory that it may write */
+};
+
+struct run {
+    struct program *program;
+    struct planned *planned;
+    struct plan_request plan_request;
+    size_t variable_count, result_count;
+    struct argument *arguments;
+    struct result *results;
+    uint64_t *buffers;
+    int64_t *probed;
+    const int64_t *probe_output;
+    bool repeatable; /* all of its arrays are handles, so the same bytes mean the same thing */
+};
+
+void run_clean_up(struct request *request);
+
+/* Binds the results that the client gave a place. */
+bool results_bind(struct request *request, struct run *run);
+/* Notes in `argument` which results would write over the array. */
+void results_note_overlaps(const struct run *run, const struct array *array,
+                           struct argument *argument);
+/* Sends to the device those that turn out not to fit. True if any did, which changes the plan. */
+bool results_spill(struct run *run);
+/* Checks the plan's results against what was given, allocates the rest, and fills in the reply. */
+bool results_place(struct request *request, struct run *run);
+/* The last stage: hands over new arrays and stores named ones. */
+enum job_state results_deliver(struct request *request, struct run *run);
+/* Releases the new arrays of a request that then failed. */
+void results_take_back(struct request *request, const struct run *run);

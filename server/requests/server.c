@@ -1,0 +1,44 @@
+/* Opens and closes the parts that handlers use, in order. */
+#include "server/requests/server.h"
+
+#include "server/requests/kernels.h"
+#include "server/requests/plans.h"
+#include "server/requests/request.h"
+#include "server/sandbox/compiler.h"
+#include "server/store/catalog.h"
+
+bool server_open(struct server *server, struct error *error) {
+    const struct settings *settings = server->settings;
+    server->started_ns = now_ns();
+    list_init(&server->clients);
+    list_init(&server->spare_requests);
+    struct compiler_settings compiling = {.cache_folder = settings->cache_folder,
+                                          .cache_bytes = settings->cache_bytes,
+                                          .time_limit_ns = settings->compile_seconds * SECOND,
+                                          .memory_bytes = settings->compile_bytes};
+    server->compiler = compiler_new(server->events, &compiling);
+    server->plans = plans_new(server->backend);
+    if (!server->compiler || !server->plans)
+        return fail_no_memory(error);
+    return store_open(&server->store, settings, server->backend, server->events, error) &&
+           engine_open(&server->engine, &server->store, server->compiler, server->events, error) &&
+           catalog_open(&server->store, &server->catalog, error) && kernels_open(server, error);
+}
+
+bool server_close(struct server *server) {
+    if (!server->started_ns)
+        return true;
+    if (server->kernels)
+        kernels_close(server);
+    /* Unloading and unregistering would otherwise wait for a resident kernel to time out. */
+    while (server->engine.may_be_resident && !engine_is_drained(&server->engine))
+        spin_pause();
+    if (server->catalog)
+        catalog_close(server->catalog);
+    engine_close(&server->engine);
+    plans_free(server->plans);
+    if (server->compiler)
+        compiler_free(server->compiler);
+    requests_free_spares(server);
+    return store_close(&server->store);
+}

@@ -1,0 +1,239 @@
+/* The daemon's life. */
+#include "server/service/daemon.h"
+
+#include "server/base/closer.h"
+#include "server/base/log.h"
+#include "server/base/timer.h"
+#include "server/requests/client.h"
+#include "server/requests/kernels.h"
+#include "server/sandbox/compiler.h"
+#include "server/service/config.h"
+#include "server/service/handover.h"
+#include "server/service/loop.h"
+#include "server/service/startup.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <systemd/sd-daemon.h>
+
+/* After the drain's time is up: for cancelled jobs to end, and for replies to be taken. */
+static const uint64_t GRACE_NS = 2 * SECOND;
+static const uint64_t UNSENT_GRACE_NS = 200 * MILLISECOND;
+
+static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR2};
+
+enum wish {
+    WISH_SERVE,
+    WISH_HAND_OVER,
+    WISH_STOP,
+};
+
+struct daemon {
+    const struct daemon_options *options;
+    struct settings settings;
+    struct handover handover;
+    struct server server;
+    struct net net;
+    struct loop loop;
+    struct event *signals[COUNT_OF(signal_numbers)], *watchdog, *alarm;
+    uint64_t watchdog_ns;
+    enum wish wish;
+};
+
+static void announce_ready(const struct daemon *daemon) {
+    const struct backend *backend = daemon->server.backend;
+    sd_notifyf(0, "READY=1\nSTATUS=Serving with the %s backend on %s", backend->ops->name,
+               backend->device.name);
+}
+
+static void reload(struct daemon *daemon) {
+    struct error error;
+    CLEANUP(free_pointer) struct settings *fresh = malloc(sizeof *fresh);
+    sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
+    if (!(fresh ? config_load(daemon->options->config, fresh, &error) : fail_no_memory(&error))) {
+        log_message(LOG_ERR, "%s; the running config stays in force", error.message);
+        text_make_plain(error.message, "");
+        sd_notifyf(0, "READY=1\nSTATUS=Serving with the earlier config: %s", error.message);
+        return;
+    }
+    config_reload(&daemon->settings, fresh);
+    log_set_level(daemon->settings.log_level);
+    log_message(LOG_INFO, "reloaded the config");
+    announce_ready(daemon);
+}
+
+static void on_signal(evutil_socket_t number, short what, void *context) {
+    (void)what;
+    struct daemon *daemon = context;
+    if (number == SIGHUP)
+        reload(daemon);
+    else
+        daemon->wish = MAX(daemon->wish, number == SIGUSR2 ? WISH_HAND_OVER : WISH_STOP);
+}
+
+/* Silence brings a restart, which is the remedy for a stuck device that even a handover left so. */
+static void on_watchdog(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what;
+    struct daemon *daemon = context;
+    if (!daemon->server.engine.ruin.status)
+        sd_notify(0, "WATCHDOG=1");
+    timer_set(daemon->watchdog, daemon->watchdog_ns / 4);
+}
+
+static void on_alarm(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what, (void)context;
+}
+
+static void mask_signals(int how) {
+    sigset_t handled;
+    sigemptyset(&handled);
+    for (size_t i = 0; i < COUNT_OF(signal_numbers); i++)
+        sigaddset(&handled, signal_numbers[i]);
+    sigprocmask(how, &handled, NULL);
+}
+
+static bool watch_events(struct daemon *daemon, struct error *error) {
+    struct event_base *events = daemon->server.events;
+    for (size_t i = 0; i < COUNT_OF(signal_numbers); i++) {
+        daemon->signals[i] = evsignal_new(events, signal_numbers[i], on_signal, daemon);
+        if (!daemon->signals[i] || event_add(daemon->signals[i], NULL))
+            return fail_no_memory(error);
+    }
+    daemon->alarm = evtimer_new(events, on_alarm, NULL);
+    daemon->watchdog = evtimer_new(events, on_watchdog, daemon);
+    if (!daemon->alarm || !daemon->watchdog)
+        return fail_no_memory(error);
+    uint64_t microseconds;
+    if (sd_watchdog_enabled(0, &microseconds) > 0) {
+        daemon->watchdog_ns = microseconds * MICROSECOND;
+        timer_set(daemon->watchdog, 0);
+    }
+    return true;
+}
+
+static bool start(struct daemon *daemon, struct error *error) {
+    struct server *server = &daemon->server;
+    struct handover *handover = &daemon->handover;
+    server->settings = &daemon->settings;
+    if (!handover_receive(handover, error) ||
+        !startup_settings(daemon->options, &daemon->settings, error) ||
+        !startup_process(&server->events, error) ||
+        !startup_listener(&daemon->settings, handover, server, error) ||
+        !startup_backend(&daemon->settings, server, error) || !server_open(server, error) ||
+        !net_open(&daemon->net, server, handover->listener, error) ||
+        !loop_open(&daemon->loop, server, &daemon->net, error) ||
+        !handover_restore(handover, server, error) || !watch_events(daemon, error))
+        return false;
+    log_message(LOG_INFO, "%s serves %s with the %s backend on %s (%s)", GPUOPS_RELEASE,
+                server->socket, server->backend->ops->name, server->backend->device.name,
+                server->backend_reason);
+    announce_ready(daemon);
+    return true;
+}
+
+/* With a ruined context no further job starts, so only those that run are waited for. */
+static bool has_jobs(const struct daemon *daemon) {
+    const struct engine *engine = &daemon->server.engine;
+    return engine->running_count;
+}
+
+static bool has_unsent(const struct daemon *daemon) {
+    return has_jobs(daemon) || net_has_unsent(&daemon->net);
+}
+
+static void serve_while(struct daemon *daemon, bool (*condition)(const struct daemon *daemon),
+                        uint64_t limit_ns) {
+    uint64_t end_ns = now_ns() + limit_ns;
+    while (condition(daemon) && now_ns() < end_ns) {
+        /* The turn that ends the last job must not go on to sleep for long. */
+        if (!evtimer_pending(daemon->alarm, NULL))
+            timer_set(daemon->alarm, MILLISECOND);
+        loop_turn(&daemon->loop);
+    }
+}
+
+/* Lets accepted jobs finish, for a time, and then closes every connection. False if one is stuck.
+ */
+static bool drain(struct daemon *daemon, const char *why) {
+    struct server *server = &daemon->server;
+    net_pause(&daemon->net, true);
+    if (!server->engine.ruin.status)
+        serve_while(daemon, has_jobs, daemon->settings.drain_seconds * SECOND);
+    LIST_FOR_EACH (struct client, client, &server->clients, link)
+        client_stop_jobs(client);
+    serve_while(daemon, has_jobs, GRACE_NS);
+    serve_while(daemon, has_unsent, UNSENT_GRACE_NS);
+    net_dismiss(&daemon->net, why);
+    return !has_jobs(daemon);
+}
+
+static void hand_over(struct daemon *daemon, struct error *error) {
+    struct server *server = &daemon->server;
+    log_message(LOG_INFO, "handing over to a new daemon");
+    sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
+    drain(daemon, "the daemon is restarting");
+    kernels_close(server);
+    compiler_free(server->compiler);
+    mask_signals(SIG_BLOCK);
+    handover_exec(&daemon->handover, server, daemon->options->argv, error);
+}
+
+static bool finish(struct daemon *daemon) {
+    struct server *server = &daemon->server;
+    mask_signals(SIG_BLOCK);
+    struct event *events[] = {daemon->watchdog, daemon->alarm};
+    for (size_t i = 0; i < COUNT_OF(events); i++)
+        if (events[i])
+            event_free(events[i]);
+    for (size_t i = 0; i < COUNT_OF(daemon->signals); i++)
+        if (daemon->signals[i])
+            event_free(daemon->signals[i]);
+    loop_close(&daemon->loop);
+    net_close(&daemon->net);
+    bool clean = server_close(server);
+    handover_free(&daemon->handover);
+    if (server->backend)
+        server->backend->ops->close(server->backend);
+    if (server->events)
+        event_base_free(server->events);
+    closer_stop();
+    return clean;
+}
+
+static void stop_listening(struct daemon *daemon) {
+    if (daemon->handover.owns_socket)
+        listener_remove(daemon->server.socket);
+}
+
+bool daemon_run(const struct daemon_options *options, struct error *error) {
+    /* Large, and still reachable for a leak check after the ways out that free nothing. */
+    static struct daemon the_daemon;
+    struct daemon *daemon = &the_daemon;
+    const struct engine *engine = &daemon->server.engine;
+    daemon->options = options;
+    daemon->handover.listener = -1;
+    /* A signal during start-up, or during the exec before it, waits for its handler. */
+    mask_signals(SIG_BLOCK);
+    if (!start(daemon, error)) {
+        text_make_plain(error->message, "");
+        sd_notifyf(0, "STATUS=%s", error->message);
+        stop_listening(daemon);
+        finish(daemon);
+        return false;
+    }
+    mask_signals(SIG_UNBLOCK);
+
+    while (daemon->wish == WISH_SERVE && !engine->ruin.status)
+        loop_turn(&daemon->loop);
+
+    if (daemon->wish != WISH_STOP) {
+        hand_over(daemon, error);
+        return false;
+    }
+    sd_notify(0, "STOPPING=1\nSTATUS=Finishing jobs");
+    stop_listening(daemon);
+    if (!drain(daemon, "the daemon is stopping") || engine->ruin.status)
+        return fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device");
+    log_message(LOG_INFO, "stopped");
+    return finish(daemon) || fail(error, GPUOPS_NO_MEMORY, "memory was leaked");
+}

@@ -1,0 +1,112 @@
+/* The choices made at start. */
+#include "server/service/startup.h"
+
+#include "server/base/closer.h"
+#include "server/base/log.h"
+#include "server/net/net.h"
+#include "server/service/config.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#define SYSTEM_FOLDER "/run/gpuops"
+
+bool startup_settings(const struct daemon_options *options, struct settings *settings,
+                      struct error *error) {
+    if (!config_load(options->config, settings, error))
+        return false;
+    log_set_level(settings->log_level);
+    return (!options->socket || config_set(settings, "socket", options->socket, error)) &&
+           (!options->backend || config_set(settings, "backend", options->backend, error)) &&
+           (!options->device || config_set(settings, "device", options->device, error));
+}
+
+bool startup_process(struct event_base **events, struct error *error) {
+    signal(SIGPIPE, SIG_IGN);
+    /* Each connection, region and named slab takes a descriptor. */
+    struct rlimit files;
+    if (!getrlimit(RLIMIT_NOFILE, &files)) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    /* The default of 50 us would double the loop's naps. */
+    prctl(PR_SET_TIMERSLACK, 1000);
+
+    struct event_config *config = event_config_new();
+    if (config) {
+        event_config_set_flag(config, EVENT_BASE_FLAG_PRECISE_TIMER | EVENT_BASE_FLAG_NOLOCK |
+                                          EVENT_BASE_FLAG_NO_CACHE_TIME);
+        *events = event_base_new_with_config(config);
+        event_config_free(config);
+    }
+    return (*events && closer_start()) ||
+           fail(error, GPUOPS_NO_MEMORY, "out of memory, threads or descriptors");
+}
+
+/* Where a client with the same flags and environment will look. */
+static bool choose_path(const struct settings *settings, char *path, size_t size,
+                        struct error *error) {
+    const char *given = settings->socket[0] ? settings->socket : getenv("GPUOPS_SOCKET");
+    const char *device = settings->device, *runtime = getenv("XDG_RUNTIME_DIR");
+    bool numbered = *device && !device[strspn(device, "0123456789")];
+    int length;
+    if (given && *given) {
+        length = snprintf(path, size, "%s", given);
+    } else if (!geteuid() || !access(SYSTEM_FOLDER, W_OK)) {
+        mkdir(SYSTEM_FOLDER, 0755);
+        length = snprintf(path, size, SYSTEM_FOLDER "/%s.sock", numbered ? device : "gpuops");
+    } else if (runtime) {
+        length = snprintf(path, size, "%s/gpuops.sock", runtime);
+    } else {
+        return fail(error, GPUOPS_INVALID,
+                    "cannot write to " SYSTEM_FOLDER ", and XDG_RUNTIME_DIR is not set: "
+                    "give --socket PATH");
+    }
+    return (size_t)length < size ||
+           fail(error, GPUOPS_LIMIT, "a socket's path may have %zu bytes, not %d", size - 1,
+                length);
+}
+
+bool startup_listener(const struct settings *settings, struct handover *handover,
+                      struct server *server, struct error *error) {
+    if (handover->listener < 0) {
+        handover->owns_socket =
+            choose_path(settings, server->socket, sizeof server->socket, error) &&
+            listener_create(server->socket, (mode_t)settings->socket_mode, &handover->listener,
+                            error);
+        return handover->owns_socket;
+    }
+    struct sockaddr_un address = {0};
+    socklen_t size = sizeof address;
+    if (getsockname(handover->listener, (struct sockaddr *)&address, &size) ||
+        address.sun_family != AF_UNIX)
+        return fail(error, GPUOPS_INVALID, "the socket that was passed in is no Unix socket");
+    memcpy(server->socket, address.sun_path, sizeof server->socket - 1);
+    return true;
+}
+
+bool startup_backend(const struct settings *settings, struct server *server, struct error *error) {
+    const char *device = settings->device[0] ? settings->device : NULL;
+    char *reason = server->backend_reason;
+    size_t size = sizeof server->backend_reason;
+    if (strcasecmp(settings->backend, "auto") != 0) {
+        snprintf(reason, size, "as asked");
+        return backend_open(strcasecmp(settings->backend, "cpu") ? "cuda" : "cpu", device, false,
+                            &server->backend, error);
+    }
+    struct error no_cuda;
+    if (backend_open("cuda", device, false, &server->backend, &no_cuda)) {
+        snprintf(reason, size, "CUDA works");
+        return true;
+    }
+    snprintf(reason, size, "CUDA does not work: %s", no_cuda.message);
+    text_make_plain(reason, "");
+    return backend_open("cpu", NULL, false, &server->backend, error);
+}
