@@ -96,7 +96,6 @@ static void take_outcome(Gpuops__Outcome *outcome, struct compiled *compiled) {
         compiled->error.status = GPUOPS_OK;
         compiled->image = outcome->image.data;
         compiled->image_size = outcome->image.len;
-        compiled->signature = outcome->signature;
         return;
     }
     gpuops_status status = (gpuops_status)outcome->status;
@@ -117,11 +116,13 @@ static void on_ended(evutil_socket_t socket, short what, void *context) {
     bool cached = false;
     bool answered = recv(socket, &cached, sizeof cached, MSG_DONTWAIT) == sizeof cached;
     *(cached ? &counters.compile_cache_hits : &counters.compiles) += 1;
-    size_t size;
+    size_t size = 0;
     CLEANUP(free_pointer)
     char *bytes = answered ? read_all(compilation->order, MAX_OUTCOME_BYTES, &size) : NULL;
     Gpuops__Outcome *outcome =
         bytes ? gpuops__outcome__unpack(&arena.allocator, size, (uint8_t *)bytes) : NULL;
+    compiled.packed = bytes;
+    compiled.packed_size = size;
     if (outcome)
         take_outcome(outcome, &compiled);
     else if (what & EV_TIMEOUT)
@@ -149,7 +150,8 @@ static bool run(struct compilation *compilation, struct error *error) {
         if (!descriptor_send(compiler->socket, theirs))
             return fail(error, GPUOPS_LIMIT, "cannot reach the compiler: %s", strerror(errno));
     }
-    struct timeval limit = timeval_of(compiler->settings.time_limit_ns);
+    uint64_t ns = compiler->settings.time_limit_ns;
+    struct timeval limit = {(time_t)(ns / SECOND), (suseconds_t)(ns % SECOND / MICROSECOND)};
     compilation->ended = event_new(compiler->events, ends[0], EV_READ, on_ended, compilation);
     return (compilation->ended && !event_add(compilation->ended, &limit)) || fail_no_memory(error);
 }

@@ -43,7 +43,8 @@ struct compiled {
     const char *log;    /* the compiler's warnings or errors, as plain text; never null */
     const void *image;
     size_t image_size;
-    const struct Gpuops__Signature *signature; /* of the kernel asked for: see compile.proto */
+    const void *packed; /* the whole outcome, for module_unpack */
+    size_t packed_size;
 };
 
 typedef void compile_callback(void *context, const struct compiled *compiled);

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "proto/error.h"
-#include "proto/util.h"
 
 #include <protobuf-c/protobuf-c.h>
-#include <sys/time.h>
 #include <sys/types.h>
 
 enum {
@@ -27,7 +25,3 @@ bool write_all(int fd, const void *bytes, size_t size);
 /* A whole file of at most `limit` bytes, with a NUL after it, for the caller to free; or null. */
 char *read_all(int fd, size_t limit, size_t *size);
 bool message_write(int fd, const ProtobufCMessage *message);
-
-static inline struct timeval timeval_of(uint64_t ns) {
-    return (struct timeval){(time_t)(ns / SECOND), (suseconds_t)(ns % SECOND / MICROSECOND)};
-}

@@ -9,6 +9,9 @@ add_executable(gpuops-compiler compiler_main.c cache.c translate.c signature.c c
 target_link_libraries(gpuops-compiler PRIVATE
     gpuops_process gpuops_confine gpuops_toolkit PkgConfig::CRYPTO stdc++)
 
-set(programs gpuops-compiler)
+add_executable(gpuops-sandbox sandbox_main.c mappings.c)
+target_link_libraries(gpuops-sandbox PRIVATE gpuops_process gpuops_confine)
+
+set(programs gpuops-compiler gpuops-sandbox)
 set_target_properties(${programs} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}")
 install(TARGETS ${programs} DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)

@@ -1,6 +1,7 @@
 /* The disk cache. An entry is an outcome, followed by a digest of its key and that outcome. */
 #include "server/sandbox/programs/cache.h"
 
+#include "proto/util.h"
 #include "server/sandbox/compiler.h"
 #include "server/sandbox/process.h"
 

@@ -4,6 +4,7 @@
  * keeper, has the cache, and only hashes and stores bytes. The keeper's child runs the compilers,
  * confined: whatever a source makes it do, it can only spoil the outcome of that one order. */
 #include "kernels/cuda/compile/toolkit.h"
+#include "proto/util.h"
 #include "server/sandbox/compiler.h"
 #include "server/sandbox/process.h"
 #include "server/sandbox/programs/cache.h"

@@ -4,15 +4,12 @@
 #include "proto/dtype.h"
 #include "proto/limits.h"
 #include "proto/util.h"
+#include "server/sandbox/module.h"
 #include "server/sandbox/programs/cubin.h"
 
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
-
-enum {
-    MAX_VARIABLES = 1024
-};
 
 /* From the C++ runtime, whose header is not for C. */
 char *__cxa_demangle(const char *mangled, char *buffer, size_t *length, int *status);

@@ -3,6 +3,7 @@
 #include "server/sandbox/programs/translate.h"
 
 #include "kernels/cuda/compile/toolkit.h"
+#include "proto/util.h"
 #include "server/sandbox/compiler.h"
 #include "server/sandbox/process.h"
 #include "server/sandbox/programs/signature.h"

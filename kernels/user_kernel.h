@@ -1,0 +1,53 @@
+/* Users' kernels, as a backend sees them. A sandbox runs them with `run`; the daemon runs trusted
+ * ones as a STEP_LAUNCH. */
+#pragma once
+
+#include "kernels/backend.h"
+
+enum {
+    /* Of all of a kernel's parameters: CUDA's own limit. */
+    MAX_PARAMETER_BYTES = 32764,
+};
+
+/* One kernel, in a module of its own, so with its own copy of the image's variables. */
+struct user_kernel;
+
+struct kernel_image {
+    const void *cubin;
+    const char *symbol;
+    const uint32_t *parameter_sizes; /* `load` fails unless the driver agrees */
+    uint32_t parameter_count;
+    bool cooperative; /* it may synchronise the whole grid */
+};
+
+struct geometry {
+    uint32_t grid[3], block[3];
+    uint32_t shared_bytes;
+};
+
+/* Bytes to copy to the start of a __constant__ or __device__ variable. */
+struct kernel_setting {
+    const char *symbol;
+    uint64_t address, size;
+};
+
+struct kernel_launch {
+    struct user_kernel *kernel;
+    struct geometry geometry;
+    const uint8_t *parameters; /* end to end, with no padding */
+    const struct kernel_setting *settings;
+    uint32_t setting_count;
+};
+
+struct user_kernel_ops {
+    /* About how much device memory a sandbox takes, once it has run a kernel with such a stack. */
+    uint64_t (*context_bytes)(struct backend *backend, uint32_t stack_bytes);
+    /* Both drained. */
+    bool (*load)(struct backend *backend, const struct kernel_image *image,
+                 struct user_kernel **kernel, struct error *error);
+    void (*unload)(struct backend *backend, struct user_kernel *kernel);
+    /* Launches and waits, without sleeping for the first `spin_ns`. What the kernel prints goes to
+     * the standard streams. GPUOPS_KERNEL_FAULT means that the context is ruined. */
+    bool (*run)(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
+                struct error *error);
+};

@@ -1,0 +1,246 @@
+/* LoadKernel and Compile, and the daemon's state for users' kernels. */
+#include "server/requests/kernels.h"
+
+#include "server/requests/kernel.h"
+#include "server/sandbox/compiler.h"
+
+#include <string.h>
+
+/* Where there is no GPU to ask. PTX for it runs on every GPU that the toolkit supports. */
+#define OLDEST_ARCH "sm_75"
+
+struct loading {
+    struct compilation *compilation;
+    struct kernel *kernel; /* until the client has it */
+};
+
+/* Unloading needs a drained device, so these wait for the next load. */
+static struct trusted *released;
+
+static bool take_turn(struct poller *poller) {
+    return sandboxes_turn(CONTAINER_OF(poller, struct kernels, poller)->sandboxes);
+}
+
+bool kernels_open(struct server *server, struct error *error) {
+    struct kernels *kernels = calloc(1, sizeof *kernels);
+    if (!kernels || !(kernels->sandboxes =
+                          sandboxes_new(&server->store, server->events, &kernels->poller.busy))) {
+        free(kernels);
+        return fail_no_memory(error);
+    }
+    kernels->poller.turn = take_turn;
+    engine_add_poller(&server->engine, &kernels->poller);
+    server->kernels = kernels;
+    return true;
+}
+
+static void unload_released(struct backend *backend) {
+    for (struct trusted *trusted; (trusted = released); free(trusted)) {
+        released = trusted->next_released;
+        backend->ops->user_kernel->unload(backend, trusted->loaded);
+    }
+}
+
+void kernels_close(struct server *server) {
+    if (!server->kernels)
+        return;
+    /* A kernel that is stuck would hold this up for ever. */
+    if (!server->engine.ruin.status)
+        unload_released(server->backend);
+    sandboxes_free(server->kernels->sandboxes);
+    list_remove(&server->kernels->poller.link);
+    free(server->kernels);
+    server->kernels = NULL;
+}
+
+size_t kernels_sandbox_count(const struct server *server) {
+    return server->kernels ? sandboxes_count(server->kernels->sandboxes) : 0;
+}
+
+static bool may_use_source(const struct client *client, bool trusted, struct error *error) {
+    const struct settings *settings = client->server->settings;
+    if (!trusted)
+        return settings->user_kernels ||
+               fail(error, GPUOPS_DENIED,
+                    "the operator has turned users' kernels off (user_kernels in the config)");
+    if (!*settings->trusted_folder)
+        return fail(error, GPUOPS_DENIED,
+                    "there are no trusted kernels: the config names no trusted_folder");
+    const struct user_settings *user = settings_user(settings, client->who.uid);
+    return (user && user->trusted) ||
+           fail(error, GPUOPS_DENIED,
+                "uid %u may not use trusted kernels: that takes 'trusted = yes' in its [user] "
+                "section of the config",
+                client->who.uid);
+}
+
+bool kernel_is_permitted(const struct client *client, bool trusted, struct error *error) {
+    const struct server *server = client->server;
+    if (!may_use_source(client, trusted, error))
+        return false;
+    if (!server->backend->ops->user_kernel)
+        return fail(error, GPUOPS_UNSUPPORTED,
+                    "launching a kernel needs a GPU, and this daemon runs on the %s backend",
+                    server->backend->ops->name);
+    if (!trusted && !server->settings->max_sandboxes)
+        return fail(error, GPUOPS_DENIED, "the operator allows no sandbox (max_sandboxes is 0)");
+    return server->kernels || fail(error, GPUOPS_UNSUPPORTED, "the daemon is handing over");
+}
+
+static void drop_kernel(void *object) {
+    struct kernel *kernel = object;
+    if (kernel->trusted) {
+        account_refund(kernel->account, RESOURCE_DEVICE,
+                       module_device_bytes(&kernel->guest.module));
+        kernel->trusted->next_released = released;
+        released = kernel->trusted;
+    }
+    account_refund(kernel->account, RESOURCE_PINNED, kernel->image_bytes);
+    guest_release(&kernel->guest);
+    free(kernel);
+}
+
+static void *request_copy(struct request *request, const void *bytes, size_t size) {
+    void *copy = request_alloc(request, size + 1, 1);
+    return copy && size ? memcpy(copy, bytes, size) : copy;
+}
+
+/* Ends the park. True if there is an image. */
+static bool take_messages(struct request *request, const struct compiled *compiled) {
+    struct loading *loading = request->state;
+    loading->compilation = NULL;
+    job_resume(&request->job);
+    char *log = request_copy(request, compiled->log, strlen(compiled->log));
+    if (!log)
+        return false;
+    request->reply.text = log;
+    if (compiled->error.status)
+        request->job.error = compiled->error;
+    return !compiled->error.status;
+}
+
+static void abandon(struct job *job) {
+    struct loading *loading = request_of(job)->state;
+    compilation_abandon(loading->compilation);
+    loading->compilation = NULL;
+    job_resume(job);
+}
+
+static void end_loading(struct request *request) {
+    const struct loading *loading = request->state;
+    if (loading->kernel)
+        drop_kernel(loading->kernel);
+}
+
+static enum job_state compile(struct request *request, struct compile_request *order,
+                              compile_callback *done, job_stage *then) {
+    struct server *server = request->client->server;
+    struct loading *loading = request->state = request_alloc(request, 1, sizeof *loading);
+    if (!loading)
+        return JOB_DONE;
+    request->cleanup = end_loading;
+    order->uid = request->client->who.uid;
+    order->trusted_folder = server->settings->trusted_folder;
+    loading->compilation =
+        compiler_start(server->compiler, order, done, request, &request->job.error);
+    return loading->compilation ? job_park(&request->job, "compile", abandon, then) : JOB_DONE;
+}
+
+static void take_image(void *context, const struct compiled *compiled) {
+    struct request *request = context;
+    uint8_t *image = take_messages(request, compiled)
+                         ? request_copy(request, compiled->image, compiled->image_size)
+                         : NULL;
+    if (image)
+        request->reply.image = (ProtobufCBinaryData){compiled->image_size, image};
+}
+
+enum job_state handle_compile(struct job *job) {
+    struct request *request = request_of(job);
+    const Gpuops__Compile *wanted = request->message->compile;
+    const char *own_arch = request->client->server->backend->device.arch;
+    if (!may_use_source(request->client, wanted->source && wanted->source->trusted, &job->error))
+        return JOB_DONE;
+    if ((unsigned)wanted->format > GPUOPS_CUBIN)
+        return job_fail(job, GPUOPS_INVALID, "unknown format %d", wanted->format);
+    struct compile_request order = {.source = wanted->source,
+                                    .format = (gpuops_format)wanted->format,
+                                    .arch = *wanted->arch ? wanted->arch : own_arch};
+    if (!*order.arch && order.format == GPUOPS_CUBIN)
+        return job_fail(
+            job, GPUOPS_INVALID,
+            "the daemon has no GPU, so a cubin needs an architecture: --arch sm_90, say");
+    if (!*order.arch)
+        order.arch = OLDEST_ARCH;
+    return compile(request, &order, take_image, job_succeed);
+}
+
+static void take_kernel(void *context, const struct compiled *compiled) {
+    struct request *request = context;
+    struct loading *loading = request->state;
+    struct error *error = &request->job.error;
+    if (!take_messages(request, compiled))
+        return;
+    struct kernel *kernel = loading->kernel = calloc(1, sizeof *kernel);
+    if (!kernel) {
+        (void)fail_no_memory(error);
+        return;
+    }
+    kernel->account = request->client->account;
+    if (!account_charge(kernel->account, RESOURCE_PINNED, compiled->packed_size, error))
+        return;
+    kernel->image_bytes = compiled->packed_size;
+    module_unpack(&kernel->guest.module, compiled->packed, compiled->packed_size, error);
+}
+
+static enum job_state give_kernel(struct job *job) {
+    struct request *request = request_of(job);
+    struct loading *loading = request->state;
+    const Gpuops__Signature *signature = module_signature(&loading->kernel->guest.module);
+    for (size_t i = 0; i < signature->n_parameters; i++) {
+        Gpuops__Value *value = request_reply_value(request, NULL);
+        if (!value)
+            return JOB_DONE;
+        value->dtype = signature->parameters[i]->dtype;
+    }
+    if (handle_add(request->client, HANDLE_KERNEL, loading->kernel, drop_kernel,
+                   &request->reply.handle, &job->error))
+        loading->kernel = NULL;
+    return JOB_DONE;
+}
+
+static enum job_state load_trusted(struct job *job) {
+    struct request *request = request_of(job);
+    struct backend *backend = request->client->server->backend;
+    struct kernel *kernel = ((struct loading *)request->state)->kernel;
+    const struct module *module = &kernel->guest.module;
+    unload_released(backend);
+    if (!account_charge(kernel->account, RESOURCE_DEVICE, module_device_bytes(module), &job->error))
+        return JOB_DONE;
+    struct trusted *trusted = malloc(sizeof *trusted);
+    if (trusted ? backend->ops->user_kernel->load(backend, &module->image, &trusted->loaded,
+                                                  &job->error)
+                : fail_no_memory(&job->error)) {
+        kernel->trusted = trusted;
+        return give_kernel(job);
+    }
+    free(trusted);
+    account_refund(kernel->account, RESOURCE_DEVICE, module_device_bytes(module));
+    return JOB_DONE;
+}
+
+static enum job_state await_drain(struct job *job) {
+    return job_chore(job, true, load_trusted);
+}
+
+enum job_state handle_load_kernel(struct job *job) {
+    struct request *request = request_of(job);
+    const Gpuops__LoadKernel *wanted = request->message->load_kernel;
+    bool trusted = wanted->source && wanted->source->trusted;
+    if (!kernel_is_permitted(request->client, trusted, &job->error))
+        return JOB_DONE;
+    struct compile_request order = {.source = wanted->source,
+                                    .kernel = wanted->kernel,
+                                    .arch = request->client->server->backend->device.arch};
+    return compile(request, &order, take_kernel, trusted ? await_drain : give_kernel);
+}

@@ -1,0 +1,197 @@
+/* Launch: moves the message's data to the device, runs the kernel, and brings results back. */
+#include "server/base/counters.h"
+#include "server/requests/kernel.h"
+#include "server/store/catalog.h"
+#include "server/store/staging.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+struct launching {
+    struct request *request;
+    struct kernel *kernel;
+    struct bound_launch bound;
+    uint64_t deadline_ms;
+    /* Held only for a copy: a kernel may run for long, and staging is short and for everyone. */
+    struct buffer *staging;
+    uint64_t copy_ends[2];
+    struct sandbox_launch in_sandbox;
+};
+
+static struct launching *launching_of(struct job *job) {
+    return request_of(job)->state;
+}
+
+static void clean_up(struct request *request) {
+    struct launching *launching = request->state;
+    buffer_drop(launching->staging);
+    free(launching->in_sandbox.output);
+}
+
+static uint8_t *staged_bytes(const struct launching *launching) {
+    return (uint8_t *)(uintptr_t)launching->staging->address;
+}
+
+static enum job_state copy(struct job *job, const struct buffer *source,
+                           const struct buffer *target, uint64_t size, job_stage *then) {
+    struct launching *launching = launching_of(job);
+    struct step *step = request_alloc(launching->request, 1, sizeof *step);
+    if (!step)
+        return JOB_DONE;
+    step->kind = STEP_COPY;
+    step->copy = (struct copy_step){
+        {0, GPUOPS_U8, 0, source->on_host}, {1, GPUOPS_U8, 0, target->on_host}, size};
+    launching->copy_ends[0] = source->address;
+    launching->copy_ends[1] = target->address;
+    return job_run_steps(job, step, 1, launching->copy_ends, then);
+}
+
+static enum job_state give_results(struct job *job) {
+    const struct launching *launching = launching_of(job);
+    for (uint32_t i = 0; i < launching->bound.part_count; i++) {
+        const struct inline_part *part = &launching->bound.parts[i];
+        if (part->reply && part->size)
+            part->reply->data =
+                (ProtobufCBinaryData){part->size, staged_bytes(launching) + part->offset};
+    }
+    return JOB_DONE;
+}
+
+static enum job_state download(struct job *job) {
+    struct launching *launching = launching_of(job);
+    uint64_t size = launching->bound.returned_bytes;
+    if (!size)
+        return JOB_DONE;
+    if (!staging_has_room(job->queue->account, size))
+        return job_retry(job, "staging", download);
+    if (!staging_alloc(job->queue->account, size, &launching->staging, &job->error))
+        return JOB_DONE;
+    return copy(job, launching->bound.block, launching->staging, size, give_results);
+}
+
+static enum job_state run_trusted(struct job *job) {
+    struct launching *launching = launching_of(job);
+    const struct arguments *arguments = &launching->bound.arguments;
+    const Gpuops__Signature *signature = module_signature(&launching->kernel->guest.module);
+    struct {
+        struct step step;
+        struct kernel_launch launch;
+        struct kernel_setting settings[MAX_ARGUMENTS];
+    } *run = request_alloc(launching->request, 1, sizeof *run);
+    if (!run)
+        return JOB_DONE;
+    run->launch = (struct kernel_launch){launching->kernel->trusted->loaded, arguments->geometry,
+                                         arguments->parameters, run->settings, 0};
+    for (uint32_t i = 0; i < arguments->binding_count; i++) {
+        const struct binding *binding = &arguments->bindings[i];
+        uint64_t address = binding->buffer->address + binding->offset;
+        if (binding->is_setting)
+            run->settings[run->launch.setting_count++] = (struct kernel_setting){
+                signature->variables[binding->target]->symbol, address, binding->size};
+        else
+            memcpy(arguments->parameters + binding->target, &address, sizeof address);
+    }
+    run->step.kind = STEP_LAUNCH;
+    run->step.launch = &run->launch;
+    return job_run_steps(job, &run->step, 1, launching->copy_ends, download);
+}
+
+static bool may_read(struct sandbox_launch *launch, const char *name, const struct span *span) {
+    const struct client *client =
+        CONTAINER_OF(launch, struct launching, in_sandbox)->request->client;
+    struct array array;
+    uint64_t revision;
+    struct error unused;
+    if (!catalog_read(client->server->catalog, &client->who, name, &array, &revision, &unused))
+        return false;
+    bool is_same = array.buffer->span == span;
+    buffer_drop(array.buffer);
+    return is_same;
+}
+
+static void on_done(struct sandbox_launch *launch) {
+    struct request *request = CONTAINER_OF(launch, struct launching, in_sandbox)->request;
+    struct kernels *kernels = request->client->server->kernels;
+    kernels->poller.shares_device = --kernels->launch_count > 0;
+    job_charge(&request->job, launch->ran_ns);
+    if (launch->output)
+        request->reply.text = launch->output;
+    if (launch->error.status)
+        request->job.error = launch->error;
+    job_resume(&request->job);
+}
+
+static void interrupt(struct job *job) {
+    struct launching *launching = launching_of(job);
+    struct error why;
+    if (job->stop == GPUOPS_DEADLINE)
+        error_format(&why, GPUOPS_DEADLINE, "the launch outran its deadline of %" PRIu64 " ms",
+                     launching->deadline_ms);
+    else
+        error_format(&why, GPUOPS_CANCELLED, "the launch was cancelled");
+    sandbox_launch_stop(&launching->in_sandbox, &why);
+}
+
+static enum job_state run_in_sandbox(struct job *job) {
+    if (job_is_ahead(job))
+        return job_retry(job, "its share", run_in_sandbox);
+    struct launching *launching = launching_of(job);
+    struct kernels *kernels = launching->request->client->server->kernels;
+    struct sandbox_launch *launch = &launching->in_sandbox;
+    launch->guest = &launching->kernel->guest;
+    launch->arguments = &launching->bound.arguments;
+    launch->may_read = may_read;
+    launch->done = on_done;
+    kernels->launch_count++;
+    kernels->poller.shares_device = true;
+    enum job_state parked = job_park(job, "sandbox", interrupt, download);
+    sandboxes_launch(kernels->sandboxes, job->queue->account, launch);
+    return parked;
+}
+
+static enum job_state run_kernel(struct job *job) {
+    struct launching *launching = launching_of(job);
+    buffer_drop(launching->staging);
+    launching->staging = NULL;
+    counters.kernel_launches++;
+    return launching->kernel->trusted ? run_trusted(job) : run_in_sandbox(job);
+}
+
+static enum job_state upload(struct job *job) {
+    struct launching *launching = launching_of(job);
+    const struct bound_launch *bound = &launching->bound;
+    if (!staging_has_room(job->queue->account, bound->block_bytes))
+        return job_retry(job, "staging", upload);
+    if (!staging_alloc(job->queue->account, bound->block_bytes, &launching->staging, &job->error))
+        return JOB_DONE;
+    /* The gaps too, where staging holds other uids' bytes. */
+    memset(staged_bytes(launching), 0, bound->block_bytes);
+    for (uint32_t i = 0; i < bound->part_count; i++) {
+        const struct inline_part *part = &bound->parts[i];
+        if (part->data && part->size)
+            memcpy(staged_bytes(launching) + part->offset, part->data, part->size);
+    }
+    return copy(job, launching->staging, bound->block, bound->block_bytes, run_kernel);
+}
+
+enum job_state handle_launch(struct job *job) {
+    struct request *request = request_of(job);
+    struct client *client = request->client;
+    const struct settings *settings = client->server->settings;
+    struct kernel *kernel =
+        handle_find(client, HANDLE_KERNEL, request->message->launch->program, &job->error);
+    if (!kernel || !kernel_is_permitted(client, kernel->trusted, &job->error))
+        return JOB_DONE;
+    struct launching *launching = request->state = request_alloc(request, 1, sizeof *launching);
+    if (!launching)
+        return JOB_DONE;
+    request->cleanup = clean_up;
+    launching->request = request;
+    launching->kernel = kernel;
+    uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;
+    launching->deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
+    job_limit(job, client->server->engine.now_ns + launching->deadline_ms * MILLISECOND);
+    if (!launch_bind(request, &kernel->guest.module, &launching->bound))
+        return request_failed(request);
+    return launching->bound.block ? upload(job) : run_kernel(job);
+}

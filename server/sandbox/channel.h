@@ -1,0 +1,70 @@
+/* The channel: memory that the daemon shares with a sandbox, for one command at a time.
+ *
+ * It is a sealed memfd, which is also the sandbox's standard output and error, so that what the
+ * driver prints for a kernel lands in `text`. Both sides spin briefly and then sleep, as on a lane,
+ * and a doorbell on the socket wakes them. A command's descriptor goes ahead of it on that socket.
+ * The daemon never reads back a command, and trusts nothing in an answer. */
+#pragma once
+
+#include "kernels/user_kernel.h"
+#include "proto/lane.h"
+#include "proto/limits.h"
+
+enum {
+    MAX_KERNEL_OUTPUT_BYTES = 256 << 10,
+};
+
+enum command_kind {
+    COMMAND_OPEN, /* the first, and answered once the backend is open */
+    COMMAND_MAP,  /* with a slab's descriptor */
+    COMMAND_UNMAP,
+    COMMAND_LOAD, /* with a memfd that holds an Outcome */
+    COMMAND_UNLOAD,
+    COMMAND_RUN,
+};
+
+struct map_command {
+    uint64_t reserved; /* of the whole span */
+    uint64_t size;     /* of this slab, which follows the last */
+    bool on_host, writable;
+};
+
+/* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
+struct reference {
+    uint64_t span, offset, size;
+    uint32_t target; /* a variable's number, or where in the parameters the address goes */
+    bool is_setting;
+};
+
+struct run_command {
+    struct geometry geometry;
+    uint32_t reference_count;
+};
+
+struct command {
+    enum command_kind kind;
+    bool spin;
+    uint64_t id; /* of a span or a module */
+    union {
+        struct map_command map;
+        struct run_command run;
+    };
+};
+
+struct channel {
+    _Alignas(CACHE_LINE) _Atomic uint32_t posted; /* counts commands */
+    struct command command;
+    /* A run's references, and right after them its parameters. */
+    _Alignas(struct reference)
+        uint8_t payload[MAX_ARGUMENTS * sizeof(struct reference) + MAX_PARAMETER_BYTES];
+
+    _Alignas(CACHE_LINE) _Atomic uint32_t answered;
+    _Atomic uint32_t text_size;
+    struct error error;
+
+    _Alignas(CACHE_LINE) _Atomic bool sandbox_asleep;
+    _Alignas(CACHE_LINE) _Atomic bool daemon_asleep;
+
+    /* With room to spare, since a write that would pass the end is lost whole. */
+    _Alignas(CACHE_LINE) char text[2 * MAX_KERNEL_OUTPUT_BYTES];
+};

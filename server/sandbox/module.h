@@ -1,0 +1,31 @@
+/* A module: one compiled kernel of one client, which any number of sandboxes may load in turn. */
+#pragma once
+
+#include "kernels/user_kernel.h"
+#include "proto/limits.h"
+
+#include <compile.pb-c.h>
+
+enum {
+    MAX_VARIABLES = 1024
+};
+
+struct module {
+    Gpuops__Outcome *outcome; /* its image and its signature, which has been checked */
+    struct kernel_image image;
+    uint32_t parameter_sizes[MAX_ARGUMENTS];
+    uint32_t parameter_bytes;
+};
+
+/* From a packed Outcome, which is not trusted. */
+bool module_unpack(struct module *module, const void *bytes, size_t size, struct error *error);
+void module_free(struct module *module);
+
+static inline const Gpuops__Signature *module_signature(const struct module *module) {
+    return module->outcome->signature;
+}
+
+/* What it takes on the device while it is loaded. */
+static inline uint64_t module_device_bytes(const struct module *module) {
+    return module->outcome->image.len + module_signature(module)->data_bytes;
+}

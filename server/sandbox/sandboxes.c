@@ -1,0 +1,151 @@
+/* Which uids have a sandbox: starts them on demand, within the cap, and ends idle or stuck ones. */
+#include "server/base/log.h"
+#include "server/base/timer.h"
+#include "server/sandbox/sandbox.h"
+
+static const uint64_t REVIEW_EVERY_NS = 250 * MILLISECOND;
+/* How long a busy sandbox keeps its place while another uid waits for one. */
+static const uint64_t TENURE_NS = SECOND;
+
+static bool is_idle(const struct sandbox *sandbox) {
+    return list_is_empty(&sandbox->launches);
+}
+
+static bool is_leaving(const struct sandbox *sandbox) {
+    return sandbox->child.killed || sandbox->must_yield;
+}
+
+static void review_process(struct sandbox *sandbox, uint64_t now) {
+    const struct settings *settings = sandbox->sandboxes->store->settings;
+    if (sandbox->child.killed)
+        return;
+    if (sandbox->is_busy) {
+        /* A kernel has its deadline. */
+        if (sandbox->command.kind == COMMAND_RUN ||
+            (now - sandbox->posted_ns) / SECOND < settings->stuck_seconds || sandbox_look(sandbox))
+            return;
+        log_message(LOG_WARNING, "uid %u: its sandbox does not answer", sandbox->account->uid);
+        child_kill(&sandbox->child);
+    } else if (is_idle(sandbox) &&
+               (!settings->user_kernels ||
+                (now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds)) {
+        child_kill(&sandbox->child);
+    }
+}
+
+/* The one that has been idle for longest, or else the one that has had its place for longest. */
+static struct sandbox *choose_to_yield(struct sandboxes *sandboxes, uint64_t now) {
+    struct sandbox *idle = NULL, *oldest = NULL;
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
+        if (!sandbox->child.pid || !sandbox->ready_ns || is_leaving(sandbox))
+            continue;
+        if (is_idle(sandbox) && (!idle || sandbox->used_ns < idle->used_ns))
+            idle = sandbox;
+        if (sandbox->ready_ns + TENURE_NS < now &&
+            (!oldest || sandbox->ready_ns < oldest->ready_ns))
+            oldest = sandbox;
+    }
+    return idle ? idle : oldest;
+}
+
+static void review(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what;
+    struct sandboxes *sandboxes = context;
+    size_t waiting = 0, leaving = 0;
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
+        if (sandbox->child.pid) {
+            review_process(sandbox, now_ns());
+            sandbox_advance(sandbox);
+            leaving += is_leaving(sandbox);
+        } else if (is_idle(sandbox)) {
+            sandbox_free(sandbox);
+        } else if (sandboxes->process_count < sandboxes->store->settings->max_sandboxes) {
+            sandbox_start(sandbox);
+        } else {
+            waiting++;
+        }
+    }
+    for (struct sandbox *chosen;
+         leaving < waiting && (chosen = choose_to_yield(sandboxes, now_ns())); leaving++) {
+        chosen->must_yield = true;
+        sandbox_advance(chosen);
+    }
+    if (!list_is_empty(&sandboxes->all))
+        timer_set(sandboxes->review, REVIEW_EVERY_NS);
+}
+
+static void recall(void *context, struct span *span) {
+    struct sandboxes *sandboxes = context;
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all)
+        if (loans_withdraw(&sandbox->loans, span->id))
+            sandboxes_review_soon(sandboxes);
+}
+
+static struct sandbox *sandbox_of(struct sandboxes *sandboxes, struct account *account) {
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all)
+        if (sandbox->account == account)
+            return sandbox;
+    return sandbox_new(sandboxes, account);
+}
+
+void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
+                      struct sandbox_launch *launch) {
+    struct sandbox *sandbox = launch->sandbox = sandbox_of(sandboxes, account);
+    if (!sandbox) {
+        (void)fail_no_memory(&launch->error);
+        launch->done(launch);
+        return;
+    }
+    list_append(&sandbox->launches, &launch->link);
+    if (sandbox->child.pid)
+        sandbox_advance(sandbox);
+    else
+        sandboxes_review_soon(sandboxes);
+}
+
+bool sandboxes_turn(struct sandboxes *sandboxes) {
+    /* One that is given its next command goes to the back, and waits for the next turn. */
+    struct link last;
+    bool any = false;
+    list_append(&sandboxes->watched, &last);
+    for (struct link *link = sandboxes->watched.next, *next; link != &last; link = next) {
+        next = link->next;
+        any |= sandbox_look(CONTAINER_OF(link, struct sandbox, in_watched));
+    }
+    list_remove(&last);
+    *sandboxes->wants_turns = !list_is_empty(&sandboxes->watched);
+    return any;
+}
+
+size_t sandboxes_count(const struct sandboxes *sandboxes) {
+    return sandboxes->process_count;
+}
+
+struct sandboxes *sandboxes_new(struct store *store, struct event_base *events, bool *wants_turns) {
+    struct sandboxes *sandboxes = malloc(sizeof *sandboxes);
+    if (!sandboxes)
+        return NULL;
+    *sandboxes = (struct sandboxes){.store = store, .events = events, .wants_turns = wants_turns};
+    list_init(&sandboxes->all);
+    list_init(&sandboxes->watched);
+    if (!(sandboxes->review = evtimer_new(events, review, sandboxes))) {
+        free(sandboxes);
+        return NULL;
+    }
+    store->recall = recall;
+    store->recall_context = sandboxes;
+    return sandboxes;
+}
+
+void sandboxes_free(struct sandboxes *sandboxes) {
+    if (!sandboxes)
+        return;
+    /* All at once, since a context takes a while to go. */
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all)
+        child_kill(&sandbox->child);
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all)
+        sandbox_free(sandbox);
+    sandboxes->store->recall = NULL;
+    event_free(sandboxes->review);
+    free(sandboxes);
+}

@@ -1,0 +1,65 @@
+/* Sandboxes: one for each uid, started on demand, that runs one launch at a time. */
+#pragma once
+
+#include "server/sandbox/module.h"
+#include "server/store/array.h"
+#include "server/store/store.h"
+
+struct sandboxes;
+
+/* A module, and where it is loaded. */
+struct guest {
+    struct module module;
+    struct residence *residence; /* null while no sandbox has it */
+    /* A bit for each variable that a launch has set, since the module was last loaded or before. */
+    uint64_t set[MAX_VARIABLES / 64], lost[MAX_VARIABLES / 64];
+};
+
+/* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
+struct binding {
+    struct buffer *buffer;
+    uint64_t offset, size;
+    const char *name; /* of a named array */
+    uint32_t target;  /* a variable's number, or where in the parameters the address goes */
+    bool is_setting;
+};
+
+struct arguments {
+    struct geometry geometry;
+    uint8_t *parameters;
+    struct binding *bindings;
+    uint32_t binding_count;
+};
+
+/* All that it points to is borrowed until `done`, by when no kernel of its own is running. */
+struct sandbox_launch {
+    struct guest *guest;
+    const struct arguments *arguments;
+    /* Whether the caller could reach that span now, by that name. */
+    bool (*may_read)(struct sandbox_launch *launch, const char *name, const struct span *span);
+    /* Must not call back in here. It may be called from inside the functions below. */
+    void (*done)(struct sandbox_launch *launch);
+
+    struct error error; /* its status is GPUOPS_OK on success */
+    char *output;       /* what the kernel printed, for the caller to free; or null */
+    uint64_t ran_ns;
+
+    struct sandbox *sandbox;
+    struct link link;
+};
+
+/* While *wants_turns is set, sandboxes_turn must be called without sleeping. Null if memory ran
+ * out. It becomes the store's borrower. */
+struct sandboxes *sandboxes_new(struct store *store, struct event_base *events, bool *wants_turns);
+/* With no launch left. Kills the processes, and waits for them. */
+void sandboxes_free(struct sandboxes *sandboxes);
+/* True if something happened. */
+bool sandboxes_turn(struct sandboxes *sandboxes);
+size_t sandboxes_count(const struct sandboxes *sandboxes);
+
+void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
+                      struct sandbox_launch *launch);
+/* Ends it soon, with this error. A kernel that keeps running costs its sandbox. */
+void sandbox_launch_stop(struct sandbox_launch *launch, const struct error *why);
+/* With no launch of it left. Also frees its module. */
+void guest_release(struct guest *guest);
