@@ -1,5 +1,6 @@
 """Starts private daemons from a built or installed tree, for the tests and the benchmarks."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -97,6 +99,47 @@ class Daemon:
 
     def counter(self, name):
         return self.query("metrics")["counters"][name]["value"]
+
+    def cpu_seconds(self):
+        threads = Path(f"/proc/{self.process.pid}/task").iterdir()
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+    def resident_bytes(self):
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    def holdings(self):
+        """What clients can make it hold, for comparing before and after."""
+        from wire import Wire
+
+        process = Path(f"/proc/{self.process.pid}")
+        kinds = Counter()
+        with Wire(self.socket) as wire:
+            status = json.loads(wire.call(query={"topic": "status"}).text)
+            for descriptor in (process / "fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    kinds[os.readlink(descriptor).split(":")[0]] += 1
+        return {
+            "device": status["memory"]["pool"],
+            "pinned": status["memory"]["pinned"],
+            "clients": status["clients"],
+            "descriptors": kinds["socket"] + kinds["/memfd"],
+            "mappings": (process / "maps").read_text().count("memfd:"),
+        }
+
+    @contextlib.contextmanager
+    def leaving_nothing(self):
+        """Fails unless all that is taken inside comes back. Wants idle_slab_seconds = 0."""
+
+        def look():
+            time.sleep(0.03)
+            return self.holdings()
+
+        before = wait_until(lambda: (held := look()) == look() and held, what="a daemon at rest")
+        yield
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: look() == before)
+        assert look() == before
 
     def connect(self, **options):
         import gpuops
