@@ -87,6 +87,7 @@ __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ new
         finite && greatest > 0 ? ilogb(greatest) - (rows.dtype == GPUOPS_F16 ? 14 : 0) : 0;
     double square = 0, lost = 0;
     int64_t padded_width = rows.padded_bytes / (rows.dtype == GPUOPS_F32 ? 4 : 2);
+#pragma unroll 1
     for (int64_t i = threadIdx.x; i < padded_width; i += JOIN_THREADS) {
         double scaled = i < rows.width ? scalbn(exact[i], -exponent) : 0;
         double rest =
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ new
     square = over_block(square, add);
     lost = over_block(lost, add);
 
+#pragma unroll 1
     for (uint32_t i = threadIdx.x; i < query.k; i += JOIN_THREADS)
         rows.best(state)[i] = 0;
     if (threadIdx.x)
@@ -216,7 +218,7 @@ bool search_warm_up(cuda_backend *cuda, error *error) {
            runtime_ok(cudaMalloc((void **)&work, sizeof *work), "make room for searches", error);
 }
 
-const search_ops cuda_search_ops = {.shared_slice_ns = 80 * MICROSECOND,
+const search_ops cuda_search_ops = {.shared_slice_ns = 130 * MICROSECOND,
                                     .state_bytes = state_bytes,
                                     .slice_rows = slice_rows,
                                     .launch = launch_slice};

@@ -23,7 +23,7 @@ constexpr uint32_t MAX_BOUNDS = 18 << 20;
 constexpr uint32_t MAX_SPLIT_QUERIES = 32, MAX_SPLIT_KEYS = 16384;
 
 /* Turns the product of a row and the rounded query into a bound. */
-struct filter {
+struct alignas(16) filter {
     const uint8_t *mask;
     uint64_t threshold; /* the key to beat: the kth best so far */
     float slack;        /* the product's error for each unit of the row's norm */
@@ -72,6 +72,10 @@ struct pass {
     uint32_t ends[SEARCH_BATCH];
     bool last[SEARCH_BATCH];
 };
+
+__device__ inline void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 /* On Hopper a kernel's blocks may start before the last kernel has ended, which hides the launch.
  */

@@ -5,37 +5,47 @@
 
 namespace {
 
-constexpr uint32_t THREADS = 1024, WARPS = THREADS / 32;
-constexpr uint32_t LISTED_GROUPS = 4 * THREADS;
+constexpr uint32_t THREADS = 512, WARPS = THREADS / 32;
+constexpr uint32_t LISTED_GROUPS = 8192;
 constexpr uint32_t MAX_BLOCKS_FOR_A_QUERY = 32;
 
 /* By a whole warp. Each lane sums its own columns, whatever the row's alignment. */
-template <int DTYPE>
 __device__ float exact_merit(const rows_layout &rows, rider *state, uint32_t number) {
-    constexpr int IN_FLIGHT = 8;
+    constexpr int IN_FLIGHT = 12;
     const char *row = rows.data + number * rows.row_bytes;
     const double *query = rows.exact(state);
-    int lane = threadIdx.x % 32, metric = state->filter.metric;
-    for (int64_t at = lane * 64; at < rows.row_bytes; at += 32 * 64)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+    int metric = state->filter.metric;
     double sum = 0, square = 0;
-    for (int64_t first = lane; first < rows.width; first += IN_FLIGHT * 32) {
-        float elements[IN_FLIGHT];
-        double wanted[IN_FLIGHT];
+#pragma unroll 1
+    for (int64_t first = threadIdx.x % 32; first < rows.width; first += IN_FLIGHT * 32) {
+        int left = min(rows.width - first, (int64_t)IN_FLIGHT * 32);
+        auto each = [](auto action) {
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++) {
-            bool present = first + i * 32 < rows.width;
-            elements[i] = present ? scalar_load(DTYPE, row, first + i * 32).f : 0;
-            wanted[i] = present ? query[first + i * 32] : 0;
-        }
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++) {
-            double element = elements[i], difference = element - wanted[i];
-            sum = metric == GPUOPS_L2 ? fma(difference, difference, sum)
-                                      : fma(element, wanted[i], sum);
-            if (metric == GPUOPS_COSINE)
-                square = fma(element, element, square);
-        }
+            for (int i = 0; i < IN_FLIGHT; i++)
+                action(i);
+        };
+        uint32_t bits[IN_FLIGHT];
+        double wanted[IN_FLIGHT], elements[IN_FLIGHT];
+        each([&](int i) { wanted[i] = i * 32 < left ? __ldca(query + first + i * 32) : 0; });
+        if (rows.dtype == GPUOPS_F32)
+            each([&](int i) {
+                bits[i] = i * 32 < left ? __ldg((const uint32_t *)row + first + i * 32) : 0;
+            });
+        else
+            each([&](int i) {
+                bits[i] = i * 32 < left ? __ldg((const uint16_t *)row + first + i * 32) : 0;
+            });
+        each([&](int i) {
+            elements[i] = rows.dtype == GPUOPS_F16
+                              ? f16_to_float(bits[i])
+                              : __uint_as_float(bits[i] << (rows.dtype == GPUOPS_BF16 ? 16 : 0));
+        });
+        if (metric == GPUOPS_L2)
+            each([&](int i) { sum = fma(elements[i] - wanted[i], elements[i] - wanted[i], sum); });
+        else
+            each([&](int i) { sum = fma(elements[i], wanted[i], sum); });
+        if (metric == GPUOPS_COSINE)
+            each([&](int i) { square = fma(elements[i], elements[i], square); });
     }
     for (int distance = 16; distance; distance /= 2) {
         sum += __shfl_xor_sync(ALL_LANES, sum, distance);
@@ -73,7 +83,8 @@ __device__ uint32_t cut_at(uint32_t rank, uint32_t n) {
 /* Keys on their way into a list. Each round of offers adds at most one for each thread. */
 __shared__ uint64_t pending[2 * THREADS];
 __shared__ uint32_t pending_count;
-__shared__ uint32_t listed[LISTED_GROUPS], listed_count;
+__shared__ uint16_t listed[LISTED_GROUPS];
+__shared__ uint32_t listed_count;
 
 /* One block's best k. All its threads make each call together. */
 struct selection {
@@ -96,11 +107,16 @@ struct selection {
     /* Replaces the bound in each pending key by the row's merit. */
     __device__ void score_pending() {
         const rows_layout &rows = slice.rows;
-        for (uint32_t i = threadIdx.x / 32; i < pending_count; i += WARPS) {
+        uint32_t count = pending_count, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+        auto fetch = [&](uint32_t i) {
+            if (uint32_t byte = threadIdx.x % 32 * 64; i < count && byte < rows.row_bytes)
+                prefetch(rows.data + ~(uint32_t)pending[i] * rows.row_bytes + byte);
+        };
+        fetch(warp);
+        for (uint32_t i = warp; i < count; i += WARPS) {
+            fetch(i + WARPS);
             uint32_t row = ~(uint32_t)pending[i];
-            float merit = rows.dtype == GPUOPS_F16    ? exact_merit<GPUOPS_F16>(rows, state, row)
-                          : rows.dtype == GPUOPS_BF16 ? exact_merit<GPUOPS_BF16>(rows, state, row)
-                                                      : exact_merit<GPUOPS_F32>(rows, state, row);
+            float merit = exact_merit(rows, state, row);
             if (threadIdx.x % 32 == 0)
                 pending[i] = search_key(search_rank(merit), row);
         }
@@ -136,6 +152,7 @@ struct selection {
             };
             uint32_t places[] = {place_of(threadIdx.x), place_of(second)};
             /* Old keys only move back, so in place they go from the back. */
+#pragma unroll 1
             for (int first = (k - 1) / THREADS * THREADS; first >= 0; first -= THREADS) {
                 uint32_t i = first + threadIdx.x;
                 uint64_t key = i < k ? best[i] : 0;
@@ -165,18 +182,19 @@ struct selection {
     }
 
     /* Takes in the rows of these groups whose bounds have a rank from `low` to `high`. */
-    __device__ __noinline__ void sweep(uint32_t begin, uint32_t end, uint32_t low, uint32_t high) {
+    __device__ void sweep(uint32_t begin, uint32_t end, uint32_t low, uint32_t high) {
         for (; begin < end; begin += LISTED_GROUPS) {
+#pragma unroll 4
             for (uint32_t group = begin + threadIdx.x; group < min(begin + LISTED_GROUPS, end);
                  group += THREADS)
                 if (live_peak(group) >= low)
-                    listed[atomicAdd(&listed_count, 1)] = group;
+                    listed[atomicAdd(&listed_count, 1)] = group - begin;
             __syncthreads();
             uint32_t count = listed_count;
             for (uint32_t first = 0; first < count; first += WARPS) {
                 uint64_t key = 0;
                 if (uint32_t i = first + threadIdx.x / 32; i < count) {
-                    uint32_t offset = listed[i] * SEARCH_GROUP + threadIdx.x % 32,
+                    uint32_t offset = (begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32,
                              rank = rank_of_bound(offset);
                     key = search_key(rank >= low && rank <= high ? rank : 0, slice.begin + offset);
                 }
@@ -194,10 +212,14 @@ struct selection {
     /* A rank that not many more than k bounds reach. Only the speed depends on it. */
     __device__ uint32_t likely_cut(uint32_t begin, uint32_t end) const {
         uint32_t peak = 0;
-#pragma unroll 4
-        for (uint32_t group = begin + threadIdx.x; group < end; group += THREADS)
-            peak = max(peak, live_peak(group));
-        uint32_t cut = cut_at(peak, k);
+        const uint32_t *peaks = slice.peaks + blockIdx.x * slice.groups;
+#pragma unroll 1
+        for (uint32_t first = begin + threadIdx.x; first < end; first += 16 * THREADS)
+#pragma unroll
+            for (uint32_t i = 0; i < 16 * THREADS; i += THREADS)
+                peak = max(peak, first + i < end ? peaks[first + i] : 0);
+        /* A few spare candidates mostly save the second sweep. */
+        uint32_t cut = cut_at(peak >= threshold >> 32 ? peak : 0, k + 3);
         if (k <= SEARCH_GROUP)
             return cut;
         /* The peaks are too few for a large k, but a sample of the bounds will do. */
@@ -208,10 +230,12 @@ struct selection {
     }
 
     __device__ void take_groups(uint32_t begin, uint32_t end) {
-        uint32_t cut = likely_cut(begin, end);
-        sweep(begin, end, cut, UINT32_MAX);
-        if (cut > max((uint32_t)(threshold >> 32), 1))
-            sweep(begin, end, 1, cut - 1);
+#pragma unroll 1
+        for (uint32_t low = likely_cut(begin, end), high = UINT32_MAX;; high = low - 1, low = 1) {
+            sweep(begin, end, low, high);
+            if (low <= max((uint32_t)(threshold >> 32), 1))
+                break;
+        }
     }
 
     /* Takes in other blocks' lists, the heads of all of them first. */
@@ -236,6 +260,10 @@ __device__ bool is_last_to_arrive(rider *state) {
 /* blockIdx.x is the query, and blockIdx.y its share of the slice. */
 __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ pass pass) {
     rider *state = pass.riders[blockIdx.x];
+    /* The pass has pushed the state out of the cache. */
+    if (const char *line = (const char *)state + threadIdx.x * 64;
+        line <= (const char *)pass.rows.best(state))
+        prefetch(line);
     wait_for_last_kernel();
     admit_next_kernel();
     uint32_t k = state->k;
@@ -245,6 +273,7 @@ __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ p
     selection selection = {pass, state, split ? lists + blockIdx.y * k : best, k, threshold};
     if (threadIdx.x == 0)
         pending_count = listed_count = 0;
+#pragma unroll 1
     for (uint32_t i = threadIdx.x; split && i < k; i += THREADS)
         selection.best[i] = 0;
     selection.take_groups(blockIdx.y * pass.groups / gridDim.y,
@@ -259,6 +288,7 @@ __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ p
     }
     if (threadIdx.x == 0)
         state->filter.threshold = selection.threshold;
+#pragma unroll 1
     for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS)
         search_write_result(state->filter.metric, best[i], state->scores + i, state->found + i);
 }

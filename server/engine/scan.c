@@ -7,8 +7,8 @@
 #include "server/store/pool.h"
 
 enum {
-    /* One runs while the next waits behind it. More would only delay those who board. */
-    QUEUED_SLICES = 2,
+    /* How far through a slice's expected time the next one is queued. */
+    DUE_PERCENT = 85,
     /* Queries aboard one scan. Large parties get only some of the seats, and wait their turn. */
     SEATS = 8 * SEARCH_BATCH,
     LARGE_PARTY_SEATS = 2 * SEARCH_BATCH,
@@ -43,7 +43,10 @@ struct scans {
     struct link turns;   /* scans, which take a slice each in turn */
     struct link leaving; /* searches that wait for their mark, oldest first */
     uint32_t search_count;
-    uint64_t marks[QUEUED_SLICES]; /* of the latest slices, newest first */
+    /* At most two slices are on the device: one runs, and the latest may wait behind it. */
+    uint64_t latest_mark, earlier_mark;
+    uint64_t latest_ns;   /* what the latest should take */
+    uint64_t next_due_ns; /* when to queue another behind it; 0 until it runs */
     uint64_t company_ns;
     struct search_slice slice;
 };
@@ -119,9 +122,9 @@ enum job_state scans_join(struct scans *scans, struct job *job, const struct sea
 
 /* Leaving */
 
-/* The search is in no slice after the one that ends at `mark`. */
-static void send_off(struct scans *scans, struct search *search, uint64_t mark) {
-    search->mark = mark;
+/* The search is in no slice after the latest. */
+static void send_off(struct scans *scans, struct search *search) {
+    search->mark = scans->latest_mark;
     list_remove(&search->link);
     list_append(&scans->leaving, &search->link);
 }
@@ -129,7 +132,7 @@ static void send_off(struct scans *scans, struct search *search, uint64_t mark) 
 static void fail_all(struct scans *scans, struct link *searches, const struct error *error) {
     LIST_FOR_EACH (struct search, search, searches, link) {
         search->job->error = *error;
-        send_off(scans, search, scans->marks[0]);
+        send_off(scans, search);
     }
 }
 
@@ -137,7 +140,7 @@ static void dismiss_stopped(struct scans *scans, struct link *searches) {
     LIST_FOR_EACH (struct search, search, searches, link)
         if (search->job->stop) {
             job_explain_stop(search->job);
-            send_off(scans, search, scans->marks[0]);
+            send_off(scans, search);
         }
 }
 
@@ -263,7 +266,7 @@ static void end_laps(struct scans *scans, struct scan *scan) {
         search->first_query += search->party;
         search->party = next_party(search);
         if (!search->party) {
-            send_off(scans, search, scans->marks[0]);
+            send_off(scans, search);
             continue;
         }
         job_charge(search->job, search->cost_ns);
@@ -292,9 +295,11 @@ static bool advance(struct scans *scans, struct scan *scan) {
     uint32_t furthest = furthest_reach(scan), length = MIN(whole, furthest - scan->cursor);
     uint32_t end = scan->cursor + length;
     struct error error;
-    bool launched = launch_slice(scans, scan, end, ns * length / whole, &error);
-    memmove(scans->marks + 1, scans->marks, sizeof scans->marks - sizeof *scans->marks);
-    scans->marks[0] = engine_mark(engine, QUEUE_SCAN);
+    scans->latest_ns = ns * length / whole;
+    bool launched = launch_slice(scans, scan, end, scans->latest_ns, &error);
+    scans->earlier_mark = scans->latest_mark;
+    scans->next_due_ns = 0;
+    scans->latest_mark = engine_mark(engine, QUEUE_SCAN);
     /* Wrapping at once keeps the cursor on a group's boundary for a longer snapshot. */
     scan->cursor = end == furthest ? 0 : end;
     if (launched)
@@ -304,9 +309,16 @@ static bool advance(struct scans *scans, struct scan *scan) {
     return true;
 }
 
-static bool may_launch(const struct scans *scans) {
-    return engine_may_launch(scans->engine) &&
-           scans->marks[QUEUED_SLICES - 1] <= scans->engine->passed[QUEUE_SCAN];
+/* A slice is queued only when the one before is nearly over, so that whoever comes meanwhile is
+ * still in time for it. The device never waits for that. */
+static bool is_time_for_a_slice(struct scans *scans) {
+    const struct engine *engine = scans->engine;
+    uint64_t passed = engine->passed[QUEUE_SCAN];
+    if (!engine_may_launch(engine) || passed < scans->earlier_mark)
+        return false;
+    if (!scans->next_due_ns)
+        scans->next_due_ns = engine->now_ns + scans->latest_ns * DUE_PERCENT / 100;
+    return passed >= scans->latest_mark || engine->now_ns >= scans->next_due_ns;
 }
 
 bool scans_turn(struct scans *scans) {
@@ -316,7 +328,7 @@ bool scans_turn(struct scans *scans) {
         if (ruin->status) {
             fail_all(scans, &scan->waiting, ruin);
             fail_all(scans, &scan->aboard, ruin);
-        } else if (launched || !may_launch(scans)) {
+        } else if (launched || !is_time_for_a_slice(scans)) {
             break;
         } else {
             launched = advance(scans, scan);
