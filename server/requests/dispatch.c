@@ -5,6 +5,7 @@
 #include "server/requests/memo.h"
 #include "server/requests/request.h"
 
+#include <stdio.h>
 #include <string.h>
 
 enum {
@@ -87,12 +88,14 @@ static void send_failure(struct request *request) {
     log_client(LOG_DEBUG, who->uid, who->pid, "%s", error->message);
     Gpuops__Reply reply = GPUOPS__REPLY__INIT;
     reply.status = (Gpuops__Status)error->status;
-    reply.message = error->message;
-    char *no_text = reply.text;
-    if (!request->memo)
-        reply.text = request->reply.text;
-    if (!send_reply(request, &reply)) {
-        reply.text = no_text;
+    /* What a compiler or a kernel printed says why, so it goes with the cause. */
+    const char *text = request->memo ? "" : request->reply.text;
+    CLEANUP(free_pointer) char *explained = NULL;
+    if (*text && asprintf(&explained, "%s\n%s", error->message, text) < 0)
+        explained = NULL;
+    reply.message = explained;
+    if (!explained || !send_reply(request, &reply)) {
+        reply.message = error->message;
         send_reply(request, &reply);
     }
 }

@@ -19,7 +19,7 @@ struct request {
     const Gpuops__Request *message;
     const uint8_t *bytes; /* the packed message, if it is short */
     size_t size;
-    Gpuops__Reply reply; /* sent at the end; of a failed request, only its `text` */
+    Gpuops__Reply reply; /* sent at the end; on failure, its `text` joins the message */
     void *state;         /* the handler's */
     /* Called once when the request ends, however it does, after the reply is packed; also before
      * it starts over. */
