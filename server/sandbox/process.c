@@ -113,6 +113,8 @@ char *read_all(int fd, size_t limit, size_t *size) {
 }
 
 bool message_write(int fd, const ProtobufCMessage *message) {
-    CLEANUP(free_pointer) uint8_t *bytes = malloc(protobuf_c_message_get_packed_size(message) + 1);
-    return bytes && write_all(fd, bytes, protobuf_c_message_pack(message, bytes));
+    uint8_t *bytes = malloc(protobuf_c_message_get_packed_size(message) + 1);
+    bool written = bytes && write_all(fd, bytes, protobuf_c_message_pack(message, bytes));
+    free(bytes);
+    return written;
 }

@@ -97,7 +97,7 @@ static int newest_first(const void *a, const void *b) {
 void cache_trim(int folder, uint64_t limit) {
     CLEANUP(free_pointer) struct dirent **files = NULL;
     int count = scandirat(folder, ".", &files, is_entry, NULL);
-    CLEANUP(free_pointer) struct entry *entries = calloc((size_t)MAX(count, 1), sizeof *entries);
+    struct entry *entries = calloc((size_t)MAX(count, 1), sizeof *entries);
     for (int i = 0; i < count; i++) {
         struct stat status;
         if (entries && !fstatat(folder, files[i]->d_name, &status, AT_SYMLINK_NOFOLLOW)) {
@@ -107,11 +107,12 @@ void cache_trim(int folder, uint64_t limit) {
         }
         free(files[i]);
     }
-    if (!entries || count <= 0)
+    if (!entries)
         return;
-    qsort(entries, (size_t)count, sizeof *entries, newest_first);
+    qsort(entries, (size_t)MAX(count, 0), sizeof *entries, newest_first);
     uint64_t total = 0;
     for (int i = 0; i < count; i++)
         if ((total += entries[i].size) > limit)
             unlinkat(folder, entries[i].name.text, 0);
+    free(entries);
 }

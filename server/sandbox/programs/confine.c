@@ -10,6 +10,7 @@
 #include <linux/sockios.h>
 #include <sched.h>
 #include <seccomp.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
@@ -106,15 +107,14 @@ static const char *const role_calls[] = {
 };
 
 static bool allow_named(scmp_filter_ctx filter, const char *names) {
-    CLEANUP(free_pointer) char *copy = strdup(names);
-    char *rest = copy;
-    for (char *name; (name = strsep(&rest, " "));) {
+    char name[32];
+    for (int length; sscanf(names, "%31s%n", name, &length) == 1; names += length) {
         /* Negative for a call that this architecture does not have. */
         int call = seccomp_syscall_resolve_name(name);
         if (call >= 0 && seccomp_rule_add(filter, SCMP_ACT_ALLOW, call, 0))
             return false;
     }
-    return copy;
+    return true;
 }
 
 static bool allow_if(scmp_filter_ctx filter, int call, uint64_t mask, uint64_t first_argument) {

@@ -40,7 +40,6 @@ static int early_descriptor = -1; /* found on the socket while looking for a doo
 
 /* What the driver and the backend's libraries read. Under /proc, nothing about other processes. */
 static const struct path_rule driver_paths[] = {
-    {"/usr", PATH_READ},
     {"/sys", PATH_READ},
     {"/proc/self", PATH_READ},
     {"/proc/self/task", PATH_DEVICE}, /* the driver fails unless it can name its threads */

@@ -123,7 +123,7 @@ static bool find_kernel(const struct cubin *cubin, const char *name, size_t *ind
 
 /* From a declaration like ".param .u32 name" or ".const .align 4 .b8 name[16]". */
 static void apply_declaration(Gpuops__Slot *slot, const char *start, size_t length) {
-    CLEANUP(free_pointer) char *text = strndup(start, length);
+    char *text = strndup(start, length);
     if (!text)
         return;
     if (strchr(text, '[')) {
@@ -138,6 +138,7 @@ static void apply_declaration(Gpuops__Slot *slot, const char *start, size_t leng
             if ((dot[1] == 'u' || dot[1] == 's') && isdigit((unsigned char)dot[2]))
                 slot->form = GPUOPS__SLOT__FORM__INTEGER;
     }
+    free(text);
 }
 
 /* Where `symbol` ends, on the first line that has `directive` before it. Sets *line. */

@@ -64,7 +64,7 @@ static char *terminated(const ProtobufCBinaryData *content) {
 
 /* Runs one of the toolkit's programs, and adds what it prints to the log. */
 static bool run_tool(struct translation *t, const char *argv[], struct error *error) {
-    char path[PATH_MAX];
+    static char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/bin/%s", toolkit_root(), argv[0]);
     const char *tool = argv[0];
     argv[0] = path;

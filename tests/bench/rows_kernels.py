@@ -1,0 +1,100 @@
+"""Users' kernels: what a sandbox costs its own client, and what it costs the others."""
+
+import contextlib
+import json
+import os
+import subprocess
+import threading
+import time
+
+import gpuops
+import numpy as np
+from harness import BACKEND, PRIVATE, Daemon
+from timing import is_wanted, row
+
+SOURCE = r"""
+extern "C" __global__ void hold(unsigned *count, long long ns) {
+    if (ns < 0)
+        __trap();
+    for (long long start = 0, now = 0; now - start < ns;) {
+        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+        start = start ? start : now;
+    }
+    ++*count;
+}
+"""
+ONE = {"grid": 1, "block": 1}
+
+
+def launch_rows(daemon, gpu, options):
+    cubin = daemon.folder / "hold.cubin"
+    cubin.write_bytes(gpu.compile(SOURCE, "cubin"))
+    env = {**os.environ, "GPUOPS_SOCKET": daemon.socket}
+    cases = (("warm launch", 0, 50_000, 2), ("1 ms kernel", 1_000_000, 500, 1.03))
+    for name, ns, count, bound in cases:
+        command = [PRIVATE / "bench-launches", cubin, ns, count // 5 if options.quick else count]
+        printed = subprocess.check_output(list(map(str, command)), env=env, timeout=60)
+        ours, theirs = map(float, printed.split())
+        yield row(name, "us", ours, "in-process launch and synchronise", theirs, ("<=", bound))
+
+
+def recovery_row(gpu, options):
+    hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
+    times = []
+    for _ in range(2 if options.quick else 10):
+        start = time.perf_counter()
+        try:
+            hold(count, -1, **ONE)
+        except gpuops.Error as error:
+            assert error.status == gpuops.Status.KERNEL_FAULT, error
+        hold(count, 0, **ONE)
+        times.append(time.perf_counter() - start)
+    assert count.numpy() == len(times)
+    return row("a fault, then the next launch (slowest)", "s", max(times), target=("<=", 1))
+
+
+@contextlib.contextmanager
+def launching(gpu, ns):
+    hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
+    stop, launches = threading.Event(), []
+
+    def keep_busy():
+        while not stop.is_set():
+            launches.append(hold(count, ns, **ONE))
+
+    thread = threading.Thread(target=keep_busy)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    assert np.asarray(count) == len(launches) > 0
+
+
+def bystander_rows(daemon, gpu, options):
+    def small_jobs():
+        duration = 0.2 if options.quick else 2
+        command = ["--json", "bench", "add", "--duration", duration, "--warmup", 0.05]
+        return json.loads(daemon.ctl(*command).stdout)
+
+    gpu.kernel(SOURCE, "hold")(gpu.zeros((), "u32"), 0, **ONE)
+    alone = small_jobs()
+    for name, ns in (("empty", 0), ("1 ms", 1_000_000), ("50 ms", 50_000_000)):
+        with launching(gpu, ns):
+            beside = small_jobs()
+        for key in ("p50", "p99"):
+            title, field = f"small job beside {name} kernels, {key}", f"{key}_us"
+            yield row(title, "us", beside[field], "beside an idle sandbox", alone[field])
+
+
+def rows(options):
+    if BACKEND != "cuda":
+        return
+    with Daemon() as daemon, daemon.connect() as gpu:
+        if is_wanted(options, "launch"):
+            yield from launch_rows(daemon, gpu, options)
+        if is_wanted(options, "fault"):
+            yield recovery_row(gpu, options)
+        if is_wanted(options, "bystander"):
+            yield from bystander_rows(daemon, gpu, options)
