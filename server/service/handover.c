@@ -1,0 +1,164 @@
+/* Descriptors on their way from one daemon to the next. */
+#include "server/service/handover.h"
+
+#include "server/base/log.h"
+#include "server/service/handover_arrays.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <systemd/sd-daemon.h>
+
+/* "NAME=FD NAME=FD ...". Unlike $LISTEN_FDS it lets descriptors stay where they are, so an `exec`
+ * that fails has overwritten none. */
+static const char VARIABLE[] = "GPUOPS_HANDOVER";
+static const char OWN_LISTENER[] = "own-listener";
+
+struct inheritance {
+    char program[PATH_MAX]; /* found at start: an upgrade puts the new daemon at this path */
+    struct kept *kept;      /* until the catalog has taken them */
+    size_t count;
+};
+
+static bool inherit(struct handover *handover, const char *name, int fd, struct error *error) {
+    struct inheritance *inheritance = handover->inheritance;
+    uint64_t id;
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    if (kept_name_parse(name, &id)) {
+        struct kept *kept = reallocarray(inheritance->kept, inheritance->count + 1, sizeof *kept);
+        if (!kept)
+            return fail_no_memory(error);
+        inheritance->kept = kept;
+        kept[inheritance->count++] = (struct kept){id, fd};
+    } else if (handover->listener < 0 && sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
+        handover->listener = fd;
+        handover->owns_socket = !strcmp(name, OWN_LISTENER);
+    } else {
+        log_message(LOG_WARNING, "ignoring the descriptor '%s' that was passed in", name);
+        close(fd);
+    }
+    return true;
+}
+
+static bool inherit_from_manager(struct handover *handover, struct error *error) {
+    char **names = NULL;
+    int count = sd_listen_fds_with_names(true, &names);
+    bool inherited =
+        count >= 0 || fail(error, GPUOPS_INVALID, "$LISTEN_FDS is unusable: %s", strerror(-count));
+    for (int i = 0; i < count; i++) {
+        inherited = inherited && inherit(handover, names[i], SD_LISTEN_FDS_START + i, error);
+        free(names[i]);
+    }
+    free(names);
+    return inherited;
+}
+
+static bool inherit_across_exec(struct handover *handover, struct error *error) {
+    const char *next = getenv(VARIABLE);
+    for (const char *equals; next && (equals = strchr(next, '='));) {
+        char name[sizeof(struct kept_name)], *end;
+        snprintf(name, sizeof name, "%.*s", (int)(equals - next), next);
+        if (!inherit(handover, name, (int)strtol(equals + 1, &end, 10), error))
+            return false;
+        next = end + (*end == ' ');
+    }
+    unsetenv(VARIABLE);
+    return true;
+}
+
+bool handover_receive(struct handover *handover, struct error *error) {
+    *handover =
+        (struct handover){.listener = -1, .inheritance = calloc(1, sizeof(struct inheritance))};
+    if (!handover->inheritance)
+        return fail_no_memory(error);
+    if (!realpath("/proc/self/exe", handover->inheritance->program))
+        return fail(error, GPUOPS_INVALID, "cannot find this program's path: %s", strerror(errno));
+    return inherit_from_manager(handover, error) && inherit_across_exec(handover, error);
+}
+
+bool handover_restore(struct handover *handover, struct server *server, struct error *error) {
+    struct inheritance *inheritance = handover->inheritance;
+    struct catalog *catalog = server->catalog;
+    /* Not a reason to exit: after an `exec`, nobody else may be holding the descriptors. */
+    if (!catalog_restore(catalog, inheritance->kept, inheritance->count)) {
+        log_message(LOG_ERR, "%s", catalog->trouble.message);
+        return true;
+    }
+    if (!apply_redos(server, error))
+        return false;
+    if (catalog->entries)
+        log_message(LOG_INFO, "restored %u named arrays, in %s", HASH_COUNT(catalog->entries),
+                    size_text(server->store.used[RESOURCE_DEVICE]).text);
+    inheritance->count = 0;
+    load_listed_arrays(server);
+    return true;
+}
+
+static bool list_in_environment(const struct handover *handover, const struct kept *kept,
+                                size_t count) {
+    CLEANUP(free_pointer) char *text = NULL;
+    size_t size;
+    FILE *list = open_memstream(&text, &size);
+    if (!list)
+        return false;
+    if (handover->listener >= 0)
+        fprintf(list, "%s=%d ", handover->owns_socket ? OWN_LISTENER : "listener",
+                handover->listener);
+    for (size_t i = 0; i < count; i++)
+        fprintf(list, "%s=%d ", kept_name(kept[i].id).text, kept[i].fd);
+    bool is_whole = !ferror(list);
+    return !fclose(list) && is_whole && !setenv(VARIABLE, text, true);
+}
+
+static void set_descriptor_flags(const struct handover *handover, const struct kept *kept,
+                                 size_t count, int flags) {
+    fcntl(handover->listener, F_SETFD, flags);
+    for (size_t i = 0; i < count; i++)
+        fcntl(kept[i].fd, F_SETFD, flags);
+}
+
+void handover_exec(struct handover *handover, struct server *server, char **argv,
+                   struct error *error) {
+    const struct inheritance *inheritance = handover->inheritance;
+    /* What could not be restored is passed on as it came. */
+    const struct kept *kept = inheritance->kept;
+    size_t count = inheritance->count;
+    CLEANUP(free_pointer) struct kept *current = NULL;
+    if (!server->catalog->trouble.status)
+        kept = current = catalog_descriptors(server->catalog, &count);
+    if ((!kept && !server->catalog->trouble.status) ||
+        !list_in_environment(handover, kept, count)) {
+        (void)fail_no_memory(error);
+        return;
+    }
+    /* Until the new daemon has its handlers, any of these would end it. */
+    static const int handled[] = {SIGUSR2, SIGHUP, SIGTERM, SIGINT};
+    sigset_t blocked, before;
+    sigemptyset(&blocked);
+    for (size_t i = 0; i < COUNT_OF(handled); i++)
+        sigaddset(&blocked, handled[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    set_descriptor_flags(handover, kept, count, 0);
+
+    execv(inheritance->program, argv);
+
+    error_format(error, GPUOPS_INVALID, "cannot execute %.300s: %s", inheritance->program,
+                 strerror(errno));
+    set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    unsetenv(VARIABLE);
+}
+
+void handover_free(struct handover *handover) {
+    struct inheritance *inheritance = handover->inheritance;
+    if (!inheritance)
+        return;
+    for (size_t i = 0; i < inheritance->count; i++)
+        close_fd(&inheritance->kept[i].fd);
+    free(inheritance->kept);
+    free(inheritance);
+    handover->inheritance = NULL;
+}

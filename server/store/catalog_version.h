@@ -1,0 +1,45 @@
+/* A version: the memory of a named array, as slabs of its own that the keeper holds too.
+ *
+ * Readers hold `buffer`. Dropping it frees the daemon's mapping; only version_discard also lets
+ * the keeper's descriptors go. */
+#pragma once
+
+#include "server/store/array.h"
+#include "server/store/catalog_file.h"
+#include "server/store/catalog_keeper.h"
+#include "server/store/span.h"
+
+struct catalog;
+
+struct version {
+    struct buffer buffer;
+    struct catalog *catalog;
+    /* The same slabs at another address. It is held, so that its count includes these readers. */
+    struct version *successor;
+    size_t settled; /* the slabs known to be with the keeper, which alone a record may list */
+    uint64_t ids[MAX_VERSION_SLABS];
+};
+
+/* With room for `bytes`. */
+bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                 struct version **version, struct error *error);
+/* Shares the span of a pool buffer that has one to itself. */
+bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
+                   struct error *error);
+/* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */
+bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
+                    const int *fds, size_t count, struct version **version, struct error *error);
+
+/* These two may put a successor in *version, also when they fail. */
+
+/* Makes room for `bytes` in all, without copying. */
+bool version_grow(struct version **version, uint64_t bytes, struct error *error);
+/* Maps the slabs anew. Every loan of the old span is recalled once its last reader has ended. */
+bool version_move(struct version **version, uint64_t reserved, struct error *error);
+
+/* Takes a version that no record lists, or null. */
+void version_discard(struct version *version);
+
+static inline bool version_has_readers(const struct version *version) {
+    return version->buffer.references > 1;
+}
