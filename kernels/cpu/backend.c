@@ -53,7 +53,6 @@ static struct recipe (*const recipes[STEP_KIND_COUNT])(const struct step *) = {
 };
 
 extern const struct backend_ops gpuops_backend __attribute__((visibility("default")));
-#pragma weak cpu_search_ops
 
 static struct cpu_backend *cpu_of(const struct backend *backend) {
     return CONTAINER_OF(backend, struct cpu_backend, base);

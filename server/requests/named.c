@@ -34,15 +34,6 @@ static enum job_state share(struct job *job) {
         !audience_parse(change->request->message->share->audience, &update->next.audience,
                         &job->error))
         return JOB_DONE;
-    /* Whoever may no longer read the array loses the mapping that their sandbox has of it. */
-    struct contents *now = &update->entry->contents;
-    const struct span *span = now->version->buffer.span;
-    bool may_be_mapped = span->loans || version_has_readers(now->version);
-    if (may_be_mapped && now->audience.kind != AUDIENCE_NONE &&
-        update->next.audience.kind != AUDIENCE_ALL &&
-        !version_move(&now->version, span->reserved, &job->error))
-        return JOB_DONE;
-    update->next.version = now->version;
     change_commit(change);
     return JOB_DONE;
 }
@@ -58,7 +49,7 @@ static enum job_state remove_name(struct job *job) {
     const struct identity *who = &change->request->client->who;
     const struct entry *entry = change->updates[0].entry;
     if (entry->key.uid != who->uid)
-        log_client(LOG_INFO, who->uid, who->pid, "removed @%s/%s", entry->owner->name,
+        log_client(LOG_INFO, who->uid, who->pid, "removed @%s/%s", entry->owner->name.text,
                    entry->key.name);
     change->updates[0].next = (struct contents){0};
     change_commit(change);
@@ -80,14 +71,14 @@ static json_t *describe_entry(const struct entry *entry) {
             return NULL;
         }
     return json_pack("{ss ss sI ss so sI ss sI}", "name", entry->key.name, "owner",
-                     entry->owner->name, "uid", (json_int_t)entry->key.uid, "dtype",
+                     entry->owner->name.text, "uid", (json_int_t)entry->key.uid, "dtype",
                      dtype_name(contents->type.dtype), "shape", shape, "bytes",
                      (json_int_t)array_type_bytes(&contents->type), "sharing",
                      contents->audience.text, "generation", (json_int_t)contents->generation);
 }
 
 static int compare_entries(const struct entry *a, const struct entry *b) {
-    int by_owner = strcmp(a->owner->name, b->owner->name);
+    int by_owner = strcmp(a->owner->name.text, b->owner->name.text);
     return by_owner ? by_owner : strcmp(a->key.name, b->key.name);
 }
 

@@ -31,15 +31,14 @@ static enum job_state commit_put(struct job *job) {
     return finish_store(change);
 }
 
-/* Not what a sandbox has mapped, where a kernel could still write to it. */
+/* A slab goes to one name at most. */
 static bool may_adopt(const struct change *change, size_t index) {
     const struct target *target = &change->targets[index];
     const struct buffer *buffer = target->source.buffer;
     for (size_t i = 0; i < index; i++)
         if (change->targets[i].source.buffer == buffer)
             return false;
-    return target->given_up && pool_is_whole(buffer) && !target->source.offset &&
-           !buffer->span->loans;
+    return target->given_up && pool_is_whole(buffer) && !target->source.offset;
 }
 
 static bool make_version(struct change *change, size_t index, struct error *error) {

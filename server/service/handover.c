@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -134,13 +133,6 @@ void handover_exec(struct handover *handover, struct server *server, char **argv
         (void)fail_no_memory(error);
         return;
     }
-    /* Until the new daemon has its handlers, any of these would end it. */
-    static const int handled[] = {SIGUSR2, SIGHUP, SIGTERM, SIGINT};
-    sigset_t blocked, before;
-    sigemptyset(&blocked);
-    for (size_t i = 0; i < COUNT_OF(handled); i++)
-        sigaddset(&blocked, handled[i]);
-    pthread_sigmask(SIG_BLOCK, &blocked, &before);
     set_descriptor_flags(handover, kept, count, 0);
 
     execv(inheritance->program, argv);
@@ -148,7 +140,6 @@ void handover_exec(struct handover *handover, struct server *server, char **argv
     error_format(error, GPUOPS_INVALID, "cannot execute %.300s: %s", inheritance->program,
                  strerror(errno));
     set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     unsetenv(VARIABLE);
 }
 

@@ -13,7 +13,7 @@ struct handover {
 /* First thing at start: takes over the descriptors that were passed in. */
 bool handover_receive(struct handover *handover, struct error *error);
 /* Before any client is served: restores the catalog, keeps it stored from now on, and loads the
- * config's .npy files. On failure nothing stored has been touched. */
+ * config's .npy files. A catalog that cannot be restored is left as it is: see its `trouble`. */
 bool handover_restore(struct handover *handover, struct server *server, struct error *error);
 /* With no job running and no sandbox left, and maybe a ruined context. Returns only if it fails. */
 void handover_exec(struct handover *handover, struct server *server, char **argv,

@@ -50,7 +50,7 @@ bool apply_redos(struct server *server, struct error *error) {
         struct update update = {entry, *now};
         update.next.redo = NULL;
         catalog_commit(server->catalog, &update, 1);
-        log_message(LOG_INFO, "finished a set of @%s/%s", entry->owner->name, entry->key.name);
+        log_message(LOG_INFO, "finished a set of @%s/%s", entry->owner->name.text, entry->key.name);
     }
     return true;
 }
@@ -120,7 +120,7 @@ static bool load_entry(struct server *server, const struct preload *preload, str
     bool loaded = load_file(server, file, &update, error);
     fclose(file);
     if (loaded)
-        log_message(LOG_INFO, "loaded @%s/%s from %s", entry->owner->name, entry->key.name,
+        log_message(LOG_INFO, "loaded @%s/%s from %s", entry->owner->name.text, entry->key.name,
                     preload->file);
     return loaded;
 }

@@ -2,7 +2,6 @@
 #include "server/store/catalog.h"
 
 #include <grp.h>
-#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -63,12 +62,7 @@ static const struct owner *owner_of(struct catalog *catalog, uid_t uid) {
     struct account *account = store_account(catalog->store, uid);
     if (!account || !(owner = malloc(sizeof *owner)))
         return NULL;
-    *owner = (struct owner){.next = catalog->owners, .account = account};
-    const struct passwd *user = getpwuid(uid);
-    if (user && strlen(user->pw_name) < sizeof owner->name)
-        snprintf(owner->name, sizeof owner->name, "%s", user->pw_name);
-    else
-        snprintf(owner->name, sizeof owner->name, "%u", uid);
+    *owner = (struct owner){catalog->owners, account, user_name(uid)};
     return catalog->owners = owner;
 }
 
@@ -82,7 +76,7 @@ static bool parse_id(const char *text, size_t length, uint32_t *id) {
 
 static uid_t find_uid(const struct catalog *catalog, const char *text, size_t length) {
     for (const struct owner *owner = catalog->owners; owner; owner = owner->next)
-        if (strlen(owner->name) == length && !memcmp(owner->name, text, length))
+        if (strlen(owner->name.text) == length && !memcmp(owner->name.text, text, length))
             return owner->account->uid;
     uid_t uid;
     return parse_id(text, length, &uid) ? uid : NO_UID;

@@ -1,13 +1,14 @@
 /* The catalog: names, and the version of an array that each points to. */
 #pragma once
 
+#include "server/base/users.h"
 #include "server/store/catalog_version.h"
 
 /* Someone who has, or has had, a name. */
 struct owner {
     struct owner *next;
     struct account *account;
-    char name[40]; /* looked up once, since that can mean a network */
+    struct user_name name; /* looked up once, since that can mean a network */
 };
 
 struct name_key {

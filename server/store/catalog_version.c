@@ -141,7 +141,8 @@ bool version_import(struct catalog *catalog, struct account *owner, const struct
     return true;
 }
 
-bool version_move(struct version **version, uint64_t reserved, struct error *error) {
+/* Maps the slabs anew, with more addresses to grow into. */
+static bool version_move(struct version **version, uint64_t reserved, struct error *error) {
     struct version *old = *version;
     struct span *span = old->buffer.span;
     struct slab_record slabs[MAX_VERSION_SLABS];

@@ -30,12 +30,9 @@ bool version_adopt(struct catalog *catalog, struct span *span, struct version **
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
                     const int *fds, size_t count, struct version **version, struct error *error);
 
-/* These two may put a successor in *version, also when they fail. */
-
-/* Makes room for `bytes` in all, without copying. */
+/* Makes room for `bytes` in all, without copying. It may put a successor in *version, also when it
+ * fails. */
 bool version_grow(struct version **version, uint64_t bytes, struct error *error);
-/* Maps the slabs anew. Every loan of the old span is recalled once its last reader has ended. */
-bool version_move(struct version **version, uint64_t reserved, struct error *error);
 
 /* Takes a version that no record lists, or null. */
 void version_discard(struct version *version);
