@@ -1,0 +1,47 @@
+/* The CPU backend with a context that can be ruined, as a GPU's can. A test installs this in the
+ * backend's place. A scatter ruins it if the file $RUIN_FILE exists, and removes that file. */
+#include "kernels/backend.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static const struct backend_ops *real;
+static bool ruined;
+static uint64_t last_passed[QUEUE_COUNT];
+
+static bool launch(struct backend *backend, struct prepared *prepared, const struct launch *what,
+                   struct error *error) {
+    const char *file = getenv("RUIN_FILE");
+    ruined |= prepared->step->kind == STEP_SCATTER && file && !unlink(file);
+    return ruined || real->launch(backend, prepared, what, error);
+}
+
+static uint64_t passed(struct backend *backend, enum queue queue) {
+    if (!ruined)
+        last_passed[queue] = real->passed(backend, queue);
+    return last_passed[queue];
+}
+
+static bool check(struct backend *backend, struct error *error) {
+    (void)backend;
+    return !ruined || fail(error, GPUOPS_DEVICE_FAILED, "an illegal address, for the test");
+}
+
+static bool open_ruinable(const char *device, bool bare, struct backend **backend,
+                          struct error *error) {
+    static struct backend_ops ops;
+    void *module = dlopen(getenv("REAL_BACKEND"), RTLD_NOW | RTLD_LOCAL);
+    if (!module || !(real = dlsym(module, "gpuops_backend")))
+        return fail(error, GPUOPS_UNSUPPORTED, "%s", dlerror());
+    if (!real->open(device, bare, backend, error))
+        return false;
+    ops = *real;
+    ops.launch = launch;
+    ops.passed = passed;
+    ops.check = check;
+    (*backend)->ops = &ops;
+    return true;
+}
+
+__attribute__((visibility("default"))) const struct backend_ops gpuops_backend = {.open = open_ruinable};

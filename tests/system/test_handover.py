@@ -1,0 +1,299 @@
+"""Named arrays outlive the daemon: its `exec`, its death at any moment, and a ruined context."""
+
+import contextlib
+import os
+import shutil
+import signal
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import BACKEND, PREFIX, PRIVATE, Daemon, wait_until
+from keeper import KeptDaemon, handing_over
+from numpy.testing import assert_array_equal, assert_equal
+from wire import Wire, inline
+
+import gpuops
+
+MIB = 1 << 20
+TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
+# A GPU takes most of a second for each start.
+KILLS = int(os.environ.get("GPUOPS_KILLS", 200 if BACKEND == "cpu" else 10))
+
+# The catalog's format, as docs/named-arrays.md gives it.
+HEADER = struct.Struct("<8sIIQQ16s48s")
+RECORD = struct.Struct("<QI68s56xQQII128xQQQQ")
+RECORD_BYTES = 2048
+
+
+def listed_slabs(keeper):
+    """The slabs that the stored catalog refers to."""
+    keeper.catch_up()
+    fd = keeper.held["catalog"]
+    image = os.pread(fd, os.fstat(fd).st_size, 0)
+    _, _, slots, committed, *_ = HEADER.unpack_from(image)
+    ids = []
+    for slot in range(slots):
+        starts = [HEADER.size + (2 * slot + i) * RECORD_BYTES for i in range(2)]
+        records = [(RECORD.unpack_from(image, start), start) for start in starts]
+        record, start = max(pair for pair in records if pair[0][0] <= committed)
+        stamp, _, name, *_, redo_rows, redo_id, _, count = record
+        if stamp and name[0]:
+            ids += struct.unpack_from(f"<{2 * count}Q", image, start + RECORD.size)[::2]
+            ids += [redo_id] * (redo_rows > 0)
+    return {f"slab-{number}" for number in ids}
+
+
+def everything(daemon):
+    with daemon.connect() as gpu:
+        return {array["name"]: gpu.get(array["name"]) for array in gpu.ls()}
+
+
+def send_sigusr2(daemon):
+    with handing_over(daemon):
+        daemon.process.send_signal(signal.SIGUSR2)
+
+
+@pytest.fixture
+def kept():
+    with KeptDaemon() as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize(
+    "kind, restart",
+    [
+        (Daemon, send_sigusr2),
+        (KeptDaemon, send_sigusr2),
+        (KeptDaemon, KeptDaemon.crash_and_restart),
+    ],
+)
+def test_arrays_and_a_running_client_carry_on(kind, restart):
+    bits = np.random.default_rng(3).integers(0, 2**64, (5000, 256), np.uint64)
+    with kind() as daemon, daemon.connect() as gpu:
+        gpu.put_all({"grown": bits[:1], "empty": TABLE[:0], "scalar": 2.5, "gone": TABLE})
+        gpu.put("taken", gpu.device(bits), take=True)
+        gpu.share("scalar", "all")
+        gpu.remove("gone")
+        total = gpu.prepare("sum(x)")
+        for first, end in (1, 2000), (2000, 5000):
+            assert gpu.append({"grown": bits[first:end]}) == first
+            before = gpu.ls()
+            restart(daemon)
+            assert gpu.ls() == before
+            assert total(x=gpu.named("grown")) == bits[:end].sum()
+        gpu.append({"taken": bits})
+        expected = {"grown": bits, "empty": TABLE[:0], "scalar": 2.5}
+        assert_equal(everything(daemon), expected | {"taken": np.concatenate([bits, bits])})
+
+
+def test_a_busy_client_loses_nothing_to_sigusr2(start_daemon):
+    daemon = start_daemon()
+    done = threading.Event()
+
+    def keep_appending(gpu):
+        count = 0
+        while not done.is_set():
+            assert gpu.append({"log": count}) == count
+            count += 1
+        return count
+
+    with daemon.connect() as gpu, ThreadPoolExecutor() as pool:
+        gpu.put("log", np.zeros(0, np.int64))
+        appending = pool.submit(keep_appending, gpu)
+        try:
+            for _ in range(3):
+                rows = daemon.query("arrays")[0]["shape"]
+                wait_until(
+                    lambda rows=rows: appending.done() or daemon.query("arrays")[0]["shape"] > rows
+                )
+                send_sigusr2(daemon)
+        finally:
+            done.set()
+        count = appending.result()
+        assert_array_equal(gpu.get("log"), np.arange(count))
+
+
+def random_change(random, arrays):
+    """Gives a request, and the arrays as it leaves them. `rows` and `ids` change together."""
+
+    def fresh(count):
+        ids = random.integers(0, 2**30, count, np.int32)
+        return {"rows": ids[:, None] + np.arange(16384, dtype=np.int32), "ids": ids}
+
+    def store(mode, values, **more):
+        return {"store": {"mode": mode, "values": [inline(values[n], n) for n in values], **more}}
+
+    length = len(arrays.get("ids", ()))
+    choice = random.choice(["put", "append", "append", "set", "set", "other"])
+    if choice == "put" or not 0 < length < 100:
+        values = fresh(random.integers(1, 40))
+        return store("PUT", values), arrays | values
+    if choice == "append":
+        values = fresh(random.integers(1, 20))
+        grown = {name: np.concatenate([arrays[name], values[name]]) for name in values}
+        return store("APPEND", values), arrays | grown
+    if choice == "set":
+        # One row for many, so that the daemon spends its time applying, and not receiving.
+        rows = random.permutation(length)[: random.integers(1, length + 1)]
+        values = {name: value[0] for name, value in fresh(1).items()}
+        changed = {name: arrays[name].copy() for name in values}
+        for name in values:
+            changed[name][rows] = values[name]
+        return store("SET", values, rows=inline(rows)), arrays | changed
+    if "other" in arrays:
+        return {"remove": {"named": "other"}}, {n: a for n, a in arrays.items() if n != "other"}
+    values = {"other": random.integers(0, 9, 100)}
+    return store("PUT", values), arrays | values
+
+
+def same(left, right):
+    return left.keys() == right.keys() and all(np.array_equal(left[n], right[n]) for n in left)
+
+
+def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
+    random = np.random.default_rng(4)
+    arrays = {}
+    for _ in range(KILLS):
+        states, requests = [arrays], []
+        for _ in range(4):
+            request, after = random_change(random, states[-1])
+            requests.append(request)
+            states.append(after)
+        # The requests before the last one sent are acknowledged; that one may or may not be.
+        acknowledged = random.integers(len(requests))
+        with Wire(kept.socket) as wire:
+            for request in requests[:acknowledged]:
+                wire.call(**request)
+            wire.send(**requests[acknowledged])
+            threading.Event().wait(10 ** random.uniform(-4.5, -2.3))
+            kept.kill()
+            with contextlib.suppress(ConnectionError):
+                if answer := wire.receive():
+                    assert answer[1].status == 0, answer
+                    states[acknowledged] = states[acknowledged + 1]
+        kept.start()
+        arrays = everything(kept)
+        assert any(same(arrays, state) for state in states[acknowledged : acknowledged + 2])
+        assert kept.keeper.slabs() == listed_slabs(kept.keeper)
+    with kept.connect() as gpu:
+        for name in arrays:
+            gpu.remove(name)
+        assert not kept.keeper.slabs()
+        assert gpu.query("status")["memory"]["used"] == 0
+
+
+def test_nothing_commits_before_the_keeper_has_the_slab(kept):
+    with kept.connect() as gpu:
+        gpu.put("x", TABLE)
+    slabs = kept.keeper.slabs()
+    at_barrier, go_on = threading.Event(), threading.Event()
+    kept.keeper.on_barrier = lambda: (at_barrier.set(), go_on.wait(60))
+    with Wire(kept.socket) as wire:
+        wire.send(store={"values": [inline(-TABLE, "x")]})
+        assert at_barrier.wait(60)
+        assert_equal(everything(kept), {"x": TABLE})
+        kept.kill()
+        go_on.set()
+    assert len(kept.keeper.slabs()) == 2
+    kept.start()
+    assert_equal(everything(kept), {"x": TABLE})
+    assert kept.keeper.slabs() == slabs
+
+
+def test_an_append_waits_for_the_keeper_only_with_a_new_slab(kept):
+    with kept.connect() as gpu:
+        gpu.put("x", np.zeros((1, 4096), np.uint8))
+        barriers = kept.keeper.barriers
+        for _ in range(600):
+            gpu.append({"x": np.ones(4096, np.uint8)})
+    assert (kept.keeper.barriers - barriers, len(kept.keeper.slabs())) == (1, 2)
+
+
+def test_a_taken_slab_holds_nothing_past_the_array():
+    with KeptDaemon(backend="cpu") as daemon, daemon.connect() as gpu:
+        gpu.device(np.full(2 * MIB, 0xAB, np.uint8)).free()
+        slabs = daemon.counter("slabs_created")
+        gpu.put("x", gpu.device(np.ones(MIB + 1, np.uint8)), take=True)
+        assert daemon.counter("slabs_created") == slabs
+        (slab,) = daemon.keeper.slabs()
+        assert os.pread(daemon.keeper.held[slab], 2 * MIB, 0) == b"\1" * (MIB + 1) + bytes(MIB - 1)
+
+
+@pytest.mark.parametrize(
+    "offset, damage, words",
+    [
+        (8, b"\x02", "has format 2"),
+        (32, b"npu\0", "of the npu backend"),
+        (HEADER.size + RECORD_BYTES + 152, b"\x63", "slot 0 of the catalog is damaged"),
+    ],
+)
+def test_a_catalog_that_cannot_be_restored_is_left_alone(kept, offset, damage, words):
+    with kept.connect() as gpu:
+        gpu.put("x", TABLE)
+        kept.kill()
+        slabs, catalog = kept.keeper.slabs(), kept.keeper.held["catalog"]
+        sound = os.pread(catalog, len(damage), offset)
+        os.pwrite(catalog, damage, offset)
+        image = os.pread(catalog, MIB, 0)
+        kept.start()
+        assert words in kept.log()
+        assert words in kept.query("status")["health"]
+        assert gpu.eval("x + 1", x=1) == 2
+        for call in lambda: gpu.get("x"), lambda: gpu.put("y", TABLE), lambda: gpu.remove("x"):
+            with pytest.raises(gpuops.Error, match=words):
+                call()
+        assert (kept.keeper.slabs(), os.pread(catalog, MIB, 0)) == (slabs, image)
+        os.pwrite(catalog, sound, offset)
+        send_sigusr2(kept)
+        assert_array_equal(gpu.get("x"), TABLE)
+
+
+def test_a_slab_that_the_keeper_dropped_costs_only_its_name(kept):
+    with kept.connect() as gpu:
+        gpu.put("lost", TABLE)
+        (slab,) = kept.keeper.slabs()
+        gpu.put("x", TABLE)
+    os.close(kept.keeper.held.pop(slab))
+    kept.crash_and_restart()
+    assert "/lost is lost" in kept.log()
+    assert_equal(everything(kept), {"x": TABLE})
+
+
+def test_a_set_that_ruins_the_context_is_finished_by_the_next_daemon(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "lib/gpuops").mkdir(parents=True)
+    (tmp_path / "lib/gpuops/gpuops-cpu.so").symlink_to(PRIVATE / "ruinable-backend.so")
+    env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "RUIN_FILE": str(tmp_path / "ruin")}
+    daemon = Daemon(backend="cpu", env=env)
+    daemon.command[0] = shutil.copy(PREFIX / "bin/gpuopsd", tmp_path / "bin")
+    with daemon, daemon.connect() as gpu:
+        gpu.put("x", TABLE)
+        (tmp_path / "ruin").touch()
+        with handing_over(daemon), pytest.raises(gpuops.Error) as caught:
+            gpu.set("x", [1, 2], -TABLE[:2])
+        assert caught.value.status == gpuops.Status.OUTCOME_UNKNOWN
+        assert "finished a set" in daemon.log()
+        assert_array_equal(gpu.get("x"), [TABLE[0], -TABLE[0], -TABLE[1], TABLE[3]])
+        assert gpu.query("status")["memory"]["used"] == 2 * MIB
+
+
+def test_the_config_lists_arrays_to_load(start_daemon, tmp_path):
+    large = np.asfortranarray(np.arange(1500 * 1000, dtype=">f4").reshape(1500, 1000))
+    np.save(tmp_path / "large.npy", large)
+    np.save(tmp_path / "small.npy", TABLE)
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "large.npy").read_bytes()[:-4])
+    sections = "".join(
+        f"[array {name}]\nfile = {tmp_path / name}.npy\nowner = {owner}\nshare = all\n"
+        for name, owner in [("cut", 0), ("large", 60001), ("absent", 0), ("small", os.getuid())]
+    )
+    daemon = start_daemon(sections=sections)
+    assert "cannot load @cut" in daemon.log() and "cannot load @absent" in daemon.log()
+    with daemon.connect() as gpu:
+        assert [array["name"] for array in gpu.ls(all=True)] == ["large", "small"]
+        assert_array_equal(gpu.get("60001/large"), large)
+        gpu.append({"small": TABLE})
+        send_sigusr2(daemon)
+        assert_array_equal(gpu.get("small"), np.concatenate([TABLE, TABLE]))
