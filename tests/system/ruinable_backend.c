@@ -44,4 +44,5 @@ static bool open_ruinable(const char *device, bool bare, struct backend **backen
     return true;
 }
 
-__attribute__((visibility("default"))) const struct backend_ops gpuops_backend = {.open = open_ruinable};
+__attribute__((visibility("default")))
+const struct backend_ops gpuops_backend = {.open = open_ruinable};
