@@ -9,7 +9,6 @@ foreach(layer base store sandbox expr engine requests net service)
     add_subdirectory(${layer})
 endforeach()
 
-add_executable(gpuopsd main.c missing.c)
-target_link_libraries(gpuopsd PRIVATE -Wl,--whole-archive gpuops_service gpuops_requests
-                      gpuops_engine gpuops_store -Wl,--no-whole-archive)
+add_executable(gpuopsd main.c)
+target_link_libraries(gpuopsd PRIVATE gpuops_service)
 install(TARGETS gpuopsd COMPONENT daemon)
