@@ -53,8 +53,8 @@ static const struct term *call_finish(struct parser *parser, struct call *call) 
                                               .children = call->arguments,
                                               .child_count = call->count,
                                               .at = call->at});
-    struct binding *outer = parser->scope;
-    parser->scope = NULL;
+    unsigned outer = parser->scope;
+    parser->scope = ++parser->scope_count;
     for (uint32_t i = 0; i < call->count; i++)
         scope_bind(parser, call->parameters[i].name, call->arguments[i]);
     const struct term *term = parse_stored(parser, word_of(function->text), call->at);

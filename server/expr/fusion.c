@@ -2,11 +2,6 @@
  * a size or a value, so that changing those needs no new kernel. */
 #include "server/expr/graph.h"
 
-enum {
-    /* Nodes visited in one planning, which bounds its time. */
-    MAX_WORK = 1 << 20
-};
-
 static bool visit(struct graph *graph, struct node *node, struct schedule *schedule) {
     if (node->visit == graph->visit)
         return true;
@@ -57,9 +52,7 @@ bool schedule_nodes(struct graph *graph, struct node *root, struct schedule *sch
     graph->visit++;
     schedule->count = 0;
     bool is_short = visit(graph, root, schedule);
-    graph->work += schedule->count;
-    if (graph->work > MAX_WORK)
-        refuse_past_limit(graph, "the expression is too complex; split it in several");
+    charge_work(graph, schedule->count);
     unsigned inputs = 0, constants = 0;
     for (unsigned place = 0; place < schedule->count; place++) {
         inputs += schedule->entries[place].node->opcode == OP_INPUT;
@@ -70,8 +63,8 @@ bool schedule_nodes(struct graph *graph, struct node *root, struct schedule *sch
 }
 
 /* The node over the axes of `type` along which it varies. */
-static struct array distinct_part(struct node *node, const struct array_type *type) {
-    struct array part = {.type = {.dtype = node->dtype}, .node = node};
+static struct lazy distinct_part(struct node *node, const struct array_type *type) {
+    struct lazy part = {.type = {.dtype = node->dtype}, .node = node};
     for (uint32_t axis = 0; axis < type->rank; axis++) {
         bool varies = node->varies >> (GPUOPS_MAX_RANK - type->rank + axis) & 1;
         if (varies || part.type.rank)
@@ -81,15 +74,15 @@ static struct array distinct_part(struct node *node, const struct array_type *ty
 }
 
 static struct node *spill(struct graph *graph, struct node *node, const struct array_type *type) {
-    struct array part = distinct_part(node, type);
-    return array_store(graph, &part, ANYWHERE)->node;
+    struct lazy part = distinct_part(node, type);
+    return lazy_store(graph, &part, ANYWHERE)->node;
 }
 
-static struct node *stored_if_possible(struct node *node, const struct array_type *type) {
+struct node *node_prefer_stored(struct node *node, const struct array_type *type) {
     if (!node->memos || !node->operands[0])
         return node;
-    struct array part = distinct_part(node, type);
-    const struct array *stored = recall(&part, DERIVED_STORE, 0);
+    struct lazy part = distinct_part(node, type);
+    const struct lazy *stored = recall(&part, DERIVED_STORE, 0);
     return stored ? stored->node : node;
 }
 
@@ -101,7 +94,7 @@ struct node *node_fuse(struct graph *graph, const struct array_type *type, struc
     for (unsigned i = 0; i < count; i++)
         operands[i] = operands[i]->is_costly && operands[i]->varies != varies
                           ? spill(graph, operands[i], type)
-                          : stored_if_possible(operands[i], type);
+                          : node_prefer_stored(operands[i], type);
     for (;;) {
         struct node *node = node_intern(graph, operation);
         struct schedule schedule;
@@ -115,9 +108,9 @@ struct node *node_fuse(struct graph *graph, const struct array_type *type, struc
     }
 }
 
-struct node *node_for_step(struct graph *graph, const struct array *x) {
-    struct array part = distinct_part(x->node, &x->type);
-    return x->node->is_costly && array_count(&part) < array_count(x)
+struct node *node_for_step(struct graph *graph, const struct lazy *x) {
+    struct lazy part = distinct_part(x->node, &x->type);
+    return x->node->is_costly && lazy_count(&part) < lazy_count(x)
                ? spill(graph, x->node, &x->type)
-               : stored_if_possible(x->node, &x->type);
+               : node_prefer_stored(x->node, &x->type);
 }

@@ -7,13 +7,23 @@
 #include <math.h>
 #include <string.h>
 
+enum {
+    MAX_WORK = 1 << 20
+};
+
 struct memo {
-    const struct array *result;
+    const struct lazy *result;
     struct memo *next;
     struct array_type type;
     enum derivation how;
     uint32_t detail;
 };
+
+void charge_work(struct graph *graph, size_t visits) {
+    graph->work += (uint32_t)visits;
+    if (graph->work > MAX_WORK)
+        refuse_past_limit(graph, TOO_COMPLEX);
+}
 
 struct array_type checked_type(struct graph *graph, gpuops_dtype dtype, size_t rank,
                                const int64_t *shape) {
@@ -85,20 +95,20 @@ struct node *node_intern(struct graph *graph, const struct node *node) {
     return *bucket = added;
 }
 
-const struct array *array_new(struct graph *graph, struct array_type type, struct node *node) {
-    struct array *array = workspace_alloc(&graph->space, sizeof *array);
+const struct lazy *lazy_new(struct graph *graph, struct array_type type, struct node *node) {
+    struct lazy *array = workspace_alloc(&graph->space, sizeof *array);
     array->type = checked_type(graph, type.dtype, type.rank, type.shape);
     array->node =
-        array_count(array)
+        lazy_count(array)
             ? node
             : node_intern(graph, &(struct node){.opcode = OP_CONSTANT, .dtype = type.dtype});
     return array;
 }
 
-const struct array *array_load(struct graph *graph, struct array_type type, uint32_t storage) {
+const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage) {
     struct node load = {.opcode = OP_INPUT, .dtype = type.dtype, .source = storage};
     contiguous_strides(&type, load.stride + GPUOPS_MAX_RANK - type.rank);
-    return array_new(graph, type, node_intern(graph, &load));
+    return lazy_new(graph, type, node_intern(graph, &load));
 }
 
 static uint64_t constant_bits(struct graph *graph, gpuops_dtype dtype, struct value weak) {
@@ -116,21 +126,21 @@ static uint64_t constant_bits(struct graph *graph, gpuops_dtype dtype, struct va
            weak.kind == VALUE_REAL ? real : (long double)weak.integer, dtype_name(dtype));
 }
 
-const struct array *array_filled(struct graph *graph, struct array_type type, struct value weak) {
+const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak) {
     struct node constant = {.opcode = OP_CONSTANT,
                             .dtype = type.dtype,
                             .source = graph->next_origin++,
                             .datum = (int64_t)constant_bits(graph, type.dtype, weak)};
-    return array_new(graph, type, node_intern(graph, &constant));
+    return lazy_new(graph, type, node_intern(graph, &constant));
 }
 
-const struct array *array_constant(struct graph *graph, gpuops_dtype dtype, struct value weak) {
-    return array_filled(graph, (struct array_type){.dtype = dtype}, weak);
+const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct value weak) {
+    return lazy_filled(graph, (struct array_type){.dtype = dtype}, weak);
 }
 
-static const struct array *combine(struct graph *graph, enum opcode opcode, gpuops_dtype dtype,
-                                   const struct array *a, const struct array *b,
-                                   const struct array *c) {
+static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuops_dtype dtype,
+                                  const struct lazy *a, const struct lazy *b,
+                                  const struct lazy *c) {
     struct array_type type = a->type;
     type.dtype = dtype;
     if (b)
@@ -140,30 +150,30 @@ static const struct array *combine(struct graph *graph, enum opcode opcode, gpuo
     struct node operation = {.opcode = opcode,
                              .dtype = dtype,
                              .operands = {a->node, b ? b->node : NULL, c ? c->node : NULL}};
-    return array_new(graph, type,
-                     array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
+    return lazy_new(graph, type,
+                    array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
 }
 
-const struct array *array_cast(struct graph *graph, const struct array *x, gpuops_dtype dtype) {
+const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype) {
     return x->type.dtype == dtype ? x : combine(graph, OP_CAST, dtype, x, NULL, NULL);
 }
 
-const struct array *array_apply(struct graph *graph, enum opcode opcode, const struct array *a,
-                                const struct array *b) {
+const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                              const struct lazy *b) {
     return combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
 }
 
-const struct array *array_apply_number(struct graph *graph, enum opcode opcode,
-                                       const struct array *a, struct value weak) {
-    return array_apply(graph, opcode, a, array_constant(graph, a->type.dtype, weak));
+const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                                     struct value weak) {
+    return lazy_apply(graph, opcode, a, lazy_constant(graph, a->type.dtype, weak));
 }
 
-const struct array *array_where(struct graph *graph, const struct array *condition,
-                                const struct array *a, const struct array *b) {
+const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
+                              const struct lazy *a, const struct lazy *b) {
     return combine(graph, OP_WHERE, a->type.dtype, condition, a, b);
 }
 
-const struct array *recall(const struct array *from, enum derivation how, uint32_t detail) {
+const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail) {
     for (const struct memo *memo = from->node->memos; memo; memo = memo->next)
         if (memo->how == how && memo->detail == detail &&
             array_type_equal(&memo->type, &from->type))
@@ -171,8 +181,8 @@ const struct array *recall(const struct array *from, enum derivation how, uint32
     return NULL;
 }
 
-const struct array *remember(struct graph *graph, const struct array *from, enum derivation how,
-                             uint32_t detail, const struct array *result) {
+const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
+                            uint32_t detail, const struct lazy *result) {
     struct memo *memo = workspace_alloc(&graph->space, sizeof *memo);
     *memo = (struct memo){result, from->node->memos, from->type, how, detail};
     from->node->memos = memo;

@@ -1,6 +1,6 @@
 /* The state of one planning.
  *
- * An array is lazy: a shape, and a graph of elementwise nodes whose leaves are constants and
+ * Arrays are lazy: a shape, and a graph of elementwise nodes whose leaves are constants and
  * strided loads. The graph always fits one formula. Elementwise operations add a node, and views
  * change the loads, so neither costs a step. Anything else emits steps that write to new storage,
  * and gives an array that loads from there. At the end, steps that no result needs are dropped, and
@@ -31,7 +31,7 @@ struct node {
     bool is_costly;   /* worth a step, to avoid computing an element many times */
 };
 
-struct array {
+struct lazy {
     struct array_type type;
     struct node *node; /* a constant, if the array is empty */
 };
@@ -45,7 +45,7 @@ struct storage {
 };
 
 struct probe {
-    const struct array *scalar;
+    const struct lazy *scalar;
     const char *complaint; /* if this is a check: the message for any answer but 0 */
     struct position at;
     const char *subject;
@@ -67,12 +67,12 @@ struct graph {
     uint32_t visit, work;
 };
 
-static inline int64_t array_count(const struct array *array) {
+static inline int64_t lazy_count(const struct lazy *array) {
     return (int64_t)array_type_count(&array->type);
 }
 
 /* The product of the lengths of axes [first, end). */
-static inline int64_t array_span(const struct array *array, uint32_t first, uint32_t end) {
+static inline int64_t lazy_span(const struct lazy *array, uint32_t first, uint32_t end) {
     int64_t count = 1;
     for (uint32_t axis = first; axis < end; axis++)
         count *= array->type.shape[axis];
@@ -87,6 +87,8 @@ static inline const int64_t *load_strides(const struct node *load, uint32_t rank
 
 /* graph.c: arrays and their nodes */
 
+/* Bounds the time of one planning: every loop over nodes or arrays that may be long pays here. */
+void charge_work(struct graph *graph, size_t visits);
 struct array_type checked_type(struct graph *graph, gpuops_dtype dtype, size_t rank,
                                const int64_t *shape);
 struct array_type broadcast_type(struct graph *graph, const struct array_type *a,
@@ -95,20 +97,20 @@ struct array_type broadcast_type(struct graph *graph, const struct array_type *a
 void contiguous_strides(const struct array_type *type, int64_t *strides);
 struct node *node_intern(struct graph *graph, const struct node *node);
 /* The node may be null if the shape is empty. */
-const struct array *array_new(struct graph *graph, struct array_type type, struct node *node);
+const struct lazy *lazy_new(struct graph *graph, struct array_type type, struct node *node);
 /* The whole of a storage, in C order. */
-const struct array *array_load(struct graph *graph, struct array_type type, uint32_t storage);
+const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage);
 /* Of rank 0. An integer must be in the dtype's range, and a float is truncated to one. */
-const struct array *array_constant(struct graph *graph, gpuops_dtype dtype, struct value weak);
-const struct array *array_filled(struct graph *graph, struct array_type type, struct value weak);
-const struct array *array_cast(struct graph *graph, const struct array *x, gpuops_dtype dtype);
+const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct value weak);
+const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak);
+const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype);
 /* These broadcast, but do not promote. `b` is null for a unary operation. */
-const struct array *array_apply(struct graph *graph, enum opcode opcode, const struct array *a,
-                                const struct array *b);
-const struct array *array_apply_number(struct graph *graph, enum opcode opcode,
-                                       const struct array *a, struct value weak);
-const struct array *array_where(struct graph *graph, const struct array *condition,
-                                const struct array *a, const struct array *b);
+const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                              const struct lazy *b);
+const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                                     struct value weak);
+const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
+                              const struct lazy *a, const struct lazy *b);
 
 /* What has been derived from an array by steps, so that they are emitted once. */
 enum derivation {
@@ -117,9 +119,9 @@ enum derivation {
     DERIVED_MEAN,
     DERIVED_POSITIONS,
 };
-const struct array *recall(const struct array *from, enum derivation how, uint32_t detail);
-const struct array *remember(struct graph *graph, const struct array *from, enum derivation how,
-                             uint32_t detail, const struct array *result);
+const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail);
+const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
+                            uint32_t detail, const struct lazy *result);
 
 /* fusion.c: how much goes into one formula */
 
@@ -133,10 +135,12 @@ struct schedule {
 };
 /* Orders a graph and gives it registers. False if it is beyond a formula's limits. */
 bool schedule_nodes(struct graph *graph, struct node *root, struct schedule *schedule);
+/* A load of the node, if a step has already stored it; otherwise the node. */
+struct node *node_prefer_stored(struct node *node, const struct array_type *type);
 /* Interns an operation over `type`'s shape, after storing the operands that should not join it. */
 struct node *node_fuse(struct graph *graph, const struct array_type *type, struct node *operation);
 /* The array's node, or a load of it if computing it for each element would repeat costly work. */
-struct node *node_for_step(struct graph *graph, const struct array *x);
+struct node *node_for_step(struct graph *graph, const struct lazy *x);
 
 /* views.c */
 
@@ -149,19 +153,19 @@ struct view {
 };
 void view_add_axis(struct graph *graph, struct view *view, int64_t length, uint32_t from,
                    int64_t step);
-const struct array *array_view(struct graph *graph, const struct array *x, const struct view *view);
-const struct array *array_permute(struct graph *graph, const struct array *x, const uint32_t *axes);
-const struct array *array_move_axis(struct graph *graph, const struct array *x, uint32_t from,
-                                    uint32_t to);
-const struct array *array_insert_axis(struct graph *graph, const struct array *x, uint32_t axis);
-const struct array *array_slice(struct graph *graph, const struct array *x, uint32_t axis,
-                                int64_t start, int64_t length);
+const struct lazy *lazy_view(struct graph *graph, const struct lazy *x, const struct view *view);
+const struct lazy *lazy_permute(struct graph *graph, const struct lazy *x, const uint32_t *axes);
+const struct lazy *lazy_move_axis(struct graph *graph, const struct lazy *x, uint32_t from,
+                                  uint32_t to);
+const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, uint32_t axis);
+const struct lazy *lazy_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
+                              int64_t start, int64_t length);
 /* The shape must have as many elements. */
-const struct array *array_reshape(struct graph *graph, const struct array *x, size_t rank,
+const struct lazy *lazy_reshape(struct graph *graph, const struct lazy *x, size_t rank,
+                                const int64_t *shape);
+const struct lazy *lazy_flatten(struct graph *graph, const struct lazy *x);
+const struct lazy *lazy_broadcast(struct graph *graph, const struct lazy *x, size_t rank,
                                   const int64_t *shape);
-const struct array *array_flatten(struct graph *graph, const struct array *x);
-const struct array *array_broadcast(struct graph *graph, const struct array *x, size_t rank,
-                                    const int64_t *shape);
 
 /* lowering.c: steps. None of these takes an empty array. */
 
@@ -170,32 +174,32 @@ uint32_t storage_on_device(struct graph *graph, uint32_t storage);
 /* Zeroed. Make its inputs first, since steps run in the order of these calls. */
 struct step *step_add(struct graph *graph, enum step_kind kind);
 /* An array in new storage, for a step to fill. */
-const struct array *array_output(struct graph *graph, struct array_type type);
+const struct lazy *lazy_output(struct graph *graph, struct array_type type);
 /* Where a load starts. */
 struct operand operand_of(const struct graph *graph, const struct node *load);
 /* Writes `x` into a load of the same shape. */
-void array_write(struct graph *graph, const struct array *x, const struct array *target);
+void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target);
 enum residence {
     ANYWHERE,
     ON_DEVICE,
 };
 /* The same elements as a contiguous load, which costs a step unless they are one. */
-const struct array *array_store(struct graph *graph, const struct array *x, enum residence where);
-struct operand array_operand(struct graph *graph, const struct array *x, enum residence where);
+const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum residence where);
+struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum residence where);
 /* Reduces the axes whose bits are set to length 1. `dtype` is the output's. */
-const struct array *array_reduce(struct graph *graph, const struct array *x, enum reducer reducer,
-                                 uint32_t axes, gpuops_dtype dtype);
+const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
+                               uint32_t axes, gpuops_dtype dtype);
 /* 0, 1, 2, ... as i64. This one may be empty. */
-const struct array *array_ramp(struct graph *graph, int64_t length);
+const struct lazy *lazy_ramp(struct graph *graph, int64_t length);
 
 /* probes.c: values that the plan depends on */
 
 /* Asks for the value of an integer array with one element, and goes on. */
-size_t probe_ask(struct graph *graph, const struct array *scalar);
+size_t probe_ask(struct graph *graph, const struct lazy *scalar);
 /* Gives up the term being built until the answer is there; the term is then built again. */
 int64_t probe_answer(struct graph *graph, size_t probe);
 /* Refuses the request if any element of `faults` is true. */
-void probe_check(struct graph *graph, const struct array *faults, const char *complaint);
+void probe_check(struct graph *graph, const struct lazy *faults, const char *complaint);
 /* How many probes the next round answers. */
 size_t probe_round_size(const struct graph *graph);
 /* Takes that round's answers from the request. False if it does not have them yet. */
@@ -204,5 +208,5 @@ bool probe_take_round(struct graph *graph);
 /* placement.c */
 
 /* Makes the plan that gives these results. */
-struct plan *place_results(struct graph *graph, const struct array *const *results, size_t count,
+struct plan *place_results(struct graph *graph, const struct lazy *const *results, size_t count,
                            bool is_probe);

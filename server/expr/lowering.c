@@ -43,9 +43,9 @@ uint32_t storage_on_device(struct graph *graph, uint32_t storage) {
     return graph->storages[storage].device_copy;
 }
 
-const struct array *array_output(struct graph *graph, struct array_type type) {
+const struct lazy *lazy_output(struct graph *graph, struct array_type type) {
     type = checked_type(graph, type.dtype, type.rank, type.shape);
-    return array_load(graph, type, storage_new(graph, array_type_bytes(&type)));
+    return lazy_load(graph, type, storage_new(graph, array_type_bytes(&type)));
 }
 
 struct operand operand_of(const struct graph *graph, const struct node *load) {
@@ -153,7 +153,7 @@ static uint32_t merge_axes(struct elements *elements, struct strided *output,
     return rank_before;
 }
 
-static void add_map(struct graph *graph, struct elements *elements, const struct array *target) {
+static void add_map(struct graph *graph, struct elements *elements, const struct lazy *target) {
     /* A target is all or a block of an array in C order, so its strides already descend. */
     uint32_t axes[GPUOPS_MAX_RANK], rank = target->type.rank;
     for (uint32_t axis = 0; axis < rank; axis++)
@@ -164,7 +164,7 @@ static void add_map(struct graph *graph, struct elements *elements, const struct
     map->elements = *elements;
 }
 
-void array_write(struct graph *graph, const struct array *x, const struct array *target) {
+void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target) {
     struct node *node = node_for_step(graph, x);
     if (is_contiguous_load(node, &x->type) && is_contiguous_load(target->node, &x->type)) {
         step_add(graph, STEP_COPY)->copy = (struct copy_step){
@@ -176,20 +176,20 @@ void array_write(struct graph *graph, const struct array *x, const struct array 
     add_map(graph, &elements, target);
 }
 
-const struct array *array_store(struct graph *graph, const struct array *x, enum residence where) {
+const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum residence where) {
     if (is_contiguous_load(x->node, &x->type) &&
         (where == ANYWHERE || !graph->storages[x->node->source].on_host))
-        return array_new(graph, x->type, x->node);
-    const struct array *stored = recall(x, DERIVED_STORE, 0);
+        return lazy_new(graph, x->type, x->node);
+    const struct lazy *stored = recall(x, DERIVED_STORE, 0);
     if (stored)
         return stored;
-    stored = array_output(graph, x->type);
-    array_write(graph, x, stored);
+    stored = lazy_output(graph, x->type);
+    lazy_write(graph, x, stored);
     return remember(graph, x, DERIVED_STORE, 0, stored);
 }
 
-struct operand array_operand(struct graph *graph, const struct array *x, enum residence where) {
-    return operand_of(graph, array_store(graph, x, where)->node);
+struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum residence where) {
+    return operand_of(graph, lazy_store(graph, x, where)->node);
 }
 
 /* How far apart, in bytes and over all inputs, the elements along an axis are. */
@@ -201,8 +201,8 @@ static int64_t axis_distance(const struct elements *elements, uint32_t axis) {
     return distance;
 }
 
-static void add_reduce(struct graph *graph, const struct array *x, enum reducer reducer,
-                       uint32_t reduced, const struct array *target) {
+static void add_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
+                       uint32_t reduced, const struct lazy *target) {
     struct elements elements;
     encode(graph, node_for_step(graph, x), &x->type, false, &elements);
     uint32_t axes[GPUOPS_MAX_RANK], count = 0;
@@ -228,33 +228,33 @@ static void add_reduce(struct graph *graph, const struct array *x, enum reducer 
     reduce->output = operand_of(graph, target->node);
 }
 
-const struct array *array_reduce(struct graph *graph, const struct array *x, enum reducer reducer,
-                                 uint32_t axes, gpuops_dtype dtype) {
+const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
+                               uint32_t axes, gpuops_dtype dtype) {
     struct array_type type = x->type;
     type.dtype = dtype;
     for (uint32_t axis = 0; axis < type.rank; axis++)
         if (axes >> axis & 1)
             type.shape[axis] = 1;
-    if ((int64_t)array_type_count(&type) == array_count(x))
+    if ((int64_t)array_type_count(&type) == lazy_count(x))
         return reducer == REDUCE_ARGMIN || reducer == REDUCE_ARGMAX
-                   ? array_filled(graph, type, integer_value(0))
-                   : array_cast(graph, x, dtype);
+                   ? lazy_filled(graph, type, integer_value(0))
+                   : lazy_cast(graph, x, dtype);
     uint32_t detail = axes << 16 | (uint32_t)reducer << 8 | dtype;
-    const struct array *result = recall(x, DERIVED_REDUCTION, detail);
+    const struct lazy *result = recall(x, DERIVED_REDUCTION, detail);
     if (result)
         return result;
-    result = array_output(graph, type);
+    result = lazy_output(graph, type);
     add_reduce(graph, x, reducer, axes, result);
     return remember(graph, x, DERIVED_REDUCTION, detail, result);
 }
 
 /* A map that reads the ramp in its own order uses OP_INDEX instead, so this step is often dropped.
  */
-const struct array *array_ramp(struct graph *graph, int64_t length) {
+const struct lazy *lazy_ramp(struct graph *graph, int64_t length) {
     struct array_type type = checked_type(graph, GPUOPS_I64, 1, &length);
     if (!length)
-        return array_new(graph, type, NULL);
-    const struct array *ramp = array_output(graph, type);
+        return lazy_new(graph, type, NULL);
+    const struct lazy *ramp = lazy_output(graph, type);
     graph->storages[ramp->node->source].is_ramp = true;
     struct elements elements;
     encode(graph, ramp->node, &type, true, &elements);

@@ -335,6 +335,7 @@ static void parse_text(struct parser *parser, struct word text) {
     parser->expression = workspace_alloc(&parser->space, sizeof *parser->expression);
     parser->bucket_count = (size_t)text.length / 2 + 1;
     parser->buckets = workspace_alloc(&parser->space, parser->bucket_count * sizeof(void *));
+    parser->bindings = workspace_alloc(&parser->space, parser->bucket_count * sizeof(void *));
     *lexer = lexer_start(&parser->space, text, (struct position){0});
     const struct term *result = NULL;
     while (lexer->token.kind != TOKEN_END) {

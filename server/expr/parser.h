@@ -8,14 +8,16 @@
 struct binding {
     struct word name;
     const struct term *term;
-    struct binding *next;
+    unsigned scope;
+    struct binding *next_in_bucket;
 };
 
 struct parser {
     struct workspace space;
     struct lexer lexer;
     struct expression *expression;
-    struct binding *scope;
+    unsigned scope, scope_count; /* 0 is the caller's text; each call of stored text has its own */
+    struct binding **bindings;   /* both are hash tables of `bucket_count` */
     struct term **buckets;
     size_t bucket_count;
     struct term *variables[MAX_ARGUMENTS];

@@ -23,13 +23,13 @@ struct placement {
 };
 
 /* A storage that holds exactly this array, and is no variable. */
-static uint32_t own_storage(struct graph *graph, const struct array *result) {
-    const struct node *load = array_store(graph, result, ANYWHERE)->node;
+static uint32_t own_storage(struct graph *graph, const struct lazy *result) {
+    const struct node *load = lazy_store(graph, result, ANYWHERE)->node;
     if (load->source >= graph->variable_count &&
         graph->storages[load->source].bytes == array_type_bytes(&result->type))
         return (uint32_t)load->source;
-    const struct array *copy = array_output(graph, result->type);
-    array_write(graph, result, copy);
+    const struct lazy *copy = lazy_output(graph, result->type);
+    lazy_write(graph, result, copy);
     return (uint32_t)copy->node->source;
 }
 
@@ -155,11 +155,11 @@ static uint64_t assign_buffers(const struct placement *placement) {
     return temporaries.bytes;
 }
 
-struct plan *place_results(struct graph *graph, const struct array *const *results, size_t count,
+struct plan *place_results(struct graph *graph, const struct lazy *const *results, size_t count,
                            bool is_probe) {
     uint32_t storages[MAX_RESULTS] = {0};
     for (size_t i = 0; i < count; i++)
-        if (array_count(results[i]))
+        if (lazy_count(results[i]))
             storages[i] = own_storage(graph, results[i]);
     struct placement placement = {
         .graph = graph,
@@ -169,13 +169,13 @@ struct plan *place_results(struct graph *graph, const struct array *const *resul
         .results_on_host = is_probe ? UINT16_MAX : graph->request->results_on_host,
         .is_probe = is_probe};
     for (size_t i = 0; i < count; i++)
-        if (array_count(results[i]))
+        if (lazy_count(results[i]))
             placement.usage[storages[i]].is_needed = true;
     drop_unneeded_steps(&placement);
     for (uint32_t step = 0; step < graph->step_count; step++)
         note_uses(&placement, step);
     for (uint32_t i = 0; i < count; i++)
-        if (array_count(results[i]))
+        if (lazy_count(results[i]))
             deliver(&placement, storages[i], i, results[i]->type.dtype);
 
     struct plan *plan = malloc(sizeof *plan + graph->step_count * sizeof *plan->steps);

@@ -30,7 +30,7 @@ static struct value variable_value(struct graph *graph, uint32_t index) {
     default:
         graph->storages[index].bytes = array_type_bytes(&argument->type);
         graph->storages[index].on_host = argument->on_host;
-        return array_value(array_load(graph, argument->type, index));
+        return array_value(lazy_load(graph, argument->type, index));
     }
 }
 
@@ -77,7 +77,7 @@ static struct value build_term(struct planner *planner, const struct term *term)
 
 /* The count of results is fixed by the text, so nonzero's tuple, whose length is a rank, is one
  * result: its only vector, or its vectors stacked. */
-static const struct array *result_array(struct planner *planner, const struct term *term) {
+static const struct lazy *result_array(struct planner *planner, const struct term *term) {
     struct graph *graph = &planner->graph;
     struct value value = planner->values[term->index];
     graph->space.at = term->at;
@@ -101,7 +101,7 @@ static void build_terms(struct planner *planner) {
         planner->next_term = 0;
     } while (probe_round_size(graph) && probe_take_round(graph));
 
-    const struct array *results[MAX_RESULTS];
+    const struct lazy *results[MAX_RESULTS];
     size_t probes = probe_round_size(graph), count = probes ? probes : expression->result_count;
     for (size_t i = 0; i < count; i++)
         results[i] = probes ? graph->probes[graph->answer_count + i].scalar

@@ -3,8 +3,8 @@
 #include "proto/util.h"
 #include "server/expr/graph.h"
 
-static size_t add_probe(struct graph *graph, const struct array *scalar, const char *complaint) {
-    scalar = array_reshape(graph, array_cast(graph, scalar, GPUOPS_I64), 0, (int64_t[]){0});
+static size_t add_probe(struct graph *graph, const struct lazy *scalar, const char *complaint) {
+    scalar = lazy_reshape(graph, lazy_cast(graph, scalar, GPUOPS_I64), 0, (int64_t[]){0});
     for (size_t i = 0; i < graph->probe_count; i++)
         if (graph->probes[i].scalar->node == scalar->node &&
             graph->probes[i].complaint == complaint)
@@ -19,7 +19,7 @@ static size_t add_probe(struct graph *graph, const struct array *scalar, const c
     return graph->probe_count++;
 }
 
-size_t probe_ask(struct graph *graph, const struct array *scalar) {
+size_t probe_ask(struct graph *graph, const struct lazy *scalar) {
     return add_probe(graph, scalar, NULL);
 }
 
@@ -30,10 +30,10 @@ int64_t probe_answer(struct graph *graph, size_t probe) {
     longjmp(graph->space.escape, 1);
 }
 
-void probe_check(struct graph *graph, const struct array *faults, const char *complaint) {
+void probe_check(struct graph *graph, const struct lazy *faults, const char *complaint) {
     uint32_t all_axes = (1U << faults->type.rank) - 1;
-    if (array_count(faults))
-        add_probe(graph, array_reduce(graph, faults, REDUCE_SUM, all_axes, GPUOPS_I64), complaint);
+    if (lazy_count(faults))
+        add_probe(graph, lazy_reduce(graph, faults, REDUCE_SUM, all_axes, GPUOPS_I64), complaint);
 }
 
 size_t probe_round_size(const struct graph *graph) {

@@ -2,11 +2,17 @@
 #include "server/expr/function.h"
 #include "server/expr/parser.h"
 
+static uint64_t text_hash(struct word text) {
+    uint64_t hash = 0;
+    for (int i = 0; i < text.length; i++)
+        hash = hash_word(hash, (uint8_t)text.start[i]);
+    return hash;
+}
+
 static uint64_t literal_hash(struct value literal) {
     uint64_t hash = 0;
     if (literal.kind == VALUE_TEXT)
-        for (const char *next = literal.text; *next; next++)
-            hash = hash_word(hash, (uint8_t)*next);
+        hash = text_hash(word_of(literal.text));
     else if (literal.kind == VALUE_REAL)
         memcpy(&hash, &literal.real, sizeof hash);
     else if (literal.kind == VALUE_DTYPE)
@@ -87,17 +93,24 @@ const struct term *term_item(struct parser *parser, const struct term *whole, ui
                                         .at = at});
 }
 
+/* Where the name's binding is, or would go. */
+static struct binding **binding_link(const struct parser *parser, struct word name) {
+    uint64_t hash = hash_word(text_hash(name), parser->scope);
+    struct binding **link = &parser->bindings[hash % parser->bucket_count];
+    while (*link && ((*link)->scope != parser->scope || !word_equal((*link)->name, name)))
+        link = &(*link)->next_in_bucket;
+    return link;
+}
+
 struct binding *scope_find(const struct parser *parser, struct word name) {
-    struct binding *binding = parser->scope;
-    while (binding && !word_equal(binding->name, name))
-        binding = binding->next;
-    return binding;
+    return *binding_link(parser, name);
 }
 
 void scope_bind(struct parser *parser, struct word name, const struct term *term) {
-    struct binding *binding = workspace_alloc(&parser->space, sizeof *binding);
-    *binding = (struct binding){name, term, parser->scope};
-    parser->scope = binding;
+    struct binding **link = binding_link(parser, name);
+    if (!*link)
+        *link = workspace_alloc(&parser->space, sizeof **link);
+    **link = (struct binding){name, term, parser->scope, (*link)->next_in_bucket};
 }
 
 const struct term *term_named(struct parser *parser, const struct token *name) {

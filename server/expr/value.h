@@ -28,14 +28,14 @@ struct value {
         double real;
         const char *text;
         gpuops_dtype dtype;
-        const struct array *array;
+        const struct lazy *array;
         struct sequence *sequence;
     };
 };
 
 struct sequence {
     size_t count;
-    const struct array *stacked; /* once it has been used as an array */
+    const struct lazy *stacked; /* once it has been used as an array */
     struct value items[];
 };
 
@@ -63,6 +63,6 @@ static inline struct value real_value(double real) {
     return (struct value){.kind = VALUE_REAL, .real = real};
 }
 
-static inline struct value array_value(const struct array *array) {
+static inline struct value array_value(const struct lazy *array) {
     return (struct value){.kind = VALUE_ARRAY, .array = array};
 }

@@ -9,14 +9,14 @@ typedef bool restride(const struct array_type *from, const int64_t *strides, con
                       struct node *moved);
 
 /* Null if some load cannot follow. */
-static const struct array *push_to_loads(struct graph *graph, const struct array *x,
-                                         const struct view *view, restride *move) {
+static const struct lazy *push_to_loads(struct graph *graph, const struct lazy *x,
+                                        const struct view *view, restride *move) {
     struct array_type type = checked_type(graph, x->type.dtype, view->rank, view->shape);
     if (!array_type_count(&type))
-        return array_new(graph, type, NULL);
+        return lazy_new(graph, type, NULL);
     struct schedule schedule;
     struct node *images[FORMULA_MAX_LENGTH], *image = NULL;
-    schedule_nodes(graph, x->node, &schedule);
+    schedule_nodes(graph, node_prefer_stored(x->node, &x->type), &schedule);
     for (unsigned place = 0; place < schedule.count; place++) {
         const struct scheduled *entry = &schedule.entries[place];
         const struct node *node = entry->node;
@@ -32,7 +32,7 @@ static const struct array *push_to_loads(struct graph *graph, const struct array
         image = node->operands[0] ? node_fuse(graph, &type, &moved) : node_intern(graph, &moved);
         images[place] = image;
     }
-    return array_new(graph, type, image);
+    return lazy_new(graph, type, image);
 }
 
 static bool follow_view(const struct array_type *from, const int64_t *strides,
@@ -80,21 +80,19 @@ void view_add_axis(struct graph *graph, struct view *view, int64_t length, uint3
     view->step[view->rank++] = step;
 }
 
-const struct array *array_view(struct graph *graph, const struct array *x,
-                               const struct view *view) {
+const struct lazy *lazy_view(struct graph *graph, const struct lazy *x, const struct view *view) {
     return push_to_loads(graph, x, view, follow_view);
 }
 
-const struct array *array_permute(struct graph *graph, const struct array *x,
-                                  const uint32_t *axes) {
+const struct lazy *lazy_permute(struct graph *graph, const struct lazy *x, const uint32_t *axes) {
     struct view view = {0};
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
         view_add_axis(graph, &view, x->type.shape[axes[axis]], axes[axis], 1);
-    return array_view(graph, x, &view);
+    return lazy_view(graph, x, &view);
 }
 
-const struct array *array_move_axis(struct graph *graph, const struct array *x, uint32_t from,
-                                    uint32_t to) {
+const struct lazy *lazy_move_axis(struct graph *graph, const struct lazy *x, uint32_t from,
+                                  uint32_t to) {
     if (from == to)
         return x;
     uint32_t axes[GPUOPS_MAX_RANK], next = 0;
@@ -102,10 +100,10 @@ const struct array *array_move_axis(struct graph *graph, const struct array *x, 
         next += next == from;
         axes[axis] = axis == to ? from : next++;
     }
-    return array_permute(graph, x, axes);
+    return lazy_permute(graph, x, axes);
 }
 
-const struct array *array_insert_axis(struct graph *graph, const struct array *x, uint32_t axis) {
+const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, uint32_t axis) {
     struct view view = {0};
     for (uint32_t old = 0; old <= x->type.rank; old++) {
         if (old == axis)
@@ -113,40 +111,40 @@ const struct array *array_insert_axis(struct graph *graph, const struct array *x
         if (old < x->type.rank)
             view_add_axis(graph, &view, x->type.shape[old], old, 1);
     }
-    return array_view(graph, x, &view);
+    return lazy_view(graph, x, &view);
 }
 
-const struct array *array_slice(struct graph *graph, const struct array *x, uint32_t axis,
-                                int64_t start, int64_t length) {
+const struct lazy *lazy_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
+                              int64_t start, int64_t length) {
     struct view view = {0};
     for (uint32_t old = 0; old < x->type.rank; old++)
         view_add_axis(graph, &view, old == axis ? length : x->type.shape[old], old, 1);
     view.start[axis] = start;
-    return array_view(graph, x, &view);
+    return lazy_view(graph, x, &view);
 }
 
-const struct array *array_reshape(struct graph *graph, const struct array *x, size_t rank,
-                                  const int64_t *shape) {
+const struct lazy *lazy_reshape(struct graph *graph, const struct lazy *x, size_t rank,
+                                const int64_t *shape) {
     if (rank == x->type.rank && !memcmp(shape, x->type.shape, rank * sizeof *shape))
         return x;
     struct view view = {0};
     for (size_t axis = 0; axis < rank; axis++)
         view_add_axis(graph, &view, shape[axis], 0, 0);
-    const struct array *reshaped = push_to_loads(graph, x, &view, follow_reshape);
+    const struct lazy *reshaped = push_to_loads(graph, x, &view, follow_reshape);
     return reshaped ? reshaped
-                    : push_to_loads(graph, array_store(graph, x, ANYWHERE), &view, follow_reshape);
+                    : push_to_loads(graph, lazy_store(graph, x, ANYWHERE), &view, follow_reshape);
 }
 
-const struct array *array_flatten(struct graph *graph, const struct array *x) {
-    return array_reshape(graph, x, 1, (int64_t[]){array_count(x)});
+const struct lazy *lazy_flatten(struct graph *graph, const struct lazy *x) {
+    return lazy_reshape(graph, x, 1, (int64_t[]){lazy_count(x)});
 }
 
-const struct array *array_broadcast(struct graph *graph, const struct array *x, size_t rank,
-                                    const int64_t *shape) {
+const struct lazy *lazy_broadcast(struct graph *graph, const struct lazy *x, size_t rank,
+                                  const int64_t *shape) {
     struct array_type type = checked_type(graph, x->type.dtype, rank, shape);
     struct array_type common = broadcast_type(graph, &x->type, &type);
     if (!array_type_equal(&common, &type))
         refuse(graph, "shape %s does not broadcast to %s", SHAPE_OF(x),
                shape_text(rank, shape).text);
-    return array_new(graph, type, x->node);
+    return lazy_new(graph, type, x->node);
 }

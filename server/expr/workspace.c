@@ -30,7 +30,7 @@ void *workspace_alloc(struct workspace *space, size_t size) {
     if (memory)
         return memset(memory, 0, size);
     if (space->arena.allowance < size + NEARLY_SPENT_BYTES)
-        workspace_fail(space, GPUOPS_LIMIT, "the expression is too complex; split it in several");
+        workspace_fail(space, GPUOPS_LIMIT, TOO_COMPLEX);
     (void)fail_no_memory(space->error);
     longjmp(space->escape, 1);
 }

@@ -28,6 +28,8 @@ _Noreturn void workspace_fail(struct workspace *space, gpuops_status status, con
 #define refuse(owner, ...) workspace_fail(&(owner)->space, GPUOPS_INVALID, __VA_ARGS__)
 #define refuse_past_limit(owner, ...) workspace_fail(&(owner)->space, GPUOPS_LIMIT, __VA_ARGS__)
 
+#define TOO_COMPLEX "the expression is too complex; split it in several"
+
 /* Zeroed. */
 void *workspace_alloc(struct workspace *space, size_t size) __attribute__((returns_nonnull));
 char *workspace_text(struct workspace *space, const char *text, size_t length);

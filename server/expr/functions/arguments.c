@@ -30,7 +30,7 @@ struct value sequence_new(struct graph *graph, enum value_kind kind, size_t coun
     return (struct value){.kind = kind, .sequence = sequence};
 }
 
-struct value pair_value(struct graph *graph, const struct array *a, const struct array *b) {
+struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b) {
     struct value pair = sequence_new(graph, VALUE_TUPLE, 2);
     pair.sequence->items[0] = array_value(a);
     pair.sequence->items[1] = array_value(b);
@@ -45,13 +45,12 @@ int64_t length_of(struct graph *graph, struct value value) {
     return value.array->type.shape[0];
 }
 
-static const struct array *nested_to_array(struct graph *graph, struct value value,
-                                           unsigned depth) {
+static const struct lazy *nested_to_array(struct graph *graph, struct value value, unsigned depth) {
     if (value.kind == VALUE_ARRAY)
         return value.array;
     if (value_is_weak(value)) {
         bool needs_u64 = value.kind == VALUE_INTEGER && value.integer > INT64_MAX;
-        return array_constant(graph, needs_u64 ? GPUOPS_U64 : common_dtype(&value, 1), value);
+        return lazy_constant(graph, needs_u64 ? GPUOPS_U64 : common_dtype(&value, 1), value);
     }
     if (!value_is_sequence(value))
         refuse(graph, "expected an array or a number, not %s", describe(value).text);
@@ -59,18 +58,17 @@ static const struct array *nested_to_array(struct graph *graph, struct value val
         refuse_past_limit(graph, "an array has at most %d axes", GPUOPS_MAX_RANK);
     struct sequence *sequence = value.sequence;
     if (!sequence->count)
-        return array_new(graph, (struct array_type){.dtype = GPUOPS_F64, .rank = 1}, NULL);
+        return lazy_new(graph, (struct array_type){.dtype = GPUOPS_F64, .rank = 1}, NULL);
     if (!sequence->stacked) {
-        const struct array **parts =
-            workspace_alloc(&graph->space, sequence->count * sizeof *parts);
+        const struct lazy **parts = workspace_alloc(&graph->space, sequence->count * sizeof *parts);
         for (size_t i = 0; i < sequence->count; i++)
             parts[i] = nested_to_array(graph, sequence->items[i], depth + 1);
-        sequence->stacked = array_join(graph, parts, sequence->count, 0, true);
+        sequence->stacked = lazy_join(graph, parts, sequence->count, 0, true);
     }
     return sequence->stacked;
 }
 
-const struct array *to_array(struct graph *graph, struct value value) {
+const struct lazy *to_array(struct graph *graph, struct value value) {
     return nested_to_array(graph, value, 0);
 }
 
@@ -89,9 +87,9 @@ gpuops_dtype common_dtype(const struct value *operands, size_t count) {
     return dtype;
 }
 
-const struct array *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype) {
-    return value_is_weak(value) ? array_constant(graph, dtype, value)
-                                : array_cast(graph, to_array(graph, value), dtype);
+const struct lazy *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype) {
+    return value_is_weak(value) ? lazy_constant(graph, dtype, value)
+                                : lazy_cast(graph, to_array(graph, value), dtype);
 }
 
 int64_t to_integer(struct graph *graph, struct value value, const char *what) {
@@ -141,25 +139,25 @@ uint32_t to_integers(struct graph *graph, struct value value, const char *what, 
     return (uint32_t)value.sequence->count;
 }
 
-uint32_t checked_axis(struct graph *graph, int64_t axis, const struct array *x, uint32_t added) {
+uint32_t checked_axis(struct graph *graph, int64_t axis, const struct lazy *x, uint32_t added) {
     int64_t rank = x->type.rank + added;
     if (axis < -rank || axis >= rank)
         refuse(graph, "axis %" PRId64 " is out of range for shape %s", axis, SHAPE_OF(x));
     return (uint32_t)(axis < 0 ? axis + rank : axis);
 }
 
-uint32_t to_axis(struct graph *graph, struct value value, const struct array *x) {
+uint32_t to_axis(struct graph *graph, struct value value, const struct lazy *x) {
     return checked_axis(graph, to_integer(graph, value, "axis"), x, 0);
 }
 
-uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struct array **x) {
+uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struct lazy **x) {
     if (value.kind != VALUE_NONE)
         return to_axis(graph, value, *x);
-    *x = array_flatten(graph, *x);
+    *x = lazy_flatten(graph, *x);
     return 0;
 }
 
-uint32_t to_axes(struct graph *graph, struct value value, const struct array *x) {
+uint32_t to_axes(struct graph *graph, struct value value, const struct lazy *x) {
     if (value.kind == VALUE_NONE)
         return (1U << x->type.rank) - 1;
     int64_t named[GPUOPS_MAX_RANK];

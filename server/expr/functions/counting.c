@@ -3,51 +3,51 @@
 
 #include <math.h>
 
-size_t ask_nonzero_count(struct graph *graph, const struct array *x) {
-    return probe_ask(graph, array_total(graph, array_cast(graph, x, GPUOPS_BOOL)));
+size_t ask_nonzero_count(struct graph *graph, const struct lazy *x) {
+    return probe_ask(graph, lazy_total(graph, lazy_cast(graph, x, GPUOPS_BOOL)));
 }
 
-const struct array *array_flatnonzero(struct graph *graph, const struct array *x) {
-    const struct array *mask = array_cast(graph, x, GPUOPS_BOOL);
-    const struct array *positions = recall(mask, DERIVED_POSITIONS, 0);
+const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
+    const struct lazy *mask = lazy_cast(graph, x, GPUOPS_BOOL);
+    const struct lazy *positions = recall(mask, DERIVED_POSITIONS, 0);
     if (positions)
         return positions;
-    int64_t length = array_count(mask);
+    int64_t length = lazy_count(mask);
     int64_t count = length ? probe_answer(graph, ask_nonzero_count(graph, mask)) : 0;
     count = MAX(MIN(count, length), 0);
-    positions = array_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
+    positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
     if (!count)
         return positions;
-    struct operand input = array_operand(graph, mask, ON_DEVICE);
+    struct operand input = lazy_operand(graph, mask, ON_DEVICE);
     step_add(graph, STEP_NONZERO)->nonzero =
         (struct nonzero_step){input, operand_of(graph, positions->node), length, count};
     return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
 }
 
 static struct value build_nonzero(struct graph *graph, const struct value *args, int is_flat) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     if (!is_flat && !x->type.rank)
         refuse(graph, "needs at least one axis, but the shape is ()");
-    const struct array *rest = array_flatnonzero(graph, x);
+    const struct lazy *rest = lazy_flatnonzero(graph, x);
     if (is_flat)
         return array_value(rest);
     struct value indices = sequence_new(graph, VALUE_TUPLE, x->type.rank);
     for (uint32_t axis = x->type.rank - 1; axis > 0; axis--) {
         struct value length = integer_value(x->type.shape[axis]);
         indices.sequence->items[axis] =
-            array_value(array_apply_number(graph, OP_REMAINDER, rest, length));
-        rest = array_apply_number(graph, OP_FLOOR_DIVIDE, rest, length);
+            array_value(lazy_apply_number(graph, OP_REMAINDER, rest, length));
+        rest = lazy_apply_number(graph, OP_FLOOR_DIVIDE, rest, length);
     }
     indices.sequence->items[0] = array_value(rest);
     return indices;
 }
 
 /* Null for none. */
-static const struct array *to_weights(struct graph *graph, struct value value,
-                                      const struct array *x) {
+static const struct lazy *to_weights(struct graph *graph, struct value value,
+                                     const struct lazy *x) {
     if (value.kind == VALUE_NONE)
         return NULL;
-    const struct array *weights = to_array(graph, value);
+    const struct lazy *weights = to_array(graph, value);
     struct array_type type = weights->type;
     type.dtype = x->type.dtype;
     if (!array_type_equal(&type, &x->type))
@@ -56,40 +56,39 @@ static const struct array *to_weights(struct graph *graph, struct value value,
 }
 
 /* `edges` and `weights` may be null. */
-static const struct array *count_into_bins(struct graph *graph, const struct array *x, int64_t bins,
-                                           const struct array *edges, const struct array *weights) {
+static const struct lazy *count_into_bins(struct graph *graph, const struct lazy *x, int64_t bins,
+                                          const struct lazy *edges, const struct lazy *weights) {
     struct array_type type = checked_type(graph, weights ? GPUOPS_F64 : GPUOPS_I64, 1, &bins);
-    if (!array_count(x) || !bins)
-        return array_filled(graph, type, integer_value(0));
-    struct histogram_step step = {.length = array_count(x), .bins = bins};
-    step.input = array_operand(graph, x, ANYWHERE);
+    if (!lazy_count(x) || !bins)
+        return lazy_filled(graph, type, integer_value(0));
+    struct histogram_step step = {.length = lazy_count(x), .bins = bins};
+    step.input = lazy_operand(graph, x, ANYWHERE);
     if (edges)
-        step.edges = array_operand(graph, edges, ON_DEVICE);
+        step.edges = lazy_operand(graph, edges, ON_DEVICE);
     if (weights)
-        step.weights = array_operand(graph, array_cast(graph, weights, GPUOPS_F64), ANYWHERE);
-    const struct array *counts = array_output(graph, type);
+        step.weights = lazy_operand(graph, lazy_cast(graph, weights, GPUOPS_F64), ANYWHERE);
+    const struct lazy *counts = lazy_output(graph, type);
     step.output = operand_of(graph, counts->node);
     step_add(graph, STEP_HISTOGRAM)->histogram = step;
     return counts;
 }
 
-static const struct array *extreme(struct graph *graph, const struct array *x,
-                                   enum reducer reducer) {
-    x = array_reduce(graph, x, reducer, (1U << x->type.rank) - 1, x->type.dtype);
-    return array_reshape(graph, x, 0, x->type.shape);
+static const struct lazy *extreme(struct graph *graph, const struct lazy *x, enum reducer reducer) {
+    x = lazy_reduce(graph, x, reducer, (1U << x->type.rank) - 1, x->type.dtype);
+    return lazy_reshape(graph, x, 0, x->type.shape);
 }
 
 static struct value build_bincount(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
-    if (x->type.rank != 1 || (dtype_is_float(x->type.dtype) && array_count(x)))
+    const struct lazy *x = to_array(graph, args[0]);
+    if (x->type.rank != 1 || (dtype_is_float(x->type.dtype) && lazy_count(x)))
         refuse(graph, "needs a vector of integers, not %s", describe(array_value(x)).text);
-    const struct array *weights = to_weights(graph, args[1], x);
+    const struct lazy *weights = to_weights(graph, args[1], x);
     int64_t bins = to_integer(graph, args[2], "minlength");
     if (bins < 0)
         refuse(graph, "minlength cannot be negative");
-    x = array_cast(graph, x, GPUOPS_I64);
-    if (array_count(x)) {
+    x = lazy_cast(graph, x, GPUOPS_I64);
+    if (lazy_count(x)) {
         size_t lowest_probe = probe_ask(graph, extreme(graph, x, REDUCE_MIN));
         int64_t highest = probe_answer(graph, probe_ask(graph, extreme(graph, x, REDUCE_MAX)));
         int64_t lowest = probe_answer(graph, lowest_probe);
@@ -109,18 +108,18 @@ static void check_range(struct graph *graph, const struct value *ends) {
             refuse(graph, "the range (%g, %g) is not finite and ascending", low, high);
         return;
     }
-    const struct array *low = to_array_of(graph, ends[0], GPUOPS_F64);
-    const struct array *width =
-        array_apply(graph, OP_SUBTRACT, to_array_of(graph, ends[1], GPUOPS_F64), low);
-    const struct array *is_finite = array_apply(graph, OP_ISFINITE, width, NULL);
-    const struct array *is_sound =
-        array_apply(graph, OP_BITWISE_AND, is_finite,
-                    array_apply_number(graph, OP_GREATER_EQUAL, width, real_value(0)));
-    probe_check(graph, array_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), complaint);
+    const struct lazy *low = to_array_of(graph, ends[0], GPUOPS_F64);
+    const struct lazy *width =
+        lazy_apply(graph, OP_SUBTRACT, to_array_of(graph, ends[1], GPUOPS_F64), low);
+    const struct lazy *is_finite = lazy_apply(graph, OP_ISFINITE, width, NULL);
+    const struct lazy *is_sound =
+        lazy_apply(graph, OP_BITWISE_AND, is_finite,
+                   lazy_apply_number(graph, OP_GREATER_EQUAL, width, real_value(0)));
+    probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), complaint);
 }
 
-static const struct array *even_edges(struct graph *graph, const struct array *x, int64_t bins,
-                                      struct value range) {
+static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, int64_t bins,
+                                     struct value range) {
     if (bins < 1)
         refuse(graph, "bins must be at least 1, not %" PRId64, bins);
     struct value ends[3] = {integer_value(0), integer_value(1), array_value(x)};
@@ -129,7 +128,7 @@ static const struct array *even_edges(struct graph *graph, const struct array *x
     for (int i = 0; i < 2; i++) {
         if (range.kind != VALUE_NONE)
             ends[i] = to_operand(graph, subscript(graph, range, integer_value(i)));
-        else if (array_count(x))
+        else if (lazy_count(x))
             ends[i] = array_value(extreme(graph, x, i ? REDUCE_MAX : REDUCE_MIN));
         if (ends[i].kind == VALUE_ARRAY && ends[i].array->type.rank)
             refuse(graph, "an end of the range must be a number, not %s", describe(ends[i]).text);
@@ -137,32 +136,31 @@ static const struct array *even_edges(struct graph *graph, const struct array *x
     check_range(graph, ends);
 
     gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
-    const struct array *low = to_array_of(graph, ends[0], working);
-    const struct array *high = to_array_of(graph, ends[1], working);
+    const struct lazy *low = to_array_of(graph, ends[0], working);
+    const struct lazy *high = to_array_of(graph, ends[1], working);
     /* An empty range is widened by a half each way. */
-    const struct array *margin =
-        array_cast(graph, array_apply(graph, OP_EQUAL, low, high), working);
-    margin = array_apply_number(graph, OP_MULTIPLY, margin, real_value(0.5));
-    low = array_apply(graph, OP_SUBTRACT, low, margin);
-    high = array_apply(graph, OP_ADD, high, margin);
-    return array_cast(graph, array_linspace(graph, low, high, bins + 1, true),
-                      dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL));
+    const struct lazy *margin = lazy_cast(graph, lazy_apply(graph, OP_EQUAL, low, high), working);
+    margin = lazy_apply_number(graph, OP_MULTIPLY, margin, real_value(0.5));
+    low = lazy_apply(graph, OP_SUBTRACT, low, margin);
+    high = lazy_apply(graph, OP_ADD, high, margin);
+    return lazy_cast(graph, lazy_linspace(graph, low, high, bins + 1, true),
+                     dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL));
 }
 
-static const struct array *neighbours(struct graph *graph, enum opcode opcode,
-                                      const struct array *edges) {
-    int64_t bins = array_count(edges) - 1;
-    const struct array *upper = array_slice(graph, edges, 0, 1, bins);
-    return array_apply(graph, opcode, upper, array_slice(graph, edges, 0, 0, bins));
+static const struct lazy *neighbours(struct graph *graph, enum opcode opcode,
+                                     const struct lazy *edges) {
+    int64_t bins = lazy_count(edges) - 1;
+    const struct lazy *upper = lazy_slice(graph, edges, 0, 1, bins);
+    return lazy_apply(graph, opcode, upper, lazy_slice(graph, edges, 0, 0, bins));
 }
 
 static struct value build_histogram(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]), *edges;
-    const struct array *weights = to_weights(graph, args[4], x);
+    const struct lazy *x = to_array(graph, args[0]), *edges;
+    const struct lazy *weights = to_weights(graph, args[4], x);
     if (value_is_sequence(args[1]) || (args[1].kind == VALUE_ARRAY && args[1].array->type.rank)) {
         edges = to_array(graph, args[1]);
-        if (edges->type.rank != 1 || !array_count(edges))
+        if (edges->type.rank != 1 || !lazy_count(edges))
             refuse(graph, "bins must be a count or a vector of edges, not shape %s",
                    SHAPE_OF(edges));
         probe_check(graph, neighbours(graph, OP_LESS, edges), "the edges of the bins must ascend");
@@ -171,18 +169,17 @@ static struct value build_histogram(struct graph *graph, const struct value *arg
     }
     gpuops_dtype compared = dtype_class(
         dtype_promote_weak(dtype_promote(x->type.dtype, edges->type.dtype), VALUE_REAL));
-    x = array_cast(graph, x, compared);
-    const struct array *counts = count_into_bins(graph, x, array_count(edges) - 1,
-                                                 array_cast(graph, edges, compared), weights);
+    x = lazy_cast(graph, x, compared);
+    const struct lazy *counts = count_into_bins(graph, x, lazy_count(edges) - 1,
+                                                lazy_cast(graph, edges, compared), weights);
     if (args[3].kind != VALUE_NONE && to_flag(graph, args[3], "density")) {
-        const struct array *widths =
-            array_cast(graph, neighbours(graph, OP_SUBTRACT, edges), GPUOPS_F64);
-        counts = array_cast(graph, counts, GPUOPS_F64);
-        const struct array *total = array_total(graph, counts);
-        counts =
-            array_apply(graph, OP_DIVIDE, array_apply(graph, OP_DIVIDE, counts, widths), total);
+        const struct lazy *widths =
+            lazy_cast(graph, neighbours(graph, OP_SUBTRACT, edges), GPUOPS_F64);
+        counts = lazy_cast(graph, counts, GPUOPS_F64);
+        const struct lazy *total = lazy_total(graph, counts);
+        counts = lazy_apply(graph, OP_DIVIDE, lazy_apply(graph, OP_DIVIDE, counts, widths), total);
     } else if (weights) {
-        counts = array_cast(graph, counts, weights->type.dtype);
+        counts = lazy_cast(graph, counts, weights->type.dtype);
     }
     return pair_value(graph, counts, edges);
 }

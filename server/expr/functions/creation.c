@@ -8,16 +8,16 @@ static struct value build_full(struct graph *graph, const struct value *args, in
     int64_t shape[GPUOPS_MAX_RANK];
     uint32_t rank = to_integers(graph, args[0], "a length", shape);
     gpuops_dtype dtype = to_dtype(graph, args[2], 0);
-    const struct array *filler =
+    const struct lazy *filler =
         dtype ? to_array_of(graph, args[1], dtype) : to_array(graph, args[1]);
-    return array_value(array_broadcast(graph, filler, rank, shape));
+    return array_value(lazy_broadcast(graph, filler, rank, shape));
 }
 
 static struct value build_full_like(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     const struct array_type *type = &to_array(graph, args[0])->type;
-    const struct array *filler = to_array_of(graph, args[1], to_dtype(graph, args[2], type->dtype));
-    return array_value(array_broadcast(graph, filler, type->rank, type->shape));
+    const struct lazy *filler = to_array_of(graph, args[1], to_dtype(graph, args[2], type->dtype));
+    return array_value(lazy_broadcast(graph, filler, type->rank, type->shape));
 }
 
 static struct value to_number(struct graph *graph, struct value value, const char *what) {
@@ -44,26 +44,26 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
     if (!(length <= (double)MAX_ARRAY_BYTES))
         refuse_past_limit(graph, "cannot make %g elements", length);
 
-    const struct array *x = array_cast(graph, array_ramp(graph, (int64_t)fmax(length, 0)), dtype);
+    const struct lazy *x = lazy_cast(graph, lazy_ramp(graph, (int64_t)fmax(length, 0)), dtype);
     /* NumPy steps by the difference of the first two elements, as they round. */
     step = weak_operate(space, OP_SUBTRACT, weak_operate(space, OP_ADD, start, step), start);
     if (has_step || (has_start && dtype == GPUOPS_F64))
-        x = array_apply_number(graph, OP_MULTIPLY, x, step);
+        x = lazy_apply_number(graph, OP_MULTIPLY, x, step);
     if (has_start)
-        x = array_apply_number(graph, OP_ADD, x, start);
-    return array_value(array_cast(graph, x, to_dtype(graph, args[3], dtype)));
+        x = lazy_apply_number(graph, OP_ADD, x, start);
+    return array_value(lazy_cast(graph, x, to_dtype(graph, args[3], dtype)));
 }
 
-const struct array *array_linspace(struct graph *graph, const struct array *start,
-                                   const struct array *stop, int64_t count, bool endpoint) {
+const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
+                                 const struct lazy *stop, int64_t count, bool endpoint) {
     int64_t steps = MAX(count - endpoint, 1);
-    const struct array *ramp = array_ramp(graph, count);
-    const struct array *step = array_apply_number(
-        graph, OP_DIVIDE, array_apply(graph, OP_SUBTRACT, stop, start), integer_value(steps));
-    const struct array *x = array_cast(graph, ramp, start->type.dtype);
-    x = array_apply(graph, OP_ADD, array_apply(graph, OP_MULTIPLY, x, step), start);
-    return array_where(graph, array_apply_number(graph, OP_EQUAL, ramp, integer_value(steps)), stop,
-                       x);
+    const struct lazy *ramp = lazy_ramp(graph, count);
+    const struct lazy *step = lazy_apply_number(
+        graph, OP_DIVIDE, lazy_apply(graph, OP_SUBTRACT, stop, start), integer_value(steps));
+    const struct lazy *x = lazy_cast(graph, ramp, start->type.dtype);
+    x = lazy_apply(graph, OP_ADD, lazy_apply(graph, OP_MULTIPLY, x, step), start);
+    return lazy_where(graph, lazy_apply_number(graph, OP_EQUAL, ramp, integer_value(steps)), stop,
+                      x);
 }
 
 static struct value build_linspace(struct graph *graph, const struct value *args, int variant) {
@@ -77,12 +77,12 @@ static struct value build_linspace(struct graph *graph, const struct value *args
     int64_t count = to_integer(graph, args[2], "num");
     gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
     gpuops_dtype dtype = to_dtype(graph, args[4], working);
-    const struct array *start = to_array_of(graph, ends[0], working);
-    const struct array *x = array_linspace(graph, start, to_array_of(graph, ends[1], working),
-                                           count, to_flag(graph, args[3], "endpoint"));
+    const struct lazy *start = to_array_of(graph, ends[0], working);
+    const struct lazy *x = lazy_linspace(graph, start, to_array_of(graph, ends[1], working), count,
+                                         to_flag(graph, args[3], "endpoint"));
     if (dtype_is_integer(dtype))
-        x = array_apply(graph, OP_FLOOR, x, NULL);
-    return array_value(array_cast(graph, x, dtype));
+        x = lazy_apply(graph, OP_FLOOR, x, NULL);
+    return array_value(lazy_cast(graph, x, dtype));
 }
 
 const struct function creation_functions[] = {

@@ -55,8 +55,8 @@ static struct value foregone(struct graph *graph, enum opcode opcode, int side, 
 }
 
 /* Compares integers that no dtype holds together. Null for all others. */
-static const struct array *compare_exactly(struct graph *graph, enum opcode opcode,
-                                           const struct value *operands) {
+static const struct lazy *compare_exactly(struct graph *graph, enum opcode opcode,
+                                          const struct value *operands) {
     for (int side = 0; side < 2; side++) {
         struct value own = operands[side], other = operands[!side];
         if (other.kind != VALUE_ARRAY || dtype_is_float(other.array->type.dtype))
@@ -66,24 +66,24 @@ static const struct array *compare_exactly(struct graph *graph, enum opcode opco
         type.dtype = GPUOPS_BOOL;
         if (own.kind == VALUE_INTEGER &&
             (own.integer < dtype_lowest(dtype) || own.integer > dtype_highest(dtype)))
-            return array_filled(graph, type, foregone(graph, opcode, side, own.integer < 0));
+            return lazy_filled(graph, type, foregone(graph, opcode, side, own.integer < 0));
         if (own.kind != VALUE_ARRAY || !dtype_is_signed(own.array->type.dtype) ||
             dtype != GPUOPS_U64)
             continue;
-        const struct array *unsigned_result =
-            array_apply(graph, opcode, array_cast(graph, operands[0].array, dtype),
-                        array_cast(graph, operands[1].array, dtype));
-        const struct array *is_negative =
-            array_apply_number(graph, OP_LESS, own.array, integer_value(0));
-        return array_where(graph, is_negative,
-                           array_constant(graph, GPUOPS_BOOL, foregone(graph, opcode, side, true)),
-                           unsigned_result);
+        const struct lazy *unsigned_result =
+            lazy_apply(graph, opcode, lazy_cast(graph, operands[0].array, dtype),
+                       lazy_cast(graph, operands[1].array, dtype));
+        const struct lazy *is_negative =
+            lazy_apply_number(graph, OP_LESS, own.array, integer_value(0));
+        return lazy_where(graph, is_negative,
+                          lazy_constant(graph, GPUOPS_BOOL, foregone(graph, opcode, side, true)),
+                          unsigned_result);
     }
     return NULL;
 }
 
-static const struct array *power(struct graph *graph, const struct array *base,
-                                 struct value exponent) {
+static const struct lazy *power(struct graph *graph, const struct lazy *base,
+                                struct value exponent) {
     static const char complaint[] =
         "an integer cannot have a negative power; convert it to a float";
     gpuops_dtype dtype = base->type.dtype;
@@ -91,16 +91,16 @@ static const struct array *power(struct graph *graph, const struct array *base,
     if (known < 0 && !dtype_is_float(dtype))
         refuse(graph, "%s", complaint);
     if (known == 2)
-        return array_apply(graph, OP_MULTIPLY, base, base);
+        return lazy_apply(graph, OP_MULTIPLY, base, base);
     if (known == 0.5)
-        return array_apply(graph, OP_SQRT, base, NULL);
+        return lazy_apply(graph, OP_SQRT, base, NULL);
     if (known == -1)
-        return array_apply(graph, OP_DIVIDE, array_constant(graph, dtype, integer_value(1)), base);
-    const struct array *result =
-        array_apply(graph, OP_POWER, base, to_array_of(graph, exponent, dtype));
+        return lazy_apply(graph, OP_DIVIDE, lazy_constant(graph, dtype, integer_value(1)), base);
+    const struct lazy *result =
+        lazy_apply(graph, OP_POWER, base, to_array_of(graph, exponent, dtype));
     if (exponent.kind == VALUE_ARRAY && dtype_is_signed(exponent.array->type.dtype) &&
-        !dtype_is_float(dtype) && array_count(result))
-        probe_check(graph, array_apply_number(graph, OP_LESS, exponent.array, integer_value(0)),
+        !dtype_is_float(dtype) && lazy_count(result))
+        probe_check(graph, lazy_apply_number(graph, OP_LESS, exponent.array, integer_value(0)),
                     complaint);
     return result;
 }
@@ -111,26 +111,26 @@ static struct value build_operation(struct graph *graph, const struct value *arg
     struct value operands[2] = {to_operand(graph, args[0])};
     if (is_binary)
         operands[1] = to_operand(graph, args[1]);
-    const struct array *exact =
+    const struct lazy *exact =
         is_comparison(opcode) ? compare_exactly(graph, opcode, operands) : NULL;
     if (exact)
         return array_value(exact);
     if (opcode == OP_INVERT && common_dtype(operands, 1) == GPUOPS_BOOL)
         opcode = OP_LOGICAL_NOT;
     gpuops_dtype dtype = working_dtype(graph, opcode, operands);
-    const struct array *a = to_array_of(graph, operands[0], dtype);
+    const struct lazy *a = to_array_of(graph, operands[0], dtype);
     if (opcode == OP_POWER)
         return array_value(power(graph, a, operands[1]));
     return array_value(
-        array_apply(graph, opcode, a, is_binary ? to_array_of(graph, operands[1], dtype) : NULL));
+        lazy_apply(graph, opcode, a, is_binary ? to_array_of(graph, operands[1], dtype) : NULL));
 }
 
 static struct value build_square(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     if (x->type.dtype == GPUOPS_BOOL)
-        x = array_cast(graph, x, GPUOPS_I8);
-    return array_value(array_apply(graph, OP_MULTIPLY, x, x));
+        x = lazy_cast(graph, x, GPUOPS_I8);
+    return array_value(lazy_apply(graph, OP_MULTIPLY, x, x));
 }
 
 struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args) {
@@ -155,14 +155,14 @@ struct value apply_operator(struct graph *graph, enum opcode opcode, const struc
 
 static struct value build_where(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *condition = to_array_of(graph, args[0], GPUOPS_BOOL);
+    const struct lazy *condition = to_array_of(graph, args[0], GPUOPS_BOOL);
     struct value choices[2];
     for (int i = 0; i < 2; i++)
         choices[i] = to_operand(graph, args[i + 1]);
     gpuops_dtype dtype = common_dtype(choices, 2);
-    const struct array *if_true = to_array_of(graph, choices[0], dtype);
+    const struct lazy *if_true = to_array_of(graph, choices[0], dtype);
     return array_value(
-        array_where(graph, condition, if_true, to_array_of(graph, choices[1], dtype)));
+        lazy_where(graph, condition, if_true, to_array_of(graph, choices[1], dtype)));
 }
 
 static struct value build_clip(struct graph *graph, const struct value *args, int variant) {
@@ -171,22 +171,22 @@ static struct value build_clip(struct graph *graph, const struct value *args, in
     for (int i = 1; i < 3; i++)
         operands[i] = args[i].kind == VALUE_NONE ? args[i] : to_operand(graph, args[i]);
     gpuops_dtype dtype = common_dtype(operands, 3);
-    const struct array *x = array_cast(graph, operands[0].array, dtype);
+    const struct lazy *x = lazy_cast(graph, operands[0].array, dtype);
     for (int i = 1; i < 3; i++) {
         struct value bound = operands[i];
         if (bound.kind == VALUE_INTEGER && dtype_is_integer(dtype))
             bound.integer = i == 1 ? MAX(bound.integer, dtype_lowest(dtype))
                                    : MIN(bound.integer, dtype_highest(dtype));
         if (bound.kind != VALUE_NONE)
-            x = array_apply(graph, i == 1 ? OP_MAXIMUM : OP_MINIMUM, x,
-                            to_array_of(graph, bound, dtype));
+            x = lazy_apply(graph, i == 1 ? OP_MAXIMUM : OP_MINIMUM, x,
+                           to_array_of(graph, bound, dtype));
     }
     return array_value(x);
 }
 
 static struct value build_round(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     int64_t decimals = to_integer(graph, args[1], "decimals");
     gpuops_dtype dtype = x->type.dtype;
     if (dtype_is_integer(dtype) && decimals >= 0)
@@ -196,11 +196,11 @@ static struct value build_round(struct graph *graph, const struct value *args, i
     if (dtype == GPUOPS_BOOL)
         refuse(graph, "does not take bool with decimals");
     struct value scale = real_value(pow(10, fabs((double)decimals)));
-    x = array_cast(graph, x, dtype_promote_weak(dtype, VALUE_REAL));
-    x = array_apply_number(graph, decimals > 0 ? OP_MULTIPLY : OP_DIVIDE, x, scale);
-    x = array_apply(graph, OP_RINT, x, NULL);
-    x = array_apply_number(graph, decimals > 0 ? OP_DIVIDE : OP_MULTIPLY, x, scale);
-    return array_value(array_cast(graph, x, dtype));
+    x = lazy_cast(graph, x, dtype_promote_weak(dtype, VALUE_REAL));
+    x = lazy_apply_number(graph, decimals > 0 ? OP_MULTIPLY : OP_DIVIDE, x, scale);
+    x = lazy_apply(graph, OP_RINT, x, NULL);
+    x = lazy_apply_number(graph, decimals > 0 ? OP_DIVIDE : OP_MULTIPLY, x, scale);
+    return array_value(lazy_cast(graph, x, dtype));
 }
 
 static struct value build_astype(struct graph *graph, const struct value *args, int variant) {

@@ -15,14 +15,14 @@ struct description {
 };
 struct description describe(struct value value);
 struct value sequence_new(struct graph *graph, enum value_kind kind, size_t count);
-struct value pair_value(struct graph *graph, const struct array *a, const struct array *b);
+struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b);
 int64_t length_of(struct graph *graph, struct value value);
-const struct array *to_array(struct graph *graph, struct value value);
+const struct lazy *to_array(struct graph *graph, struct value value);
 /* A weak scalar as it is, and anything else as an array. */
 struct value to_operand(struct graph *graph, struct value value);
 /* The dtype that operands promote to. */
 gpuops_dtype common_dtype(const struct value *operands, size_t count);
-const struct array *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype);
+const struct lazy *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype);
 /* Saturates, far beyond any length. An array of rank 0 costs a probe. */
 int64_t to_integer(struct graph *graph, struct value value, const char *what);
 double to_real(struct graph *graph, struct value value, const char *what);
@@ -32,31 +32,31 @@ gpuops_dtype to_dtype(struct graph *graph, struct value value, gpuops_dtype fall
 /* One integer or a sequence of them. Gives their count, which is at most GPUOPS_MAX_RANK. */
 uint32_t to_integers(struct graph *graph, struct value value, const char *what, int64_t *integers);
 /* An axis of `x`, once `added` more have been inserted. */
-uint32_t checked_axis(struct graph *graph, int64_t axis, const struct array *x, uint32_t added);
-uint32_t to_axis(struct graph *graph, struct value value, const struct array *x);
+uint32_t checked_axis(struct graph *graph, int64_t axis, const struct lazy *x, uint32_t added);
+uint32_t to_axis(struct graph *graph, struct value value, const struct lazy *x);
 /* Likewise, but None flattens the array. */
-uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struct array **x);
+uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struct lazy **x);
 /* A bit for each axis named; None names all. */
-uint32_t to_axes(struct graph *graph, struct value value, const struct array *x);
+uint32_t to_axes(struct graph *graph, struct value value, const struct lazy *x);
 
 /* elementwise.c */
 struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args);
 
 /* reductions.c: the sum of all elements, with rank 0 */
-const struct array *array_total(struct graph *graph, const struct array *x);
+const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
 
 /* indexing.c */
 struct value subscript(struct graph *graph, struct value whole, struct value index);
 
 /* counting.c: where the flattened array is not zero. This costs a probe, which may be asked early.
  */
-size_t ask_nonzero_count(struct graph *graph, const struct array *x);
-const struct array *array_flatnonzero(struct graph *graph, const struct array *x);
+size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
+const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
 
 /* shaping.c: joins arrays along an axis, which is a new one if `stacks`. */
-const struct array *array_join(struct graph *graph, const struct array **parts, size_t count,
-                               int64_t axis, bool stacks);
+const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
+                             int64_t axis, bool stacks);
 
 /* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
-const struct array *array_linspace(struct graph *graph, const struct array *start,
-                                   const struct array *stop, int64_t count, bool endpoint);
+const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
+                                 const struct lazy *stop, int64_t count, bool endpoint);

@@ -4,7 +4,7 @@
 
 /* An array in a subscript, which picks from `span` axes of the view, starting at `axis`. */
 struct picker {
-    const struct array *array;
+    const struct lazy *array;
     uint32_t axis, span;
 };
 
@@ -54,12 +54,12 @@ static struct value subscript_sequence(struct graph *graph, struct value whole,
     return whole.sequence->items[at < 0 ? at + count : at];
 }
 
-static const struct array *gather(struct graph *graph, const struct array *table, uint32_t axis,
-                                  const struct array *indices) {
+static const struct lazy *gather(struct graph *graph, const struct lazy *table, uint32_t axis,
+                                 const struct lazy *indices) {
     /* A huge u64 must not wrap into a valid negative index. */
     if (indices->type.dtype == GPUOPS_U64)
-        indices = array_apply_number(graph, OP_MINIMUM, indices, integer_value(INT64_MAX));
-    indices = array_cast(graph, indices, GPUOPS_I64);
+        indices = lazy_apply_number(graph, OP_MINIMUM, indices, integer_value(INT64_MAX));
+    indices = lazy_cast(graph, indices, GPUOPS_I64);
     int64_t shape[2 * GPUOPS_MAX_RANK];
     size_t rank = 0;
     for (uint32_t old = 0; old < table->type.rank; old++) {
@@ -70,31 +70,31 @@ static const struct array *gather(struct graph *graph, const struct array *table
     }
     struct array_type type = checked_type(graph, table->type.dtype, rank, shape);
     if (!array_type_count(&type))
-        return array_new(graph, type, NULL);
+        return lazy_new(graph, type, NULL);
     if (!table->type.shape[axis])
         refuse(graph, "every index is out of range for axis %u of shape %s", axis, SHAPE_OF(table));
-    struct gather_step step = {.outer = array_span(table, 0, axis),
+    struct gather_step step = {.outer = lazy_span(table, 0, axis),
                                .length = table->type.shape[axis],
-                               .inner = array_span(table, axis + 1, table->type.rank),
-                               .count = array_count(indices)};
-    step.table = array_operand(graph, table, ON_DEVICE);
-    step.indices = array_operand(graph, indices, step.outer > 1 ? ON_DEVICE : ANYWHERE);
-    const struct array *result = array_output(graph, type);
+                               .inner = lazy_span(table, axis + 1, table->type.rank),
+                               .count = lazy_count(indices)};
+    step.table = lazy_operand(graph, table, ON_DEVICE);
+    step.indices = lazy_operand(graph, indices, step.outer > 1 ? ON_DEVICE : ANYWHERE);
+    const struct lazy *result = lazy_output(graph, type);
     step.output = operand_of(graph, result->node);
     step_add(graph, STEP_GATHER)->gather = step;
     return result;
 }
 
-static const struct array *to_indices(struct graph *graph, struct value value) {
-    const struct array *indices = to_array(graph, value);
+static const struct lazy *to_indices(struct graph *graph, struct value value) {
+    const struct lazy *indices = to_array(graph, value);
     if (value_is_sequence(value) && !value.sequence->count)
-        return array_cast(graph, indices, GPUOPS_I64);
+        return lazy_cast(graph, indices, GPUOPS_I64);
     if (dtype_is_float(indices->type.dtype))
         refuse(graph, "an index must be of integers or bools, not %s", describe(value).text);
     return indices;
 }
 
-static bool is_mask(const struct array *array) {
+static bool is_mask(const struct lazy *array) {
     return array->type.dtype == GPUOPS_BOOL;
 }
 
@@ -104,11 +104,11 @@ static bool is_picker(struct value item) {
 }
 
 /* How many axes of `x` an ellipsis stands for. */
-static uint32_t unnamed_axes(struct graph *graph, const struct array *x, const struct value *items,
+static uint32_t unnamed_axes(struct graph *graph, const struct lazy *x, const struct value *items,
                              size_t count) {
     size_t named = 0, ellipses = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct array *array = is_picker(items[i]) ? to_indices(graph, items[i]) : NULL;
+        const struct lazy *array = is_picker(items[i]) ? to_indices(graph, items[i]) : NULL;
         if (items[i].kind == VALUE_ELLIPSIS)
             ellipses++;
         else if (items[i].kind != VALUE_NONE)
@@ -121,7 +121,7 @@ static uint32_t unnamed_axes(struct graph *graph, const struct array *x, const s
     return x->type.rank - (uint32_t)named;
 }
 
-static uint32_t keep_axes(struct graph *graph, struct view *view, const struct array *x,
+static uint32_t keep_axes(struct graph *graph, struct view *view, const struct lazy *x,
                           uint32_t first, uint32_t count) {
     for (uint32_t axis = first; axis < first + count; axis++)
         view_add_axis(graph, view, x->type.shape[axis], axis, 1);
@@ -129,8 +129,8 @@ static uint32_t keep_axes(struct graph *graph, struct view *view, const struct a
 }
 
 /* Gives the number of axes of `x` that it takes. */
-static uint32_t add_picker(struct graph *graph, struct selection *selection, const struct array *x,
-                           uint32_t axis, const struct array *array) {
+static uint32_t add_picker(struct graph *graph, struct selection *selection, const struct lazy *x,
+                           uint32_t axis, const struct lazy *array) {
     uint32_t span = is_mask(array) ? array->type.rank : 1;
     if (is_mask(array) &&
         memcmp(array->type.shape, x->type.shape + axis, span * sizeof(int64_t)) != 0)
@@ -145,7 +145,7 @@ static uint32_t add_picker(struct graph *graph, struct selection *selection, con
     return keep_axes(graph, &selection->view, x, axis, span);
 }
 
-static void select_items(struct graph *graph, struct selection *selection, const struct array *x,
+static void select_items(struct graph *graph, struct selection *selection, const struct lazy *x,
                          const struct value *items, size_t count) {
     struct view *view = &selection->view;
     uint32_t axis = 0, unnamed = unnamed_axes(graph, x, items, count);
@@ -179,36 +179,35 @@ static void select_items(struct graph *graph, struct selection *selection, const
 }
 
 /* Positions in the picked axes of `x`, taken as one axis. */
-static const struct array *flat_positions(struct graph *graph, const struct selection *selection,
-                                          const struct array *x) {
-    const struct array *arrays[GPUOPS_MAX_RANK], *flat = NULL;
+static const struct lazy *flat_positions(struct graph *graph, const struct selection *selection,
+                                         const struct lazy *x) {
+    const struct lazy *arrays[GPUOPS_MAX_RANK], *flat = NULL;
     struct array_type common = {.dtype = GPUOPS_I64};
     for (uint32_t i = 0; i < selection->picker_count; i++) {
-        const struct array *array = selection->pickers[i].array;
-        arrays[i] = is_mask(array) ? array_flatnonzero(graph, array) : array;
+        const struct lazy *array = selection->pickers[i].array;
+        arrays[i] = is_mask(array) ? lazy_flatnonzero(graph, array) : array;
         common = broadcast_type(graph, &common, &arrays[i]->type);
     }
     if (!array_type_count(&common))
-        return array_new(graph, common, NULL);
+        return lazy_new(graph, common, NULL);
     for (uint32_t i = 0; i < selection->picker_count; i++) {
         const struct picker *picker = &selection->pickers[i];
-        int64_t length = array_span(x, picker->axis, picker->axis + picker->span);
-        const struct array *positions = arrays[i];
+        int64_t length = lazy_span(x, picker->axis, picker->axis + picker->span);
+        const struct lazy *positions = arrays[i];
         /* Looking an index up in a ramp wraps it if negative, and checks it against its own axis.
          */
         if (!is_mask(picker->array) && selection->picker_count > 1)
-            positions = gather(graph, array_ramp(graph, length), 0, positions);
-        flat =
-            flat ? array_apply(graph, OP_ADD, positions,
-                               array_apply_number(graph, OP_MULTIPLY, flat, integer_value(length)))
-                 : positions;
+            positions = gather(graph, lazy_ramp(graph, length), 0, positions);
+        flat = flat ? lazy_apply(graph, OP_ADD, positions,
+                                 lazy_apply_number(graph, OP_MULTIPLY, flat, integer_value(length)))
+                    : positions;
     }
     return flat;
 }
 
-static const struct array *pick(struct graph *graph, const struct selection *selection,
-                                const struct array *x) {
-    const struct array *positions = flat_positions(graph, selection, x);
+static const struct lazy *pick(struct graph *graph, const struct selection *selection,
+                               const struct lazy *x) {
+    const struct lazy *positions = flat_positions(graph, selection, x);
     uint32_t picked = 0, first = selection->is_scattered ? 0 : selection->pickers[0].axis;
     for (uint32_t i = 0; i < selection->picker_count; i++)
         picked |= ((1U << selection->pickers[i].span) - 1) << selection->pickers[i].axis;
@@ -231,26 +230,26 @@ static const struct array *pick(struct graph *graph, const struct selection *sel
             order[count++] = axis;
             shape[rank++] = x->type.shape[axis];
         }
-    return gather(graph, array_reshape(graph, array_permute(graph, x, order), rank, shape), first,
+    return gather(graph, lazy_reshape(graph, lazy_permute(graph, x, order), rank, shape), first,
                   positions);
 }
 
 struct value subscript(struct graph *graph, struct value whole, struct value index) {
     if (value_is_sequence(whole))
         return subscript_sequence(graph, whole, index);
-    const struct array *x = to_array(graph, whole);
+    const struct lazy *x = to_array(graph, whole);
     struct selection selection = {0};
     if (index.kind == VALUE_TUPLE)
         select_items(graph, &selection, x, index.sequence->items, index.sequence->count);
     else
         select_items(graph, &selection, x, &index, 1);
-    x = array_view(graph, x, &selection.view);
+    x = lazy_view(graph, x, &selection.view);
     return array_value(selection.picker_count ? pick(graph, &selection, x) : x);
 }
 
 static struct value build_take(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
     return array_value(gather(graph, x, axis, to_indices(graph, args[1])));
 }
@@ -258,16 +257,16 @@ static struct value build_take(struct graph *graph, const struct value *args, in
 static struct value build_take_along_axis(struct graph *graph, const struct value *args,
                                           int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]), *indices = to_indices(graph, args[1]);
+    const struct lazy *x = to_array(graph, args[0]), *indices = to_indices(graph, args[1]);
     uint32_t along = to_axis_or_flatten(graph, args[2], &x), rank = x->type.rank;
     if (indices->type.rank != rank || is_mask(indices))
         refuse(graph, "needs integers with as many axes as shape %s, not %s", SHAPE_OF(x),
                describe(array_value(indices)).text);
     struct value index = sequence_new(graph, VALUE_TUPLE, rank);
     for (uint32_t axis = 0; axis < rank; axis++) {
-        const struct array *item = axis == along ? indices : array_ramp(graph, x->type.shape[axis]);
+        const struct lazy *item = axis == along ? indices : lazy_ramp(graph, x->type.shape[axis]);
         while (item->type.rank < rank - axis)
-            item = array_insert_axis(graph, item, 1);
+            item = lazy_insert_axis(graph, item, 1);
         index.sequence->items[axis] = array_value(item);
     }
     return subscript(graph, array_value(x), index);

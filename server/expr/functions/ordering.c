@@ -3,53 +3,52 @@
 
 static struct value build_cumsum(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
     gpuops_dtype own = x->type.dtype;
     gpuops_dtype dtype = to_dtype(graph, args[2], dtype_is_float(own) ? own : dtype_class(own));
-    x = array_cast(graph, x, dtype);
-    if (!array_count(x))
+    x = lazy_cast(graph, x, dtype);
+    if (!lazy_count(x))
         return array_value(x);
-    x = array_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
-    struct operand input = array_operand(graph, x, ON_DEVICE);
-    const struct array *sums = array_output(graph, x->type);
+    x = lazy_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
+    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    const struct lazy *sums = lazy_output(graph, x->type);
     step_add(graph, STEP_SCAN)->scan =
         (struct scan_step){.input = input,
                            .output = operand_of(graph, sums->node),
-                           .outer = array_span(x, 0, axis),
+                           .outer = lazy_span(x, 0, axis),
                            .length = x->type.shape[axis],
-                           .inner = array_span(x, axis + 1, x->type.rank)};
-    return array_value(array_cast(graph, sums, dtype));
+                           .inner = lazy_span(x, axis + 1, x->type.rank)};
+    return array_value(lazy_cast(graph, sums, dtype));
 }
 
 /* Completes `step`, which has its kind, k and direction. Gives each output that is asked for. */
-static void order(struct graph *graph, const struct array *x, uint32_t axis, enum step_kind kind,
-                  struct order_step step, const struct array **values,
-                  const struct array **indices) {
+static void order(struct graph *graph, const struct lazy *x, uint32_t axis, enum step_kind kind,
+                  struct order_step step, const struct lazy **values, const struct lazy **indices) {
     uint32_t last = x->type.rank - 1;
-    x = array_move_axis(graph, x, axis, last);
+    x = lazy_move_axis(graph, x, axis, last);
     struct array_type type = x->type;
     type.shape[last] = step.k;
     bool is_empty = !array_type_count(&type);
-    const struct array **outputs[] = {values, indices};
+    const struct lazy **outputs[] = {values, indices};
     struct operand *operands[] = {&step.values, &step.indices};
     for (size_t i = 0; i < COUNT_OF(outputs); i++, type.dtype = GPUOPS_I64) {
         if (!outputs[i])
             continue;
-        const struct array *output = array_output(graph, type);
+        const struct lazy *output = lazy_output(graph, type);
         *operands[i] = is_empty ? (struct operand){0} : operand_of(graph, output->node);
-        *outputs[i] = array_move_axis(graph, output, last, axis);
+        *outputs[i] = lazy_move_axis(graph, output, last, axis);
     }
     if (is_empty)
         return;
-    step.input = array_operand(graph, x, ON_DEVICE);
-    step.rows = array_span(x, 0, last);
+    step.input = lazy_operand(graph, x, ON_DEVICE);
+    step.rows = lazy_span(x, 0, last);
     step.length = x->type.shape[last];
     step_add(graph, kind)->order = step;
 }
 
 static struct value build_sort(struct graph *graph, const struct value *args, int gives_indices) {
-    const struct array *x = to_array(graph, args[0]), *result = NULL;
+    const struct lazy *x = to_array(graph, args[0]), *result = NULL;
     uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
     order(graph, x, axis, STEP_SORT, (struct order_step){.k = x->type.shape[axis]},
           gives_indices ? NULL : &result, gives_indices ? &result : NULL);
@@ -58,7 +57,7 @@ static struct value build_sort(struct graph *graph, const struct value *args, in
 
 static struct value build_topk(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]), *values = NULL, *indices = NULL;
+    const struct lazy *x = to_array(graph, args[0]), *values = NULL, *indices = NULL;
     int64_t k = to_integer(graph, args[1], "k");
     uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
     if (k < 0 || k > x->type.shape[axis])
@@ -70,34 +69,34 @@ static struct value build_topk(struct graph *graph, const struct value *args, in
 }
 
 /* Over any but the last axes, two reductions and a map move less data than transposing twice. */
-static const struct array *strided_softmax(struct graph *graph, const struct array *x,
-                                           uint32_t axes) {
+static const struct lazy *strided_softmax(struct graph *graph, const struct lazy *x,
+                                          uint32_t axes) {
     gpuops_dtype dtype = x->type.dtype, wide = dtype_class(dtype);
-    x = array_cast(graph, x, wide);
-    x = array_apply(graph, OP_SUBTRACT, x, array_reduce(graph, x, REDUCE_MAX, axes, wide));
-    x = array_apply(graph, OP_EXP, x, NULL);
-    x = array_apply(graph, OP_DIVIDE, x, array_reduce(graph, x, REDUCE_SUM, axes, wide));
-    return array_cast(graph, x, dtype);
+    x = lazy_cast(graph, x, wide);
+    x = lazy_apply(graph, OP_SUBTRACT, x, lazy_reduce(graph, x, REDUCE_MAX, axes, wide));
+    x = lazy_apply(graph, OP_EXP, x, NULL);
+    x = lazy_apply(graph, OP_DIVIDE, x, lazy_reduce(graph, x, REDUCE_SUM, axes, wide));
+    return lazy_cast(graph, x, dtype);
 }
 
 static struct value build_softmax(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes = to_axes(graph, args[1], x), first = x->type.rank;
-    x = array_cast(graph, x, dtype_promote_weak(x->type.dtype, VALUE_REAL));
-    if (!array_count(x))
+    x = lazy_cast(graph, x, dtype_promote_weak(x->type.dtype, VALUE_REAL));
+    if (!lazy_count(x))
         return array_value(x);
     while (first && axes >> (first - 1) & 1)
         first--;
     if (axes & ((1U << first) - 1))
         return array_value(strided_softmax(graph, x, axes));
-    struct operand input = array_operand(graph, x, ON_DEVICE);
-    const struct array *result = array_output(graph, x->type);
+    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    const struct lazy *result = lazy_output(graph, x->type);
     step_add(graph, STEP_SOFTMAX)->softmax =
         (struct softmax_step){.input = input,
                               .output = operand_of(graph, result->node),
-                              .rows = array_span(x, 0, first),
-                              .length = array_span(x, first, x->type.rank)};
+                              .rows = lazy_span(x, 0, first),
+                              .length = lazy_span(x, first, x->type.rank)};
     return array_value(result);
 }
 

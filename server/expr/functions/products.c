@@ -5,7 +5,7 @@
 
 /* Describes a load of (batch..., rows, columns) as matrices. False if its strides are not theirs.
  */
-static bool describe_matrices(const struct graph *graph, const struct array *x,
+static bool describe_matrices(const struct graph *graph, const struct lazy *x,
                               struct matrix *matrix) {
     if (x->node->opcode != OP_INPUT)
         return false;
@@ -29,13 +29,13 @@ static bool describe_matrices(const struct graph *graph, const struct array *x,
     return false;
 }
 
-static struct matrix matrix_operand(struct graph *graph, const struct array *x,
+static struct matrix matrix_operand(struct graph *graph, const struct lazy *x,
                                     const struct array_type *product) {
     struct array_type type = *product;
     for (uint32_t back = 1; back <= 2; back++)
         type.shape[type.rank - back] = x->type.shape[x->type.rank - back];
     struct matrix matrix;
-    const struct array *spread = array_broadcast(graph, x, type.rank, type.shape);
+    const struct lazy *spread = lazy_broadcast(graph, x, type.rank, type.shape);
     if (describe_matrices(graph, spread, &matrix) &&
         (!matrix.at.on_host ||
          graph->storages[matrix.at.buffer].bytes == array_type_bytes(&x->type))) {
@@ -43,23 +43,23 @@ static struct matrix matrix_operand(struct graph *graph, const struct array *x,
         matrix.at.on_host = false;
         return matrix;
     }
-    spread = array_broadcast(graph, array_store(graph, x, ON_DEVICE), type.rank, type.shape);
+    spread = lazy_broadcast(graph, lazy_store(graph, x, ON_DEVICE), type.rank, type.shape);
     if (!describe_matrices(graph, spread, &matrix))
-        describe_matrices(graph, array_store(graph, spread, ON_DEVICE), &matrix);
+        describe_matrices(graph, lazy_store(graph, spread, ON_DEVICE), &matrix);
     return matrix;
 }
 
 /* (..., m, k) @ (..., k, n), none of them empty. `type` has the operands' dtype. */
-static const struct array *multiply_matrices(struct graph *graph, const struct array *a,
-                                             const struct array *b, struct array_type type) {
+static const struct lazy *multiply_matrices(struct graph *graph, const struct lazy *a,
+                                            const struct lazy *b, struct array_type type) {
     struct matmul_step step = {.m = type.shape[type.rank - 2],
                                .n = type.shape[type.rank - 1],
                                .k = a->type.shape[a->type.rank - 1]};
     step.a = matrix_operand(graph, a, &type);
     step.b = matrix_operand(graph, b, &type);
-    const struct array *product = array_output(graph, type);
+    const struct lazy *product = lazy_output(graph, type);
     step.output = operand_of(graph, product->node);
-    step.batch = array_span(product, 0, type.rank - 2);
+    step.batch = lazy_span(product, 0, type.rank - 2);
     /* A batch that shares `b` is one taller matrix, which is faster. */
     if (!step.b.batch_stride && !step.a.transposed && step.a.batch_stride == step.m * step.a.lead) {
         step.m *= step.batch;
@@ -71,16 +71,16 @@ static const struct array *multiply_matrices(struct graph *graph, const struct a
 }
 
 /* A row times a column is a reduction, which fuses and uses the whole device. */
-static const struct array *inner_products(struct graph *graph, const struct array *a,
-                                          const struct array *b) {
+static const struct lazy *inner_products(struct graph *graph, const struct lazy *a,
+                                         const struct lazy *b) {
     gpuops_dtype dtype = a->type.dtype, wide = dtype_class(dtype);
-    b = array_cast(graph, array_move_axis(graph, b, b->type.rank - 2, b->type.rank - 1), wide);
-    const struct array *terms = array_apply(graph, OP_MULTIPLY, array_cast(graph, a, wide), b);
-    return array_reduce(graph, terms, REDUCE_SUM, 1U << (terms->type.rank - 1), dtype);
+    b = lazy_cast(graph, lazy_move_axis(graph, b, b->type.rank - 2, b->type.rank - 1), wide);
+    const struct lazy *terms = lazy_apply(graph, OP_MULTIPLY, lazy_cast(graph, a, wide), b);
+    return lazy_reduce(graph, terms, REDUCE_SUM, 1U << (terms->type.rank - 1), dtype);
 }
 
 static struct value build_matmul(struct graph *graph, const struct value *args, int is_dot) {
-    const struct array *left = to_array(graph, args[0]), *right = to_array(graph, args[1]);
+    const struct lazy *left = to_array(graph, args[0]), *right = to_array(graph, args[1]);
     if (is_dot && (!left->type.rank || !right->type.rank))
         return apply_operator(graph, OP_MULTIPLY,
                               (struct value[]){array_value(left), array_value(right)});
@@ -90,8 +90,8 @@ static struct value build_matmul(struct graph *graph, const struct value *args, 
     if (is_dot && right->type.rank > 2)
         refuse(graph, "takes a vector or a matrix on the right, not shape %s; @ takes batches",
                SHAPE_OF(right));
-    const struct array *a = left->type.rank == 1 ? array_insert_axis(graph, left, 0) : left;
-    const struct array *b = right->type.rank == 1 ? array_insert_axis(graph, right, 1) : right;
+    const struct lazy *a = left->type.rank == 1 ? lazy_insert_axis(graph, left, 0) : left;
+    const struct lazy *b = right->type.rank == 1 ? lazy_insert_axis(graph, right, 1) : right;
     struct array_type rows = a->type, columns = b->type;
     int64_t k = rows.shape[rows.rank - 1];
     if (k != columns.shape[columns.rank - 2])
@@ -110,18 +110,18 @@ static struct value build_matmul(struct graph *graph, const struct value *args, 
     /* Integers wrap the same way in i64 as in any narrower dtype. */
     gpuops_dtype dtype = dtype_promote(a->type.dtype, b->type.dtype);
     type.dtype = dtype_is_float(dtype) ? dtype : GPUOPS_I64;
-    a = array_cast(graph, a, type.dtype);
-    b = array_cast(graph, b, type.dtype);
-    const struct array *product = !k || !array_type_count(&type)
-                                      ? array_filled(graph, type, integer_value(0))
-                                  : m == 1 && n == 1 ? inner_products(graph, a, b)
-                                                     : multiply_matrices(graph, a, b, type);
+    a = lazy_cast(graph, a, type.dtype);
+    b = lazy_cast(graph, b, type.dtype);
+    const struct lazy *product = !k || !array_type_count(&type)
+                                     ? lazy_filled(graph, type, integer_value(0))
+                                 : m == 1 && n == 1 ? inner_products(graph, a, b)
+                                                    : multiply_matrices(graph, a, b, type);
     uint32_t rank = type.rank - 2;
     if (left->type.rank > 1)
         type.shape[rank++] = m;
     if (right->type.rank > 1)
         type.shape[rank++] = n;
-    return array_value(array_cast(graph, array_reshape(graph, product, rank, type.shape), dtype));
+    return array_value(lazy_cast(graph, lazy_reshape(graph, product, rank, type.shape), dtype));
 }
 
 static gpuops_metric to_metric(struct graph *graph, struct value value) {
@@ -140,20 +140,20 @@ static gpuops_metric to_metric(struct graph *graph, struct value value) {
 }
 
 /* Null for none. */
-static const struct array *to_row_mask(struct graph *graph, struct value where, int64_t rows) {
+static const struct lazy *to_row_mask(struct graph *graph, struct value where, int64_t rows) {
     if (where.kind == VALUE_NONE)
         return NULL;
-    const struct array *mask = to_array(graph, where);
+    const struct lazy *mask = to_array(graph, where);
     if (mask->type.dtype != GPUOPS_BOOL || mask->type.rank > 1 ||
         (mask->type.rank && mask->type.shape[0] != rows))
         refuse(graph, "where must be bool with shape (%" PRId64 ",), one for each row, not %s",
                rows, describe(array_value(mask)).text);
-    return array_broadcast(graph, mask, 1, &rows);
+    return lazy_broadcast(graph, mask, 1, &rows);
 }
 
 static struct value build_search(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *rows = to_array(graph, args[0]), *queries = to_array(graph, args[1]);
+    const struct lazy *rows = to_array(graph, args[0]), *queries = to_array(graph, args[1]);
     if (rows->type.rank != 2 || !rows->type.shape[1] || dtype_class(rows->type.dtype) != GPUOPS_F32)
         refuse(graph, "rows must be a matrix of f32, f16 or bf16 with some columns, not %s",
                describe(array_value(rows)).text);
@@ -162,13 +162,13 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != step.width)
         refuse(graph, "queries of shape %s do not match rows of shape %s", SHAPE_OF(queries),
                SHAPE_OF(rows));
-    step.query_count = array_span(queries, 0, rank - 1);
+    step.query_count = lazy_span(queries, 0, rank - 1);
     step.k = to_integer(graph, args[2], "k");
     if (step.k < 1 || step.k > MAX_SEARCH_K)
         workspace_fail(&graph->space, step.k < 1 ? GPUOPS_INVALID : GPUOPS_LIMIT,
                        "k must be from 1 to %d, not %" PRId64, MAX_SEARCH_K, step.k);
     step.metric = to_metric(graph, args[3]);
-    const struct array *mask = to_row_mask(graph, args[4], step.row_count);
+    const struct lazy *mask = to_row_mask(graph, args[4], step.row_count);
 
     struct array_type score_type = queries->type;
     score_type.shape[rank - 1] = step.k;
@@ -177,17 +177,17 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     found_type.dtype = GPUOPS_I64;
     if (!step.row_count || !step.query_count) {
         struct value worst = real_value(step.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
-        return pair_value(graph, array_filled(graph, score_type, worst),
-                          array_filled(graph, found_type, integer_value(-1)));
+        return pair_value(graph, lazy_filled(graph, score_type, worst),
+                          lazy_filled(graph, found_type, integer_value(-1)));
     }
     if (!dtype_is_float(queries->type.dtype))
-        queries = array_cast(graph, queries, GPUOPS_F32);
-    step.rows = array_operand(graph, rows, ON_DEVICE);
-    step.queries = array_operand(graph, queries, ANYWHERE);
+        queries = lazy_cast(graph, queries, GPUOPS_F32);
+    step.rows = lazy_operand(graph, rows, ON_DEVICE);
+    step.queries = lazy_operand(graph, queries, ANYWHERE);
     if (mask)
-        step.mask = array_operand(graph, mask, ON_DEVICE);
-    const struct array *scores = array_output(graph, score_type);
-    const struct array *found = array_output(graph, found_type);
+        step.mask = lazy_operand(graph, mask, ON_DEVICE);
+    const struct lazy *scores = lazy_output(graph, score_type);
+    const struct lazy *found = lazy_output(graph, found_type);
     step.scores = operand_of(graph, scores->node);
     step.found = operand_of(graph, found->node);
     step_add(graph, STEP_SEARCH)->search = step;

@@ -11,7 +11,7 @@ enum {
     TAKES_ROOT = 1 << 10,
 };
 
-static int64_t reduced_count(const struct array *x, uint32_t axes) {
+static int64_t reduced_count(const struct lazy *x, uint32_t axes) {
     int64_t count = 1;
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
         if (axes >> axis & 1)
@@ -20,10 +20,10 @@ static int64_t reduced_count(const struct array *x, uint32_t axes) {
 }
 
 /* Keeps the axes. `identity` is the result over no elements; without one, that is a mistake. */
-static const struct array *reduce(struct graph *graph, const struct array *x, enum reducer reducer,
-                                  uint32_t axes, gpuops_dtype dtype, const bool *identity) {
-    if (array_count(x))
-        return array_reduce(graph, x, reducer, axes, dtype);
+static const struct lazy *reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
+                                 uint32_t axes, gpuops_dtype dtype, const bool *identity) {
+    if (lazy_count(x))
+        return lazy_reduce(graph, x, reducer, axes, dtype);
     if (!identity && !reduced_count(x, axes))
         refuse(graph, "has no value over an empty axis, as in shape %s", SHAPE_OF(x));
     struct array_type type = x->type;
@@ -31,55 +31,55 @@ static const struct array *reduce(struct graph *graph, const struct array *x, en
     for (uint32_t axis = 0; axis < type.rank; axis++)
         if (axes >> axis & 1)
             type.shape[axis] = 1;
-    return array_filled(graph, type, truth_value(identity && *identity));
+    return lazy_filled(graph, type, truth_value(identity && *identity));
 }
 
 /* In the dtype that it accumulates in. */
-static const struct array *sum(struct graph *graph, const struct array *x, uint32_t axes) {
+static const struct lazy *sum(struct graph *graph, const struct lazy *x, uint32_t axes) {
     return reduce(graph, x, REDUCE_SUM, axes, dtype_class(x->type.dtype), &(bool){false});
 }
 
-static const struct array *drop_axes(struct graph *graph, const struct array *x, uint32_t axes) {
+static const struct lazy *drop_axes(struct graph *graph, const struct lazy *x, uint32_t axes) {
     int64_t shape[GPUOPS_MAX_RANK];
     uint32_t rank = 0;
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
         if (!(axes >> axis & 1))
             shape[rank++] = x->type.shape[axis];
-    return array_reshape(graph, x, rank, shape);
+    return lazy_reshape(graph, x, rank, shape);
 }
 
-static struct value finish(struct graph *graph, const struct array *kept, uint32_t axes,
+static struct value finish(struct graph *graph, const struct lazy *kept, uint32_t axes,
                            struct value keepdims) {
     return array_value(to_flag(graph, keepdims, "keepdims") ? kept : drop_axes(graph, kept, axes));
 }
 
-const struct array *array_total(struct graph *graph, const struct array *x) {
+const struct lazy *lazy_total(struct graph *graph, const struct lazy *x) {
     uint32_t axes = (1U << x->type.rank) - 1;
     return drop_axes(graph, sum(graph, x, axes), axes);
 }
 
 /* Null if the function minds NaN, or if there can be none. */
-static const struct array *counted_mask(struct graph *graph, const struct array *x, int variant) {
+static const struct lazy *counted_mask(struct graph *graph, const struct lazy *x, int variant) {
     bool skips = variant & SKIPS_NAN && dtype_is_float(x->type.dtype);
-    return skips ? array_apply(graph, OP_EQUAL, x, x) : NULL;
+    return skips ? lazy_apply(graph, OP_EQUAL, x, x) : NULL;
 }
 
-static const struct array *masked(struct graph *graph, const struct array *x,
-                                  const struct array *counted, double filler) {
-    return counted ? array_where(graph, counted, x,
-                                 array_constant(graph, x->type.dtype, real_value(filler)))
+static const struct lazy *masked(struct graph *graph, const struct lazy *x,
+                                 const struct lazy *counted, double filler) {
+    return counted ? lazy_where(graph, counted, x,
+                                lazy_constant(graph, x->type.dtype, real_value(filler)))
                    : x;
 }
 
 static struct value build_sum(struct graph *graph, const struct value *args, int variant) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes = to_axes(graph, args[1], x);
     enum reducer reducer = variant & REDUCER_MASK;
     bool identity = reducer == REDUCE_PROD;
     gpuops_dtype dtype = to_dtype(graph, args[2], 0);
     x = masked(graph, x, counted_mask(graph, x, variant), identity);
     if (dtype)
-        x = array_cast(graph, x, dtype);
+        x = lazy_cast(graph, x, dtype);
     else
         dtype = dtype_is_float(x->type.dtype) ? x->type.dtype : dtype_class(x->type.dtype);
     if (dtype == GPUOPS_BOOL)
@@ -88,7 +88,7 @@ static struct value build_sum(struct graph *graph, const struct value *args, int
 }
 
 static struct value build_extreme(struct graph *graph, const struct value *args, int variant) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     enum reducer reducer = variant & REDUCER_MASK;
     bool is_min = reducer == REDUCE_MIN;
     if (!(variant & OVER_BOOL) &&
@@ -97,8 +97,8 @@ static struct value build_extreme(struct graph *graph, const struct value *args,
                is_min ? "minimum" : "maximum");
     uint32_t axes = to_axes(graph, args[1], x);
     if (variant & OVER_BOOL)
-        x = array_cast(graph, x, GPUOPS_BOOL);
-    const struct array *counted = counted_mask(graph, x, variant);
+        x = lazy_cast(graph, x, GPUOPS_BOOL);
+    const struct lazy *counted = counted_mask(graph, x, variant);
     x = masked(graph, x, counted, is_min ? INFINITY : -INFINITY);
     x = reduce(graph, x, reducer, axes, x->type.dtype, variant & OVER_BOOL ? &is_min : NULL);
     if (counted)
@@ -107,7 +107,7 @@ static struct value build_extreme(struct graph *graph, const struct value *args,
 }
 
 static struct value build_position(struct graph *graph, const struct value *args, int variant) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes =
         args[1].kind == VALUE_NONE ? to_axes(graph, args[1], x) : 1U << to_axis(graph, args[1], x);
     return finish(graph, reduce(graph, x, (enum reducer)variant, axes, GPUOPS_I64, NULL), axes,
@@ -116,40 +116,40 @@ static struct value build_position(struct graph *graph, const struct value *args
 
 /* What the statistics work on. They compute in f32 or f64, and round once, to `dtype`. */
 struct sample {
-    const struct array *values, *counted;
+    const struct lazy *values, *counted;
     uint32_t axes;
     gpuops_dtype dtype;
 };
 
 static struct sample sample_of(struct graph *graph, const struct value *args, int variant) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     gpuops_dtype dtype = to_dtype(graph, args[2], dtype_promote_weak(x->type.dtype, VALUE_REAL));
     if (!dtype_is_float(dtype))
         refuse(graph, "dtype must be a float, not %s", dtype_name(dtype));
     struct sample sample = {.axes = to_axes(graph, args[1], x), .dtype = dtype};
     sample.counted = counted_mask(graph, x, variant);
-    sample.values = array_cast(graph, x, dtype_class(dtype));
+    sample.values = lazy_cast(graph, x, dtype_class(dtype));
     return sample;
 }
 
 /* The sum of `terms` over their count, less `ddof`. */
-static const struct array *average(struct graph *graph, const struct sample *sample,
-                                   const struct array *terms, double ddof) {
-    const struct array *total = sum(graph, masked(graph, terms, sample->counted, 0), sample->axes);
+static const struct lazy *average(struct graph *graph, const struct sample *sample,
+                                  const struct lazy *terms, double ddof) {
+    const struct lazy *total = sum(graph, masked(graph, terms, sample->counted, 0), sample->axes);
     if (!sample->counted) {
         double count = (double)reduced_count(terms, sample->axes);
-        return array_apply_number(graph, OP_DIVIDE, total, real_value(fmax(count - ddof, 0)));
+        return lazy_apply_number(graph, OP_DIVIDE, total, real_value(fmax(count - ddof, 0)));
     }
-    const struct array *count =
-        array_cast(graph, sum(graph, sample->counted, sample->axes), total->type.dtype);
-    count = array_apply_number(graph, OP_SUBTRACT, count, real_value(ddof));
-    const struct array *is_defined = array_apply_number(graph, OP_GREATER, count, real_value(0));
-    return masked(graph, array_apply(graph, OP_DIVIDE, total, count), is_defined, NAN);
+    const struct lazy *count =
+        lazy_cast(graph, sum(graph, sample->counted, sample->axes), total->type.dtype);
+    count = lazy_apply_number(graph, OP_SUBTRACT, count, real_value(ddof));
+    const struct lazy *is_defined = lazy_apply_number(graph, OP_GREATER, count, real_value(0));
+    return masked(graph, lazy_apply(graph, OP_DIVIDE, total, count), is_defined, NAN);
 }
 
-static const struct array *mean(struct graph *graph, const struct sample *sample) {
+static const struct lazy *mean(struct graph *graph, const struct sample *sample) {
     uint32_t detail = sample->axes << 1 | (sample->counted != NULL);
-    const struct array *known = recall(sample->values, DERIVED_MEAN, detail);
+    const struct lazy *known = recall(sample->values, DERIVED_MEAN, detail);
     return known ? known
                  : remember(graph, sample->values, DERIVED_MEAN, detail,
                             average(graph, sample, sample->values, 0));
@@ -157,7 +157,7 @@ static const struct array *mean(struct graph *graph, const struct sample *sample
 
 static struct value build_mean(struct graph *graph, const struct value *args, int variant) {
     struct sample sample = sample_of(graph, args, variant);
-    return finish(graph, array_cast(graph, mean(graph, &sample), sample.dtype), sample.axes,
+    return finish(graph, lazy_cast(graph, mean(graph, &sample), sample.dtype), sample.axes,
                   args[3]);
 }
 
@@ -165,11 +165,11 @@ static struct value build_mean(struct graph *graph, const struct value *args, in
 static struct value build_variance(struct graph *graph, const struct value *args, int variant) {
     struct sample sample = sample_of(graph, args, variant);
     double ddof = to_real(graph, args[3], "ddof");
-    const struct array *x = array_apply(graph, OP_SUBTRACT, sample.values, mean(graph, &sample));
-    x = average(graph, &sample, array_apply(graph, OP_MULTIPLY, x, x), ddof);
+    const struct lazy *x = lazy_apply(graph, OP_SUBTRACT, sample.values, mean(graph, &sample));
+    x = average(graph, &sample, lazy_apply(graph, OP_MULTIPLY, x, x), ddof);
     if (variant & TAKES_ROOT)
-        x = array_apply(graph, OP_SQRT, x, NULL);
-    return finish(graph, array_cast(graph, x, sample.dtype), sample.axes, args[4]);
+        x = lazy_apply(graph, OP_SQRT, x, NULL);
+    return finish(graph, lazy_cast(graph, x, sample.dtype), sample.axes, args[4]);
 }
 
 #define PLAIN "x, axis=None, *, keepdims=False"

@@ -3,7 +3,7 @@
 
 static struct value build_reshape(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     int64_t asked[GPUOPS_MAX_RANK], shape[GPUOPS_MAX_RANK], *unknown = NULL;
     uint32_t rank = to_integers(graph, args[1], "a length", asked);
     for (uint32_t axis = 0; axis < rank; axis++) {
@@ -15,21 +15,21 @@ static struct value build_reshape(struct graph *graph, const struct value *args,
     }
     struct array_type type = checked_type(graph, x->type.dtype, rank, shape);
     int64_t known = (int64_t)array_type_count(&type);
-    if (unknown ? !known || array_count(x) % known : known != array_count(x))
+    if (unknown ? !known || lazy_count(x) % known : known != lazy_count(x))
         refuse(graph, "shape %s cannot become %s", SHAPE_OF(x), shape_text(rank, asked).text);
     if (unknown)
-        *unknown = array_count(x) / known;
-    return array_value(array_reshape(graph, x, rank, shape));
+        *unknown = lazy_count(x) / known;
+    return array_value(lazy_reshape(graph, x, rank, shape));
 }
 
 static struct value build_ravel(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    return array_value(array_flatten(graph, to_array(graph, args[0])));
+    return array_value(lazy_flatten(graph, to_array(graph, args[0])));
 }
 
 static struct value build_transpose(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t rank = x->type.rank, axes[GPUOPS_MAX_RANK];
     int64_t named[GPUOPS_MAX_RANK];
     bool reverses = args[1].kind == VALUE_NONE;
@@ -38,21 +38,21 @@ static struct value build_transpose(struct graph *graph, const struct value *arg
         refuse(graph, "axes must name each axis of shape %s once", SHAPE_OF(x));
     for (uint32_t axis = 0; axis < rank; axis++)
         axes[axis] = reverses ? rank - 1 - axis : checked_axis(graph, named[axis], x, 0);
-    return array_value(array_permute(graph, x, axes));
+    return array_value(lazy_permute(graph, x, axes));
 }
 
 static struct value build_move(struct graph *graph, const struct value *args, int swaps) {
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t from = to_axis(graph, args[1], x), to = to_axis(graph, args[2], x);
-    x = array_move_axis(graph, x, from, to);
+    x = lazy_move_axis(graph, x, from, to);
     if (swaps && from != to)
-        x = array_move_axis(graph, x, from < to ? to - 1 : to + 1, from);
+        x = lazy_move_axis(graph, x, from < to ? to - 1 : to + 1, from);
     return array_value(x);
 }
 
 static struct value build_flip(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes = to_axes(graph, args[1], x);
     struct view view = {0};
     for (uint32_t axis = 0; axis < x->type.rank; axis++) {
@@ -60,12 +60,12 @@ static struct value build_flip(struct graph *graph, const struct value *args, in
         view.start[axis] = flips ? x->type.shape[axis] - 1 : 0;
         view_add_axis(graph, &view, x->type.shape[axis], axis, flips ? -1 : 1);
     }
-    return array_value(array_view(graph, x, &view));
+    return array_value(lazy_view(graph, x, &view));
 }
 
 static struct value build_squeeze(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes = to_axes(graph, args[1], x);
     struct view view = {0};
     for (uint32_t axis = 0; axis < x->type.rank; axis++) {
@@ -75,24 +75,24 @@ static struct value build_squeeze(struct graph *graph, const struct value *args,
         if (!is_named || !is_single)
             view_add_axis(graph, &view, x->type.shape[axis], axis, 1);
     }
-    return array_value(array_view(graph, x, &view));
+    return array_value(lazy_view(graph, x, &view));
 }
 
 static struct value build_expand_dims(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     uint32_t axis = checked_axis(graph, to_integer(graph, args[1], "axis"), x, 1);
-    return array_value(array_insert_axis(graph, x, axis));
+    return array_value(lazy_insert_axis(graph, x, axis));
 }
 
 static struct value build_broadcast_to(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     int64_t shape[GPUOPS_MAX_RANK];
     uint32_t rank = to_integers(graph, args[1], "a length", shape);
-    return array_value(array_broadcast(graph, to_array(graph, args[0]), rank, shape));
+    return array_value(lazy_broadcast(graph, to_array(graph, args[0]), rank, shape));
 }
 
-static struct array_type joined_type(struct graph *graph, const struct array **parts, size_t count,
+static struct array_type joined_type(struct graph *graph, const struct lazy **parts, size_t count,
                                      uint32_t axis, bool stacks) {
     struct array_type type = parts[0]->type;
     for (size_t i = 1; i < count; i++) {
@@ -110,23 +110,24 @@ static struct array_type joined_type(struct graph *graph, const struct array **p
     }
     if (!stacks)
         return type;
-    type = array_insert_axis(graph, array_new(graph, type, parts[0]->node), axis)->type;
+    type = lazy_insert_axis(graph, lazy_new(graph, type, parts[0]->node), axis)->type;
     type.shape[axis] = (int64_t)count;
     return type;
 }
 
-const struct array *array_join(struct graph *graph, const struct array **parts, size_t count,
-                               int64_t named_axis, bool stacks) {
+const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
+                             int64_t named_axis, bool stacks) {
+    charge_work(graph, count);
     uint32_t axis = checked_axis(graph, named_axis, parts[0], stacks);
-    const struct array *whole = array_output(graph, joined_type(graph, parts, count, axis, stacks));
+    const struct lazy *whole = lazy_output(graph, joined_type(graph, parts, count, axis, stacks));
     int64_t start = 0;
     for (size_t i = 0; i < count; i++) {
-        if (!array_count(parts[i]))
+        if (!lazy_count(parts[i]))
             continue;
-        const struct array *part = array_cast(graph, parts[i], whole->type.dtype);
+        const struct lazy *part = lazy_cast(graph, parts[i], whole->type.dtype);
         if (stacks)
-            part = array_insert_axis(graph, part, axis);
-        array_write(graph, part, array_slice(graph, whole, axis, start, part->type.shape[axis]));
+            part = lazy_insert_axis(graph, part, axis);
+        lazy_write(graph, part, lazy_slice(graph, whole, axis, start, part->type.shape[axis]));
         start += part->type.shape[axis];
     }
     return whole;
@@ -139,27 +140,27 @@ static struct value build_join(struct graph *graph, const struct value *args, in
     bool flattens = args[1].kind == VALUE_NONE && !stacks;
     int64_t axis = flattens ? 0 : to_integer(graph, args[1], "axis");
     const struct sequence *items = args[0].sequence;
-    const struct array **parts = workspace_alloc(&graph->space, items->count * sizeof *parts);
+    const struct lazy **parts = workspace_alloc(&graph->space, items->count * sizeof *parts);
     for (size_t i = 0; i < items->count; i++) {
         parts[i] = to_array(graph, items->items[i]);
         if (flattens)
-            parts[i] = array_flatten(graph, parts[i]);
+            parts[i] = lazy_flatten(graph, parts[i]);
     }
-    return array_value(array_join(graph, parts, items->count, axis, stacks));
+    return array_value(lazy_join(graph, parts, items->count, axis, stacks));
 }
 
 static struct value build_diff(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     int64_t times = to_integer(graph, args[1], "n");
     uint32_t axis = to_axis(graph, args[2], x);
     if (times < 0)
         refuse(graph, "n cannot be negative");
     for (; times && x->type.shape[axis]; times--) {
         int64_t length = x->type.shape[axis] - 1;
-        const struct array *later = array_slice(graph, x, axis, 1, length);
-        x = array_apply(graph, x->type.dtype == GPUOPS_BOOL ? OP_NOT_EQUAL : OP_SUBTRACT, later,
-                        array_slice(graph, x, axis, 0, length));
+        const struct lazy *later = lazy_slice(graph, x, axis, 1, length);
+        x = lazy_apply(graph, x->type.dtype == GPUOPS_BOOL ? OP_NOT_EQUAL : OP_SUBTRACT, later,
+                       lazy_slice(graph, x, axis, 0, length));
     }
     return array_value(x);
 }
@@ -175,11 +176,11 @@ enum property {
 static struct value build_property(struct graph *graph, const struct value *args, int property) {
     if (property == PROPERTY_LENGTH)
         return integer_value(length_of(graph, args[0]));
-    const struct array *x = to_array(graph, args[0]);
+    const struct lazy *x = to_array(graph, args[0]);
     if (property == PROPERTY_DTYPE)
         return (struct value){.kind = VALUE_DTYPE, .dtype = x->type.dtype};
     if (property != PROPERTY_SHAPE)
-        return integer_value(property == PROPERTY_RANK ? x->type.rank : array_count(x));
+        return integer_value(property == PROPERTY_RANK ? x->type.rank : lazy_count(x));
     struct value shape = sequence_new(graph, VALUE_TUPLE, x->type.rank);
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
         shape.sequence->items[axis] = integer_value(x->type.shape[axis]);
