@@ -4,6 +4,10 @@
 #include "server/base/counters.h"
 #include "server/store/pool.h"
 
+enum {
+    PLENTY_BYTES = 256 << 20
+};
+
 static bool refuse_size(struct backend *backend, uint64_t size, struct error *error) {
     return fail(error, GPUOPS_NO_MEMORY,
                 "out of device memory: %s was asked for, and %s of the device's %s is free",
@@ -53,12 +57,14 @@ static bool create_slab(struct store *store, uint64_t size, uint64_t *handle, st
     if (size > backend->device.memory_bytes)
         return refuse_size(backend, size, error);
     while (!backend->ops->slab_create(backend, size, handle, &attempt)) {
-        if (attempt.status != GPUOPS_NO_MEMORY) {
-            *error = attempt;
-            return false;
-        }
-        if (!pool_trim_one(store, NULL))
+        bool is_full = attempt.status == GPUOPS_NO_MEMORY;
+        if (is_full && pool_trim_one(store, NULL))
+            continue;
+        /* With plenty free, something else has run out, such as descriptors. */
+        if (is_full && size + PLENTY_BYTES > backend->ops->free_bytes(backend))
             return refuse_size(backend, size, error);
+        *error = attempt;
+        return false;
     }
     counters.slabs_created++;
     return true;

@@ -1,0 +1,21 @@
+/* A whole daemon on the CPU backend, inside a fuzz target, with one client at a time. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    LIVE_REGION_BYTES = 32 << 10
+};
+
+/* A new connection that has said Hello. It holds a region (handle 1), an f32 array of 4 by 4
+ * (handle 2) and the expression `x + 1` (handle 3). Its next request has this number. */
+uint32_t live_connect(void);
+/* Gives the connection a lane, which takes one request number. */
+struct lane *live_open_lane(void);
+void live_send(const void *bytes, size_t size);
+void live_send_request(uint32_t id, const uint8_t *message, size_t size, int descriptor);
+/* Turns the daemon until it has nothing to do, or has been at it for a good while. */
+void live_settle(void);
+/* Hangs up, and requires that the daemon gives back all that the connection held. */
+void live_disconnect(void);

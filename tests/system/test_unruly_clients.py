@@ -1,0 +1,155 @@
+"""Clients that die, stall, crowd in or scribble on shared memory harm only themselves."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import random
+import re
+import signal
+import time
+from pathlib import Path
+
+import gpuops
+import numpy as np
+import pytest
+from harness import wait_until
+from wire import DOORBELL, HEADER, Wire
+from workloads import LONG, LONG_INPUT, check_served, exit_status, fork, sealed_memory
+
+
+@pytest.fixture
+def watched(start_daemon):
+    """A daemon with a bystander at work all the while, which must end with nothing held."""
+    daemon = start_daemon(idle_slab_seconds=0, tier="interpreter")
+
+    def stand_by():
+        stopped = []
+        signal.signal(signal.SIGTERM, lambda *_: stopped.append(True))
+        x = np.arange(2000)
+        with daemon.connect(label="bystander") as gpu:
+            while not stopped:
+                x += 1
+                doubled, total = gpu.eval("x * 2, sum(x)", x=x)
+                assert np.array_equal(doubled, x * 2) and total == x.sum()
+                time.sleep(0.001)
+
+    with daemon.leaving_nothing():
+        bystander = fork(stand_by)
+        try:
+            wait_until(lambda: "bystander" in str(daemon.query("clients")))
+            yield daemon
+        finally:
+            os.kill(bystander, signal.SIGTERM)
+            assert exit_status(bystander) == 0
+
+
+def keep_busy(daemon):
+    gpu = daemon.connect()
+    large = np.arange(1_500_000.0)
+    while True:
+        for i in range(20):
+            gpu.eval("x + 1", x=np.array([i]))
+        shared = gpu.shared(large.shape, "f64")
+        gpu.eval("sort(x) + y", x=large, y=gpu.device(large), out=shared)
+        gpu.prepare(LONG).submit(x=LONG_INPUT, deadline=0.02)
+
+
+def test_killed_or_stopped_at_any_point(watched):
+    dice = random.Random(3)
+    for _ in range(25):
+        victim = fork(lambda: keep_busy(watched))
+        time.sleep(dice.random() ** 2 * 0.3)
+        os.kill(victim, signal.SIGSTOP)
+        check_served(watched)
+        os.kill(victim, signal.SIGKILL)
+        assert exit_status(victim) == -signal.SIGKILL
+
+
+def test_stalled_halfway_through_a_frame(watched):
+    with Wire(watched.socket) as wire:
+        wire.socket.sendall(HEADER.pack(1 << 20, 2, 0) + b"half")
+        check_served(watched)
+
+
+def shared_mappings():
+    """Every memfd that this process maps: the library's lane, staging and shared arrays."""
+    lines = Path("/proc/self/maps").read_text()
+    found = re.findall(r"^(\w+)-(\w+) rw-s .*memfd:", lines, re.MULTILINE)
+    return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
+
+
+def scribble_while_working(daemon, seed, punch):
+    inherited = set(shared_mappings())
+    gpu = daemon.connect(timeout=0.2)
+    x, indices = gpu.shared(200_000), gpu.shared(5000, "i64")
+    for i in range(40):
+        gpu.eval("x + 1", x=np.array([i]))
+    assert len(set(shared_mappings()) - inherited) >= 3
+    dice = random.Random(seed)
+
+    def scribble(start, size):
+        if punch:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_REMOVE)
+        else:
+            count = dice.randrange(1, min(size, 30_000))
+            ctypes.memmove(start + dice.randrange(size - count), dice.randbytes(count), count)
+
+    texts = "sort(x)", "x[i]", "topk(x, 9)", "x[x > 0]", "bincount(i & 255)", "cumsum(x)", "i + 1"
+    while True:
+        with contextlib.suppress(gpuops.Error):
+            mappings = sorted(set(shared_mappings()) - inherited)
+            program = gpu.prepare(dice.choice(texts))
+            jobs = [program.submit(x=x, i=indices, place="device") for _ in range(4)]
+            for mapping in set(dice.choices(mappings, k=2)) & set(shared_mappings()):
+                scribble(*mapping)
+            jobs[-1].wait(0.2)
+
+
+@pytest.mark.parametrize("punch", [False, True], ids=["random bytes", "holes"])
+def test_scribbling_on_the_librarys_memory(watched, punch):
+    answered = watched.counter("lane_requests")
+    victims = [fork(lambda s=seed: scribble_while_working(watched, s, punch)) for seed in range(3)]
+    time.sleep(1.5)
+    for victim in victims:
+        os.kill(victim, signal.SIGKILL)
+        assert exit_status(victim) == -signal.SIGKILL
+    assert watched.counter("lane_requests") > answered
+    assert watched.query("status")["healthy"]
+
+
+def test_a_lane_full_of_numbered_nonsense(watched):
+    slot_bytes, slots, first_slot = 512, 16, 128
+    dice = random.Random(4)
+    for largest in 504, 2**32:
+        errors = watched.counter("request_errors")
+        with Wire(watched.socket) as wire:
+            memory, lane = sealed_memory(20480)
+            wire.call(fd=memory.fileno(), open_lane={"layout": 1})
+            for number in range(3, 3 + slots):
+                at = first_slot + number % slots * slot_bytes
+                lane[at + 4 : at + 8] = dice.randrange(1, largest).to_bytes(4, "little")
+                lane[at + 8 : at + slot_bytes] = dice.randbytes(slot_bytes - 8)
+                lane[at : at + 4] = number.to_bytes(4, "little")
+            with contextlib.suppress(BrokenPipeError):
+                wire.socket.sendall(HEADER.pack(0, 0, DOORBELL))
+            if largest > slot_bytes:
+                assert "cannot be in a lane" in wire.receive()[1].message
+            else:
+                wait_until(lambda e=errors: watched.counter("request_errors") == e + slots)
+
+
+@pytest.mark.skipif("GPUOPS_SANITIZE" in os.environ, reason="forks an instrumented Python 500 times")
+def test_500_processes_connect_in_the_same_instant(start_daemon):
+    daemon = start_daemon()
+    gate, opener = os.pipe()
+
+    def connect_at_the_signal():
+        os.close(opener)
+        os.read(gate, 1)
+        check_served(daemon)
+
+    processes = [fork(connect_at_the_signal) for _ in range(500)]
+    os.close(opener)
+    os.close(gate)
+    assert [exit_status(pid) for pid in processes] == [0] * 500
