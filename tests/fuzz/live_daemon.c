@@ -38,6 +38,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     REQUIRE(startup_process(&server.events, &error));
     REQUIRE(backend_open("cpu", NULL, false, &server.backend, &error));
     REQUIRE(server_open(&server, &error));
+    REQUIRE(catalog_restore(server.catalog, NULL, 0));
     REQUIRE(net_open(&net, &server, -1, &error));
     return 0;
 }
@@ -147,6 +148,7 @@ void live_disconnect(void) {
         struct error error;
         catalog_close(server.catalog);
         REQUIRE(catalog_open(&server.store, &server.catalog, &error));
+        REQUIRE(catalog_restore(server.catalog, NULL, 0));
     }
     REQUIRE(store->used[RESOURCE_DEVICE] == store->idle_bytes);
 }
