@@ -46,7 +46,7 @@ static void announce_ready(const struct daemon *daemon) {
                backend->device.name);
 }
 
-static void reload(struct daemon *daemon) {
+static bool reload(struct daemon *daemon) {
     struct error error;
     CLEANUP(free_pointer) struct settings *fresh = malloc(sizeof *fresh);
     sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
@@ -54,12 +54,13 @@ static void reload(struct daemon *daemon) {
         log_message(LOG_ERR, "%s; the running config stays in force", error.message);
         text_make_plain(error.message, "");
         sd_notifyf(0, "READY=1\nSTATUS=Serving with the earlier config: %s", error.message);
-        return;
+        return false;
     }
     config_reload(&daemon->settings, fresh);
     log_set_level(daemon->settings.log_level);
     log_message(LOG_INFO, "reloaded the config");
     announce_ready(daemon);
+    return true;
 }
 
 static void on_signal(evutil_socket_t number, short what, void *context) {
@@ -67,8 +68,13 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     struct daemon *daemon = context;
     if (number == SIGHUP)
         reload(daemon);
+    else if (number != SIGUSR2)
+        daemon->wish = WISH_STOP;
+    /* The next daemon would not start on a bad config, and the named arrays would go with it. */
+    else if (reload(daemon))
+        daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);
     else
-        daemon->wish = MAX(daemon->wish, number == SIGUSR2 ? WISH_HAND_OVER : WISH_STOP);
+        log_message(LOG_ERR, "no handover until the config is mended");
 }
 
 /* Silence brings a restart, which is the remedy for a stuck device that even a handover left so. */

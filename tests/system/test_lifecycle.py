@@ -99,6 +99,16 @@ def test_reload_changes_quotas_unless_the_config_is_bad(start_daemon):
         assert gpu.zeros(8 << 20, "u8").shape == (8 << 20,)
 
 
+def test_no_handover_to_a_daemon_that_would_not_start(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        gpu.put("kept", np.arange(3))
+        daemon.configure(spin="maybe")
+        daemon.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: "no handover until the config is mended" in daemon.log())
+        assert gpu.get("kept").tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
