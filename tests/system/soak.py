@@ -14,6 +14,7 @@ from harness import BACKEND, Daemon, wait_until
 # isort: split
 import gpuops
 import numpy as np
+from numpy.random import default_rng  # Now, since another uid may not be able to read it.
 from workloads import LONG, LONG_INPUT, exit_status, fork
 
 UIDS = (60001, 60002, 60003) if os.geteuid() == 0 else (None,)
@@ -102,7 +103,7 @@ TASKS += [kernel] if BACKEND == "cuda" else []
 
 
 def work(daemon, seed, done):
-    random = np.random.default_rng(seed)
+    random = default_rng(seed)
     gpu = daemon.connect(timeout=HANG_SECONDS)
     while True:
         which = random.integers(len(TASKS))
