@@ -191,7 +191,7 @@ static size_t score_delimiter(struct lines lines, char delimiter) {
 
 static char find_delimiter(struct lines lines, char decimal) {
     /* An earlier one wins a tie, since the later ones also occur inside cells. */
-    static const char candidates[] = {'\t', ';', '|', ',', ' ', NO_DELIMITER};
+    static const char candidates[] = {'\t', ';', '|', ',', NO_DELIMITER, ' '};
     char best = NO_DELIMITER;
     size_t best_score = 0;
     for (size_t i = 0; i < COUNT_OF(candidates); i++) {
