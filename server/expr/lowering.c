@@ -95,9 +95,11 @@ static void encode(struct graph *graph, struct node *root, const struct array_ty
     for (unsigned place = 0; place < schedule.count; place++) {
         const struct scheduled *entry = &schedule.entries[place];
         const struct node *node = entry->node;
-        uint8_t from[3] = {0};
-        for (unsigned i = 0; i < 3 && node->operands[i]; i++)
+        uint8_t from[3] = {0}, from_dtype[3] = {0};
+        for (unsigned i = 0; i < 3 && node->operands[i]; i++) {
             from[i] = schedule.entries[entry->operands[i]].target;
+            from_dtype[i] = node->operands[i]->dtype;
+        }
         struct instruction *code = &formula->code[place];
         *code = (struct instruction){node->opcode, node->dtype, entry->target,
                                      from[0],      from[1],     from[2]};
@@ -105,9 +107,9 @@ static void encode(struct graph *graph, struct node *root, const struct array_ty
             code->a = formula->constant_count++;
             elements->constants[code->a] = (uint64_t)node->datum;
         } else if (node->opcode == OP_CAST) {
-            code->b = node->operands[0]->dtype;
+            code->b = from_dtype[0];
         } else if (node->opcode != OP_INPUT) {
-            code->dtype = node->operands[node->opcode == OP_WHERE]->dtype;
+            code->dtype = from_dtype[node->opcode == OP_WHERE];
         } else if (has_index && graph->storages[node->source].is_ramp && !node->datum &&
                    is_contiguous_load(node, type)) {
             code->opcode = OP_INDEX;

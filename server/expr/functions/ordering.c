@@ -102,9 +102,9 @@ static struct value build_softmax(struct graph *graph, const struct value *args,
 
 const struct function ordering_functions[] = {
     FUNCTION("cumsum", "x, axis=None, dtype=None", "the running sum", .build = build_cumsum),
-    FUNCTION("sort", "x, axis=-1, kind=None, *, stable=None", "ascending, with NaN last",
+    FUNCTION("sort", "x, axis=-1, *, kind=None, stable=None", "ascending, with NaN last",
              .build = build_sort),
-    FUNCTION("argsort", "x, axis=-1, kind=None, *, stable=None",
+    FUNCTION("argsort", "x, axis=-1, *, kind=None, stable=None",
              "the indices that sort x; always stable", .build = build_sort, .variant = true),
     FUNCTION("topk", "x, k, axis=-1, largest=True", "(values, indices) of the best k, best first",
              .build = build_topk, .width = 2),
