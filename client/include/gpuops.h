@@ -127,8 +127,9 @@ GPUOPS_API gpuops_status gpuops_array_open(gpuops_connection *connection, const 
                                            gpuops_array **array);
 /* `data` is null for an array on the device. For a named one this asks the daemon. */
 GPUOPS_API gpuops_status gpuops_array_view(gpuops_array *array, gpuops_view *view);
-/* Byte ranges, for streaming. Named arrays change only through gpuops_store, and reading one fails
- * with GPUOPS_CHANGED once it has been replaced or set since the last open or view. */
+/* Byte ranges, for streaming, after the jobs that use the array. Named arrays change only through
+ * gpuops_store, and reading one fails with GPUOPS_CHANGED once it has been replaced or set since
+ * the last open or view. */
 GPUOPS_API gpuops_status gpuops_array_write(gpuops_array *array, uint64_t offset, const void *data,
                                             size_t size);
 GPUOPS_API gpuops_status gpuops_array_read(gpuops_array *array, uint64_t offset, void *data,
@@ -228,7 +229,7 @@ GPUOPS_API gpuops_status gpuops_submit(gpuops_program *program, const gpuops_val
 GPUOPS_API gpuops_status gpuops_job_wait(gpuops_job *job, int timeout_ms);
 /* Asks for the job to end early. gpuops_job_wait tells whether it did. */
 GPUOPS_API gpuops_status gpuops_job_cancel(gpuops_job *job);
-/* An unfinished job goes on, but the caller's memory is not touched again. */
+/* An unfinished job goes on, but touches none of the caller's memory again, save shared arrays. */
 GPUOPS_API void gpuops_job_free(gpuops_job *job);
 
 /* Submit, wait and free. */

@@ -250,8 +250,7 @@ static bool copy_range(gpuops_array *array, uint64_t offset, void *data, size_t 
         return true;
     if (!array->data)
         return job_run(job_new_transfer(array, offset, data, size, kind));
-    /* This copy takes its turn like any other. */
-    if (!jobs_wait_for_all(connection))
+    if (!jobs_wait_for_array(array))
         return false;
     char *part = (char *)array->data + offset;
     memmove(kind == JOB_WRITE ? part : data, kind == JOB_WRITE ? data : part, size);

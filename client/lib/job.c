@@ -76,6 +76,9 @@ void job_end(gpuops_job *job, gpuops_status status, const char *message) {
 
 void job_destroy(gpuops_job *job) {
     job->submitted = false;
+    for (size_t i = 0; job->state == JOB_SENT && i < job->count; i++)
+        if (job->operands[i].route == ROUTE_IN_PLACE)
+            job->operands[i].array->orphaned_job = true;
     if (job->state != JOB_ENDED)
         job_end(job, GPUOPS_CANCELLED, NULL);
     for (size_t i = job->arg_count; i < job->count; i++)
@@ -176,10 +179,23 @@ static bool wait_for(gpuops_job *job) {
     return true;
 }
 
-bool jobs_wait_for_all(gpuops_connection *connection) {
-    while (!list_is_empty(&connection->jobs))
-        if (!wait_for(LIST_FIRST(&connection->jobs, gpuops_job, link)))
+static gpuops_job *first_user(const gpuops_array *array) {
+    LIST_FOR_EACH (gpuops_job, job, &array->connection->jobs, link)
+        for (size_t i = 0; i < job->count; i++)
+            if (job->operands[i].array == array)
+                return job;
+    return NULL;
+}
+
+bool jobs_wait_for_array(gpuops_array *array) {
+    gpuops_connection *connection = array->connection;
+    for (gpuops_job *job; (job = first_user(array));)
+        if (!wait_for(job))
             return false;
+    while (array->orphaned_job && connection->channel.count)
+        if (!connection_wait(connection) && connection->error.status != START_OVER)
+            return false;
+    array->orphaned_job = false;
     return true;
 }
 

@@ -101,7 +101,8 @@ void job_end(gpuops_job *job, gpuops_status status, const char *message);
 void job_destroy(gpuops_job *job);
 /* Sends every job that is unsent, in order. Fails only by a timeout or an interruption. */
 bool jobs_send(gpuops_connection *connection);
-bool jobs_wait_for_all(gpuops_connection *connection);
+/* Until no job, freed or not, can touch this host or shared array. */
+bool jobs_wait_for_array(gpuops_array *array);
 /* After a hang-up: each job either starts over or ends. */
 void jobs_lost(gpuops_connection *connection);
 void jobs_end_all(gpuops_connection *connection, gpuops_status status, const char *message);

@@ -38,14 +38,14 @@ _CODES = ("", "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "", "f
 
 def numpy_dtype(number: int) -> np.dtype[Any]:
     if number != BF16:
-        dtype: np.dtype[Any] = np.dtype(_CODES[number])
-        return dtype
+        return np.dtype(_CODES[number])
     try:
         import ml_dtypes
     except ImportError:
         advice = "install ml_dtypes, or convert with astype(x, f32)"
         raise Error(Status.UNSUPPORTED, f"NumPy has no bf16: {advice}") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def dtype_number(dtype: DTypeLike) -> int:

@@ -1,0 +1,196 @@
+//! Named arrays, and search.
+
+use crate::call::job_options;
+use crate::connection::{milliseconds, pointer};
+use crate::error::{c_string, Result};
+use crate::value::Lowering;
+use crate::{ffi, Connection, DeviceArray, Plain, Priority, Results, Value};
+use std::mem::size_of;
+use std::ptr::null;
+use std::time::Duration;
+
+/// How a row is scored against a query.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Metric {
+    /// The dot product; higher is better.
+    #[default]
+    Dot,
+    /// The cosine; higher is better.
+    Cosine,
+    /// The Euclidean distance; lower is better.
+    L2,
+}
+
+/// `k` entries for each query in turn, best first.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Matches {
+    /// The scores.
+    pub scores: Vec<f32>,
+    /// The row numbers; -1 where there were too few candidates.
+    pub rows: Vec<i64>,
+}
+
+/// A search that is being put together.
+#[must_use = "nothing happens before `run`"]
+pub struct Search<'a> {
+    connection: &'a Connection,
+    rows: Value<'a>,
+    queries: Value<'a>,
+    k: u32,
+    metric: Metric,
+    filter: Option<&'a str>,
+    args: Vec<(&'a str, Value<'a>)>,
+    options: ffi::JobOptions,
+}
+
+impl<'a> Search<'a> {
+    /// Sets the metric.
+    pub fn metric(self, metric: Metric) -> Self {
+        Self { metric, ..self }
+    }
+
+    /// Considers only the rows for which this bool expression holds.
+    pub fn filter(self, expression: &'a str) -> Self {
+        Self { filter: Some(expression), ..self }
+    }
+
+    /// Sets a variable of the filter.
+    pub fn arg(mut self, name: &'a str, value: impl Into<Value<'a>>) -> Self {
+        self.args.push((name, value.into()));
+        self
+    }
+
+    /// Sets the priority.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.options.priority = priority as u32;
+        self
+    }
+
+    /// Has the daemon end the search once it has taken this long.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.options.deadline_ms = milliseconds(deadline);
+        self
+    }
+
+    /// Searches, and waits.
+    pub fn run(self) -> Result<Matches> {
+        let mut lowering = Lowering::new(self.connection);
+        let rows = lowering.argument(None, self.rows)?;
+        let queries = lowering.argument(None, self.queries)?;
+        let args = self.args.into_iter().map(|(name, value)| lowering.argument(Some(name), value));
+        let args = args.collect::<Result<Vec<_>>>()?;
+        let mut fresh = || lowering.result(Value::fresh(ffi::NEW_HOST));
+        let mut results = [fresh()?, fresh()?];
+        let filter = self.filter.map(c_string).transpose()?;
+        let options = ffi::SearchOptions {
+            size: size_of::<ffi::SearchOptions>(),
+            metric: self.metric as u32,
+            filter: pointer(&filter),
+            filter_args: args.as_ptr(),
+            filter_arg_count: args.len(),
+            job: &self.options,
+        };
+        // SAFETY: the values borrow their memory until `finish` has returned.
+        lowering.finish(unsafe {
+            ffi::gpuops_search(
+                self.connection.raw,
+                &rows,
+                &queries,
+                self.k,
+                results.as_mut_ptr(),
+                &options,
+            )
+        })?;
+        let mut results = Results::new(self.connection, &results, &[true; 2]);
+        let scores = results.host(0)?.as_slice()?.to_vec();
+        let rows = results.host(1)?.as_slice()?.to_vec();
+        Ok(Matches { scores, rows })
+    }
+}
+
+impl Connection {
+    /// Begins an exact search for the `k` best rows for each query.
+    pub fn search<'a>(
+        &'a self,
+        rows: impl Into<Value<'a>>,
+        queries: impl Into<Value<'a>>,
+        k: u32,
+    ) -> Search<'a> {
+        Search {
+            connection: self,
+            rows: rows.into(),
+            queries: queries.into(),
+            k,
+            metric: Metric::Dot,
+            filter: None,
+            args: Vec::new(),
+            options: job_options(),
+        }
+    }
+
+    fn store<'a>(
+        &self,
+        mode: u32,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
+        rows: Option<Value<'_>>,
+        take: bool,
+    ) -> Result<i64> {
+        let mut lowering = Lowering::new(self);
+        let values = arrays.into_iter().map(|(name, value)| lowering.argument(Some(name), value));
+        let values = values.collect::<Result<Vec<_>>>()?;
+        let rows = rows.map(|rows| lowering.argument(None, rows)).transpose()?;
+        let rows = rows.as_ref().map_or(null(), std::ptr::from_ref);
+        let options = ffi::StoreOptions { size: size_of::<ffi::StoreOptions>(), mode, rows, take };
+        let mut first_row = 0;
+        // SAFETY: the values borrow their memory until `finish` has returned.
+        lowering.finish(unsafe {
+            ffi::gpuops_store(self.raw, values.as_ptr(), values.len(), &options, &mut first_row)
+        })?;
+        Ok(first_row)
+    }
+
+    /// Creates or replaces named arrays, all or none.
+    pub fn put<'a>(&self, arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>) -> Result<()> {
+        self.store(ffi::PUT, arrays, None, false).map(drop)
+    }
+
+    /// Creates named arrays, or fails with [`Status::Exists`](crate::Status::Exists).
+    pub fn put_if_absent<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
+    ) -> Result<()> {
+        self.store(ffi::PUT_IF_ABSENT, arrays, None, false).map(drop)
+    }
+
+    /// Gives a device array a name, without copying it.
+    pub fn put_device<T: Plain>(&self, name: &str, array: DeviceArray<'_, T>) -> Result<()> {
+        self.store(ffi::PUT, [(name, Value::from(&array))], None, true).map(drop)
+    }
+
+    /// Adds rows to each name, all or none, and gives the number of the first new row.
+    pub fn append<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
+    ) -> Result<i64> {
+        self.store(ffi::APPEND, arrays, None, false)
+    }
+
+    /// Overwrites the rows with these numbers, all or none.
+    pub fn set<'a>(&self, name: &'a str, rows: &[i64], values: impl Into<Value<'a>>) -> Result<()> {
+        self.store(ffi::SET, [(name, values.into())], Some(rows.into()), false).map(drop)
+    }
+
+    /// `audience` is `none`, `all` or `group:GROUP`.
+    pub fn share(&self, name: &str, audience: &str) -> Result<()> {
+        // SAFETY: the texts outlive the call.
+        self.check(unsafe {
+            ffi::gpuops_share(self.raw, c_string(name)?.as_ptr(), c_string(audience)?.as_ptr())
+        })
+    }
+
+    /// Removes a named array.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        // SAFETY: the text outlives the call.
+        self.check(unsafe { ffi::gpuops_remove(self.raw, c_string(name)?.as_ptr()) })
+    }
+}

@@ -1,0 +1,112 @@
+//! The crate against the daemon at `$GPUOPS_SOCKET`. tests/system/test_rust.py starts one.
+
+use gpuops::{Bool, Connection, Metric, Options, Result, Source, Status, Value};
+use std::time::Duration;
+
+fn status<T>(outcome: Result<T>) -> Option<Status> {
+    outcome.err().map(|error| error.status)
+}
+
+#[test]
+fn results_go_to_each_place() -> Result<()> {
+    let gpu = Connection::new()?;
+    let x = gpu.device(&[1i64, 2, 3, 4])?;
+    let mut doubled = [0i64; 4];
+    let program = gpu.prepare("x * 2, x + n, x > 2")?;
+    let mut results =
+        program.call().arg("x", &x).arg("n", 10).out(&mut doubled).out_device().run()?;
+    assert_eq!(doubled, [2, 4, 6, 8]);
+    assert_eq!(results.device::<i64>(1)?.to_vec()?, [11, 12, 13, 14]);
+    assert_eq!(results.host::<Bool>(2)?.as_slice()?, [0, 0, 1, 1].map(Bool));
+    assert_eq!(status(results.host::<i64>(0)), Some(Status::Invalid));
+
+    let matrix = Value::shaped(&[1f32, 2., 3., 4., 5., 6.], &[2, 3]);
+    let transposed = gpu.eval("m.T").arg("m", matrix).run()?.host::<f32>(0)?;
+    assert_eq!(transposed.shape(), [3, 2]);
+    assert_eq!(transposed.as_slice()?, [1., 4., 2., 5., 3., 6.]);
+    Ok(())
+}
+
+#[test]
+fn mistakes_are_errors() -> Result<()> {
+    let gpu = Connection::new()?;
+    let x = [1i32, 2, 3];
+    let call = || gpu.eval("x + 1");
+    let outcomes = [
+        status(call().arg("x", &x).to_vec::<f32>()),
+        status(call().arg("x", Value::shaped(&x, &[2, 2])).run()),
+        status(call().arg("x", &x).out(&x).run()),
+        status(call().arg("x", &x).out(&mut [0i32; 3]).submit()),
+        status(call().arg("x", &Connection::new()?.device(&x)?).run()),
+        status(gpu.eval("x +").run()),
+        status(gpu.eval("x\0").run()),
+    ];
+    assert_eq!(outcomes, [Some(Status::Invalid); 7]);
+    let nowhere =
+        Options { socket: Some(gpu.socket().with_extension("absent")), ..Options::default() };
+    assert_eq!(status(Connection::with(nowhere)), Some(Status::NoDaemon));
+    assert!(gpu.kernel(&Source::new("bad.cu", "not a kernel"), "f").is_err());
+    Ok(())
+}
+
+#[test]
+fn a_forgotten_job_is_waited_for_and_borrows_nothing() -> Result<()> {
+    const LENGTH: usize = 1 << 20;
+    let gpu = Connection::new()?;
+    for mut y in [gpu.shared::<i32>(&[LENGTH])?, gpu.host(&[LENGTH])?] {
+        let x = vec![20; LENGTH];
+        std::mem::forget(gpu.eval("x + 1").arg("x", &x).out(&mut y).submit()?);
+        drop(x);
+        assert!(y.as_slice()?.iter().all(|&element| element == 21));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_dropped_job_is_waited_for() -> Result<()> {
+    let gpu = Connection::new()?;
+    let mut y = gpu.shared::<i64>(&[1 << 20])?;
+    drop(gpu.eval("sort(-arange(1048576))").out(&mut y).submit()?);
+    assert_eq!(y.as_slice()?[0], -1048575);
+    Ok(())
+}
+
+#[test]
+fn jobs_overlap_and_a_connection_moves_between_threads() -> Result<()> {
+    let gpu = Connection::new()?;
+    let worker = std::thread::spawn(move || -> Result<()> {
+        gpu.fd()?;
+        let program = gpu.prepare("x * x")?;
+        let jobs = (0..100i32).map(|n| program.call().arg("x", &[n]).submit());
+        for (n, job) in (0..).zip(jobs.collect::<Result<Vec<_>>>()?) {
+            assert!(job.ends_within(Duration::from_secs(60)));
+            assert_eq!(job.wait()?.host::<i32>(0)?.as_slice()?, [n * n]);
+        }
+        gpu.process()
+    });
+    worker.join().expect("the worker panicked")
+}
+
+#[test]
+fn named_arrays_change_and_are_searched() -> Result<()> {
+    let mut gpu = Connection::new()?;
+    gpu.put([("vectors", Value::shaped(&[1f32, 0., 0., 1.], &[2, 2]))])?;
+    gpu.put_device("tenants", gpu.device(&[7i32, 7])?)?;
+    assert_eq!(status(gpu.put_if_absent([("tenants", (&[0i32]).into())])), Some(Status::Exists));
+    let row = Value::shaped(&[3f32, 4.], &[1, 2]);
+    assert_eq!(gpu.append([("vectors", row), ("tenants", (&[7i32]).into())])?, 2);
+    gpu.set("tenants", &[0], &[8i32])?;
+    gpu.share("vectors", "all")?;
+    gpu.disconnect();
+
+    assert_eq!(gpu.open::<i32>("tenants")?.to_vec()?, [8, 7, 7]);
+    let search = gpu.search(Value::named("vectors"), &[0f32, 0.], 3).metric(Metric::L2);
+    let found =
+        search.filter("tenant == t").arg("tenant", Value::named("tenants")).arg("t", 7).run()?;
+    assert_eq!((&found.rows[..], &found.scores[..2]), (&[1, 2, -1][..], &[1., 5.][..]));
+    assert!(gpu.query("arrays")?.contains("vectors"));
+    gpu.remove("vectors")?;
+    gpu.remove("tenants")?;
+    assert_eq!(status(gpu.open::<f32>("vectors")), Some(Status::NotFound));
+    Ok(())
+}
