@@ -28,6 +28,12 @@ set_target_properties(gpuops_python PROPERTIES
 if(SKBUILD)
     install(TARGETS gpuops_python DESTINATION gpuops COMPONENT wheel)
 else()
+    # Compiling the sources takes longer than all the rest of a first result, and an installed tree
+    # is not writable by its users.
+    execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND "${Python_EXECUTABLE}" -m compileall -q -f
+        --invalidation-mode checked-hash -d gpuops "${package}")
+    install(DIRECTORY "${package}/__pycache__" DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops"
+        COMPONENT client)
     list(TRANSFORM files PREPEND gpuops/)
     install(TARGETS gpuops_python DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
     install(FILES ${files} DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)

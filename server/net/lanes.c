@@ -101,9 +101,9 @@ void lane_note_socket_write(struct connection *connection) {
     if (!connection->lane)
         return;
     atomic_fetch_add(&connection->lane->socket_writes, 1);
-    /* One that sleeps on the socket has been woken by the write itself. */
-    uint32_t how = atomic_exchange(&connection->lane->client_asleep, LANE_AWAKE);
-    if (how == LANE_ON_FUTEX)
+    /* LANE_ON_SOCKET stays: that client may have read this write already, and be asleep again. */
+    uint32_t how = LANE_ON_FUTEX;
+    if (atomic_compare_exchange_strong(&connection->lane->client_asleep, &how, LANE_AWAKE))
         syscall(SYS_futex, &connection->lane->client_asleep, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
