@@ -89,7 +89,7 @@ static bool cpu_open(const char *device, bool bare, struct backend **backend, st
     openblas_set_num_threads(1);
     cpu->base.ops = &gpuops_backend;
     struct device_info *info = &cpu->base.device;
-    snprintf(info->name, sizeof info->name, "CPU, %u threads", workers_count(cpu->workers));
+    snprintf(info->name, sizeof info->name, "CPU, threads: %u", workers_count(cpu->workers));
     snprintf(info->uuid, sizeof info->uuid, "cpu");
     info->memory_bytes = memory_total_bytes();
     *backend = &cpu->base;

@@ -60,6 +60,8 @@ static void sweep_tiles(const struct run *run, int64_t first, int64_t end, union
                                                         : (size == 4 ? sweep_32 : sweep_64);
     struct tiling tiling = tile(scan);
     union scalar *totals = run->scratch;
+    /* Adding to -0 changes nothing, not even a zero's sign. */
+    union scalar zero = dtype_is_float(dtype) ? scalar_f64(-0.0) : scalar_u64(0);
     for (int64_t unit = first; unit < end; unit++) {
         int64_t group = unit % tiling.column_groups, band = unit / tiling.column_groups;
         int64_t segment = band % tiling.segments, outer = band / tiling.segments;
@@ -71,7 +73,8 @@ static void sweep_tiles(const struct run *run, int64_t first, int64_t end, union
         if (writes && segment > 0)
             memcpy(sums, totals + (band - 1) * scan->inner + column, sum_bytes);
         else
-            memset(sums, 0, sum_bytes);
+            for (int64_t i = 0; i < columns; i++)
+                sums[i] = zero;
         sweep((const char *)run->at[INPUT] + offset,
               writes ? (char *)run->at[OUTPUT] + offset : NULL, sums,
               piece_size(scan->length, tiling.segment_length, segment), columns, scan->inner);

@@ -8,14 +8,13 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import gpuops
 import numpy as np
 import pytest
 from harness import BACKEND, PREFIX, PRIVATE, Daemon, wait_until
 from keeper import KeptDaemon, handing_over
 from numpy.testing import assert_array_equal, assert_equal
 from wire import Wire, inline
-
-import gpuops
 
 MIB = 1 << 20
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -214,7 +213,7 @@ def test_an_append_waits_for_the_keeper_only_with_a_new_slab(kept):
 
 def test_a_taken_slab_holds_nothing_past_the_array():
     with KeptDaemon(backend="cpu") as daemon, daemon.connect() as gpu:
-        gpu.device(np.full(2 * MIB, 0xAB, np.uint8)).free()
+        gpu.device(np.full(2 * MIB, 0xAB, np.uint8))
         slabs = daemon.counter("slabs_created")
         gpu.put("x", gpu.device(np.ones(MIB + 1, np.uint8)), take=True)
         assert daemon.counter("slabs_created") == slabs

@@ -7,13 +7,12 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import gpuops
 import numpy as np
 import pytest
 from harness import Daemon, wait_until
 from numpy.testing import assert_array_equal
 from wire import Wire, inline, status_name, to_numpy
-
-import gpuops
 
 MIB = 1 << 20
 ALICE, BOB, TEAM = 60001, 60002, 60100

@@ -1,0 +1,1 @@
+gpuops_unit_test(unit-scalar SOURCES unit/scalar.c LIBRARIES m)
