@@ -312,6 +312,10 @@ SCALAR_INLINE float apply_f32(int opcode, float a, float b) {
 #undef REAL
 
 #define REAL(function) function
+#ifndef __CUDACC__
+/* The C library's is up to 2 ULP off, where CUDA's bound is 1. */
+#define tanh(a) ((double)tanhl(a))
+#endif
 DEFINE_REAL_HELPERS(double)
 SCALAR_INLINE double apply_f64(int opcode, double a, double b) {
     switch (opcode) {
@@ -320,6 +324,7 @@ SCALAR_INLINE double apply_f64(int opcode, double a, double b) {
         return 0;
     }
 }
+#undef tanh
 #undef REAL
 
 #undef OPERATION

@@ -96,6 +96,15 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
     return true;
 }
 
+static bool cannot_execute(const char *program, struct error *error) {
+    return fail(error, GPUOPS_INVALID, "cannot execute %.300s: %s", program, strerror(errno));
+}
+
+bool handover_is_possible(const struct handover *handover, struct error *error) {
+    const char *program = handover->inheritance->program;
+    return !access(program, X_OK) || cannot_execute(program, error);
+}
+
 static bool list_in_environment(const struct handover *handover, const struct kept *kept,
                                 size_t count) {
     CLEANUP(free_pointer) char *text = NULL;
@@ -137,8 +146,7 @@ void handover_exec(struct handover *handover, struct server *server, char **argv
 
     execv(inheritance->program, argv);
 
-    error_format(error, GPUOPS_INVALID, "cannot execute %.300s: %s", inheritance->program,
-                 strerror(errno));
+    cannot_execute(inheritance->program, error);
     set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
     unsetenv(VARIABLE);
 }

@@ -15,6 +15,8 @@ bool handover_receive(struct handover *handover, struct error *error);
 /* Before any client is served: restores the catalog, keeps it stored from now on, and loads the
  * config's .npy files. A catalog that cannot be restored is left as it is: see its `trouble`. */
 bool handover_restore(struct handover *handover, struct server *server, struct error *error);
+/* Whether the program is still there to be executed. */
+bool handover_is_possible(const struct handover *handover, struct error *error);
 /* With no job running and no sandbox left, and maybe a ruined context. Returns only if it fails. */
 void handover_exec(struct handover *handover, struct server *server, char **argv,
                    struct error *error);
