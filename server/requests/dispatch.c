@@ -87,7 +87,9 @@ static void send_failure(struct request *request) {
     counters.request_errors++;
     log_client(LOG_DEBUG, who->uid, who->pid, "%s", error->message);
     Gpuops__Reply reply = GPUOPS__REPLY__INIT;
-    reply.status = (Gpuops__Status)error->status;
+    /* What was committed may yet take effect, in the next daemon. */
+    reply.status =
+        (Gpuops__Status)(request->job.committed ? GPUOPS_OUTCOME_UNKNOWN : error->status);
     /* What a compiler or a kernel printed says why, so it goes with the cause. */
     const char *text = request->memo ? "" : request->reply.text;
     CLEANUP(free_pointer) char *explained = NULL;
@@ -200,6 +202,7 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
         deadline_ms = unpacked ? unpacked->deadline_ms : 0;
         if (unpacked && unpacked->kind_case == GPUOPS__REQUEST__KIND_CANCEL) {
             request->job.error.status = GPUOPS_OK;
+            request->job.committed = false;
             request_dispatch(&request->job);
             finish(&request->job);
             return true;

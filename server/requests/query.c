@@ -4,6 +4,7 @@
 #include "server/expr/expr.h"
 #include "server/requests/kernels.h"
 #include "server/requests/named.h"
+#include "server/store/catalog.h"
 
 #include <string.h>
 
@@ -34,6 +35,10 @@ static json_t *status(const struct client *client) {
     struct backend *backend = server->backend;
     char health[sizeof(struct error)];
     bool healthy = engine_health(&server->engine, health, sizeof health);
+    if (healthy && server->catalog->trouble.status) {
+        healthy = false;
+        snprintf(health, sizeof health, "%s", server->catalog->trouble.message);
+    }
     uint64_t pool = store->used[RESOURCE_DEVICE];
     return json_pack(
         "{ss ss ss ss ss ss sI sf sb ss sI sI sI s{sI sI sI sI sI}}", "release", GPUOPS_RELEASE,

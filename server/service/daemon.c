@@ -66,10 +66,13 @@ static bool reload(struct daemon *daemon) {
 static void on_signal(evutil_socket_t number, short what, void *context) {
     (void)what;
     struct daemon *daemon = context;
+    struct error error;
     if (number == SIGHUP)
         reload(daemon);
     else if (number != SIGUSR2)
         daemon->wish = WISH_STOP;
+    else if (!handover_is_possible(&daemon->handover, &error))
+        log_message(LOG_ERR, "no handover: %s", error.message);
     /* The next daemon would not start on a bad config, and the named arrays would go with it. */
     else if (reload(daemon))
         daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);

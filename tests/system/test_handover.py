@@ -115,6 +115,18 @@ def test_a_busy_client_loses_nothing_to_sigusr2(start_daemon):
         assert_array_equal(gpu.get("log"), np.arange(count))
 
 
+def test_sigusr2_is_refused_where_the_next_daemon_could_not_start(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        gpu.put("x", TABLE)
+        daemon.configure(names="several")
+        daemon.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: "not handing over" in daemon.log())
+        daemon.configure(names=5)
+        send_sigusr2(daemon)
+        assert_array_equal(gpu.get("x"), TABLE)
+
+
 def random_change(random, arrays):
     """Gives a request, and the arrays as it leaves them. `rows` and `ids` change together."""
 
