@@ -49,6 +49,7 @@ static void end_change(struct request *request) {
     struct change *change = request->state;
     end_barrier(change);
     hand_over_if_torn(change);
+    routine_free(change->routine);
     for (size_t i = 0; i < change->count && change->updates[i].entry; i++) {
         struct update *update = &change->updates[i];
         if (update->next.version != update->entry->contents.version)

@@ -36,7 +36,8 @@ struct change {
     struct event *barrier_event;
     job_stage *then;
 
-    struct array rows; /* a set's row numbers, in staging */
+    struct array rows;       /* a set's row numbers, in staging */
+    struct routine *routine; /* that applies it */
     uint64_t held_ns;
     bool may_copy;
 

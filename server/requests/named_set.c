@@ -46,12 +46,19 @@ static enum job_state commit_without_redo(struct job *job) {
     return finish_store(change);
 }
 
+/* The steps are prepared first, because once the redo is committed there is no way back. */
 static enum job_state apply_in_place(struct change *change) {
-    change_commit(change);
+    struct job *job = &change->request->job;
     for (size_t i = 0; i < change->count; i++)
         if (change->updates[i].next.redo)
             add_redo_step(change, change->updates[i].next.version, &change->updates[i].next);
-    return change_run(change, commit_without_redo);
+    if (!change->step_count)
+        return commit_without_redo(job);
+    if (!routine_new(change->request->client->server->backend, change->steps, change->step_count,
+                     &change->routine, &job->error))
+        return JOB_DONE;
+    change_commit(change);
+    return job_run(job, change->routine, change->buffers, commit_without_redo);
 }
 
 /* All or none, and a failure is no error: the readers may yet end. */
