@@ -115,15 +115,30 @@ def test_a_busy_client_loses_nothing_to_sigusr2(start_daemon):
         assert_array_equal(gpu.get("log"), np.arange(count))
 
 
-def test_sigusr2_is_refused_where_the_next_daemon_could_not_start(start_daemon):
-    daemon = start_daemon()
-    with daemon.connect() as gpu:
+def daemon_from_copy(prefix, module, **options):
+    """Runs a copy of gpuopsd, with `module` for its CPU backend."""
+    (prefix / "bin").mkdir()
+    (prefix / "lib/gpuops").mkdir(parents=True)
+    (prefix / "lib/gpuops/gpuops-cpu.so").symlink_to(PRIVATE / module)
+    daemon = Daemon(backend="cpu", **options)
+    daemon.command[0] = shutil.copy(PREFIX / "bin/gpuopsd", prefix / "bin")
+    return daemon
+
+
+def test_sigusr2_waits_for_a_program_and_a_config_that_can_start(tmp_path):
+    program = tmp_path / "bin/gpuopsd"
+    with daemon_from_copy(tmp_path, "gpuops-cpu.so") as daemon, daemon.connect() as gpu:
         gpu.put("x", TABLE)
+        program.unlink()
+        daemon.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: "no handover: cannot execute" in daemon.log())
+        shutil.copy(PREFIX / "bin/gpuopsd", program)
         daemon.configure(names="several")
         daemon.process.send_signal(signal.SIGUSR2)
-        wait_until(lambda: "not handing over" in daemon.log())
+        wait_until(lambda: "no handover until the config" in daemon.log())
         daemon.configure(names=5)
         send_sigusr2(daemon)
+        assert os.readlink(f"/proc/{daemon.process.pid}/exe") == str(program)
         assert_array_equal(gpu.get("x"), TABLE)
 
 
@@ -274,12 +289,8 @@ def test_a_slab_that_the_keeper_dropped_costs_only_its_name(kept):
 
 
 def test_a_set_that_ruins_the_context_is_finished_by_the_next_daemon(tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "lib/gpuops").mkdir(parents=True)
-    (tmp_path / "lib/gpuops/gpuops-cpu.so").symlink_to(PRIVATE / "ruinable-backend.so")
     env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "RUIN_FILE": str(tmp_path / "ruin")}
-    daemon = Daemon(backend="cpu", env=env)
-    daemon.command[0] = shutil.copy(PREFIX / "bin/gpuopsd", tmp_path / "bin")
+    daemon = daemon_from_copy(tmp_path, "ruinable-backend.so", env=env)
     with daemon, daemon.connect() as gpu:
         gpu.put("x", TABLE)
         (tmp_path / "ruin").touch()
