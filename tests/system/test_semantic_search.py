@@ -1,0 +1,85 @@
+"""The semantic-search example under gunicorn, with stored vectors in place of the model.
+
+semantic_search.npz holds what the example's model.py gives for its texts and for those below.
+"""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlencode
+
+import numpy as np
+import pytest
+from harness import PRIVATE, ROOT, wait_until
+
+EXAMPLE = ROOT / "client/examples/semantic_search"
+SHARPEN, WILTING = "how to sharpen a blade", "my parsley is wilting"
+HERBS = "Keep herbs fresh in a glass of water."
+
+
+def stored_app():
+    from app import create_app
+
+    stored = np.load(Path(__file__).with_name("semantic_search.npz"))
+    vectors = dict(zip(stored["texts"], stored["vectors"].astype(np.float32), strict=True))
+    return create_app(EXAMPLE / "texts", embed=vectors.__getitem__)
+
+
+@pytest.fixture
+def service(start_daemon, tmp_path):
+    pytest.importorskip("flask")
+    pytest.importorskip("gunicorn")
+    daemon = start_daemon()
+    address = daemon.folder / "http"
+    paths = f"{EXAMPLE}:{Path(__file__).parent}:{PRIVATE / 'python'}"
+    env = {**os.environ, "GPUOPS_SOCKET": daemon.socket, "PYTHONPATH": paths}
+    env["HOME"] = env["XDG_RUNTIME_DIR"] = str(daemon.folder)
+    command = [sys.executable, "-m", "gunicorn", "--preload", "--workers=3"]
+    command += [f"--bind=unix:{address}", "test_semantic_search:stored_app()"]
+
+    def ask(method, path, **form):
+        connection = http.client.HTTPConnection("localhost")
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.connect(str(address))
+            headers = {"Content-Type": "application/x-www-form-urlencoded"}
+            connection.request(method, path, urlencode(form), headers)
+            response = connection.getresponse()
+            return json.load(response) if response.status in (200, 201) else response.status
+
+    with subprocess.Popen(command, env=env, cwd=tmp_path) as gunicorn:
+        try:
+            wait_until(lambda: address.exists() or gunicorn.poll() is not None, 60)
+            yield daemon, ask
+        finally:
+            gunicorn.terminate()
+
+
+def test_workers_share_one_index(service):
+    daemon, ask = service
+
+    def found(tenant, query, k=1):
+        path = f"/{tenant}/search?" + urlencode({"q": query, "k": k})
+        with ThreadPoolExecutor(6) as pool:
+            answers = pool.map(lambda _: ask("GET", path), range(12))
+        (texts,) = {tuple(match["text"] for match in answer) for answer in answers}
+        return texts
+
+    assert "knife" in found("kitchen", SHARPEN)[0]
+    assert "chisel" in found("workshop", SHARPEN)[0]
+    assert len(found("kitchen", SHARPEN, k=20)) == 4
+    assert found("nobody", SHARPEN) == ()
+
+    row = ask("POST", "/kitchen/passages", text=HERBS)["id"]
+    assert found("kitchen", WILTING) == (HERBS,)
+    assert ask("DELETE", f"/workshop/passages/{row}") == 404
+
+    daemon.kill()
+    daemon.start()
+    assert found("kitchen", WILTING) == (HERBS,)
+    assert ask("DELETE", f"/kitchen/passages/{row}") == 204
+    assert found("kitchen", WILTING) not in ((), (HERBS,))
