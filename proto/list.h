@@ -32,8 +32,14 @@ static inline void list_remove(struct link *link) {
 
 #define LIST_FIRST(list, type, member) CONTAINER_OF((list)->next, type, member)
 
+/* What holds the link after `link`. Null at the end, since the list's own link is in no member. */
+static inline void *list_after(const struct link *list, const struct link *link, size_t offset) {
+    return link->next == list ? NULL : (char *)link->next - offset;
+}
+
 /* The body may remove `item`, but no other member. */
-#define LIST_FOR_EACH(type, item, list, member)                                                 \
-    for (__typeof__(type) *item = LIST_FIRST(list, type, member), *item##_next = NULL;          \
-         &item->member != (list) && (item##_next = LIST_FIRST(&item->member, type, member), 1); \
+#define LIST_FOR_EACH(type, item, list, member)                                              \
+    for (__typeof__(type) *item = list_after(list, list, offsetof(type, member)),            \
+                          *item##_next = NULL;                                               \
+         item && (item##_next = list_after(list, &item->member, offsetof(type, member)), 1); \
          item = item##_next)
