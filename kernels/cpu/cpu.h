@@ -24,8 +24,8 @@ enum {
 
 typedef void part_function(const void *arguments, uint64_t part, void *workspace);
 
-/* Queues a task of `part_count` parts, at least one, with its own copy of `arguments`. The
- * backend's `mark` and `passed` tell when it has ended. */
+/* Queues a task of `part_count` parts, at least one, with its own copy of `arguments`, on an 8-byte
+ * boundary. The backend's `mark` and `passed` tell when it has ended. */
 bool cpu_submit(struct backend *backend, enum queue queue, part_function *function,
                 uint64_t part_count, const void *arguments, size_t size, struct error *error);
 

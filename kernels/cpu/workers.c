@@ -19,7 +19,7 @@ struct task {
     part_function *function;
     uint64_t part_count, started, ended;
     uint64_t mark; /* the last one placed right behind it, or 0 */
-    max_align_t arguments[];
+    uint64_t arguments[];
 };
 
 struct task_queue {
