@@ -183,6 +183,8 @@ bool array_check_alive(gpuops_array *array) {
 }
 
 bool array_make_ready(gpuops_array *array) {
+    if (!array)
+        return true;
     return array_check_alive(array) &&
            (array->place != GPUOPS_SHARED || array->epoch == array->connection->epoch ||
             add_region(array, connection_exchange));

@@ -28,7 +28,7 @@ gpuops_array *array_new_on_host(gpuops_connection *connection, const struct arra
 gpuops_array *array_adopt(gpuops_connection *connection, const struct array_type *type,
                           uint64_t handle, struct error *error);
 gpuops_array *array_find_shared(gpuops_connection *connection, const void *data, size_t size);
-/* Fails for an array that is gone. Registers a shared one again after a restart. */
+/* Fails for an array that is gone. Registers a shared one again after a restart. Null is fine. */
 bool array_make_ready(gpuops_array *array);
 bool array_check_alive(gpuops_array *array);
 void array_drop(gpuops_array *array);

@@ -34,9 +34,13 @@ void gpuops_program_free(gpuops_program *program) {
 }
 
 static Gpuops__Request *copy_request(const Gpuops__Request *request) {
-    CLEANUP(free_pointer) uint8_t *packed = malloc(gpuops__request__get_packed_size(request));
-    return packed ? gpuops__request__unpack(NULL, gpuops__request__pack(request, packed), packed)
-                  : NULL;
+    uint8_t *packed = malloc(gpuops__request__get_packed_size(request));
+    if (!packed)
+        return NULL;
+    Gpuops__Request *copy =
+        gpuops__request__unpack(NULL, gpuops__request__pack(request, packed), packed);
+    free(packed);
+    return copy;
 }
 
 static gpuops_program *program_new(gpuops_connection *connection, const Gpuops__Request *source) {

@@ -405,10 +405,10 @@ bool job_send(gpuops_job *job) {
         return false;
     if (++connection->jobs_sent >= BUSY_JOBS)
         lane_offer(connection);
-    if (job->program && !program_make_ready(job->program))
+    if ((job->kind == JOB_RUN || job->kind == JOB_LAUNCH) && !program_make_ready(job->program))
         return false;
     for (size_t i = 0; i < job->count; i++)
-        if (job->operands[i].array && !array_make_ready(job->operands[i].array))
+        if (!array_make_ready(job->operands[i].array))
             return false;
     if (!wait_for_earlier_writes(job))
         return false;

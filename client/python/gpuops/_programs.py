@@ -169,6 +169,9 @@ def run(
     if out is None and place == "host":
         made = program.run((), args, None, options)
         return made[0] if len(made) == 1 else made
+    if type(out) is np.ndarray and place == "host" and out.flags.carray and out.dtype.isnative:
+        program.run((), args, (out,), options)
+        return out
     results = Results(connection, program.result_count(), out, place)
     return results.collect(program.run((), args, results.places, options))
 

@@ -135,8 +135,8 @@ static bool parse_file(PyObject *pair, gpuops_file *file) {
 }
 
 static void free_source(gpuops_source *source) {
-    free((void *)source->headers);
-    free((void *)source->defines);
+    PyMem_Free((void *)source->headers);
+    PyMem_Free((void *)source->defines);
 }
 
 /* `tuple` is (file, headers, defines, trusted), where a file is (name, bytes). */
@@ -150,12 +150,14 @@ static bool parse_source(PyObject *tuple, gpuops_source *source) {
     source->trusted = trusted;
     source->header_count = (size_t)PyTuple_Size(header_tuple);
     source->define_count = (size_t)PyTuple_Size(define_tuple);
-    gpuops_file *headers = calloc(source->header_count + 1, sizeof *headers);
-    const char **defines = calloc(source->define_count + 1, sizeof *defines);
+    gpuops_file *headers = PyMem_Calloc(source->header_count + 1, sizeof *headers);
+    const char **defines = PyMem_Calloc(source->define_count + 1, sizeof *defines);
     source->headers = headers;
     source->defines = defines;
-    if (!headers || !defines)
-        return PyErr_NoMemory();
+    if (!headers || !defines) {
+        PyErr_NoMemory();
+        return false;
+    }
     for (size_t i = 0; i < source->header_count; i++)
         if (!parse_file(PyTuple_GetItem(header_tuple, (Py_ssize_t)i), &headers[i]))
             return false;
