@@ -15,10 +15,8 @@ struct walk {
 
 static inline void walk_start(struct walk *walk, const struct elements *elements,
                               const struct strided *operand, int64_t position) {
-    walk->elements = elements;
-    walk->strides = operand->stride;
-    walk->offset = 0;
-    walk->stride = walk->length = 1;
+    *walk =
+        (struct walk){.elements = elements, .strides = operand->stride, .stride = 1, .length = 1};
     if (elements->rank == 0)
         return;
     uint32_t last = elements->rank - 1;
@@ -33,17 +31,20 @@ static inline void walk_start(struct walk *walk, const struct elements *elements
     walk->length = elements->shape[last] - walk->index[last];
 }
 
-/* There is a next stretch, so the rank is at least 2. */
 static inline void walk_on(struct walk *walk) {
     const int64_t *shape = walk->elements->shape;
-    uint32_t axis = walk->elements->rank - 1;
-    walk->length = shape[axis];
-    do {
+    for (uint32_t axis = walk->elements->rank; axis-- > 0;) {
+        bool is_last = axis + 1 == walk->elements->rank;
+        if (is_last) {
+            walk->length = shape[axis];
+        } else if (walk->index[axis] + 1 < shape[axis]) {
+            walk->index[axis]++;
+            walk->offset += walk->strides[axis];
+            return;
+        }
         walk->offset -= walk->index[axis] * walk->strides[axis];
-        walk->index[axis--] = 0;
-    } while (axis > 0 && walk->index[axis] + 1 == shape[axis]);
-    walk->index[axis]++;
-    walk->offset += walk->strides[axis];
+        walk->index[axis] = 0;
+    }
 }
 
 static const void *load_strided(const struct elements *elements, const struct strided *input,

@@ -111,11 +111,13 @@ bool memory_slab_create(struct backend *backend, uint64_t size, uint64_t *slab,
         return fail(error, GPUOPS_NO_MEMORY,
                     "out of memory: %s needed, and the machine has %s free", size_text(size).text,
                     size_text(room).text);
-    CLEANUP(close_fd) int fd = memfd_create("gpuops-slab", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || !commit_pages(fd, size))
-        return fail_with_errno(error, "allocate", size);
+    int fd = memfd_create("gpuops-slab", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || !commit_pages(fd, size)) {
+        fail_with_errno(error, "allocate", size);
+        close_fd(&fd);
+        return false;
+    }
     *slab = (uint64_t)fd;
-    fd = -1;
     return true;
 }
 

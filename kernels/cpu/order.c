@@ -40,7 +40,7 @@ static void load_items(const struct run *run, int64_t row, int64_t first, int64_
     const struct order_step *order = &run->step->order;
     gpuops_dtype dtype = order->input.dtype;
     size_t size = dtype_size(dtype);
-    uint64_t sign = 1ULL << (8 * size - 1), all = sign | (sign - 1);
+    uint64_t all = size == 8 ? UINT64_MAX : (1ULL << 8 * size) - 1, sign = all / 2 + 1;
     uint64_t flip = run->step->kind == STEP_TOPK && order->descending ? all : 0;
     uint64_t infinity = dtype == GPUOPS_F16    ? 0x7c00
                         : dtype == GPUOPS_BF16 ? 0x7f80
@@ -127,7 +127,7 @@ static struct list find_list(const struct run *run, int64_t merges, int64_t row,
     const struct order_step *order = &run->step->order;
     int64_t span = (int64_t)SEGMENT << merges, kept = MIN(kept_count(run->step), span);
     if (number * span >= order->length)
-        return (struct list){0};
+        return (struct list){run->scratch, 0};
     int64_t start = (merges % 2 * order->rows + row) * row_capacity(run->step) + number * kept;
     return (struct list){(struct item *)run->scratch + start,
                          MIN(kept, piece_size(order->length, span, number))};

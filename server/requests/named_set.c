@@ -143,7 +143,7 @@ static bool widen_row_numbers(struct change *change, int64_t length, struct erro
  */
 static bool skip_repeats(int64_t *rows, int64_t count, int64_t length, struct error *error) {
     int bits = 65 - __builtin_clzll((uint64_t)count);
-    CLEANUP(free_pointer) int64_t *seen = calloc((size_t)1 << bits, sizeof *seen);
+    int64_t *seen = calloc((size_t)1 << bits, sizeof *seen);
     if (!seen)
         return fail_no_memory(error);
     /* A multiplier that the client cannot know, so that it cannot choose rows that collide. */
@@ -158,6 +158,7 @@ static bool skip_repeats(int64_t *rows, int64_t count, int64_t length, struct er
         else
             seen[place] = rows[i] + 1;
     }
+    free(seen);
     return true;
 }
 

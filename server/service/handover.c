@@ -128,27 +128,34 @@ static void set_descriptor_flags(const struct handover *handover, const struct k
         fcntl(kept[i].fd, F_SETFD, flags);
 }
 
-void handover_exec(struct handover *handover, struct server *server, char **argv,
-                   struct error *error) {
-    const struct inheritance *inheritance = handover->inheritance;
-    /* What could not be restored is passed on as it came. */
-    const struct kept *kept = inheritance->kept;
-    size_t count = inheritance->count;
-    CLEANUP(free_pointer) struct kept *current = NULL;
-    if (!server->catalog->trouble.status)
-        kept = current = catalog_descriptors(server->catalog, &count);
-    if ((!kept && !server->catalog->trouble.status) ||
-        !list_in_environment(handover, kept, count)) {
+static void execute_with(const struct handover *handover, const struct kept *kept, size_t count,
+                         char **argv, struct error *error) {
+    if (!list_in_environment(handover, kept, count)) {
         (void)fail_no_memory(error);
         return;
     }
     set_descriptor_flags(handover, kept, count, 0);
-
-    execv(inheritance->program, argv);
-
-    cannot_execute(inheritance->program, error);
+    execv(handover->inheritance->program, argv);
+    cannot_execute(handover->inheritance->program, error);
     set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
     unsetenv(VARIABLE);
+}
+
+void handover_exec(struct handover *handover, struct server *server, char **argv,
+                   struct error *error) {
+    /* What could not be restored is passed on as it came. */
+    if (server->catalog->trouble.status) {
+        execute_with(handover, handover->inheritance->kept, handover->inheritance->count, argv,
+                     error);
+        return;
+    }
+    size_t count;
+    struct kept *kept = catalog_descriptors(server->catalog, &count);
+    if (kept)
+        execute_with(handover, kept, count, argv, error);
+    else
+        (void)fail_no_memory(error);
+    free(kept);
 }
 
 void handover_free(struct handover *handover) {

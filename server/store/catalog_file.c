@@ -45,12 +45,12 @@ static bool map_image(struct catalog_file *file, int fd, struct error *error) {
 
 bool catalog_file_create(struct catalog_file *file, const struct backend *backend,
                          struct error *error) {
-    CLEANUP(close_fd) int fd = memfd_create("gpuops-catalog", MFD_CLOEXEC);
-    if (fd < 0 || fallocate(fd, 0, 0, (off_t)image_bytes(0)))
-        return fail_with_errno(error);
-    if (!map_image(file, fd, error))
+    int fd = memfd_create("gpuops-catalog", MFD_CLOEXEC);
+    bool has_room = fd >= 0 && !fallocate(fd, 0, 0, (off_t)image_bytes(0));
+    if (!(has_room ? map_image(file, fd, error) : fail_with_errno(error))) {
+        close_fd(&fd);
         return false;
-    fd = -1;
+    }
     struct catalog_image *image = file->image;
     memcpy(image->magic, MAGIC, sizeof MAGIC);
     image->format = CATALOG_FORMAT;

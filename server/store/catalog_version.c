@@ -99,14 +99,15 @@ bool version_adopt(struct catalog *catalog, struct span *span, struct version **
 
 /* The span gets a copy of the descriptor, because the driver does not export what it imported. */
 static bool import_slab(struct span *span, int fd, uint64_t size, struct error *error) {
-    CLEANUP(close_fd) int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (copy < 0)
         return fail(error, GPUOPS_NO_MEMORY, "no descriptor is left for a slab: %s",
                     strerror(errno));
-    if (!span_import(span, fd, size, error))
+    if (!span_import(span, fd, size, error)) {
+        close(copy);
         return false;
+    }
     span->slabs[span->slab_count - 1].fd = copy;
-    copy = -1;
     return true;
 }
 
