@@ -271,95 +271,98 @@ SCALAR_INLINE int64_t signed_power(int64_t base, int64_t exponent) {
 
 #define NONE 0
 
-// NOLINTBEGIN(bugprone-branch-clone): rows of the table may well agree in one class.
-SCALAR_INLINE int64_t apply_i64(int opcode, int64_t a, int64_t b) {
-    switch (opcode) {
-#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
-    case OP_##code:                                                      \
-        return for_i64;
+/* CUDA compilers inline a whole switch, with all of its math functions, before they fold it, and
+ * take many minutes over a kernel that does so often. So for them the opcode is a template's. */
+#ifdef __CUDACC__
+extern "C++" {
+#define FOR_OPCODE template <int opcode> SCALAR_INLINE
+#define OPCODE_PARAMETER
+#define WITH_OPCODE(function, ...) function<opcode>(__VA_ARGS__)
+#define ROW(code, result)              \
+    if constexpr (opcode == OP_##code) \
+        return result;                 \
+    else
+#else
+#define FOR_OPCODE SCALAR_INLINE
+#define OPCODE_PARAMETER int opcode,
+#define WITH_OPCODE(function, ...) function(opcode, __VA_ARGS__)
+#define ROW(code, result)    \
+    if (opcode == OP_##code) \
+        return result;
+#endif
+
+// clang-format off
+FOR_OPCODE int64_t apply_i64(OPCODE_PARAMETER int64_t a, int64_t b) {
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) ROW(code, for_i64)
 #include "kernels/operations.def"
 #undef OPERATION
-    default:
-        return 0;
-    }
+    return 0;
 }
 
-SCALAR_INLINE uint64_t apply_u64(int opcode, uint64_t a, uint64_t b) {
-    switch (opcode) {
-#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
-    case OP_##code:                                                      \
-        return for_u64;
+FOR_OPCODE uint64_t apply_u64(OPCODE_PARAMETER uint64_t a, uint64_t b) {
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) ROW(code, for_u64)
 #include "kernels/operations.def"
 #undef OPERATION
-    default:
-        return 0;
-    }
+    return 0;
 }
 
-#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) \
-    case OP_##code:                                                      \
-        return for_real;
+#define OPERATION(code, name, arity, typing, for_i64, for_u64, for_real) ROW(code, for_real)
 
 #define REAL(function) function##f
 DEFINE_REAL_HELPERS(float)
-SCALAR_INLINE float apply_f32(int opcode, float a, float b) {
-    switch (opcode) {
+FOR_OPCODE float apply_f32(OPCODE_PARAMETER float a, float b) {
 #include "kernels/operations.def"
-    default:
-        return 0;
-    }
+    return 0;
 }
 #undef REAL
 
 #define REAL(function) function
-#ifndef __CUDACC__
-/* The C library's is up to 2 ULP off, where CUDA's bound is 1. */
-#define tanh(a) ((double)tanhl(a))
-#endif
 DEFINE_REAL_HELPERS(double)
-SCALAR_INLINE double apply_f64(int opcode, double a, double b) {
-    switch (opcode) {
+FOR_OPCODE double apply_f64(OPCODE_PARAMETER double a, double b) {
 #include "kernels/operations.def"
-    default:
-        return 0;
-    }
+    return 0;
 }
-#undef tanh
 #undef REAL
-
 #undef OPERATION
-#undef DEFINE_REAL_HELPERS
-#undef NONE
-#undef WRAP
+
+// clang-format on
 
 SCALAR_INLINE bool is_predicate(int opcode) {
-    switch (opcode) {
 #define OPERATION(code, name, arity, typing, ...) \
-    case OP_##code:                               \
-        return TYPING_##typing == TYPING_PREDICATE;
+    || (TYPING_##typing == TYPING_PREDICATE && opcode == OP_##code)
+    return false
 #include "kernels/operations.def"
+        ;
 #undef OPERATION
-    default:
-        return false;
-    }
 }
-// NOLINTEND(bugprone-branch-clone)
 
 /* One row of the table, rounded to `dtype`, or a bool from a predicate. A unary one ignores `b`. */
-SCALAR_INLINE union scalar apply(int opcode, int dtype, union scalar a, union scalar b) {
+FOR_OPCODE union scalar apply(OPCODE_PARAMETER int dtype, union scalar a, union scalar b) {
     switch (class_of(dtype)) {
     case CLASS_I64:
-        return scalar_round(dtype, scalar_i64(apply_i64(opcode, a.i, b.i)));
+        return scalar_round(dtype, scalar_i64(WITH_OPCODE(apply_i64, a.i, b.i)));
     case CLASS_U64:
-        return scalar_round(dtype, scalar_u64(apply_u64(opcode, a.u, b.u)));
+        return scalar_round(dtype, scalar_u64(WITH_OPCODE(apply_u64, a.u, b.u)));
     case CLASS_F32: {
-        float result = apply_f32(opcode, a.f, b.f);
+        float result = WITH_OPCODE(apply_f32, a.f, b.f);
         return is_predicate(opcode) ? scalar_i64(result != 0)
                                     : scalar_round(dtype, scalar_f32(result));
     }
     default: {
-        double result = apply_f64(opcode, a.d, b.d);
+        double result = WITH_OPCODE(apply_f64, a.d, b.d);
         return is_predicate(opcode) ? scalar_i64(result != 0) : scalar_f64(result);
     }
     }
 }
+
+#ifdef __CUDACC__
+}
+#endif
+
+#undef DEFINE_REAL_HELPERS
+#undef FOR_OPCODE
+#undef NONE
+#undef OPCODE_PARAMETER
+#undef ROW
+#undef WITH_OPCODE
+#undef WRAP

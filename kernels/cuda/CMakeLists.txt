@@ -1,6 +1,16 @@
 # The CUDA backend's module. Only this folder sees CUDA's headers.
 file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
-add_library(gpuops-cuda MODULE ${sources})
+
+set(skeleton "${CMAKE_CURRENT_BINARY_DIR}/fused_skeleton.c")
+add_custom_command(
+    OUTPUT "${skeleton}"
+    COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DOUTPUT=${skeleton}" -P embed.cmake
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    DEPENDS embed.cmake fused.cuh map.cuh reduce.cuh packs.cuh work.h
+            ../scalar.h ../formula.h ../operations.def
+    VERBATIM)
+
+add_library(gpuops-cuda MODULE ${sources} "${skeleton}")
 target_link_libraries(gpuops-cuda PRIVATE
     gpuops_kernels CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt)
 target_link_options(gpuops-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
@@ -11,6 +21,8 @@ if(GPUOPS_WERROR)
     list(APPEND cuda_flags -Werror=all-warnings -Xcompiler=-Werror)
 endif()
 target_compile_options(gpuops-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+# At higher levels the optimiser of CUDA 13.0 never finishes the reduce kernel.
+set_source_files_properties(interpreter.cu PROPERTIES COMPILE_OPTIONS "-Xcicc=-O1")
 
 set_target_properties(gpuops-cuda PROPERTIES
     PREFIX ""

@@ -20,7 +20,9 @@ struct cuda_backend {
     bool bare;
     double device_bytes_per_ns; /* of a kernel that only moves memory */
 
-    /* Each is private to the file of that name. */
+    cudaStream_t clearing; /* overtakes every queue */
+    CUresult lost;         /* the first failure of a call that has no caller to tell */
+
     struct marks *marks;
     struct express *express;
     struct fused *fused;
@@ -66,6 +68,7 @@ static inline struct range slice_range(struct slicing slicing, uint32_t slice) {
 struct cuda_prepared {
     struct prepared base;
     const struct family *family;
+    struct packet *packet; /* for express_post */
 };
 
 /* Runs one kind of step. `warm_up`, `close` and `forget` may be null. */
