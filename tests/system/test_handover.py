@@ -6,6 +6,7 @@ import shutil
 import signal
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gpuops
@@ -43,6 +44,10 @@ def listed_slabs(keeper):
             ids += struct.unpack_from(f"<{2 * count}Q", image, start + RECORD.size)[::2]
             ids += [redo_id] * (redo_rows > 0)
     return {f"slab-{number}" for number in ids}
+
+
+def last_commit(keeper):
+    return HEADER.unpack(os.pread(keeper.held["catalog"], HEADER.size, 0))[3]
 
 
 def everything(daemon):
@@ -182,6 +187,7 @@ def same(left, right):
 def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
     random = np.random.default_rng(4)
     arrays = {}
+    kept.keeper.catch_up()
     for _ in range(KILLS):
         states, requests = [arrays], []
         for _ in range(4):
@@ -193,8 +199,15 @@ def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
         with Wire(kept.socket) as wire:
             for request in requests[:acknowledged]:
                 wire.call(**request)
+            commit = last_commit(kept.keeper)
             wire.send(**requests[acknowledged])
-            threading.Event().wait(10 ** random.uniform(-4.5, -2.3))
+            # Half of the kills come just after a commit, where a set is still being applied.
+            if random.integers(2):
+                deadline = time.monotonic() + 1
+                while last_commit(kept.keeper) == commit and time.monotonic() < deadline:
+                    os.sched_yield()
+            else:
+                time.sleep(10 ** random.uniform(-4.5, -2.3))
             kept.kill()
             with contextlib.suppress(ConnectionError):
                 if answer := wire.receive():
