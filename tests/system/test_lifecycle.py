@@ -59,10 +59,14 @@ def test_only_auto_falls_back_to_the_cpu(start_daemon, tmp_path):
 def test_a_stop_finishes_accepted_jobs(start_daemon):
     daemon = start_daemon()
     x = LONG_INPUT[::16]
+
+    def accepted():
+        return [each["requests"] + each["jobs"] for each in daemon.query("clients")["clients"]]
+
     with Wire(daemon.socket) as wire:
         for _ in range(3):
             wire.send(run={"expression": LONG, "args": [inline(x, "x")]})
-        wait_until(lambda: daemon.counter("slices"))
+        wait_until(lambda: 4 in accepted(), what="the hello and the three jobs")
         daemon.process.send_signal(signal.SIGTERM)
         for _ in range(3):
             result = to_numpy(wire.receive()[1].values[0])
