@@ -79,11 +79,26 @@ static bool is_heading(const struct table *table, const struct row *row, size_t 
     return row->filled >= width && row->filled && !has_cell(table, row, cell_is_value);
 }
 
+static bool begins_with_word(const struct table *table, const struct row *row) {
+    return find_cell(table, row, cell_is_word) < find_cell(table, row, cell_is_number);
+}
+
 /* Like "Sales" or "Exported,2024-03-01": narrower than the data, and not beginning like it. */
 static bool is_title(const struct table *table, const struct row *row, size_t width) {
     return row->filled < width &&
-           (!has_cell(table, row, cell_is_number) ||
-            find_cell(table, row, cell_is_word) < find_cell(table, row, cell_is_number));
+           (!has_cell(table, row, cell_is_number) || begins_with_word(table, row));
+}
+
+/* The usual case: rows that begin with words, the last a heading, and then a row without words. */
+static const struct row *find_plain_header(const struct table *table, size_t width) {
+    const struct row *rows = table->sheet.rows, *first = rows;
+    while (first < table->end && begins_with_word(table, first))
+        first++;
+    bool is_plain =
+        first > rows && first < table->end && is_heading(table, first - 1, width) &&
+        !has_cell(table, first, cell_is_word) &&
+        cell_is_number(cell_at(table, first, find_cell(table, first - 1, cell_is_word)));
+    return is_plain ? first - 1 : NULL;
 }
 
 /* Whether a row above the data might instead be data with cells missing. */
@@ -100,6 +115,10 @@ static void find_header(struct table *table) {
     const struct row *rows = table->sheet.rows, *first = rows;
     size_t width = usual_width(table);
     bool may_have_header = table->options->header != HEADER_NO;
+    if (may_have_header && (table->header = find_plain_header(table, width))) {
+        table->data = table->header + 1;
+        return;
+    }
     while (first < table->end && width &&
            (is_title(table, first, width) || (may_have_header && is_heading(table, first, width))))
         first++;
@@ -220,20 +239,19 @@ static size_t count_named(const struct table *table, const char *name,
 }
 
 static bool find_column(const struct table *table, const char *name, size_t *found) {
+    char *end;
+    long long count = (long long)(table->width - table->margin), index = strtoll(name, &end, 10);
+    if (end != name && !*end && index < count && index >= -count) {
+        *found = table->margin + (size_t)(index < 0 ? index + count : index);
+        return true;
+    }
     size_t matches = count_named(table, name, strcmp, found);
     if (!matches)
         matches = count_named(table, name, strcasecmp, found);
     if (matches > 1)
         return fail_at(table, table->header, *found,
                        "several columns are called \"%.64s\": pick one by its index", name);
-    if (matches)
-        return true;
-    char *end;
-    long long count = (long long)(table->width - table->margin), index = strtoll(name, &end, 10);
-    if (end == name || *end || index >= count || index < -count)
-        return fail_no_column(table, name);
-    *found = table->margin + (size_t)(index < 0 ? index + count : index);
-    return true;
+    return matches || fail_no_column(table, name);
 }
 
 static bool pick_columns(struct table *table) {
@@ -346,6 +364,12 @@ static void leave_warning(const struct table *table) {
         error_format(table->error, GPUOPS_OK, "it holds no data");
         return;
     }
+    for (const struct row *row = table->sheet.rows; table->header && row < table->header; row++)
+        if (row->filled >= table->width &&
+            (!row[1].after_blank || has_cell(table, row, cell_is_number)))
+            error_format(table->error, GPUOPS_OK,
+                         "line %zu is taken for a title, and line %zu for the header", row->line,
+                         table->header->line);
     const struct row *last = table->end - 1;
     const char *label = cell_at(table, last, find_cell(table, last, cell_is_word));
     if (strcasestr(label, "total") || !strcasecmp(label, "sum"))

@@ -168,6 +168,7 @@ SAME_TABLE = {
     "comments": '# made by "x; y\n1.5,-2 # first, second\n  # 7,7\n1234.5,inf\n',
     "title": "Sales 2024\n\na,b\n1.5,-2\n1234.5,inf\n",
     "title with a comma": "Sales, in euros\na,b\n1.5,-2\n1234.5,inf\n",
+    "title with a number": "Run 7\na b\n1.5 -2\n1234.5 inf\n",
     "padded title": "Sales;;\n2024-03-01;;\n;;\na;b;\n1,5;-2;\n1234,5;inf;\n",
     "title without a header": "Sales\n1.5,-2\n1234.5,inf\n",
     "margin": ",a,b\n,1.5,-2\n,1234.5,inf\n",
@@ -244,6 +245,12 @@ def test_a_damaged_row_is_never_dropped(daemon, text, cause):
     assert cause in refusal(daemon, write("t.csv", text))
 
 
+def test_a_title_that_might_be_the_header_gets_a_warning(daemon):
+    done = daemon.ctl("eval", "x", "x=-", input="a,b\nfew,many\n1,2\n")
+    assert done.stdout == "1,2\n" and "line 2 for the header" in done.stderr
+    assert daemon.ctl("eval", "x", "x=-", input="Sales\na,b\n1,2\n").stderr == ""
+
+
 def test_columns_by_name_or_index(daemon):
     write("t.csv", 'Shop\nitem,unit price,qty\n"pen, red",1.5,4\nink,2,3\nTotal,3.5,7\n')
     assert_same(read(daemon, "t.csv[QTY,unit price]"), [[4, 1.5], [3, 2], [7, 3.5]])
@@ -253,6 +260,8 @@ def test_columns_by_name_or_index(daemon):
     assert "line 3, column 2" in refusal(daemon, "i32:t.csv[1]")
     write("t.csv", "item,qty\npen,lots\nink,3\n")
     assert "line 2, column 2" in refusal(daemon, "t.csv[qty]")
+    write("t.csv", ",0,2024\n7,8,9\n")
+    assert_same(read(daemon, "t.csv[0,2024]", "--header", "yes"), [[7, 9]])
     assert_same(read(daemon, write("t[1]", "5\n")), [5])
 
 
