@@ -21,8 +21,6 @@ if(GPUOPS_WERROR)
     list(APPEND cuda_flags -Werror=all-warnings -Xcompiler=-Werror)
 endif()
 target_compile_options(gpuops-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
-# At higher levels the optimiser of CUDA 13.0 never finishes the reduce kernel.
-set_source_files_properties(interpreter.cu PROPERTIES COMPILE_OPTIONS "-Xcicc=-O1")
 
 set_target_properties(gpuops-cuda PROPERTIES
     PREFIX ""

@@ -40,7 +40,8 @@ static bool device_matches(int number, const char *uuid, const char *wanted) {
     snprintf(digits, sizeof digits, "%d", number);
     const size_t prefix = strlen("GPU-");
     bool has_prefix = !strncasecmp(wanted, "GPU-", prefix) || !strncasecmp(wanted, "MIG-", prefix);
-    return !strcmp(wanted, digits) || !strcasecmp(has_prefix ? wanted + prefix : wanted, uuid + prefix);
+    return !strcmp(wanted, digits) ||
+           !strcasecmp(has_prefix ? wanted + prefix : wanted, uuid + prefix);
 }
 
 static bool find_device(struct cuda_backend *cuda, const char *wanted, struct error *error) {

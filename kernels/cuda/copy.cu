@@ -14,8 +14,8 @@ struct prepared_copy {
 
 /* A thread writes one aligned chunk of the target, reading it in Words. No source gives zeroes. */
 template <class Word>
-__global__ void __launch_bounds__(THREADS) copy_bytes(char *target, const char *source,
-                                                      int64_t size) {
+__global__ void __launch_bounds__(THREADS)
+    copy_bytes(char *target, const char *source, int64_t size) {
     int64_t at = ((int64_t)blockIdx.x * THREADS + threadIdx.x) * CHUNK -
                  (int64_t)((uintptr_t)target % CHUNK);
     if (at < 0 || at + CHUNK > size) {
@@ -69,9 +69,8 @@ bool prepare(cuda_backend *cuda, prepared *prepared, error *) {
     (copy.target.on_host ? host_bytes : device_bytes) += copy.size;
     if (copy.source.dtype)
         (copy.source.on_host ? host_bytes : device_bytes) += copy.size;
-    ((prepared_copy *)prepared)->bytes =
-        cut_slices(prepared, estimate_ns(cuda, device_bytes, host_bytes), copy.size,
-                   HOST_PIECE_BYTES);
+    ((prepared_copy *)prepared)->bytes = cut_slices(
+        prepared, estimate_ns(cuda, device_bytes, host_bytes), copy.size, HOST_PIECE_BYTES);
     return true;
 }
 
@@ -80,9 +79,9 @@ bool launch_slice(cuda_backend *, prepared *prepared, const launch *launch, cuda
     const copy_step &copy = prepared->step->copy;
     range bytes = slice_range(((prepared_copy *)prepared)->bytes, launch->slice);
     char *target = (char *)operand_pointer(&copy.target, launch->buffers) + bytes.first;
-    const char *source =
-        copy.source.dtype ? (char *)operand_pointer(&copy.source, launch->buffers) + bytes.first
-                          : nullptr;
+    const char *source = copy.source.dtype
+                             ? (char *)operand_pointer(&copy.source, launch->buffers) + bytes.first
+                             : nullptr;
     if (source && copy.source.on_host != copy.target.on_host && copy.size > KERNEL_TRANSFER_BYTES)
         return transfer(target, source, bytes.count, copy.source.on_host, stream, error);
     launch_copy_kernel(target, source, bytes.count, stream);

@@ -12,7 +12,8 @@ bool runtime_ok(cudaError_t result, const char *action, struct error *error) {
         return true;
     /* Or the next launch would take the blame. */
     (void)cudaGetLastError();
-    return fail(error, result == cudaErrorMemoryAllocation ? GPUOPS_NO_MEMORY : GPUOPS_DEVICE_FAILED,
+    return fail(error,
+                result == cudaErrorMemoryAllocation ? GPUOPS_NO_MEMORY : GPUOPS_DEVICE_FAILED,
                 "cannot %s: %s", action, cudaGetErrorString(result));
 }
 

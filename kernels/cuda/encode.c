@@ -87,7 +87,8 @@ static struct packet *encode_map(const struct map_step *map) {
     bool fits = add_operand(packet, 0, &map->output.at);
     for (uint32_t at = 0; fits && at < formula->length; at++)
         if (formula->code[at].opcode == OP_INPUT)
-            fits = add_input(packet, at + 1, &elements->inputs[formula->code[at].a], elements->rank);
+            fits =
+                add_input(packet, at + 1, &elements->inputs[formula->code[at].a], elements->rank);
     if (fits)
         return packet;
     free(packet);
@@ -107,7 +108,8 @@ static struct packet *encode_copy(const struct copy_step *copy) {
                              .input_count = has_source,
                              .constant_count = !has_source,
                              .result_dtype = dtype,
-                             .code = {{.opcode = has_source ? OP_INPUT : OP_CONSTANT, .dtype = dtype}}},
+                             .code = {{.opcode = has_source ? OP_INPUT : OP_CONSTANT,
+                                       .dtype = dtype}}},
         .elements.inputs = {{.at = copy->source, .stride = {1}}},
         .output = {.at = copy->target, .stride = {1}},
     };

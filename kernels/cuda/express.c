@@ -32,7 +32,7 @@ struct express {
     cudaStream_t streams[STREAM_COUNT];
 };
 
-#define FOR_EACH_WORKER(worker, set)                                                   \
+#define FOR_EACH_WORKER(worker, set)                                                  \
     for (uint32_t rest = (set), worker; rest && (worker = __builtin_ctz(rest), true); \
          rest &= rest - 1)
 

@@ -53,7 +53,8 @@ struct express_launch {
     } shifts[EXPRESS_WORKERS];
 };
 
-/* A step encoded at prepare. An operand's word holds its offset, to which a post adds its buffer. */
+/* A step encoded at prepare. An operand's word holds its offset, to which a post adds its buffer.
+ */
 struct packet {
     uint32_t word_count, operand_count;
     struct {
@@ -66,4 +67,5 @@ struct packet {
 #ifdef __cplusplus
 extern "C"
 #endif
-const void *express_kernel(void);
+    const void *
+    express_kernel(void);

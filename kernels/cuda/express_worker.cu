@@ -50,7 +50,8 @@ DEVICE uint4 fetch(const word *from) {
     return got;
 }
 
-/* The first warp waits for the start of a packet, and copies it. False if the worker is to leave. */
+/* The first warp waits for the start of a packet, and copies it. False if the worker is to leave.
+ */
 DEVICE bool await_packet(const word *slot, const word *order, uint32_t lap, bool resident,
                          uint4 *packet) {
     const uint32_t lane = threadIdx.x;
@@ -104,7 +105,8 @@ DEVICE void publish(uint32_t *status, uint32_t value) {
     asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(status), "r"(value) : "memory");
 }
 
-__global__ void __launch_bounds__(EXPRESS_THREADS, 3) work(const __grid_constant__ express_launch launch) {
+__global__ void __launch_bounds__(EXPRESS_THREADS, 3)
+    work(const __grid_constant__ express_launch launch) {
     __shared__ word packet[EXPRESS_PACKET_WORDS];
     __shared__ bool has_job;
     express_board &board = *launch.board;

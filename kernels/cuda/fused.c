@@ -69,7 +69,8 @@ static void write_recipe(const struct step *step, struct recipe *recipe) {
 }
 
 static struct fused_module *find_recipe(struct fused *fused, const char *recipe) {
-    for (struct fused_module *module = fused->modules; module < fused->modules + MAX_MODULES; module++)
+    for (struct fused_module *module = fused->modules; module < fused->modules + MAX_MODULES;
+         module++)
         if (module->recipe && !strcmp(module->recipe, recipe))
             return module;
     return NULL;
@@ -158,9 +159,9 @@ bool fused_load(struct backend *backend, const char *source, const void *cubin, 
 
 bool fused_launch(CUfunction kernel, uint64_t blocks, void *work, cudaStream_t stream,
                   struct error *error) {
-    return driver_ok(cuLaunchKernel(kernel, (unsigned)blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream,
-                                    &work, NULL),
-                     "launch a fused kernel", error);
+    return driver_ok(
+        cuLaunchKernel(kernel, (unsigned)blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, &work, NULL),
+        "launch a fused kernel", error);
 }
 
 void fused_close(struct cuda_backend *cuda) {

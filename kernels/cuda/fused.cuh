@@ -34,7 +34,8 @@ template <class F> struct Fused {
         }
     }
 
-    template <bool PLAIN, int COUNT = PACK_LENGTH> DEVICE Loaded load(uint64_t index, int count) const {
+    template <bool PLAIN, int COUNT = PACK_LENGTH>
+    DEVICE Loaded load(uint64_t index, int count) const {
         Loaded loaded;
         load_inputs<PLAIN, COUNT>(loaded, index, count);
         return loaded;
@@ -113,8 +114,9 @@ template <class F> struct Fused {
     }
 };
 
-#define KERNEL(name, type) \
-    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ type work)
+#define KERNEL(name, type)                                      \
+    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) \
+        name(const __grid_constant__ type work)
 
 #define MAP_KERNELS                                  \
     KERNEL(general, map_work) {                      \

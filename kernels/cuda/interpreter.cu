@@ -1,4 +1,5 @@
-/* The interpreter's map and reduce kernels, which serve a formula until its fused kernel is there. */
+/* The interpreter's map and reduce kernels, which serve a formula until its fused kernel is there.
+ */
 #include "kernels/cuda/interpreter.cuh"
 #include "kernels/cuda/map.cuh"
 #include "kernels/cuda/reduce.cuh"

@@ -21,8 +21,8 @@ template <int FIRST, int... REST, class Body> DEVICE void with_constant(int valu
 
 template <class Body> DEVICE void with_dtype(int dtype, Body body) {
     with_constant<GPUOPS_F32, GPUOPS_I32, GPUOPS_F64, GPUOPS_I64, GPUOPS_BOOL, GPUOPS_F16,
-                  GPUOPS_BF16, GPUOPS_U8, GPUOPS_U32, GPUOPS_U64, GPUOPS_I8, GPUOPS_I16, GPUOPS_U16>(
-        dtype, body);
+                  GPUOPS_BF16, GPUOPS_U8, GPUOPS_U32, GPUOPS_U64, GPUOPS_I8, GPUOPS_I16,
+                  GPUOPS_U16>(dtype, body);
 }
 
 DEVICE constexpr bool is_long(typing typing) {
@@ -32,9 +32,9 @@ DEVICE constexpr bool is_long(typing typing) {
 /* Long operations exist once, and not for each element of a pack. */
 static __device__ __noinline__ uint64_t apply_long(int opcode, int dtype, uint64_t a, uint64_t b) {
     switch (opcode) {
-#define OPERATION(name, text, arity, typing, ...)                                   \
-    case OP_##name:                                                                 \
-        if constexpr (is_long(TYPING_##typing))                                     \
+#define OPERATION(name, text, arity, typing, ...)                                    \
+    case OP_##name:                                                                  \
+        if constexpr (is_long(TYPING_##typing))                                      \
             return apply<OP_##name>(widened(dtype), scalar_u64(a), scalar_u64(b)).u; \
         break;
 #include "kernels/operations.def"
@@ -102,7 +102,8 @@ template <class Source> struct Interpreter {
     }
 
     template <bool PLAIN> DEVICE Loaded load(uint64_t index, int count) const {
-        return program.second_input ? load_input(words[program.second_input], index, count) : Pack{};
+        return program.second_input ? load_input(words[program.second_input], index, count)
+                                    : Pack{};
     }
 
     /* False for a long operation. */
@@ -111,9 +112,9 @@ template <class Source> struct Interpreter {
         get(field(code, CODE_A), DTYPE, a);
         get(field(code, CODE_B), DTYPE, b);
         switch (code & 0xff) {
-#define OPERATION(name, text, arity, typing, ...)                                   \
-    case OP_##name:                                                                 \
-        if constexpr (!is_long(TYPING_##typing))                                    \
+#define OPERATION(name, text, arity, typing, ...)                                     \
+    case OP_##name:                                                                   \
+        if constexpr (!is_long(TYPING_##typing))                                      \
             fill(values, [&](int i) { return apply<OP_##name>(DTYPE, a[i], b[i]); }); \
         return !is_long(TYPING_##typing);
 #include "kernels/operations.def"
@@ -131,9 +132,8 @@ template <class Source> struct Interpreter {
             Values a, b;
             get(field(code, CODE_A), dtype, a);
             get(field(code, CODE_B), dtype, b);
-            fill(values, [&](int i) {
-                return scalar_u64(apply_long(code & 0xff, dtype, a[i].u, b[i].u));
-            });
+            fill(values,
+                 [&](int i) { return scalar_u64(apply_long(code & 0xff, dtype, a[i].u, b[i].u)); });
         }
         with_dtype(field(code, CODE_C), [&](auto rounded) {
             fill(values, [&](int i) { return scalar_round(rounded.value, values[i]); });
@@ -150,7 +150,8 @@ template <class Source> struct Interpreter {
                 operate(op.code, dtype, values);
                 dtype = field(op.code, CODE_C);
             } else if (opcode == OP_INPUT) {
-                Pack pack = at && at == program.second_input ? second : load_input(op, index, count);
+                Pack pack =
+                    at && at == program.second_input ? second : load_input(op, index, count);
                 with_dtype(dtype, [&](auto stored) {
                     fill(values, [&](int i) { return pack.get<stored.value>(i); });
                 });
@@ -159,7 +160,8 @@ template <class Source> struct Interpreter {
             } else if (opcode == OP_CAST) {
                 int from = field(op.code, CODE_B);
                 get(field(op.code, CODE_A), from, values);
-                fill(values, [&](int i) { return scalar_u64(cast_long(dtype, from, values[i].u)); });
+                fill(values,
+                     [&](int i) { return scalar_u64(cast_long(dtype, from, values[i].u)); });
             } else if (opcode == OP_WHERE) {
                 Values condition, otherwise;
                 get(field(op.code, CODE_A), GPUOPS_BOOL, condition);

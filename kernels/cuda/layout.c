@@ -98,7 +98,8 @@ uint64_t formula_ns(const struct cuda_backend *cuda, const struct elements *elem
         bytes[elements->inputs[i].at.on_host] += bytes_read(elements, &elements->inputs[i]);
     for (uint32_t i = 0; i < elements->formula.length; i++)
         cost += instruction_cost(&elements->formula.code[i]);
-    double computing = cost * (double)element_count(elements, 0, elements->rank) / instructions_per_ns;
+    double computing =
+        cost * (double)element_count(elements, 0, elements->rank) / instructions_per_ns;
     uint64_t moving =
         estimate_ns(cuda, (uint64_t)MIN(bytes[false], most), (uint64_t)MIN(bytes[true], most));
     return MAX(moving, (uint64_t)MIN(computing, most));

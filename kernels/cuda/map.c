@@ -25,8 +25,8 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     made->work.pack_length = map_pack_length(map);
     made->vector_length = map_vector_length(map);
     uint64_t count = element_count(elements, 0, elements->rank);
-    made->elements =
-        cut_slices(prepared, formula_ns(cuda, elements, &map->output.at, count), count, SLICE_GRAIN);
+    made->elements = cut_slices(prepared, formula_ns(cuda, elements, &map->output.at, count), count,
+                                SLICE_GRAIN);
     prepared->fusable = true;
     return true;
 }

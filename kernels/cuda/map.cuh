@@ -11,7 +11,8 @@ template <class Program> DEVICE void map_block(const Program &program, const map
     const int length = work.pack_length, step = BLOCK_THREADS * length;
     uint64_t first = work.first + (uint64_t)blockIdx.x * (MAP_PACKS * step) + threadIdx.x * length;
 #pragma unroll 1
-    for (int pack = 0; pack < MAP_PACKS && first < work.end; pack += UNROLL, first += UNROLL * step) {
+    for (int pack = 0; pack < MAP_PACKS && first < work.end;
+         pack += UNROLL, first += UNROLL * step) {
         typename Program::Loaded loaded[UNROLL];
 #pragma unroll
         for (int i = 0; i < UNROLL; i++) {

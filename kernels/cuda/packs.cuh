@@ -10,7 +10,7 @@ template <class T> DEVICE constexpr T least(T a, T b) {
 }
 
 DEVICE constexpr int size_of(int dtype) {
-    return dtype == GPUOPS_BOOL || dtype == GPUOPS_I8 || dtype == GPUOPS_U8     ? 1
+    return dtype == GPUOPS_BOOL || dtype == GPUOPS_I8 || dtype == GPUOPS_U8    ? 1
            : dtype == GPUOPS_I32 || dtype == GPUOPS_U32 || dtype == GPUOPS_F32 ? 4
            : dtype == GPUOPS_I64 || dtype == GPUOPS_U64 || dtype == GPUOPS_F64 ? 8
                                                                                : 2;
@@ -64,8 +64,9 @@ struct Pack {
     }
 };
 
+/* With __cvta_global_to_generic, the compiler of CUDA 13.0 never finishes a reduce kernel. */
 template <class T> DEVICE T *global(uint64_t address) {
-    return (T *)__cvta_global_to_generic(address);
+    return (T *)address;
 }
 
 /* A FRESH read bypasses the caches, for a kernel that outlives changes to its inputs. */
@@ -77,7 +78,8 @@ template <class T, bool FRESH> DEVICE T read(uint64_t address) {
 }
 
 /* Fills BYTES of the pack from its byte `at` on. They must still be zero. */
-template <int BYTES, bool FRESH = false> DEVICE void load_bytes(Pack &pack, int at, uint64_t address) {
+template <int BYTES, bool FRESH = false>
+DEVICE void load_bytes(Pack &pack, int at, uint64_t address) {
     uint32_t *words = pack.words + at / 4;
     if constexpr (BYTES == 32) {
         load_bytes<16, FRESH>(pack, 0, address);

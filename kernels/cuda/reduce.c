@@ -1,4 +1,5 @@
-/* STEP_REDUCE: lays threads over it, from the step alone, and launches it in the best ready tier. */
+/* STEP_REDUCE: lays threads over it, from the step alone, and launches it in the best ready tier.
+ */
 #include "kernels/cuda/formulas.h"
 
 _Static_assert((int)FOLD_SUM == REDUCE_SUM && (int)FOLD_PROD == REDUCE_PROD &&
@@ -99,7 +100,8 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     uint64_t tiles = divide_up(work->kept, work->across ? along_row : rows);
     uint64_t stride = work->across ? rows : along_row;
     uint64_t depth = choose_depth(elements, work->kept * work->reduced);
-    uint64_t parts = MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, work->kept));
+    uint64_t parts =
+        MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, work->kept));
     work->span = round_up(divide_up(work->reduced, parts), stride * SMALL_DEPTH);
     made->part_count = divide_up(work->reduced, work->span);
     work->blocks_in_row = make_divisor(work->across ? tiles : made->part_count);

@@ -22,7 +22,8 @@ struct Folder {
         const uint64_t top_bit = (uint64_t)1 << 63;
         bool lowest = fold == FOLD_MAX || fold == FOLD_ARGMAX;
         float infinity = __uint_as_float(lowest ? 0xff800000 : 0x7f800000);
-        scalar value = fold <= FOLD_PROD ? scalar_cast(dtype, GPUOPS_I64, scalar_i64(fold == FOLD_PROD))
+        scalar value = fold <= FOLD_PROD
+                           ? scalar_cast(dtype, GPUOPS_I64, scalar_i64(fold == FOLD_PROD))
                        : dtype == GPUOPS_I64 ? scalar_u64(top_bit - !lowest)
                        : dtype == GPUOPS_U64 ? scalar_u64(lowest ? 0 : ~(uint64_t)0)
                        : dtype == GPUOPS_F32 ? scalar_f32(infinity)
@@ -32,8 +33,8 @@ struct Folder {
 
     /* Whether an argmin or argmax prefers `a`, wherever the two are. */
     DEVICE bool beats(scalar a, scalar b) const {
-        bool better = fold == FOLD_ARGMIN ? apply<OP_LESS>(dtype, a, b).i
-                                          : apply<OP_GREATER>(dtype, a, b).i;
+        bool better =
+            fold == FOLD_ARGMIN ? apply<OP_LESS>(dtype, a, b).i : apply<OP_GREATER>(dtype, a, b).i;
         return better | (apply<OP_ISNAN>(dtype, a, a).i > apply<OP_ISNAN>(dtype, b, b).i);
     }
 
@@ -104,8 +105,9 @@ template <class Program> struct Sweep {
 #pragma unroll
         for (int element = 0; element < PACK_LENGTH; element++)
             if (element < count)
-                partials[element] = by.join(
-                    partials[element], {values[element], (int64_t)position + (across ? 0 : element)});
+                partials[element] =
+                    by.join(partials[element],
+                            {values[element], (int64_t)position + (across ? 0 : element)});
     }
 
     template <int UNROLL, bool PLAIN> DEVICE void advance() {
@@ -113,7 +115,8 @@ template <class Program> struct Sweep {
 #pragma unroll
         for (int i = 0; i < UNROLL; i++)
             loaded[i] = program.template load<PLAIN>(
-                index + i * index_step, PLAIN ? PACK_LENGTH : count_at(position + i * position_step));
+                index + i * index_step,
+                PLAIN ? PACK_LENGTH : count_at(position + i * position_step));
 #pragma unroll
         for (int i = 0; i < UNROLL; i++, index += index_step, position += position_step) {
             int count = PLAIN ? PACK_LENGTH : count_at(position);

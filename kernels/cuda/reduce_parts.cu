@@ -55,5 +55,6 @@ void join_parts(fold fold, results parts, uint64_t part_count, uint64_t kept, re
     while (row > 1 && THREADS / row * IN_FLIGHT < part_count)
         row /= 2;
     auto kernel = fold >= FOLD_ARGMIN ? join_for<true>(parts.dtype) : join_for<false>(parts.dtype);
-    kernel<<<divide_up(kept, row), THREADS, 0, stream>>>(fold, parts, part_count, kept, output, row);
+    kernel<<<divide_up(kept, row), THREADS, 0, stream>>>(fold, parts, part_count, kept, output,
+                                                         row);
 }

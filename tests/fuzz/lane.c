@@ -1,4 +1,5 @@
-/* Fuzzes the daemon's side of a lane. The input is actions: a kind, a length, and that many bytes. */
+/* Fuzzes the daemon's side of a lane. The input is actions: a kind, a length, and that many bytes.
+ */
 #include "proto/lane.h"
 
 #include "proto/frame.h"

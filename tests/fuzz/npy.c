@@ -25,8 +25,7 @@ static bool read_file(const void *data, size_t size, struct array_type *type, ch
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     CLEANUP(free_pointer)
-    char *elements = malloc(size + 1),
-         *again = malloc(size + 1), *copy = NULL;
+    char *elements = malloc(size + 1), *again = malloc(size + 1), *copy = NULL;
     struct array_type type, type_again;
     if (!size || !read_file(data, size, &type, elements))
         return 0;

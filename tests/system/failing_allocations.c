@@ -1,5 +1,6 @@
 /* Preloaded into gpuopsd: fails one chosen allocation of its main thread, of host memory or, on the
- * CPU backend, of a slab. The file $GPUOPS_COUNTDOWN holds how many to let through first, plus 1. */
+ * CPU backend, of a slab. The file $GPUOPS_COUNTDOWN holds how many to let through first, plus 1.
+ */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -31,12 +32,12 @@ static bool must_fail(void) {
     return true;
 }
 
-#define FAILING(type, name, failure, parameters, arguments)                                        \
-    __attribute__((visibility("default"))) type name parameters {                                  \
-        static __typeof__(name) *next;                                                             \
-        if (!next)                                                                                 \
-            next = (__typeof__(name) *)dlsym(RTLD_NEXT, #name);                                    \
-        return must_fail() ? (failure) : next arguments;                                           \
+#define FAILING(type, name, failure, parameters, arguments)       \
+    __attribute__((visibility("default"))) type name parameters { \
+        static __typeof__(name) *next;                            \
+        if (!next)                                                \
+            next = (__typeof__(name) *)dlsym(RTLD_NEXT, #name);   \
+        return must_fail() ? (failure) : next arguments;          \
     }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -45,6 +46,7 @@ FAILING(void *, calloc, NULL, (size_t count, size_t size), (count, size))
 FAILING(void *, realloc, NULL, (void *old, size_t size), (old, size))
 FAILING(void *, aligned_alloc, NULL, (size_t alignment, size_t size), (alignment, size))
 FAILING(int, memfd_create, -1, (const char *name, unsigned flags), (name, flags))
-FAILING(void *, mmap, MAP_FAILED, (void *at, size_t size, int access, int flags, int fd, off_t from),
+FAILING(void *, mmap, MAP_FAILED,
+        (void *at, size_t size, int access, int flags, int fd, off_t from),
         (at, size, access, flags, fd, from))
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -11,11 +11,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#define NVRTC_FUNCTIONS(X)                                                                     \
-    X(nvrtcVersion)                                                                            \
-    X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
-        X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetPTXSize) X(nvrtcGetPTX)      \
-            X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+#define NVRTC_FUNCTIONS(X)                                                                        \
+    X(nvrtcVersion)                                                                               \
+    X(nvrtcGetErrorString)                                                                        \
+    X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) \
+        X(nvrtcGetProgramLog) X(nvrtcGetPTXSize) X(nvrtcGetPTX) X(nvrtcGetCUBINSize)              \
+            X(nvrtcGetCUBIN)
 
 static struct {
 #define DECLARE(function) __typeof__(function) *(function);
