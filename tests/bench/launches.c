@@ -40,7 +40,8 @@ static double through_gpuops(void) {
         gpuops_kernel_load(connection, &source, "hold", &kernel) ||
         gpuops_array_new(connection, GPUOPS_DEVICE, GPUOPS_U32, 0, NULL, &array))
         errx(1, "%s", gpuops_error_message(connection));
-    gpuops_value args[] = {gpuops_use(NULL, array), gpuops_int(NULL, hold_ns)};
+    gpuops_value args[] = {gpuops_use(NULL, array),
+                           {.kind = GPUOPS_BYTES, .as.bytes = {&hold_ns, sizeof hold_ns}}};
     gpuops_job_options options = {.size = sizeof options, .grid = {1}, .block = {1}};
     for (size_t i = 0; i < WARM_UPS + count; i++) {
         uint64_t start = now_ns();

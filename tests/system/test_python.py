@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -336,6 +337,8 @@ def test_a_kernels_arrays_are_copied_as_marked(gpu, length):
 @pytest.mark.skipif(bool(os.environ.get("GPUOPS_SANITIZE")), reason="builds without a sanitizer")
 def test_pip_installs_it_with_the_library_inside(daemon, tmp_path):
     pytest.importorskip("scikit_build_core")
+    if not shutil.which("protoc-gen-c"):
+        pytest.skip("needs protobuf-c to build")
     install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
     install += ["--no-deps", "--target", tmp_path / "site", ROOT / "client/python"]
     subprocess.run(install, check=True)
