@@ -39,9 +39,9 @@ struct express_board {
 /* Job counts wrap at the 31 bits that a status has for them. */
 #define EXPRESS_COUNT_MASK 0x7fffffffU
 
-/* Never 0 in the first lap, when the ring is still zero. */
+/* Never 0, which a word has before the first lap and while it is being written. */
 SCALAR_INLINE uint32_t lap_of(uint32_t job) {
-    return (job / EXPRESS_RING + 1) % 16;
+    return job / EXPRESS_RING % 8 + 1;
 }
 
 struct express_launch {
