@@ -12,7 +12,7 @@ add_custom_command(
 
 add_library(gpuops-cuda MODULE ${sources} "${skeleton}")
 target_link_libraries(gpuops-cuda PRIVATE
-    gpuops_kernels CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt)
+    gpuops_kernels CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt Threads::Threads)
 target_link_options(gpuops-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 
 # No contraction, so that every tier rounds after each operation.

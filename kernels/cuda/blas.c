@@ -2,15 +2,16 @@
 #include "kernels/cuda/blas.h"
 
 #include <cublasLt.h>
+#include <pthread.h>
 
 enum {
     MAX_ALIGNMENT = 256,
-    WARM_UP_MS = 350,
-    /* Warm-up runs the kernels that were chosen for large shapes on matrices of this side. */
-    WARM_UP_SIDE = 512,
+    WARM_UP_SIDE = 4096,
 };
 
 static cublasLtHandle_t library;
+static pthread_t unpacker;
+static bool has_unpacker;
 
 struct description {
     cublasLtMatmulDescOpaque_t operation;
@@ -138,54 +139,44 @@ bool blas_multiply(const struct blas_product *product, cudaStream_t stream, stru
            blas_ok(start(product, &it, &choice.algo, stream), action, error);
 }
 
-static struct blas_product square_product(gpuops_dtype dtype, int64_t side, char *memory) {
-    char *input = memory + BLAS_WORKSPACE_BYTES;
-    char *output = input + sizeof(double) * WARM_UP_SIDE * WARM_UP_SIDE;
-    return (struct blas_product){.dtype = dtype,
-                                 .output_dtype = dtype,
-                                 .a = {.start = input, .lead = side},
-                                 .b = {.start = input, .lead = side},
-                                 .output = {.start = output, .lead = side},
-                                 .batch = 1,
-                                 .m = side,
-                                 .n = side,
-                                 .k = side,
-                                 .workspace = memory,
-                                 .workspace_bytes = BLAS_WORKSPACE_BYTES};
-}
-
-/* The library loads each kernel at its first use, which waits for the device. There are thousands,
- * so this runs the likeliest for as long as start-up can spare. One that fails stays cold. */
-static void load_common_kernels(char *memory, cudaStream_t stream) {
+/* The first choice for a dtype unpacks the library's kernels, which takes over 100 ms. A thread
+ * does that, so that neither the daemon's start nor a job waits for it. */
+static void *unpack_kernels(void *device) {
     static const gpuops_dtype dtypes[] = {GPUOPS_F32, GPUOPS_F16, GPUOPS_BF16, GPUOPS_F64};
-    static const int64_t sides[] = {4096, 256, 1024, 8192};
-    uint64_t deadline = now_ns() + WARM_UP_MS * MILLISECOND;
-    for (size_t i = 0; i < COUNT_OF(sides) * COUNT_OF(dtypes) && now_ns() < deadline; i++) {
-        gpuops_dtype dtype = dtypes[i % COUNT_OF(dtypes)];
-        int64_t side = sides[i / COUNT_OF(dtypes)];
-        struct blas_product large = square_product(dtype, side, memory);
-        struct blas_product small = square_product(dtype, MIN(side, WARM_UP_SIDE), memory);
+    const struct blas_matrix square = {.lead = WARM_UP_SIDE};
+    cudaSetDevice(*(CUdevice *)device);
+    for (size_t i = 0; i < COUNT_OF(dtypes); i++) {
+        struct blas_product product = {.dtype = dtypes[i],
+                                       .output_dtype = dtypes[i],
+                                       .a = square,
+                                       .b = square,
+                                       .output = square,
+                                       .batch = 1,
+                                       .m = WARM_UP_SIDE,
+                                       .n = WARM_UP_SIDE,
+                                       .k = WARM_UP_SIDE,
+                                       .workspace_bytes = BLAS_WORKSPACE_BYTES};
         struct description it;
         cublasLtMatmulHeuristicResult_t choice;
-        if (!describe(&large, &it) && !choose(&large, &it, &choice) && !describe(&small, &it))
-            start(&small, &it, &choice.algo, stream);
+        if (!describe(&product, &it))
+            choose(&product, &it, &choice);
     }
+    return NULL;
 }
 
 bool blas_open(struct cuda_backend *cuda, struct error *error) {
-    const char *action = "start the matrix library";
-    size_t size = BLAS_WORKSPACE_BYTES + 2 * sizeof(double) * WARM_UP_SIDE * WARM_UP_SIDE;
-    void *memory;
-    if (!blas_ok(cublasLtCreate(&library), action, error) ||
-        !runtime_ok(cudaMalloc(&memory, size), action, error))
+    if (!blas_ok(cublasLtCreate(&library), "start the matrix library", error))
         return false;
-    load_common_kernels(memory, cuda->streams[QUEUE_BULK]);
-    return runtime_ok(cudaFree(memory), action, error);
+    has_unpacker = !pthread_create(&unpacker, NULL, unpack_kernels, &cuda->device);
+    return true;
 }
 
 void blas_close(struct cuda_backend *cuda) {
     (void)cuda;
+    if (has_unpacker)
+        pthread_join(unpacker, NULL);
     if (library)
         cublasLtDestroy(library);
+    has_unpacker = false;
     library = NULL;
 }
