@@ -44,16 +44,23 @@ void launch_copy_kernel(char *target, const char *source, uint64_t size, cudaStr
     kernel<<<blocks, THREADS, 0, stream>>>(target, source, size);
 }
 
-/* A transfer cannot span two registered pieces. */
+/* A transfer cannot span two registered pieces. In a batch, the bus does not idle between them. */
 bool transfer(char *target, const char *source, uint64_t size, bool upload, cudaStream_t stream,
               error *error) {
-    for (uint64_t done = 0, length; done < size; done += length) {
-        uintptr_t host = (uintptr_t)(upload ? source : target) + done;
-        length = MIN(size - done, HOST_PIECE_BYTES - host % HOST_PIECE_BYTES);
-        CUresult result =
-            upload ? cuMemcpyHtoDAsync((CUdeviceptr)target + done, source + done, length, stream)
-                   : cuMemcpyDtoHAsync(target + done, (CUdeviceptr)source + done, length, stream);
-        if (!driver_ok(result, upload ? "copy to the device" : "copy from the device", error))
+    constexpr size_t BATCH = 16;
+    CUmemcpyAttributes in_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+    for (uint64_t done = 0; done < size;) {
+        CUdeviceptr targets[BATCH], sources[BATCH];
+        size_t lengths[BATCH], count = 0, first = 0;
+        for (; count < BATCH && done < size; done += lengths[count++]) {
+            targets[count] = (CUdeviceptr)target + done;
+            sources[count] = (CUdeviceptr)source + done;
+            CUdeviceptr host = upload ? sources[count] : targets[count];
+            lengths[count] = MIN(size - done, HOST_PIECE_BYTES - host % HOST_PIECE_BYTES);
+        }
+        if (!driver_ok(
+                cuMemcpyBatchAsync(targets, sources, lengths, count, &in_order, &first, 1, stream),
+                upload ? "copy to the device" : "copy from the device", error))
             return false;
     }
     return true;

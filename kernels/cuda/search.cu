@@ -218,7 +218,7 @@ bool search_warm_up(cuda_backend *cuda, error *error) {
            runtime_ok(cudaMalloc((void **)&work, sizeof *work), "make room for searches", error);
 }
 
-const search_ops cuda_search_ops = {.shared_slice_ns = 130 * MICROSECOND,
+const search_ops cuda_search_ops = {.shared_slice_ns = 95 * MICROSECOND,
                                     .state_bytes = state_bytes,
                                     .slice_rows = slice_rows,
                                     .launch = launch_slice};

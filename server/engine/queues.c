@@ -7,6 +7,7 @@ enum {
     BULK_FLIGHTS = 2,
     /* Launching takes the daemon's thread some microseconds each. */
     MAX_FLIGHT_SLICES = 32,
+    QUICK_JOBS_IN_A_TURN = 8,
 };
 
 static const uint64_t QUICK_JOB_NS = 60 * MICROSECOND;
@@ -41,7 +42,19 @@ static void launch_slice(struct engine *engine, struct job *job, enum queue queu
     }
 }
 
-/* Marks even after a failed launch, since part of it may be running on the job's memory. */
+static struct flight *flight_at(struct flights *flights, uint32_t position) {
+    return &flights->ring[(flights->first + position) % MAX_FLIGHTS];
+}
+
+/* A mark costs as much as a launch, so the latest `count` flights share one. */
+static void mark_flights(struct engine *engine, enum queue queue, uint32_t count) {
+    struct flights *flights = &engine->flights[queue];
+    uint64_t mark = engine_mark(engine, queue);
+    for (uint32_t position = flights->count - count; position < flights->count; position++)
+        flight_at(flights, position)->mark = mark;
+}
+
+/* Mark it even after a failed launch, since part of it may be running on the job's memory. */
 static void launch_flight(struct engine *engine, struct job *job, enum queue queue) {
     uint64_t estimate_ns = 0;
     for (int slices = 0; slices < MAX_FLIGHT_SLICES && wants_more(job); slices++) {
@@ -52,8 +65,8 @@ static void launch_flight(struct engine *engine, struct job *job, enum queue que
         launch_slice(engine, job, queue);
     }
     struct flights *flights = &engine->flights[queue];
-    flights->ring[(flights->first + flights->count++) % MAX_FLIGHTS] =
-        (struct flight){job, engine_mark(engine, queue), engine->now_ns, estimate_ns};
+    *flight_at(flights, flights->count++) =
+        (struct flight){.job = job, .launched_ns = engine->now_ns, .estimate_ns = estimate_ns};
     flights->estimate_ns += estimate_ns;
     job->progress.flights++;
     if (queue == QUEUE_BULK)
@@ -78,6 +91,7 @@ static bool fill_bulk(struct engine *engine) {
             if (engine->may_be_resident)
                 engine->may_be_resident = !engine->backend->ops->express_stop(engine->backend);
             launch_flight(engine, job, QUEUE_BULK);
+            mark_flights(engine, QUEUE_BULK, 1);
         }
         if (!wants_more(job)) {
             shares_dequeue(job);
@@ -99,14 +113,17 @@ enum job_state queues_start(struct job *job, job_stage *then) {
 }
 
 static bool fill_quick(struct engine *engine) {
-    bool any = false;
-    while (!list_is_empty(&engine->quick_waiting) && quick_has_room(engine)) {
+    uint32_t count = 0;
+    for (; count < QUICK_JOBS_IN_A_TURN && !list_is_empty(&engine->quick_waiting) &&
+           quick_has_room(engine);
+         count++) {
         struct job *job = first_job(&engine->quick_waiting);
         list_remove(&job->link);
         launch_flight(engine, job, QUEUE_QUICK);
-        any = true;
     }
-    return any;
+    if (count)
+        mark_flights(engine, QUEUE_QUICK, count);
+    return count;
 }
 
 static struct job *land_first(struct engine *engine, enum queue queue) {

@@ -294,6 +294,7 @@ void net_adopt(struct net *net, int fd) {
         .writable = event_new(events, fd, EV_WRITE, on_writable, connection),
     };
     list_init(&connection->in_active);
+    list_init(&connection->in_waking);
     list_append(&net->connections, &connection->link);
     struct identity who = {0};
     if (!(connection->readable && connection->writable ? identify(fd, &who, &why)

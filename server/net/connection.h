@@ -19,12 +19,11 @@ struct outbox {
 
 struct connection {
     /* What every turn looks at comes first. */
-    struct link in_active;
+    struct link in_active, in_waking;
     struct lane *lane;
     uint32_t next_id, unanswered;
     uint64_t heard_ns;
     bool lane_awake;
-    bool must_wake;   /* something was posted to the lane since its client was last looked at */
     bool must_attend; /* the socket's side has work, or its state has to be brought up to date */
     bool reading, doomed;
     uint32_t spin_ns;

@@ -1,5 +1,6 @@
 /* The daemon's side of lanes, and the turn that looks at every active connection. */
 #include "server/base/counters.h"
+#include "server/engine/scan.h"
 #include "server/net/connection.h"
 #include "server/store/region.h"
 
@@ -12,8 +13,10 @@
 /* A quiet lane is watched for this long before its client has to ring. */
 static const uint64_t LANE_LINGER_NS = 2 * MILLISECOND;
 /* While every client has a core, spinning beats a wake-up for all but long jobs. */
-static const uint32_t LONG_SPIN_NS = 1 * MILLISECOND;
+static const uint32_t LONG_SPIN_NS = 2 * MILLISECOND;
 static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
+/* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
+static const uint32_t WAKES_DURING_A_SCAN = 4;
 
 bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct error *error) {
     struct connection *connection = CONTAINER_OF(transport, struct connection, transport);
@@ -38,16 +41,18 @@ bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct er
     return true;
 }
 
-static void wake_client(struct connection *connection) {
+/* False if it was awake. */
+static bool wake_client(struct connection *connection) {
     _Atomic uint32_t *word = &connection->lane->client_asleep;
-    connection->must_wake = false;
+    list_remove(&connection->in_waking);
     if (atomic_load_explicit(word, memory_order_relaxed) == LANE_AWAKE)
-        return;
+        return false;
     uint32_t how = atomic_exchange(word, LANE_AWAKE);
     if (how == LANE_ON_FUTEX)
         syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
     else if (how == LANE_ON_SOCKET && !connection->outbox.bytes)
         connection_send(connection, &(struct frame_header){.flags = FRAME_DOORBELL}, NULL);
+    return true;
 }
 
 void lane_detach(struct connection *connection) {
@@ -92,7 +97,8 @@ bool lane_reply(struct connection *connection, uint32_t id, const uint8_t *reply
         memcpy(slot->message, reply, size);
     atomic_store_explicit(&slot->size, (uint32_t)size, memory_order_relaxed);
     atomic_store_explicit(&slot->id, id, memory_order_release);
-    connection->must_wake = true;
+    if (list_is_empty(&connection->in_waking))
+        list_append(&connection->net->waking, &connection->in_waking);
     lane_wake_up(connection);
     return true;
 }
@@ -140,8 +146,6 @@ bool lane_take_request(struct connection *connection) {
 
 /* True if something happened. The connection may be gone afterwards. */
 static bool look_at(struct connection *connection, uint64_t now) {
-    if (connection->must_wake)
-        wake_client(connection);
     if (connection->must_attend) {
         connection_attend(connection);
         return true;
@@ -163,8 +167,11 @@ bool net_turn(struct net *net) {
     bool any = net->stirred;
     net->stirred = false;
     /* One fence for all the replies since the last turn, before asking who sleeps. */
-    if (net->awake_lanes)
+    if (!list_is_empty(&net->waking))
         atomic_thread_fence(memory_order_seq_cst);
+    uint32_t wakes = scans_are_busy(net->server->engine.scans) ? WAKES_DURING_A_SCAN : UINT32_MAX;
+    while (wakes && !list_is_empty(&net->waking))
+        wakes -= wake_client(LIST_FIRST(&net->waking, struct connection, in_waking));
     uint64_t now = net->server->engine.now_ns;
     LIST_FOR_EACH (struct connection, connection, &net->active, in_active)
         any |= look_at(connection, now);
@@ -172,9 +179,10 @@ bool net_turn(struct net *net) {
 }
 
 bool net_prepare_to_sleep(struct net *net) {
+    if (!list_is_empty(&net->waking))
+        return false;
     LIST_FOR_EACH (struct connection, connection, &net->active, in_active) {
-        if (connection->must_wake || connection->must_attend ||
-            (connection->lane_awake && !lane_fall_asleep(connection)))
+        if (connection->must_attend || (connection->lane_awake && !lane_fall_asleep(connection)))
             return false;
         list_remove(&connection->in_active);
     }

@@ -106,6 +106,7 @@ bool net_open(struct net *net, struct server *server, int listener, struct error
                                                                           : CPU_COUNT(&cpus)};
     list_init(&net->connections);
     list_init(&net->active);
+    list_init(&net->waking);
     net->listening = event_new(server->events, listener, EV_READ | EV_PERSIST, on_connection, net);
     net->backoff = evtimer_new(server->events, listen_again, net);
     if (!net->listening || !net->backoff)

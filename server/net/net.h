@@ -8,6 +8,7 @@ struct net {
     struct event *listening, *backoff;
     struct link connections;
     struct link active; /* looked at every turn: those with an awake lane, or with work left */
+    struct link waking; /* those with a reply in the lane, whose clients may be asleep */
     uint32_t awake_lanes, cores;
     bool paused;  /* reads no further request */
     bool stirred; /* a socket has had something to say since the last turn */

@@ -106,13 +106,21 @@ static void drop_region(void *buffer) {
     buffer_drop(buffer);
 }
 
+static job_stage register_piece;
+
+/* A chore of its own, which halves the longest time that others wait. */
+static enum job_state touch_piece(struct job *job) {
+    region_touch_piece(request_of(job)->state);
+    return job_chore(job, false, register_piece);
+}
+
 static enum job_state register_piece(struct job *job) {
     struct request *request = request_of(job);
     struct buffer *region = request->state;
     if (!region_register_piece(region, &job->error))
         return JOB_DONE;
     if (!region_is_registered(region))
-        return job_chore(job, false, register_piece);
+        return job_chore(job, false, touch_piece);
     if (handle_add(request->client, HANDLE_REGION, region, drop_region, &request->reply.handle,
                    &job->error))
         buffer_hold(region);
@@ -129,5 +137,5 @@ enum job_state handle_add_region(struct job *job) {
     if (!request_keep(request, region))
         return JOB_DONE;
     request->state = region;
-    return job_chore(job, false, register_piece);
+    return job_chore(job, false, touch_piece);
 }

@@ -78,7 +78,7 @@ void results_note_overlaps(const struct run *run, const struct array *array,
 
 bool results_spill(struct run *run) {
     bool any = false;
-    uint64_t reply_room = MAX_INLINE_BYTES;
+    uint64_t reply_room = MAX_REPLIED_RESULT_BYTES;
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
         uint64_t bytes = array_type_bytes(&run->planned->plan->results[i]);

@@ -191,9 +191,11 @@ bool version_grow(struct version **version, uint64_t bytes, struct error *error)
 void version_discard(struct version *version) {
     if (!version)
         return;
-    for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++) {
-        keeper_remove(version->ids[i]);
-        version->catalog->slab_count--;
-    }
+    /* Whoever closes a slab's last descriptor waits for it to be freed, so the keeper goes last. */
+    struct version gone = *version;
     buffer_drop(&version->buffer);
+    for (size_t i = 0; i < MAX_VERSION_SLABS && gone.ids[i]; i++) {
+        keeper_remove(gone.ids[i]);
+        gone.catalog->slab_count--;
+    }
 }

@@ -95,13 +95,22 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
     return true;
 }
 
+static void *next_piece(const struct span *span, size_t *size) {
+    *size = MIN(span->reserved - span->size, (uint64_t)HOST_PIECE_BYTES);
+    return (void *)(uintptr_t)(span->address + span->size);
+}
+
+void region_touch_piece(struct buffer *buffer) {
+    size_t size;
+    void *piece = next_piece(buffer->span, &size);
+    madvise(piece, size, MADV_POPULATE_READ);
+}
+
 bool region_register_piece(struct buffer *buffer, struct error *error) {
     struct span *span = buffer->span;
     struct backend *backend = span->owner->store->backend;
-    void *piece = (void *)(uintptr_t)(span->address + span->size);
-    size_t size = MIN(span->reserved - span->size, (uint64_t)HOST_PIECE_BYTES);
-    /* Maps many pages with each fault; the driver would take one fault for each. */
-    madvise(piece, size, MADV_POPULATE_READ);
+    size_t size;
+    void *piece = next_piece(span, &size);
     if (!backend->ops->host_register(backend, piece, size, error))
         return false;
     counters.host_registrations++;

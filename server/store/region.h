@@ -11,6 +11,8 @@ void *map_in_pieces(int fd, uint64_t size);
 
 /* Takes *fd on success. Steps may use the buffer once it is registered. */
 bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct error *error);
+/* Maps the next piece's pages, many with each fault; the driver would take one fault for each. */
+void region_touch_piece(struct buffer *buffer);
 /* One piece a call, since the driver blocks everyone meanwhile. */
 bool region_register_piece(struct buffer *buffer, struct error *error);
 static inline bool region_is_registered(const struct buffer *buffer) {

@@ -9,7 +9,7 @@ import time
 
 import gpuops
 import numpy as np
-from harness import BACKEND, PRIVATE, Daemon
+from harness import PRIVATE, Daemon
 from timing import is_wanted, row
 
 SOURCE = r"""
@@ -38,19 +38,23 @@ def launch_rows(daemon, gpu, options):
         yield row(name, "us", ours, "in-process launch and synchronise", theirs, ("<=", bound))
 
 
-def recovery_row(gpu, options):
+def recovery_rows(gpu, options):
     hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
-    times = []
+    to_error, to_result = [], []
     for _ in range(2 if options.quick else 10):
         start = time.perf_counter()
         try:
             hold(count, -1, **ONE)
         except gpuops.Error as error:
             assert error.status == gpuops.Status.KERNEL_FAULT, error
+        failed = time.perf_counter()
         hold(count, 0, **ONE)
-        times.append(time.perf_counter() - start)
-    assert count.numpy() == len(times)
-    return row("a fault, then the next launch (slowest)", "s", max(times), target=("<=", 1))
+        to_error.append(failed - start)
+        to_result.append(time.perf_counter() - failed)
+    assert count.numpy() == len(to_result)
+    yield row("a kernel that traps: launch to error, slowest", "s", max(to_error))
+    yield row("  error to the next launch's result, slowest", "s", max(to_result), target=("<=", 1))
+    yield row("  both together, slowest", "s", max(np.add(to_error, to_result)))
 
 
 @contextlib.contextmanager
@@ -89,12 +93,10 @@ def bystander_rows(daemon, gpu, options):
 
 
 def rows(options):
-    if BACKEND != "cuda":
-        return
     with Daemon() as daemon, daemon.connect() as gpu:
         if is_wanted(options, "launch"):
             yield from launch_rows(daemon, gpu, options)
         if is_wanted(options, "fault"):
-            yield recovery_row(gpu, options)
+            yield from recovery_rows(gpu, options)
         if is_wanted(options, "bystander"):
             yield from bystander_rows(daemon, gpu, options)

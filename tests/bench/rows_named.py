@@ -1,12 +1,13 @@
 """Named arrays: outliving the daemon, and the speed of put, append and set."""
 
+import itertools
 import signal
 import time
 
 import numpy as np
-from harness import BACKEND, wait_until
+from harness import wait_until
 from keeper import KeptDaemon
-from timing import is_wanted, median_seconds, row
+from timing import is_wanted, median_seconds, row, speed_row
 
 GIB = 1 << 30
 # Every word differs, and depends on its place and on its array.
@@ -57,13 +58,13 @@ def put_rows(size):
         shared[:] = np.arange(len(shared), dtype=np.uint32)
         gpu.put("x", shared)
         assert gpu.eval("all(x == arange(n))", x=gpu.named("x"), n=len(shared))
-        rate = size / 1e9 / median_seconds(lambda: gpu.put("x", shared))
+        names = (f"x{number}" for number in itertools.count())
+        new = median_seconds(lambda: gpu.put(next(names), shared))
+        replacing = median_seconds(lambda: gpu.put("x", shared))
+    pinned = {"pinned upload": pinned_upload_seconds(size)}
     name = f"put of {size >> 20} MiB from a shared array"
-    if BACKEND != "cuda":
-        yield row(name, "GB/s", rate)
-        return
-    pinned = size / 1e9 / pinned_upload_seconds(size)
-    yield row(name, "GB/s", rate, "pinned upload", pinned, (">=", 0.9))
+    yield speed_row(name, "GB/s", size / 1e9, new, pinned, 0.9)
+    yield speed_row("  replacing one as large", "GB/s", size / 1e9, replacing, pinned, 0.9)
 
 
 def append_seconds(gpu, count):
@@ -91,10 +92,9 @@ def append_rows(count):
 
 
 def rows(options):
-    full = BACKEND == "cuda" and not options.quick
     if is_wanted(options, "handover"):
-        yield from resume_rows(10 * GIB if full else 160 << 20)
+        yield from resume_rows(10 * GIB)
     if is_wanted(options, "put"):
-        yield from put_rows(GIB if full else 64 << 20)
+        yield from put_rows(GIB)
     if is_wanted(options, "append", "set"):
         yield from append_rows(10_000 if options.quick else 100_000)

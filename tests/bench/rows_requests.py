@@ -101,10 +101,12 @@ def idle_rows(daemon):
 def quiet_rows(daemon):
     load(daemon, "add", "--duration", 0.2)
     time.sleep(1)
-    before = daemon.cpu_seconds()
+    before = np.array([daemon.cpu_seconds("gpuops"), daemon.cpu_seconds("cuda")])
     time.sleep(1)
-    used = daemon.cpu_seconds() - before
-    yield row("CPU from 1 s after the last request", "% of core", used * 100, target=("<=", 0.1))
+    own, driver = 100 * ([daemon.cpu_seconds("gpuops"), daemon.cpu_seconds("cuda")] - before)
+    name = "CPU from 1 s after the last request: gpuops's threads"
+    yield row(name, "% of core", float(own), target=("<=", 0))
+    yield row("  the CUDA driver's threads, which every context has", "% of core", float(driver))
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
     busy = float(subprocess.check_output(query).split()[0])
     yield row("  GPU busy then", "%", busy, target=("<=", 0))

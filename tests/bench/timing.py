@@ -31,8 +31,6 @@ def row(name, unit, gpuops, baseline_name=None, baseline=None, target=None):
 
 def speed_row(name, unit, work, seconds, peers, at_least=None):
     """The rate of `work` beside the fastest of `peers`, which maps a name to its seconds."""
-    if not peers:
-        return row(name, unit, work / seconds)
     fastest = min(peers, key=peers.get)
     target = None if at_least is None else (">=", at_least)
     return row(name, unit, work / seconds, fastest, work / peers[fastest], target)

@@ -100,8 +100,10 @@ class Daemon:
     def counter(self, name):
         return self.query("metrics")["counters"][name]["value"]
 
-    def cpu_seconds(self):
+    def cpu_seconds(self, prefix):
+        """Of the threads whose names start so."""
         threads = Path(f"/proc/{self.process.pid}/task").iterdir()
+        threads = (each for each in threads if (each / "comm").read_text().startswith(prefix))
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
     def resident_bytes(self):

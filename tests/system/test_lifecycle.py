@@ -15,7 +15,9 @@ from workloads import LONG, LONG_INPUT, check_served, wait_for_device
 
 
 def gpuopsd(*args):
-    return subprocess.run([PREFIX / "bin/gpuopsd", *args], capture_output=True, text=True, timeout=60)
+    return subprocess.run(
+        [PREFIX / "bin/gpuopsd", *args], capture_output=True, text=True, timeout=60
+    )
 
 
 def test_a_second_daemon_refuses_and_the_first_is_untouched(start_daemon):

@@ -88,8 +88,8 @@ def test_idle_clients_and_an_idle_daemon_cost_nothing(start_daemon):
     assert daemon.query("status")["memory"]["used"] == 0
 
     def sleeps():
-        before = daemon.cpu_seconds()
+        before = daemon.cpu_seconds("gpuops")
         time.sleep(0.3)
-        return daemon.cpu_seconds() - before < 0.001
+        return daemon.cpu_seconds("gpuops") - before < 0.001
 
     wait_until(sleeps, what="a sleeping daemon")

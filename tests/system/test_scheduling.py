@@ -13,7 +13,10 @@ from wire import Wire, inline, status_name, to_numpy
 from workloads import LONG, LONG_INPUT, check_served, wait_for_device
 
 # About a slice of work on either backend.
-MEDIUM = {"expression": LONG, "args": [inline(LONG_INPUT[:: 64 if BACKEND == "cuda" else 128], "x")]}
+MEDIUM = {
+    "expression": LONG,
+    "args": [inline(LONG_INPUT[:: 64 if BACKEND == "cuda" else 128], "x")],
+}
 
 
 def status_of(job):
@@ -118,7 +121,7 @@ def test_batch_jobs_yield_and_do_not_starve(start_daemon):
 
 def test_a_client_that_never_reads_is_not_read_either(start_daemon):
     daemon = start_daemon()
-    request = {"expression": "x + zeros(500000)", "args": [inline(np.ones(1), "x")]}
+    request = {"expression": "x + zeros(125000)", "args": [inline(np.ones(1), "x")]}
     with Wire(daemon.socket) as wire:
         wire.socket.settimeout(1)
         with pytest.raises(TimeoutError):
@@ -127,11 +130,11 @@ def test_a_client_that_never_reads_is_not_read_either(start_daemon):
         check_served(daemon)
         flooder = next(c for c in daemon.query("clients")["clients"] if c["jobs"] > 1)
         assert flooder["jobs"] <= 64
-        assert flooder["requests"] < 10, "each reply that is held takes 4 MB"
+        assert flooder["requests"] < 20, "each reply that is held takes 1 MB"
         wire.socket.settimeout(60)
         for number in range(2, 100):
             received, reply = wire.receive()
-            assert (received, to_numpy(reply.values[0]).sum()) == (number, 500_000)
+            assert (received, to_numpy(reply.values[0]).sum()) == (number, 125_000)
     wait_until(lambda: daemon.query("status")["clients"] == 1)
 
 
@@ -140,6 +143,6 @@ def test_requests_wait_for_staging_rather_than_fail(daemon):
     with contextlib.ExitStack() as stack:
         wires = [stack.enter_context(Wire(daemon.socket)) for _ in range(8)]
         for wire in wires:
-            wire.send(run={"expression": "sort(-x)", "args": [inline(x, "x")]})
+            wire.send(run={"expression": "sort(-x)[::4]", "args": [inline(x, "x")]})
         for wire in wires:
-            np.testing.assert_array_equal(to_numpy(wire.receive()[1].values[0]), -x[::-1])
+            np.testing.assert_array_equal(to_numpy(wire.receive()[1].values[0]), -x[::-4])

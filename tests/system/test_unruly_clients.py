@@ -139,7 +139,9 @@ def test_a_lane_full_of_numbered_nonsense(watched):
                 wait_until(lambda e=errors: watched.counter("request_errors") == e + slots)
 
 
-@pytest.mark.skipif("GPUOPS_SANITIZE" in os.environ, reason="forks an instrumented Python 500 times")
+@pytest.mark.skipif(
+    "GPUOPS_SANITIZE" in os.environ, reason="forks an instrumented Python 500 times"
+)
 def test_500_processes_connect_in_the_same_instant(start_daemon):
     daemon = start_daemon()
     gate, opener = os.pipe()

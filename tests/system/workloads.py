@@ -28,7 +28,9 @@ def check_served(daemon):
 
 def wait_for_device(daemon):
     """Until some client's job is on the device."""
-    wait_until(lambda: any(c["waiting_for"] == "device" for c in daemon.query("clients")["clients"]))
+    wait_until(
+        lambda: any(c["waiting_for"] == "device" for c in daemon.query("clients")["clients"])
+    )
 
 
 def fork(function, uid=None):

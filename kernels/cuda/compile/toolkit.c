@@ -14,9 +14,9 @@
 #define NVRTC_FUNCTIONS(X)                                                                        \
     X(nvrtcVersion)                                                                               \
     X(nvrtcGetErrorString)                                                                        \
-    X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) \
-        X(nvrtcGetProgramLog) X(nvrtcGetPTXSize) X(nvrtcGetPTX) X(nvrtcGetCUBINSize)              \
-            X(nvrtcGetCUBIN)
+    X(nvrtcCreateProgram)                                                                         \
+    X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+        X(nvrtcGetPTXSize) X(nvrtcGetPTX) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
 
 static struct {
 #define DECLARE(function) __typeof__(function) *(function);
@@ -25,7 +25,6 @@ static struct {
 } library;
 
 static char root[PATH_MAX], version[64];
-static int major_version, minor_version;
 
 const char *toolkit_root(void) {
     return root;
@@ -60,8 +59,7 @@ static nvrtcResult compile_program(nvrtcProgram program, const struct nvrtc_job 
     if (job->exact)
         add_option(&options, "--fmad=false");
     /* Otherwise it opens the driver, for the driver's cache. */
-    if (major_version * 100 + minor_version >= 1209)
-        add_option(&options, "--no-cache");
+    add_option(&options, "--no-cache");
     if (job->include_folder && *job->include_folder)
         add_option(&options, "-I%s", job->include_folder);
     add_option(&options, "-I%s/include", root);
@@ -120,6 +118,7 @@ static bool load_from(const char *folder, const char *library_folder) {
         return false;
     NVRTC_FUNCTIONS(FIND)
 #undef FIND
+    int major_version, minor_version;
     library.nvrtcVersion(&major_version, &minor_version);
     /* NVRTC gives no patch number, so the library's size stands in for it. */
     snprintf(version, sizeof version, "%d.%d+%lld", major_version, minor_version,
