@@ -3,10 +3,12 @@
 import fcntl
 import mmap
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
-from wire import Wire
+from google.protobuf.descriptor_pb2 import DescriptorProto
+from wire import Wire, messages
 
 I32, LENGTH, PIECE = 4, 25_000_000, 4 << 20
 SIZE = 4 * LENGTH
@@ -52,3 +54,24 @@ def test_100_mb_in_a_region(wire):
     value = {"region": region, "dtype": I32, "shape": [LENGTH]}
     wire.call(run={"expression": "x + 1", "args": [{"name": "x", **value}], "results": [value]})
     assert np.array_equal(x, np.arange(1, LENGTH + 1, dtype=np.int32))
+
+
+def test_fields_and_enums_are_pinned():
+    """A release may add lines to protocol.pins, but never change or remove one."""
+
+    def describe_enums(owner):
+        for enum in owner.enum_types_by_name.values():
+            yield from (f"{enum.full_name}.{value.name} = {value.number}" for value in enum.values)
+
+    file = messages()["gpuops.Request"].DESCRIPTOR.file
+    lines = list(describe_enums(file))
+    for message in file.message_types_by_name.values():
+        lines += describe_enums(message)
+        described = DescriptorProto()
+        message.CopyToProto(described)
+        for field in described.field:
+            kind = field.type_name[1:] or field.Type.Name(field.type)[5:].lower()
+            kind += "[]" if field.label == field.LABEL_REPEATED else ""
+            lines.append(f"{message.full_name}.{field.name} = {field.number} {kind}")
+    pinned = Path(__file__).with_name("protocol.pins").read_text().splitlines()
+    assert sorted(line.replace("gpuops.", "") for line in lines) == sorted(pinned)
