@@ -17,7 +17,7 @@ struct splitter {
     struct sheet *sheet;
     struct sheet_options options;
     struct row row;
-    size_t cell_count, text_size;
+    size_t cell_count, text_size, last_blank_line;
     size_t row_room, cell_room, text_room;
     bool out_of_memory;
 };
@@ -90,8 +90,10 @@ static void end_row(int terminator, void *context) {
         row->filled = 0;
     bool keep = row->filled || (row->count > 1 && splitter->options.keep_empty_rows);
     if (keep &&
-        reserve(splitter, &sheet->rows, &splitter->row_room, sheet->row_count + 1, sizeof *row))
+        reserve(splitter, &sheet->rows, &splitter->row_room, sheet->row_count + 1, sizeof *row)) {
         sheet->rows[sheet->row_count++] = *row;
+        sheet->last_gap = splitter->last_blank_line;
+    }
     *row = (struct row){.first_cell = splitter->cell_count, .after_blank = !row->filled};
 }
 
@@ -156,6 +158,7 @@ static bool split(struct sheet *sheet, struct lines lines, struct sheet_options 
         bool within_quotes = splitter.row.line != 0;
         if (!within_quotes) {
             splitter.row.line = number;
+            splitter.last_blank_line = length ? splitter.last_blank_line : number;
             length = length_without_comment(line, length);
         }
         if (!feed_line(&parser, &splitter, line, length) || splitter.out_of_memory)

@@ -15,6 +15,7 @@ struct sheet {
     char delimiter; /* a space stands for any run of blanks */
     struct row *rows;
     size_t row_count;
+    size_t last_gap; /* the last blank line that has a row below it, or 0 */
     size_t *cell_starts;
     char *cell_text;
 };

@@ -207,15 +207,18 @@ static bool find_width(struct table *table) {
     for (const struct row *row = table->data; row < table->end; row++)
         if (row->filled > table->width || row->count < table->width)
             return fail_at(table, row, MIN(row->count, table->width),
-                           "the row has %zu cells, but line %zu has %zu: mend it, or give "
+                           "the row has %zu cell%s, but line %zu has %zu: mend it, or give "
                            "--delimiter or --decimal if those were misjudged",
-                           row->count, model->line, table->width);
+                           row->count, row->count == 1 ? "" : "s", model->line, table->width);
     while (table->margin + 1 < table->width && is_empty_column(table, table->margin))
         table->margin++;
     return true;
 }
 
 static bool fail_no_column(const struct table *table, const char *name) {
+    if (!table->width)
+        return fail(table->error, GPUOPS_INVALID, "it holds no data, and so no column \"%.64s\"",
+                    name);
     char names[300] = "";
     size_t used = 0;
     for (size_t column = table->margin; table->header && column < table->width; column++)
@@ -254,6 +257,7 @@ static bool find_column(const struct table *table, const char *name, size_t *fou
     return matches || fail_no_column(table, name);
 }
 
+// NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
 static bool pick_columns(struct table *table) {
     const char *wanted = table->options->columns;
     CLEANUP(free_pointer) char *names = strdup(wanted ? wanted : "");
@@ -370,6 +374,12 @@ static void leave_warning(const struct table *table) {
             error_format(table->error, GPUOPS_OK,
                          "line %zu is taken for a title, and line %zu for the header", row->line,
                          table->header->line);
+    /* That is how a spreadsheet saves an empty cell of a lone column. */
+    size_t line_above = table->data > table->sheet.rows ? table->data[-1].line : 0;
+    if (table->width == 1 && table->sheet.last_gap > line_above)
+        error_format(table->error, GPUOPS_OK,
+                     "line %zu is blank, and is skipped: if a value is missing there, write nan",
+                     table->sheet.last_gap);
     const struct row *last = table->end - 1;
     const char *label = cell_at(table, last, find_cell(table, last, cell_is_word));
     if (strcasestr(label, "total") || !strcasecmp(label, "sum"))
@@ -404,3 +414,4 @@ bool table_parse(const char *text, size_t size, const struct table_options *opti
     converted = NULL;
     return true;
 }
+// NOLINTEND(clang-analyzer-unix.Malloc)

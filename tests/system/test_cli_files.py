@@ -251,7 +251,24 @@ def test_a_title_that_might_be_the_header_gets_a_warning(daemon):
     assert daemon.ctl("eval", "x", "x=-", input="Sales\na,b\n1,2\n").stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("x\n\n1\n2\n", "2"),
+        ("1\r\n\r\n2\r\n", "2"),
+        ("\n1\n2\n", "1"),
+        ("Sales\n\nx\n1\n# note\n2\n\n", None),
+        ("\n1,2\n", None),
+    ],
+)
+def test_a_blank_line_that_might_be_an_empty_cell_gets_a_warning(daemon, text, line):
+    done = daemon.ctl("eval", "x", "x=-", input=text)
+    assert done.stdout == "1\n2\n"
+    assert f"line {line} is blank" in done.stderr if line else done.stderr == ""
+
+
 def test_columns_by_name_or_index(daemon):
+    assert "no data" in refusal(daemon, write("t.csv", "") + "[qty]")
     write("t.csv", 'Shop\nitem,unit price,qty\n"pen, red",1.5,4\nink,2,3\nTotal,3.5,7\n')
     assert_same(read(daemon, "t.csv[QTY,unit price]"), [[4, 1.5], [3, 2], [7, 3.5]])
     assert_same(read(daemon, "u8:t.csv[-1]"), np.array([4, 3, 7], "u1"))
