@@ -11,10 +11,11 @@ fn from_pkg_config() -> Option<PathBuf> {
 fn main() {
     println!("cargo:rerun-if-env-changed=GPUOPS_LIB_DIR");
     println!("cargo:rerun-if-env-changed=PKG_CONFIG_PATH");
-    let checkout = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../build/lib");
+    let checkout = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let builds = ["build/lib", "build-demo/lib"].map(|build| checkout.join(build));
     let folder = env::var_os("GPUOPS_LIB_DIR")
         .map(PathBuf::from)
-        .or_else(|| checkout.join("libgpuops.so").exists().then_some(checkout))
+        .or_else(|| builds.into_iter().find(|build| build.join("libgpuops.so").exists()))
         .or_else(from_pkg_config)
         .and_then(|folder| folder.canonicalize().ok())
         .expect("libgpuops was not found: build or install gpuops, or set GPUOPS_LIB_DIR");
