@@ -78,19 +78,6 @@ def test_every_verb_and_flag_is_documented(page, words):
         )
 
 
-def test_the_examples_in_the_docs(start_daemon):
-    daemon = start_daemon()
-    env = {**os.environ, "GPUOPS_SOCKET": daemon.socket}
-    env["PATH"] = f"{CTL.parent}:{env['PATH']}"
-    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
-    examples = re.split(r"^\$ ", "".join(blocks), flags=re.MULTILINE)[1:]
-    assert examples
-    for example in examples:
-        command, expected = example.split("\n", 1)
-        done = subprocess.run(command, shell=True, env=env, capture_output=True, text=True)
-        assert done.stdout + done.stderr == expected, command
-
-
 @pytest.mark.parametrize(
     ("line", "expected"),
     [

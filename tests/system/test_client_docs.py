@@ -1,4 +1,4 @@
-"""The C and Python examples of the manual's pages for programmers. test_rust.py runs Rust's."""
+"""The examples of the README and the manual, but for Rust's and those of expressions.md."""
 
 import os
 import re
@@ -8,35 +8,59 @@ import sys
 import pytest
 from harness import BACKEND, PREFIX, PRIVATE, ROOT
 
+KERNELS = pytest.param("docs/kernels.md", marks=pytest.mark.gpu)
+
 
 def examples(page, language):
-    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert found
     return found
 
 
-def run(daemon, *command, **options):
-    env = {**os.environ, "GPUOPS_SOCKET": daemon.socket, "PYTHONPATH": str(PRIVATE / "python")}
-    return subprocess.check_output(command, env=env, text=True, **options)
+@pytest.fixture
+def run(start_daemon, tmp_path):
+    """Gives what a command prints, in a folder that stands for the root of a clone."""
+    (tmp_path / "client").symlink_to(ROOT / "client")
+    env = {**os.environ, "GPUOPS_SOCKET": start_daemon().socket}
+    env |= {"PYTHONPATH": str(PRIVATE / "python"), "PATH": f"{PREFIX / 'bin'}:{env['PATH']}"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+
+    def run(*command, check=True, **options):
+        done = subprocess.run(command, env=env, cwd=tmp_path, timeout=120, **pipes, **options)
+        assert not check or done.returncode == 0, done.stdout
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/cli.md", "docs/named-arrays.md", "docs/search.md", KERNELS]
+)
+def test_console(run, page):
+    for example in re.split(r"^\$ ", "".join(examples(page, "console")), flags=re.M)[1:]:
+        command, expected = example.split("\n", 1)
+        assert run("sh", "-c", command, check=False) == expected, command
 
 
 @pytest.mark.skipif("GPUOPS_SANITIZE" in os.environ, reason="links no sanitizer")
-@pytest.mark.parametrize("code", examples("c-api.md", "c"), ids=lambda _: "example")
-def test_c(daemon, tmp_path, code):
+@pytest.mark.parametrize("page", ["docs/c-api.md", KERNELS])
+def test_c(run, page):
     library = next(PREFIX.glob("lib*/**/libgpuops.so.0"))
-    program = tmp_path / "example"
-    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'client/include'}"]
-    flags += [library, f"-Wl,-rpath,{library.parent}", "-o", program]
-    run(daemon, "cc", "-xc", "-", "-xnone", *flags, input=code)
-    assert run(daemon, program).splitlines() == re.findall(r"// prints (.*)", code)
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Iclient/include"]
+    for code in examples(page, "c"):
+        run("cc", "-xc", "-", "-xnone", *flags, library, f"-Wl,-rpath,{library.parent}", input=code)
+        assert run("./a.out").splitlines() == re.findall(r"// prints (.*)", code)
 
 
-def test_python(daemon):
-    parts = examples("python-and-rust.md", "python")
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python-and-rust.md", "docs/search.md", KERNELS]
+)
+def test_python(run, page):
+    parts = examples(page, "python")
     code = "".join(part for part in parts if BACKEND == "cuda" or "__global__" not in part)
-    run(daemon, sys.executable, "-c", code)
+    assert run(sys.executable, "-c", code).splitlines() == re.findall(r"# prints (.*)", code)
 
 
-def test_protocol(daemon, tmp_path):
-    run(daemon, "protoc", f"-I{ROOT / 'proto'}", f"--python_out={tmp_path}", "gpuops.proto")
-    run(daemon, sys.executable, "-c", *examples("protocol.md", "python"), cwd=tmp_path)
+def test_protocol(run):
+    run("protoc", f"-I{ROOT / 'proto'}", "--python_out=.", "gpuops.proto")
+    assert run(sys.executable, "-c", *examples("docs/protocol.md", "python")) == ""
