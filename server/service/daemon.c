@@ -57,6 +57,7 @@ static bool reload(struct daemon *daemon) {
         return false;
     }
     config_reload(&daemon->settings, fresh);
+    handover_keep_config(&daemon->handover, daemon->options->config);
     log_set_level(daemon->settings.log_level);
     log_message(LOG_INFO, "reloaded the config");
     announce_ready(daemon);
@@ -73,7 +74,7 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
         daemon->wish = WISH_STOP;
     else if (!handover_is_possible(&daemon->handover, &error))
         log_message(LOG_ERR, "no handover: %s", error.message);
-    /* The next daemon would not start on a bad config, and the named arrays would go with it. */
+    /* The next daemon may be a release that cannot read even the last good config. */
     else if (reload(daemon))
         daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);
     else
@@ -120,12 +121,27 @@ static bool watch_events(struct daemon *daemon, struct error *error) {
     return true;
 }
 
+/* A ruined context hands over whatever the config file holds, and an exit would lose the arrays. */
+static bool read_settings(struct daemon *daemon, struct error *error) {
+    struct daemon_options options = *daemon->options;
+    if (startup_settings(&options, &daemon->settings, error)) {
+        handover_keep_config(&daemon->handover, options.config);
+        return true;
+    }
+    if (daemon->handover.config < 0)
+        return false;
+    log_message(LOG_ERR, "%s; the last good config stays in force", error->message);
+    char copy[32];
+    snprintf(copy, sizeof copy, "/proc/self/fd/%d", daemon->handover.config);
+    options.config = copy;
+    return startup_settings(&options, &daemon->settings, error);
+}
+
 static bool start(struct daemon *daemon, struct error *error) {
     struct server *server = &daemon->server;
     struct handover *handover = &daemon->handover;
     server->settings = &daemon->settings;
-    if (!handover_receive(handover, error) ||
-        !startup_settings(daemon->options, &daemon->settings, error) ||
+    if (!handover_receive(handover, error) || !read_settings(daemon, error) ||
         !startup_process(&server->events, error) ||
         !startup_listener(&daemon->settings, handover, server, error) ||
         !startup_backend(&daemon->settings, server, error) || !server_open(server, error) ||
@@ -176,14 +192,19 @@ static bool drain(struct daemon *daemon, const char *why) {
     return !has_jobs(daemon);
 }
 
-static void hand_over(struct daemon *daemon, struct error *error) {
-    struct server *server = &daemon->server;
+static void drain_for_handover(struct daemon *daemon) {
     log_message(LOG_INFO, "handing over to a new daemon");
     sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
     drain(daemon, "the daemon is restarting");
+    /* A signal that was caught is handled here, and a later one by the next daemon. */
+    mask_signals(SIG_BLOCK);
+    event_base_loop(daemon->server.events, EVLOOP_NONBLOCK | EVLOOP_ONCE);
+}
+
+static void hand_over(struct daemon *daemon, struct error *error) {
+    struct server *server = &daemon->server;
     kernels_close(server);
     compiler_free(server->compiler);
-    mask_signals(SIG_BLOCK);
     handover_exec(&daemon->handover, server, daemon->options->argv, error);
 }
 
@@ -220,7 +241,6 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     struct daemon *daemon = &the_daemon;
     const struct engine *engine = &daemon->server.engine;
     daemon->options = options;
-    daemon->handover.listener = -1;
     /* A signal during start-up, or during the exec before it, waits for its handler. */
     mask_signals(SIG_BLOCK);
     if (!start(daemon, error)) {
@@ -235,6 +255,8 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     while (daemon->wish == WISH_SERVE && !engine->ruin.status)
         loop_turn(&daemon->loop);
 
+    if (daemon->wish != WISH_STOP)
+        drain_for_handover(daemon);
     if (daemon->wish != WISH_STOP) {
         hand_over(daemon, error);
         return false;

@@ -8,6 +8,8 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <systemd/sd-daemon.h>
 
@@ -15,6 +17,7 @@
  * that fails has overwritten none. */
 static const char VARIABLE[] = "GPUOPS_HANDOVER";
 static const char OWN_LISTENER[] = "own-listener";
+static const char CONFIG[] = "config";
 
 struct inheritance {
     char program[PATH_MAX]; /* found at start: an upgrade puts the new daemon at this path */
@@ -32,6 +35,8 @@ static bool inherit(struct handover *handover, const char *name, int fd, struct 
             return fail_no_memory(error);
         inheritance->kept = kept;
         kept[inheritance->count++] = (struct kept){id, fd};
+    } else if (handover->config < 0 && !strcmp(name, CONFIG)) {
+        handover->config = fd;
     } else if (handover->listener < 0 && sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
         handover->listener = fd;
         handover->owns_socket = !strcmp(name, OWN_LISTENER);
@@ -69,8 +74,8 @@ static bool inherit_across_exec(struct handover *handover, struct error *error) 
 }
 
 bool handover_receive(struct handover *handover, struct error *error) {
-    *handover =
-        (struct handover){.listener = -1, .inheritance = calloc(1, sizeof(struct inheritance))};
+    *handover = (struct handover){
+        .listener = -1, .config = -1, .inheritance = calloc(1, sizeof(struct inheritance))};
     if (!handover->inheritance)
         return fail_no_memory(error);
     if (!realpath("/proc/self/exe", handover->inheritance->program))
@@ -96,6 +101,17 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
     return true;
 }
 
+void handover_keep_config(struct handover *handover, const char *path) {
+    if (!path)
+        return;
+    /* Without blocking, since it may be a pipe that has been read already. */
+    CLEANUP(close_fd) int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    close_fd(&handover->config);
+    handover->config = memfd_create("gpuops-config", MFD_CLOEXEC);
+    if (sendfile(handover->config, file, NULL, INT_MAX) < 0)
+        close_fd(&handover->config);
+}
+
 static bool cannot_execute(const char *program, struct error *error) {
     return fail(error, GPUOPS_INVALID, "cannot execute %.300s: %s", program, strerror(errno));
 }
@@ -115,6 +131,8 @@ static bool list_in_environment(const struct handover *handover, const struct ke
     if (handover->listener >= 0)
         fprintf(list, "%s=%d ", handover->owns_socket ? OWN_LISTENER : "listener",
                 handover->listener);
+    if (handover->config >= 0)
+        fprintf(list, "%s=%d ", CONFIG, handover->config);
     for (size_t i = 0; i < count; i++)
         fprintf(list, "%s=%d ", kept_name(kept[i].id).text, kept[i].fd);
     bool is_whole = !ferror(list);
@@ -124,6 +142,7 @@ static bool list_in_environment(const struct handover *handover, const struct ke
 static void set_descriptor_flags(const struct handover *handover, const struct kept *kept,
                                  size_t count, int flags) {
     fcntl(handover->listener, F_SETFD, flags);
+    fcntl(handover->config, F_SETFD, flags);
     for (size_t i = 0; i < count; i++)
         fcntl(kept[i].fd, F_SETFD, flags);
 }
@@ -162,6 +181,7 @@ void handover_free(struct handover *handover) {
     struct inheritance *inheritance = handover->inheritance;
     if (!inheritance)
         return;
+    close_fd(&handover->config);
     for (size_t i = 0; i < inheritance->count; i++)
         close_fd(&inheritance->kept[i].fd);
     free(inheritance->kept);

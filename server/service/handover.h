@@ -7,6 +7,7 @@
 struct handover {
     int listener;     /* -1 if none was passed */
     bool owns_socket; /* the daemon made the socket's file, and removes it when it stops */
+    int config;       /* a copy of the last good config file, or -1 */
     struct inheritance *inheritance;
 };
 
@@ -15,6 +16,8 @@ bool handover_receive(struct handover *handover, struct error *error);
 /* Before any client is served: restores the catalog, keeps it stored from now on, and loads the
  * config's .npy files. A catalog that cannot be restored is left as it is: see its `trouble`. */
 bool handover_restore(struct handover *handover, struct server *server, struct error *error);
+/* Copies a config file that was just found good, in case the next daemon finds it bad. */
+void handover_keep_config(struct handover *handover, const char *path);
 /* Whether the program is still there to be executed. */
 bool handover_is_possible(const struct handover *handover, struct error *error);
 /* With no job running and no sandbox left, and maybe a ruined context. Returns only if it fails. */

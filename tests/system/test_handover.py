@@ -8,6 +8,7 @@ import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gpuops
 import numpy as np
@@ -301,18 +302,40 @@ def test_a_slab_that_the_keeper_dropped_costs_only_its_name(kept):
     assert_equal(everything(kept), {"x": TABLE})
 
 
+def ruinable_daemon(prefix):
+    env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "RUIN_FILE": str(prefix / "ruin")}
+    return daemon_from_copy(prefix, "ruinable-backend.so", env=env)
+
+
+def ruin_by_a_set(daemon, gpu):
+    Path(daemon.env["RUIN_FILE"]).touch()
+    with handing_over(daemon), pytest.raises(gpuops.Error) as caught:
+        gpu.set("x", [1, 2], -TABLE[:2])
+    assert caught.value.status == gpuops.Status.OUTCOME_UNKNOWN
+
+
 def test_a_set_that_ruins_the_context_is_finished_by_the_next_daemon(tmp_path):
-    env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "RUIN_FILE": str(tmp_path / "ruin")}
-    daemon = daemon_from_copy(tmp_path, "ruinable-backend.so", env=env)
-    with daemon, daemon.connect() as gpu:
+    with ruinable_daemon(tmp_path) as daemon, daemon.connect() as gpu:
         gpu.put("x", TABLE)
-        (tmp_path / "ruin").touch()
-        with handing_over(daemon), pytest.raises(gpuops.Error) as caught:
-            gpu.set("x", [1, 2], -TABLE[:2])
-        assert caught.value.status == gpuops.Status.OUTCOME_UNKNOWN
+        ruin_by_a_set(daemon, gpu)
         assert "finished a set" in daemon.log()
         assert_array_equal(gpu.get("x"), [TABLE[0], -TABLE[0], -TABLE[1], TABLE[3]])
         assert gpu.query("status")["memory"]["used"] == 2 * MIB
+
+
+def test_a_ruined_context_with_a_bad_config_goes_on_with_the_last_good_one(tmp_path):
+    with ruinable_daemon(tmp_path) as daemon, daemon.connect() as gpu:
+        gpu.put("x", TABLE)
+        daemon.configure(names=1)
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "reloaded" in daemon.log())
+        daemon.configure(names="several")
+        for _ in range(2):
+            ruin_by_a_set(daemon, gpu)
+            assert_array_equal(gpu.get("x")[3], TABLE[3])
+            with pytest.raises(gpuops.Error, match="may have 1"):
+                gpu.put("y", TABLE)
+        assert daemon.log().count("line 3: names takes a whole number") == 2
 
 
 def test_the_config_lists_arrays_to_load(start_daemon, tmp_path):

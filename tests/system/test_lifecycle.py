@@ -105,14 +105,17 @@ def test_reload_changes_quotas_unless_the_config_is_bad(start_daemon):
         assert gpu.zeros(8 << 20, "u8").shape == (8 << 20,)
 
 
-def test_no_handover_to_a_daemon_that_would_not_start(start_daemon):
-    daemon = start_daemon()
-    with daemon.connect() as gpu:
-        gpu.put("kept", np.arange(3))
-        daemon.configure(spin="maybe")
+def test_a_stop_during_a_handover_is_not_lost(start_daemon):
+    daemon = start_daemon(drain_seconds=1)
+    with Wire(daemon.socket) as wire:
+        for _ in range(3):
+            wire.send(run={"expression": LONG, "args": [inline(LONG_INPUT, "x")]})
+        wait_for_device(daemon)
         daemon.process.send_signal(signal.SIGUSR2)
-        wait_until(lambda: "no handover until the config is mended" in daemon.log())
-        assert gpu.get("kept").tolist() == [0, 1, 2]
+        wait_until(lambda: "handing over" in daemon.log())
+        daemon.process.send_signal(signal.SIGTERM)
+        assert daemon.process.wait(20) == 0
+    assert not Path(daemon.socket).exists()
 
 
 @pytest.mark.parametrize(
