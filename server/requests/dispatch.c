@@ -120,7 +120,7 @@ static void finish(struct job *job) {
     struct request *request = request_of(job);
     struct client *client = request->client;
     struct server *server = client->server;
-    client->queued_bytes -= request->size;
+    client->queued_bytes -= request->queued_bytes;
     if (client->transport)
         answer(request);
 
@@ -150,8 +150,8 @@ static struct request *new_request(struct server *server) {
 }
 
 void requests_free_spares(struct server *server) {
-    while (server->spare_request_count)
-        free(new_request(server));
+    LIST_FOR_EACH (struct job, spare, &server->spare_requests, link)
+        free(request_of(spare));
 }
 
 static void unpack(struct request *request, const uint8_t *message, size_t size) {
@@ -168,6 +168,8 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->bytes =
         size <= MAX_MEMO_BYTES ? memcpy(arena_alloc(arena, size), message, size) : NULL;
     request->message = gpuops__request__unpack(&arena->allocator, size, message);
+    /* Empty values unpack to fifty times their size. */
+    request->queued_bytes = MAX(size, size + UNPACK_BYTES - arena->allowance);
     arena->allowance = HANDLER_BYTES;
     request->arena_at_start = *arena;
 }
@@ -186,7 +188,7 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
     request->size = size;
     request->arrived_ns = client->server->engine.now_ns;
     request->temporary = NULL;
-    client->queued_bytes += size;
+    request->queued_bytes = 0;
 
     /* Only with no job ahead, which might release what the memo refers to. */
     request->memo =
@@ -200,6 +202,7 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
         const Gpuops__Request *unpacked = request->message;
         request->job.batch = unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
         deadline_ms = unpacked ? unpacked->deadline_ms : 0;
+        client->queued_bytes += request->queued_bytes;
         if (unpacked && unpacked->kind_case == GPUOPS__REQUEST__KIND_CANCEL) {
             request->job.error.status = GPUOPS_OK;
             request->job.committed = false;

@@ -12,7 +12,8 @@ struct request {
     int route;
     int descriptor; /* that came with it, or -1; closed at the end unless taken */
     uint64_t arrived_ns;
-    struct memo *memo; /* if set, it answers, and the fields below are unused */
+    size_t queued_bytes; /* its part of the client's */
+    struct memo *memo;   /* if set, it answers, and the fields below are unused */
     struct buffer *temporary;
     struct job job;
 

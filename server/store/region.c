@@ -12,6 +12,11 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+enum {
+    /* However small, each takes a descriptor and one of the 65,530 mappings of a process. */
+    MAX_REGIONS_OF_A_UID = 16384
+};
+
 struct region {
     struct buffer buffer;
     struct span span;
@@ -66,6 +71,10 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
     if (!size || size % page)
         return fail(error, GPUOPS_INVALID, "a region's size must be a positive multiple of %s",
                     size_text(page).text);
+    if (owner->region_count == MAX_REGIONS_OF_A_UID)
+        return fail(error, GPUOPS_LIMIT,
+                    "uid %u may hold %d regions: free some shared arrays first", owner->uid,
+                    MAX_REGIONS_OF_A_UID);
     if (!account_charge(owner, RESOURCE_PINNED, size, error))
         return false;
     struct region *region = malloc(sizeof *region);
@@ -90,6 +99,7 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
                  .slab_count = 1},
         .memfd = {.size = size, .fd = *fd},
     };
+    owner->region_count++;
     *fd = -1;
     *buffer = &region->buffer;
     return true;
@@ -132,6 +142,7 @@ void region_reclaim_piece(struct store *store) {
     if (span->size)
         return;
     span->owner->returning--;
+    span->owner->region_count--;
     list_remove(&span->link);
     close_later(&region->memfd.fd);
     free(region);

@@ -34,6 +34,7 @@ struct account {
     uint64_t staged_bytes;
     uint64_t buffered_bytes; /* of its connections' messages */
     uint64_t gpu_ns;
+    uint32_t region_count;
     uint32_t returning; /* spans that nothing uses any more, but that are still charged */
     struct link pooled[PURPOSE_COUNT];
     UT_hash_handle hh;

@@ -1,11 +1,14 @@
 """Quotas for each uid, and the pool behind them."""
 
+import contextlib
+import resource
+
 import gpuops
 import numpy as np
 import pytest
 from harness import wait_until
 from wire import Wire, status_name
-from workloads import check_served, exit_status, fork
+from workloads import check_served, exit_status, fork, sealed_memory
 
 MIB = 1 << 20
 U8 = 6
@@ -70,6 +73,22 @@ def test_pinned_memory_that_was_just_freed_can_be_had_again(start_daemon):
             assert gpu.eval("max(x)", x=gpu.shared(40 * MIB, "u8")) == 0
         with pytest.raises(gpuops.Error, match="quota on pinned memory"):
             gpu.shared(50 * MIB, "u8")
+
+
+@pytest.mark.skipif(
+    resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 17_000, reason="needs 17,000 descriptors"
+)
+def test_tiny_regions_cannot_use_up_the_daemons_mappings(start_daemon):
+    daemon = start_daemon(backend="cpu")
+    memory, _ = sealed_memory(4096)
+    with contextlib.ExitStack() as stack:
+        *full, last = (stack.enter_context(Wire(daemon.socket)) for _ in range(17))
+        for wire in full:
+            for _ in range(1024):
+                handle = wire.call(fd=memory.fileno(), add_region={}).handle
+        assert "16384 regions" in last.ask(fd=memory.fileno(), add_region={}).message
+        full[-1].call(release={"handles": [handle]})
+        assert last.call(fd=memory.fileno(), add_region={}).handle
 
 
 def test_a_client_with_no_pinned_memory_is_still_served(start_daemon):

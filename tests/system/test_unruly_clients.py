@@ -14,8 +14,16 @@ import gpuops
 import numpy as np
 import pytest
 from harness import wait_until
-from wire import DOORBELL, HEADER, Wire
-from workloads import LONG, LONG_INPUT, check_served, exit_status, fork, sealed_memory
+from wire import DOORBELL, HEADER, Wire, inline
+from workloads import (
+    LONG,
+    LONG_INPUT,
+    check_served,
+    exit_status,
+    fork,
+    sealed_memory,
+    wait_for_device,
+)
 
 
 @pytest.fixture
@@ -70,6 +78,23 @@ def test_stalled_halfway_through_a_frame(watched):
     with Wire(watched.socket) as wire:
         wire.socket.sendall(HEADER.pack(1 << 20, 2, 0) + b"half")
         check_served(watched)
+
+
+def test_requests_that_swell_when_unpacked_count_at_that_size(start_daemon):
+    daemon = start_daemon(backend="cpu", drain_seconds=0)
+
+    def waiting():
+        return max(client["jobs"] for client in daemon.query("clients")["clients"])
+
+    with Wire(daemon.socket) as wire:
+        wire.send(run={"expression": LONG, "args": [inline(LONG_INPUT, "x")]})
+        wait_for_device(daemon)
+        wire.socket.settimeout(0.3)
+        with contextlib.suppress(TimeoutError):
+            for _ in range(60):
+                # 10 KB on the wire, and over 500 KB unpacked.
+                wire.send(run={"args": [{}] * 5000})
+        assert 1 < waiting() < 35
 
 
 def shared_mappings():
