@@ -11,7 +11,9 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "headers and arrays go as they lie");
 
 enum {
-    SMALL_BUFFER = 8 << 10
+    SMALL_BUFFER = 8 << 10,
+    /* The most that Linux passes at once. It closes any that do not fit, on the reader's thread. */
+    MAX_PASSED_DESCRIPTORS = 253,
 };
 
 union control {
@@ -37,6 +39,10 @@ static bool make_room(struct frame_reader *reader) {
     return true;
 }
 
+static void discard(const struct frame_reader *reader, int *descriptor) {
+    (reader->close ? reader->close : close_fd)(descriptor);
+}
+
 static bool queue_descriptors(struct frame_reader *reader, struct msghdr *message,
                               struct error *error) {
     bool too_many = false;
@@ -48,7 +54,7 @@ static bool queue_descriptors(struct frame_reader *reader, struct msghdr *messag
             memcpy(&descriptor, CMSG_DATA(c) + i * sizeof(int), sizeof(int));
             too_many = i > 0 || reader->descriptor_count == COUNT_OF(reader->descriptors);
             if (too_many)
-                close(descriptor);
+                discard(reader, &descriptor);
             else
                 reader->descriptors[reader->descriptor_count++] = descriptor;
         }
@@ -65,11 +71,11 @@ enum frame_result frame_reader_fill(struct frame_reader *reader, int socket, str
         (void)fail_no_memory(error);
         return FRAME_BROKEN;
     }
-    union control control;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_PASSED_DESCRIPTORS * sizeof(int))];
     struct iovec room = {reader->bytes + reader->end, reader->capacity - reader->end};
     struct msghdr message = {.msg_iov = &room,
                              .msg_iovlen = 1,
-                             .msg_control = &control,
+                             .msg_control = control,
                              .msg_controllen = sizeof control};
     ssize_t received = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (received < 0 && (errno == EAGAIN || errno == EINTR))
@@ -128,7 +134,7 @@ void frame_reader_trim(struct frame_reader *reader) {
 
 void frame_reader_free(struct frame_reader *reader) {
     for (size_t i = 0; i < reader->descriptor_count; i++)
-        close(reader->descriptors[i]);
+        discard(reader, &reader->descriptors[i]);
     free(reader->bytes);
     *reader = (struct frame_reader){0};
 }

@@ -29,6 +29,7 @@ struct frame_reader {
     size_t start, end, capacity;
     int descriptors[4];
     size_t descriptor_count;
+    void (*close)(int *descriptor); /* for those that nobody takes; null for close_fd */
 };
 
 enum frame_result {

@@ -119,8 +119,6 @@ void connection_close(struct connection *connection, const struct error *why) {
     /* Descriptors that a client has sent may take long to close, also those still in the socket. */
     shutdown(connection->fd, SHUT_RDWR);
     close_later(&connection->fd);
-    while (connection->reader.descriptor_count)
-        close_later(&connection->reader.descriptors[--connection->reader.descriptor_count]);
     frame_reader_free(&connection->reader);
     lane_detach(connection);
     if (client) {
@@ -290,6 +288,7 @@ void net_adopt(struct net *net, int fd) {
         .transport = {.send = send_reply, .open_lane = lane_attach},
         .net = net,
         .fd = fd,
+        .reader = {.close = close_later},
         .readable = event_new(events, fd, EV_READ | EV_PERSIST, on_readable, connection),
         .writable = event_new(events, fd, EV_WRITE, on_writable, connection),
     };

@@ -7,6 +7,8 @@ import os
 import random
 import re
 import signal
+import socket
+import struct
 import time
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import gpuops
 import numpy as np
 import pytest
 from harness import wait_until
-from wire import DOORBELL, HEADER, Wire, inline
+from wire import DESCRIPTOR, DOORBELL, HEADER, Wire, inline
 from workloads import (
     LONG,
     LONG_INPUT,
@@ -78,6 +80,36 @@ def test_stalled_halfway_through_a_frame(watched):
     with Wire(watched.socket) as wire:
         wire.socket.sendall(HEADER.pack(1 << 20, 2, 0) + b"half")
         check_served(watched)
+
+
+def slow_to_close(listener):
+    """A socket whose last close waits a minute for a peer that does not read."""
+    lingering = socket.create_connection(listener.getsockname())
+    lingering.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            lingering.send(bytes(1 << 16))
+    lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 60))
+    return lingering
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_descriptors_that_are_slow_to_close(start_daemon, count):
+    daemon = start_daemon()
+    with socket.create_server(("127.0.0.1", 0)) as listener, daemon.leaving_nothing():
+        with Wire(daemon.socket) as wire:
+            sockets = [slow_to_close(listener) for _ in range(count)]
+            # Stopped, so that the last close is the daemon's.
+            daemon.process.send_signal(signal.SIGSTOP)
+            os.waitpid(daemon.process.pid, os.WUNTRACED)
+            frame = HEADER.pack(0, 2, DESCRIPTOR)
+            socket.send_fds(wire.socket, [frame], [each.fileno() for each in sockets])
+            for each in sockets:
+                each.close()
+            daemon.process.send_signal(signal.SIGCONT)
+            wire.socket.settimeout(10)
+            assert wire.receive()[1].status
+        check_served(daemon)
 
 
 def test_requests_that_swell_when_unpacked_count_at_that_size(start_daemon):
