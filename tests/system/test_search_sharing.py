@@ -216,6 +216,21 @@ def test_another_user_rides_the_same_scan(own, rows):
     assert riders > 128 * slices
 
 
+def test_many_processes_search_one_copy(own):
+    rows, queries = normal(100_000, 128), normal(6, 128)
+
+    def search(query):
+        with own.connect() as visitor:
+            check(visitor.search("rows", query, 3000), rows, query, 3000)
+
+    with own.connect() as gpu:
+        gpu.put("rows", rows)
+        searchers = [fork(lambda query=query: search(query)) for query in queries]
+        assert [exit_status(pid) for pid in searchers] == [0] * len(queries)
+        # The pool keeps idle slabs for a while, so it would still show a second copy.
+        assert rows.nbytes <= gpu.query("status")["memory"]["pool"] < 2 * rows.nbytes
+
+
 def test_removing_the_rows_in_mid_scan(own, rows):
     with own.connect() as gpu, own.connect() as other:
         gpu.put("rows", rows)
