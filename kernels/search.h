@@ -21,11 +21,11 @@ enum {
 /* A row's number takes half of a key. */
 #define SEARCH_MAX_ROWS 4000000000LL
 
+/* On the device. */
 struct search_rows {
     const void *data;
     int64_t width;
     gpuops_dtype dtype;
-    bool on_host;
 };
 
 /* One query's part in a slice. Only `end`, `first` and `last` change during its lap. */

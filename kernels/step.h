@@ -108,7 +108,8 @@ struct nonzero_step {
 
 /* With edges (bins + 1 ascending values, of the input's dtype: f32 or f64), bin i is
  * [edges[i], edges[i + 1]) and the last one is closed. Without, the input is i64 and is the bin.
- * Anything outside is not counted. The output is i64, or f64 where there are f64 weights. */
+ * Anything outside is not counted. The output is i64, or f64 where there are f64 weights, and
+ * is on the device. */
 struct histogram_step {
     struct operand input, edges, weights, output;
     int64_t length, bins;

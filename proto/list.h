@@ -37,9 +37,11 @@ static inline void *list_after(const struct link *list, const struct link *link,
     return link->next == list ? NULL : (char *)link->next - offset;
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `item` is a name that is declared
 /* The body may remove `item`, but no other member. */
 #define LIST_FOR_EACH(type, item, list, member)                                              \
     for (__typeof__(type) *item = list_after(list, list, offsetof(type, member)),            \
                           *item##_next = NULL;                                               \
          item && (item##_next = list_after(list, &item->member, offsetof(type, member)), 1); \
          item = item##_next)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -29,6 +29,7 @@ struct tally {
 /* In memory that all the processes share. */
 struct run {
     const struct workload *workload;
+    pid_t parent;
     unsigned clients;
     double gap; /* nanoseconds between arrivals; 0 for no fixed rate */
     uint64_t begin, start, end;
@@ -96,6 +97,8 @@ static void let_first_failure_speak(void) {
 
 static _Noreturn void be_client(unsigned client, int gate) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != run->parent)
+        _exit(EXIT_FAILURE);
     prctl(PR_SET_TIMERSLACK, 1);
     before_dying(let_first_failure_speak);
     run->workload->prepare(client);
@@ -212,6 +215,7 @@ void verb_bench(struct words operands) {
     if (run == MAP_FAILED)
         die(EXIT_FAILURE, "out of memory");
     run->workload = workload;
+    run->parent = getpid();
     run->clients = clients;
     run->gap = gap;
     run_clients(warmup, seconds);

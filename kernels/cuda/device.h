@@ -36,7 +36,7 @@ static inline struct cuda_backend *cuda_of(struct backend *backend) {
 bool runtime_ok(cudaError_t result, const char *action, struct error *error);
 bool driver_ok(CUresult result, const char *action, struct error *error);
 
-/* Loads every kernel of the .cu file that holds `kernel`, those of CUB included. Loading one at
+/* Loads every kernel of the .cu file that holds `kernel`. Loading one at
  * its first launch would wait for all running kernels. */
 bool load_kernels_beside(const void *kernel, struct error *error);
 

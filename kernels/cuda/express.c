@@ -32,8 +32,8 @@ struct express {
     cudaStream_t streams[STREAM_COUNT];
 };
 
-#define FOR_EACH_WORKER(worker, set)                                                  \
-    for (uint32_t rest = (set), worker; rest && (worker = __builtin_ctz(rest), true); \
+#define FOR_EACH_WORKER(worker, set)                                                    \
+    for (uint32_t rest = (set), worker; rest && ((worker) = __builtin_ctz(rest), true); \
          rest &= rest - 1)
 
 static uint32_t following(uint32_t job) {

@@ -108,19 +108,10 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-static __global__ void __launch_bounds__(THREADS)
-    copy_totals(uint64_t first_block, const uint64_t *totals, uint64_t *output, uint64_t bins) {
-    uint64_t bin = thread_number(first_block);
-    if (bin < bins)
-        output[bin] = totals[bin];
-}
-
 template <typename T, typename Total>
 static void count_as(const histogram_step &step, Phases &phases) {
     uint64_t bins = step.bins, length = step.length;
-    /* Atomics do not cross the bus. */
-    Total *output = phases.pointer<Total>(step.output);
-    Total *totals = step.output.on_host ? phases.scratch<Total>(bins) : output;
+    Total *totals = phases.pointer<Total>(step.output);
     phases.clear(totals, bins);
 
     unsigned copies =
@@ -135,10 +126,6 @@ static void count_as(const histogram_step &step, Phases &phases) {
     phases.kernel(count_bins<T, Total>, divide_up(length, span), THREADS, ns,
                   phases.pointer<T>(step.input), phases.pointer<double>(step.weights), length, span,
                   phases.pointer<T>(step.edges), bins, copies, totals);
-    if (step.output.on_host)
-        phases.kernel(copy_totals, divide_up(bins, THREADS), THREADS,
-                      phases.elements_ns(step.output, bins), (uint64_t *)totals, (uint64_t *)output,
-                      bins);
 }
 
 template <typename T> static void count_from(const histogram_step &step, Phases &phases) {
@@ -160,7 +147,7 @@ static void histogram(const step &whole, Phases &phases) {
 }
 
 static bool warm_up(cuda_backend *, error *failure) {
-    return load_kernels_beside((const void *)copy_totals, failure);
+    return load_kernels_beside((const void *)count_bins<float, double>, failure);
 }
 
 const family histogram_family = phased_family<histogram>(warm_up);

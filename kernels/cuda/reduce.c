@@ -19,6 +19,8 @@ enum {
     MOST_PARTIALS = 1 << 24,
 };
 
+static const uint64_t LONGEST_SLICE_NS = SECOND / 2;
+
 struct prepared_reduce {
     struct prepared_formula formula;
     struct slicing blocks;
@@ -80,7 +82,6 @@ static uint64_t positions_bytes(const struct prepared_reduce *made) {
 }
 
 static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct error *error) {
-    (void)error;
     struct prepared_reduce *made = (struct prepared_reduce *)prepared;
     const struct reduce_step *reduce = &prepared->step->reduce;
     const struct elements *elements = &reduce->elements;
@@ -112,7 +113,10 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     made->blocks = cut_slices(prepared, formula_ns(cuda, elements, &reduce->output, work->kept),
                               tiles * made->part_count, BLOCKS_TO_FILL_DEVICE);
     prepared->fusable = true;
-    return true;
+    /* Broadcasting can make even the least slice so long that the device would seem stuck. */
+    return prepared->estimate_ns / prepared->slice_count <= LONGEST_SLICE_NS ||
+           fail(error, GPUOPS_LIMIT,
+                "the reduction is too long to share the GPU: reduce it in pieces");
 }
 
 static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,

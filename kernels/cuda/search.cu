@@ -145,8 +145,7 @@ uint64_t state_bytes(const search_rows *rows, uint32_t k) {
 uint32_t slice_rows(backend *backend, const search_rows *rows, uint32_t query_count, uint64_t *ns) {
     cuda_backend *cuda = cuda_of(backend);
     uint64_t wave = search_bound_wave(cuda), bytes = wave * layout_of(rows).padded_bytes;
-    uint64_t wave_ns =
-        estimate_ns(cuda, bytes, rows->on_host ? bytes : 0) - estimate_ns(cuda, 0, 0) + 1;
+    uint64_t wave_ns = estimate_ns(cuda, bytes, 0) - estimate_ns(cuda, 0, 0) + 1;
     uint64_t waves = (*ns + wave_ns / 2) / wave_ns, room = MAX_BOUNDS / query_count;
     /* Whole waves, unless the rows are so wide that one would hold up everybody. */
     uint64_t length = wave_ns > SLICE_NS ? wave * SLICE_NS / wave_ns : wave * MAX(waves, 1);

@@ -13,7 +13,7 @@ enum job_state job_wait_in(struct job *job, struct link *list, const char *reaso
 void job_advance(struct job *job);
 /* Ready jobs, and retries that are due. */
 bool jobs_turn(struct engine *engine);
-void deadlines_expire(evutil_socket_t unused, short what, void *engine);
+void deadlines_expire(evutil_socket_t unused, short what, void *context);
 
 /* progress.c */
 void progress_end(struct job *job);

@@ -97,8 +97,8 @@ enum job_state scans_join(struct scans *scans, struct job *job, const struct sea
     if (step->row_count > SEARCH_MAX_ROWS || step->k > SEARCH_MAX_K)
         return job_fail(job, GPUOPS_LIMIT, "a search takes at most %lld rows and a k of %d",
                         SEARCH_MAX_ROWS, SEARCH_MAX_K);
-    struct search_rows rows = {operand_pointer(&step->rows, buffers), step->width, step->rows.dtype,
-                               step->rows.on_host};
+    struct search_rows rows = {operand_pointer(&step->rows, buffers), step->width,
+                               step->rows.dtype};
     struct search wanted = {.job = job, .step = step, .buffers = buffers};
     wanted.party = next_party(&wanted);
     wanted.state_bytes = scans->ops->state_bytes(&rows, (uint32_t)step->k);

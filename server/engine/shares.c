@@ -137,7 +137,8 @@ struct job *shares_pick(struct engine *engine) {
     if (!share || lowest_clock(engine, keep_ns) < share->virtual_ns)
         return NULL;
     struct job *best = first_job(&share->waiting);
-    LIST_FOR_EACH (struct job, job, &share->waiting, link) {
+    for (struct link *link = share->waiting.next; link != &share->waiting; link = link->next) {
+        struct job *job = CONTAINER_OF(link, struct job, link);
         /* It will only be taken off the list, and should not have to wait for that. */
         if (job->stop && !job->committed)
             return job;

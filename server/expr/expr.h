@@ -55,6 +55,8 @@ enum {
     MAX_PROBED = 64,
     MAX_PLAN_STEPS = 1024,
     MAX_SEARCH_K = 8192,
+    /* Slices cut only between rows, so one row must not take long. */
+    MAX_SEARCH_WIDTH = 1 << 20,
 };
 
 /* All that a plan depends on besides the expression. */

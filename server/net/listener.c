@@ -64,7 +64,7 @@ bool listener_create(const char *path, mode_t mode, int *fd, struct error *error
         chmod(path, mode) || listen(listener, INT_MAX))
         return fail(error, GPUOPS_DENIED, "cannot listen on %s: %s", path, strerror(errno));
     *fd = listener;
-    listener = -1;
+    listener = -1; // NOLINT(clang-analyzer-deadcode.DeadStores): CLEANUP reads it
     return true;
 }
 

@@ -27,14 +27,19 @@ static const struct {
 bool client_open(struct server *server, const struct identity *who, struct transport *transport,
                  struct client **client, struct error *error) {
     struct account *account = store_account(&server->store, who->uid);
-    CLEANUP(free_pointer) struct client *made = calloc(1, sizeof *made);
-    if (!account || !made || !job_queue_init(&made->queue, &server->engine, account))
+    if (!account)
         return fail_no_memory(error);
     if (server->store.used[RESOURCE_CONNECTIONS] >= server->settings->max_connections)
         return fail(error, GPUOPS_LIMIT, "the daemon has its limit of %" PRIu64 " connections",
                     server->settings->max_connections);
     if (!account_charge(account, RESOURCE_CONNECTIONS, 1, error))
         return false;
+    struct client *made = calloc(1, sizeof *made);
+    if (!made || !job_queue_init(&made->queue, &server->engine, account)) {
+        account_refund(account, RESOURCE_CONNECTIONS, 1);
+        free(made);
+        return fail_no_memory(error);
+    }
     made->server = server;
     made->transport = transport;
     made->id = ++server->last_client_id;
@@ -42,7 +47,6 @@ bool client_open(struct server *server, const struct identity *who, struct trans
     made->account = account;
     list_append(&server->clients, &made->link);
     *client = made;
-    made = NULL;
     return true;
 }
 

@@ -67,7 +67,6 @@ bool handle_add(struct client *client, enum handle_kind kind, void *object,
 bool handle_add_array(struct client *client, const struct array *array, uint64_t *handle,
                       struct error *error);
 /* Null, with the error set, unless there is such a handle of that kind. */
-void *handle_find(struct client *client, enum handle_kind kind, uint64_t handle,
-                  struct error *error);
+void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error);
 bool handle_release(struct client *client, uint64_t handle);
 void handles_release_all(struct client *client);

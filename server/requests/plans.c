@@ -50,7 +50,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
     struct expression *expression;
     if (!expression_parse(text, length, &expression, error))
         return false;
-    struct program *made = malloc(sizeof *made + length);
+    struct program *made = malloc(sizeof *made + length + 1);
     if (!made) {
         expression_free(expression);
         return fail_no_memory(error);
@@ -60,7 +60,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
                                    .destroy = destroy_program};
     made->serial = ++plans->last_serial;
     made->expression = expression;
-    cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length), length);
+    cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
     *program = made;
     return true;
 }

@@ -139,10 +139,13 @@ static bool bind_all(struct request *request, struct run *run) {
 }
 
 static bool find_plan(struct request *request, struct run *run) {
+    struct planned *found;
+    if (!plans_find(request->client->server->plans, run->program, &run->plan_request, &found,
+                    &request->job.error))
+        return false;
     cached_drop(run->planned);
-    run->planned = NULL;
-    return plans_find(request->client->server->plans, run->program, &run->plan_request,
-                      &run->planned, &request->job.error);
+    run->planned = found;
+    return true;
 }
 
 /* Each of a probe's results has an aligned place of its own. */

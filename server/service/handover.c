@@ -69,8 +69,8 @@ static bool inherit_across_exec(struct handover *handover, struct error *error) 
             return false;
         next = end + (*end == ' ');
     }
-    unsetenv(VARIABLE);
-    return true;
+    /* It stays, because adding it at a handover would move `environ` under the driver's threads. */
+    return !setenv(VARIABLE, "", true) || fail_no_memory(error);
 }
 
 bool handover_receive(struct handover *handover, struct error *error) {
@@ -157,7 +157,6 @@ static void execute_with(const struct handover *handover, const struct kept *kep
     execv(handover->inheritance->program, argv);
     cannot_execute(handover->inheritance->program, error);
     set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
-    unsetenv(VARIABLE);
 }
 
 void handover_exec(struct handover *handover, struct server *server, char **argv,

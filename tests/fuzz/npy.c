@@ -24,11 +24,13 @@ static bool read_file(const void *data, size_t size, struct array_type *type, ch
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    CLEANUP(free_pointer)
-    char *elements = malloc(size + 1), *again = malloc(size + 1), *copy = NULL;
     struct array_type type, type_again;
-    if (!size || !read_file(data, size, &type, elements))
+    char *elements = malloc(size + 1);
+    if (!size || !read_file(data, size, &type, elements)) {
+        free(elements);
         return 0;
+    }
+    char *again = malloc(size + 1), *copy = NULL;
     size_t copy_size;
     FILE *file = open_memstream(&copy, &copy_size);
     npy_write_header(file, &type);
@@ -37,5 +39,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(read_file(copy, copy_size, &type_again, again));
     REQUIRE(array_type_equal(&type, &type_again));
     REQUIRE(!memcmp(elements, again, array_type_bytes(&type)));
+    free(elements);
+    free(again);
+    free(copy);
     return 0;
 }

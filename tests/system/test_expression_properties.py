@@ -137,11 +137,11 @@ def test_statistics_are_near_the_exact_value(gpu, dtype):
             text = call.replace("axis", str(axis))
             exact = evaluate(text, {"x": x.astype(float)})
             bulk = evaluate(text, {"x": np.nan_to_num(abs(x.astype(float)), posinf=0)})
-            bulk = np.fmax(bulk, np.nan_to_num(abs(exact), posinf=0))
 
             def is_close(got, _, exact=exact, bulk=bulk):
                 # One rounding to the dtype, after accumulating in f32 or wider.
-                slack = 64 * np.finfo(np.promote_types(got.dtype, "f4")).eps * np.fmax(bulk, 1)
+                size = np.fmax(np.fmax(bulk, 1), np.nan_to_num(abs(exact), posinf=0))
+                slack = 64 * np.finfo(np.promote_types(got.dtype, "f4")).eps * size
                 return (ulp_errors(got, exact) <= 1) | (abs(got - exact) <= slack)
 
             check(gpu, text, {"x": x}, is_close)

@@ -401,4 +401,5 @@ def test_a_fresh_array_holds_none_of_another_users_bytes(start_daemon):
         alice.call(remove={"named": "secret"})
         array = bob.call(new_array={"dtype": "U8", "shape": [3 * MIB]}).handle
         bob.call(store={"values": [{"name": "x", "array": array}]})
-        assert not to_numpy(read(bob, "x").values[0]).any()
+        run = {"expression": "any(x)", "args": [{"name": "x", "named": "x"}]}
+        assert not to_numpy(bob.call(run=run).values[0])

@@ -166,6 +166,7 @@ def test_search_inside_an_expression(gpu, normal):
     [
         ({"k": 0}, "k"),
         ({"k": 8193}, "8192"),
+        ({"rows": np.ones((1, 2**20 + 1), "f2")}, "at most 1048576 columns"),
         ({"queries": np.ones(5)}, "5"),
         ({"rows": np.ones((9, 4), int)}, "i64"),
         ({"rows": np.ones(4, "f4")}, "rows"),

@@ -158,6 +158,10 @@ static struct value build_search(struct graph *graph, const struct value *args, 
         refuse(graph, "rows must be a matrix of f32, f16 or bf16 with some columns, not %s",
                describe(array_value(rows)).text);
     struct search_step step = {.row_count = rows->type.shape[0], .width = rows->type.shape[1]};
+    if (step.width > MAX_SEARCH_WIDTH)
+        workspace_fail(&graph->space, GPUOPS_LIMIT,
+                       "a search takes rows of at most %d columns, not %" PRId64, MAX_SEARCH_WIDTH,
+                       step.width);
     uint32_t rank = queries->type.rank;
     if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != step.width)
         refuse(graph, "queries of shape %s do not match rows of shape %s", SHAPE_OF(queries),
