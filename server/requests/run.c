@@ -55,6 +55,7 @@ static bool find_argument(const Gpuops__Run *message, const struct expression *e
 static bool refuse_missing(const Gpuops__Run *message, const char *name, struct error *error) {
     struct nearest nearest = nearest_start(name, strlen(name));
     for (size_t i = 0; i < message->n_args; i++)
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): protobuf-c leaves no element null
         nearest_offer(&nearest, message->args[i]->name);
     return fail(error, GPUOPS_INVALID, "no value is given for '%s'%s", name,
                 nearest_hint(&nearest).text);

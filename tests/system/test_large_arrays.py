@@ -3,6 +3,7 @@ sides of each kernel's limits."""
 
 import threading
 
+import gpuops
 import ml_dtypes
 import numpy as np
 import pytest
@@ -192,8 +193,6 @@ def test_take(evaluate, dtype):
 
 @pytest.mark.parametrize("wrong", [100, -101, 2**63 - 1, -(2**63)])
 def test_take_names_an_index_out_of_range(gpu, wrong):
-    import gpuops
-
     picks = np.zeros(100_000, np.int64)
     picks[54_321:] = wrong
     with pytest.raises(gpuops.Error, match=str(wrong)):
@@ -336,8 +335,6 @@ IDENTITIES = {
 def test_identities(start_daemon):
     """On a GPU these pass 2^31 elements or take many slices. They go one by one, in a daemon that
     ends with them, because they need up to 40 GB."""
-    import gpuops
-
     sizes = "n = 2**31 + 2**20; m = 9001" if BACKEND == "cuda" else "n = 2**20 + 2**14; m = 101"
     false, too_large = [], []
     with start_daemon().connect() as gpu:
