@@ -401,5 +401,5 @@ def test_a_fresh_array_holds_none_of_another_users_bytes(start_daemon):
         alice.call(remove={"named": "secret"})
         array = bob.call(new_array={"dtype": "U8", "shape": [3 * MIB]}).handle
         bob.call(store={"values": [{"name": "x", "array": array}]})
-        run = {"expression": "any(x)", "args": [{"name": "x", "named": "x"}]}
-        assert not to_numpy(bob.call(run=run).values[0])
+        (stored,) = bob.call(copy={"source": {"named": "x"}, "size": 3 * MIB}).values
+        assert stored.data.count(0) == 3 * MIB
