@@ -117,6 +117,7 @@ struct selection {
             fetch(i + WARPS);
             uint32_t row = ~(uint32_t)pending[i];
             float merit = exact_merit(rows, state, row);
+            __syncwarp();
             if (threadIdx.x % 32 == 0)
                 pending[i] = search_key(search_rank(merit), row);
         }

@@ -2,6 +2,7 @@
 #include "server/store/catalog_version.h"
 
 #include "server/store/catalog.h"
+#include "server/store/pool.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,7 +27,7 @@ static void destroy(struct buffer *buffer) {
     /* version_move took this charge away, so that the slabs were not paid for twice. */
     if (next)
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
-    span_drop(buffer->span);
+    pool_drop_soon(buffer->span);
     free(version);
     if (next)
         buffer_drop(&next->buffer);
@@ -191,11 +192,9 @@ bool version_grow(struct version **version, uint64_t bytes, struct error *error)
 void version_discard(struct version *version) {
     if (!version)
         return;
-    /* Whoever closes a slab's last descriptor waits for it to be freed, so the keeper goes last. */
-    struct version gone = *version;
-    buffer_drop(&version->buffer);
-    for (size_t i = 0; i < MAX_VERSION_SLABS && gone.ids[i]; i++) {
-        keeper_remove(gone.ids[i]);
-        gone.catalog->slab_count--;
+    for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++) {
+        keeper_remove(version->ids[i]);
+        version->catalog->slab_count--;
     }
+    buffer_drop(&version->buffer);
 }

@@ -8,6 +8,7 @@
 enum {
     SHARED_BLOCKS = SLAB_GRAIN / BLOCK_BYTES,
     LARGEST_SHARED_BYTES = SLAB_GRAIN / 2,
+    SLOW_TO_FREE_BYTES = 64 << 20,
 };
 
 struct pool_slab {
@@ -150,6 +151,23 @@ bool pool_is_whole(const struct buffer *buffer) {
 
 void pool_forsake(struct buffer *buffer) {
     CONTAINER_OF(buffer, struct pooled, buffer)->slab->forsaken = true;
+}
+
+void pool_drop_soon(struct span *span) {
+    struct store *store = span->owner->store;
+    bool is_slow = span->size >= SLOW_TO_FREE_BYTES && span->references == 1 && !span->loans;
+    struct pool_slab *slab = is_slow ? calloc(1, sizeof *slab) : NULL;
+    if (!slab) {
+        span_drop(span);
+        return;
+    }
+    /* It is in no account's list, so nothing is cut from it; and its time is up already. */
+    slab->span = span;
+    slab->idle_since_ns = now_ns() - store->settings->idle_slab_seconds * SECOND;
+    list_init(&slab->in_account);
+    list_append(store->idle_slabs.next, &slab->in_idle);
+    store->idle_bytes += span->size;
+    timer_set(store->trim_timer, MILLISECOND);
 }
 
 bool pool_trim_one(struct store *store, const struct account *owner) {

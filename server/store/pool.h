@@ -12,6 +12,9 @@ bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, stru
 bool pool_is_whole(const struct buffer *buffer);
 /* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */
 void pool_forsake(struct buffer *buffer);
+/* Takes the reference. Freeing a large span takes a millisecond a GiB, so it first counts as idle
+ * for a moment, and neither the reply nor the client's next job waits for that. */
+void pool_drop_soon(struct span *span);
 /* Gives the longest idle slab of `owner` (null: of anyone) back to the driver, if there is one. */
 bool pool_trim_one(struct store *store, const struct account *owner);
 

@@ -141,7 +141,7 @@ class Daemon:
         yield
         with contextlib.suppress(AssertionError):
             wait_until(lambda: look() == before)
-        assert look() == before
+        assert (after := look()) == before, f"{before} became {after}"
 
     def connect(self, **options):
         import gpuops

@@ -122,6 +122,13 @@ def remove_names(daemon):
             gpu.remove(f"{array['uid']}/{array['name']}")
 
 
+def start_compiler(daemon):
+    """Once started it stays, and so does the daemon's socket to it."""
+    if BACKEND == "cuda":
+        with daemon.connect() as gpu:
+            gpu.compile(DOUBLE)
+
+
 def soak(daemon, seconds, clients, seed, handover_seconds):
     dice = random.Random(seed)
     done = np.frombuffer(mmap.mmap(-1, 8 * clients * len(TASKS)), np.int64).reshape(clients, -1)
@@ -167,9 +174,11 @@ def soak(daemon, seconds, clients, seed, handover_seconds):
 
 def run(seconds, clients=6, seed=1, handover_seconds=20):
     with Daemon(idle_slab_seconds=1, sandbox_idle_seconds=1, cache_folder="") as daemon:
+        start_compiler(daemon)
         host_before = daemon.resident_bytes()
         with daemon.leaving_nothing():
             tally = soak(daemon, seconds, clients, seed, handover_seconds)
+            start_compiler(daemon)
         assert "ruined" not in daemon.log(), daemon.log()
         return tally | {"host MiB": [host_before >> 20, daemon.resident_bytes() >> 20]}
 

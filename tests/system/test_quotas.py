@@ -42,6 +42,17 @@ def test_the_pool_trims_itself_before_it_refuses(start_daemon, limit):
             gpu.zeros(65 * MIB, "u8")
 
 
+def test_a_replaced_array_makes_room_at_once_and_soon_goes_back(start_daemon):
+    daemon = start_daemon(idle_slab_seconds=1000, device_memory="128M")
+    with daemon.connect() as gpu:
+        x = gpu.shared(64 * MIB, "u8")
+        for value in range(5):
+            x[-1] = value
+            gpu.put("x", x)
+            assert gpu.eval("x[-1]", x=gpu.named("x")) == value
+        wait_until(lambda: daemon.query("status")["memory"]["pool"] == 64 * MIB)
+
+
 def test_idle_slabs_go_back_to_the_driver(start_daemon):
     daemon = start_daemon(idle_slab_seconds=1)
     with daemon.connect() as gpu:

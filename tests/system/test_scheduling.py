@@ -40,8 +40,8 @@ def test_jobs_take_effect_in_order_whatever_serves_them(daemon):
 
 def test_a_long_job_lets_others_through_and_can_be_cancelled(daemon):
     with daemon.connect() as gpu, Wire(daemon.socket) as other:
-        program = gpu.prepare(LONG)
-        running, queued = program.submit(x=LONG_INPUT), program.submit(x=LONG_INPUT)
+        program, x = gpu.prepare(LONG), gpu.device(LONG_INPUT)
+        running, queued = program.submit(x=x), program.submit(x=x)
         wait_for_device(daemon)
         check_served(daemon)
         other.call(run=MEDIUM)
