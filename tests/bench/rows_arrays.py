@@ -19,11 +19,16 @@ def timed(call, options):
 
 def peer_seconds(x, in_torch, in_cupy, options):
     view = cupy.asarray(x)
-    calls = {"PyTorch": lambda: in_torch(x), "CuPy": in_cupy and (lambda: in_cupy(view))}
+    calls = {"PyTorch": lambda: in_torch(x)}
+    if in_cupy:
+        calls["CuPy"] = lambda: in_cupy(view)
+    if in_cupy and not options.quick:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: in_torch(x))
+        calls["torch.compile"] = lambda: compiled(x)
     return {
         name: timed(lambda call=call: (call(), torch.cuda.synchronize()), options)
         for name, call in calls.items()
-        if call
     }
 
 
@@ -57,7 +62,7 @@ def torch_topk(x):
     return x.topk(TOP).values
 
 
-# Name, expression, shape, check, PyTorch, CuPy, and the least ratio to the faster of the two.
+# Name, expression, shape, check, PyTorch, CuPy, and the least ratio to the fastest of the peers.
 ARRAY_CASES = [
     ("cumsum", "cumsum(x)", (COUNT,), near(lambda x: x.cumsum(0), 1e-5),
      lambda x: x.cumsum(0), cupy.cumsum, 0.95),

@@ -64,6 +64,7 @@ class Arrays:
         }
 
     def compiled(self, function):
+        torch.compiler.reset()
         compiled = torch.compile(lambda a, b: function(torch, a, b))
         return {"torch.compile": self.peer(partial(compiled, self.a, self.b))}
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import threading
 import time
+from functools import partial
 
 import gpuops
 import numpy as np
@@ -13,9 +14,16 @@ from harness import PRIVATE, Daemon
 from timing import is_wanted, row
 
 SOURCE = r"""
-extern "C" __global__ void hold(unsigned *count, long long ns) {
-    if (ns < 0)
+#include <assert.h>
+extern "C" __global__ void misbehave(unsigned *count, int how) {
+    if (how == 0)
+        count[1LL << 40] = 1;
+    assert(how != 1);
+    if (how == 2)
         __trap();
+}
+
+extern "C" __global__ void hold(unsigned *count, long long ns) {
     for (long long start = 0, now = 0; now - start < ns;) {
         asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
         start = start ? start : now;
@@ -39,22 +47,28 @@ def launch_rows(daemon, gpu, options):
 
 
 def recovery_rows(gpu, options):
-    hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
+    hold, misbehave = gpu.kernel(SOURCE, "hold"), gpu.kernel(SOURCE, "misbehave")
+    count = gpu.zeros((), "u32")
+    faults = [(partial(misbehave, count, how), "KERNEL_FAULT") for how in range(3)]
+    faults += [(partial(hold, count, 3_000_000_000, deadline=0.01), "DEADLINE")]
+    hold(count, 0, **ONE)
     to_error, to_result = [], []
-    for _ in range(2 if options.quick else 10):
+    for launch, status in faults * (1 if options.quick else 3):
         start = time.perf_counter()
         try:
-            hold(count, -1, **ONE)
+            launch(**ONE)
         except gpuops.Error as error:
-            assert error.status == gpuops.Status.KERNEL_FAULT, error
+            assert error.status.name == status, error
+        else:
+            raise AssertionError(f"no {status}")
         failed = time.perf_counter()
         hold(count, 0, **ONE)
         to_error.append(failed - start)
         to_result.append(time.perf_counter() - failed)
-    assert count.numpy() == len(to_result)
-    yield row("a kernel that traps: launch to error, slowest", "s", max(to_error))
+    assert count.numpy() == 1 + len(to_result)
+    yield row("a fault or a deadline: launch to error, slowest", "s", max(to_error))
     yield row("  error to the next launch's result, slowest", "s", max(to_result), target=("<=", 1))
-    yield row("  both together, slowest", "s", max(np.add(to_error, to_result)))
+    yield row("  both together, slowest", "s", float(max(np.add(to_error, to_result))))
 
 
 @contextlib.contextmanager
