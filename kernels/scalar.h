@@ -316,6 +316,10 @@ FOR_OPCODE float apply_f32(OPCODE_PARAMETER float a, float b) {
 }
 #undef REAL
 
+#ifndef __CUDACC__
+/* glibc's is up to 2 ULP off, where CUDA's bound is 1. */
+#define tanh(a) ((double)tanhl(a))
+#endif
 #define REAL(function) function
 DEFINE_REAL_HELPERS(double)
 FOR_OPCODE double apply_f64(OPCODE_PARAMETER double a, double b) {
@@ -323,6 +327,7 @@ FOR_OPCODE double apply_f64(OPCODE_PARAMETER double a, double b) {
     return 0;
 }
 #undef REAL
+#undef tanh
 #undef OPERATION
 
 // clang-format on
