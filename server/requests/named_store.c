@@ -45,17 +45,18 @@ static bool make_version(struct change *change, size_t index, struct error *erro
     const struct array *source = &change->targets[index].source;
     struct contents *next = &change->updates[index].next;
     uint64_t bytes = array_type_bytes(&source->type);
-    if (may_adopt(change, index)) {
-        if (!version_adopt(change->catalog, source->buffer->span, &next->version, error))
-            return false;
-        /* Other users' kernels map whole slabs, and the rest of this one holds earlier arrays. */
-        change_copy(change, NULL, next->version, bytes, next->version->buffer.size - bytes);
-    } else {
-        if (!version_new(change->catalog, change->request->client->account, bytes, &next->version,
-                         error))
-            return false;
+    struct account *owner = change->request->client->account;
+    bool adopts = may_adopt(change, index);
+    struct span *used =
+        adopts ? span_hold(source->buffer->span) : pool_revive(owner, round_up(bytes, SLAB_GRAIN));
+    if (!(used ? version_adopt(change->catalog, used, &next->version, error)
+               : version_new(change->catalog, owner, bytes, &next->version, error)))
+        return false;
+    if (!adopts)
         change_copy(change, source, next->version, 0, bytes);
-    }
+    /* Other users' kernels map whole slabs, and the rest of this one holds earlier arrays. */
+    if (used)
+        change_copy(change, NULL, next->version, bytes, next->version->buffer.size - bytes);
     next->type = source->type;
     next->redo = NULL;
     next->revision = 0;

@@ -25,9 +25,12 @@ static void destroy(struct buffer *buffer) {
     struct version *version = CONTAINER_OF(buffer, struct version, buffer),
                    *next = version->successor;
     /* version_move took this charge away, so that the slabs were not paid for twice. */
-    if (next)
+    if (next) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
-    pool_drop_soon(buffer->span);
+        span_drop(buffer->span);
+    } else {
+        pool_retire(buffer->span);
+    }
     free(version);
     if (next)
         buffer_drop(&next->buffer);
@@ -94,7 +97,7 @@ bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **result,
                    struct error *error) {
     struct version *version;
-    return wrap_span(catalog, span_hold(span), &version, error) &&
+    return wrap_span(catalog, span, &version, error) &&
            finish_new(version, store_slabs(version, error), result);
 }
 

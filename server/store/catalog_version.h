@@ -23,7 +23,7 @@ struct version {
 /* With room for `bytes`. */
 bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
                  struct version **version, struct error *error);
-/* Shares the span of a pool buffer that has one to itself. */
+/* Takes a reference on a span from the pool, also when it fails. */
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
                    struct error *error);
 /* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */

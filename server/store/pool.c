@@ -16,7 +16,7 @@ struct pool_slab {
     struct span *span;
     uint64_t idle_since_ns;
     uint64_t used_bytes;
-    bool shared, forsaken;
+    bool shared, forsaken, retired;
     uint64_t taken[SHARED_BLOCKS / 64];
 };
 
@@ -56,6 +56,14 @@ static void trim_oldest(evutil_socket_t unused, short what, void *context) {
     timer_set(store->trim_timer, now >= due ? MILLISECOND : due - now);
 }
 
+static void start_idling(struct store *store, struct pool_slab *slab) {
+    slab->idle_since_ns = now_ns();
+    store->idle_bytes += slab->span->size;
+    list_append(&store->idle_slabs, &slab->in_idle);
+    if (!evtimer_pending(store->trim_timer, NULL))
+        timer_set(store->trim_timer, store->settings->idle_slab_seconds * SECOND);
+}
+
 static void give_back(struct buffer *buffer) {
     struct pooled *pooled = CONTAINER_OF(buffer, struct pooled, buffer);
     struct pool_slab *slab = pooled->slab;
@@ -66,15 +74,10 @@ static void give_back(struct buffer *buffer) {
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->forsaken) {
+    if (slab->forsaken)
         free_slab(store, slab);
-    } else if (!slab->used_bytes) {
-        slab->idle_since_ns = now_ns();
-        store->idle_bytes += slab->span->size;
-        list_append(&store->idle_slabs, &slab->in_idle);
-        if (!evtimer_pending(store->trim_timer, NULL))
-            timer_set(store->trim_timer, store->settings->idle_slab_seconds * SECOND);
-    }
+    else if (!slab->used_bytes)
+        start_idling(store, slab);
 }
 
 static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
@@ -105,7 +108,9 @@ static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, u
         (void)fail_no_memory(error);
         return NULL;
     }
-    if (!span_new(owner, size, &slab->span, error) || !span_grow(slab->span, size, error)) {
+    slab->span = pool_revive(owner, size);
+    if (!slab->span &&
+        (!span_new(owner, size, &slab->span, error) || !span_grow(slab->span, size, error))) {
         span_drop(slab->span);
         free(slab);
         return NULL;
@@ -153,21 +158,31 @@ void pool_forsake(struct buffer *buffer) {
     CONTAINER_OF(buffer, struct pooled, buffer)->slab->forsaken = true;
 }
 
-void pool_drop_soon(struct span *span) {
-    struct store *store = span->owner->store;
-    bool is_slow = span->size >= SLOW_TO_FREE_BYTES && span->references == 1 && !span->loans;
-    struct pool_slab *slab = is_slow ? calloc(1, sizeof *slab) : NULL;
+void pool_retire(struct span *span) {
+    bool is_reusable = span->references == 1 && span->slab_count == 1 && !span->exposed;
+    struct pool_slab *slab =
+        is_reusable && span->size >= SLOW_TO_FREE_BYTES ? calloc(1, sizeof *slab) : NULL;
     if (!slab) {
         span_drop(span);
         return;
     }
-    /* It is in no account's list, so nothing is cut from it; and its time is up already. */
+    /* It is in no account's list, so no buffer is cut from it. */
     slab->span = span;
-    slab->idle_since_ns = now_ns() - store->settings->idle_slab_seconds * SECOND;
+    slab->retired = true;
     list_init(&slab->in_account);
-    list_append(store->idle_slabs.next, &slab->in_idle);
-    store->idle_bytes += span->size;
-    timer_set(store->trim_timer, MILLISECOND);
+    start_idling(span->owner->store, slab);
+}
+
+struct span *pool_revive(struct account *owner, uint64_t size) {
+    LIST_FOR_EACH (struct pool_slab, slab, &owner->store->idle_slabs, in_idle) {
+        struct span *span = slab->span;
+        if (slab->retired && span->owner == owner && span->size == size) {
+            span_hold(span);
+            free_slab(owner->store, slab);
+            return span;
+        }
+    }
+    return NULL;
 }
 
 bool pool_trim_one(struct store *store, const struct account *owner) {

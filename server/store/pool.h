@@ -12,9 +12,11 @@ bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, stru
 bool pool_is_whole(const struct buffer *buffer);
 /* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */
 void pool_forsake(struct buffer *buffer);
-/* Takes the reference. Freeing a large span takes a millisecond a GiB, so it first counts as idle
- * for a moment, and neither the reply nor the client's next job waits for that. */
-void pool_drop_soon(struct span *span);
+/* Takes a named array's reference. Freeing a large span takes milliseconds, so one that can
+ * serve again turns idle instead. */
+void pool_retire(struct span *span);
+/* A retired span of that size, with the owner's old bytes in it; or null. */
+struct span *pool_revive(struct account *owner, uint64_t size);
 /* Gives the longest idle slab of `owner` (null: of anyone) back to the driver, if there is one. */
 bool pool_trim_one(struct store *store, const struct account *owner);
 

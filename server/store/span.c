@@ -94,6 +94,7 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
         !attach(span, handle, size, false, error))
         return false;
     account_force(span->owner, RESOURCE_DEVICE, size);
+    span->exposed = true;
     return true;
 }
 

@@ -14,6 +14,7 @@ struct span {
     struct account *owner;
     uint64_t id; /* never reused */
     bool on_host;
+    bool exposed; /* a sandbox may have had its slabs, and may have kept a descriptor */
     uint32_t references, loans;
     uint64_t address, reserved;
     uint64_t size; /* of its slabs; on the host, how much is registered */
@@ -41,5 +42,6 @@ void span_drop(struct span *span);
  * loans, and the memory stays charged until all are returned. */
 static inline void span_lend(struct span *span) {
     span->loans++;
+    span->exposed = true;
 }
 void span_return(struct span *span);

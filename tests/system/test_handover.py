@@ -252,6 +252,35 @@ def test_an_append_waits_for_the_keeper_only_with_a_new_slab(kept):
     assert (kept.keeper.barriers - barriers, len(kept.keeper.slabs())) == (1, 2)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_replaced_arrays_slab_serves_the_next_put_and_outlives_a_crash(kept, is_shared):
+    size = 64 * MIB
+    with kept.connect() as gpu:
+
+        def put(name, length, value):
+            array = gpu.shared(length, "u8") if is_shared else np.empty(length, np.uint8)
+            array[:] = value
+            gpu.put(name, array)
+
+        put("x", size, 1)
+        put("x", size, 2)
+        slabs = kept.counter("slabs_created")
+        put("y", size - 5, 3)
+        assert kept.counter("slabs_created") == slabs
+        if BACKEND == "cpu":
+            tails = {os.pread(kept.keeper.held[slab], 6, size - 6) for slab in kept.keeper.slabs()}
+            assert tails == {b"\2" * 6, b"\3" + bytes(5)}
+        kept.crash_and_restart()
+        assert gpu.eval("all(x == 2) & all(y == 3)", x=gpu.named("x"), y=gpu.named("y"))
+        assert len(kept.keeper.slabs()) == 2
+
+        # A sandbox of the last daemon may have had a restored slab.
+        gpu.remove("x")
+        slabs = kept.counter("slabs_created")
+        put("x", size, 4)
+        assert kept.counter("slabs_created") == slabs + 1
+
+
 def test_a_taken_slab_holds_nothing_past_the_array():
     with KeptDaemon(backend="cpu") as daemon, daemon.connect() as gpu:
         gpu.device(np.full(2 * MIB, 0xAB, np.uint8))

@@ -42,11 +42,11 @@ def test_the_pool_trims_itself_before_it_refuses(start_daemon, limit):
             gpu.zeros(65 * MIB, "u8")
 
 
-def test_a_replaced_array_makes_room_at_once_and_soon_goes_back(start_daemon):
-    daemon = start_daemon(idle_slab_seconds=1000, device_memory="128M")
+def test_a_replaced_array_makes_room_at_once_and_goes_back_when_idle(start_daemon):
+    daemon = start_daemon(idle_slab_seconds=1, device_memory="140M")
     with daemon.connect() as gpu:
-        x = gpu.shared(64 * MIB, "u8")
-        for value in range(5):
+        for value, mebibytes in enumerate((64, 64, 64, 66, 68, 64)):
+            x = gpu.shared(mebibytes * MIB, "u8")
             x[-1] = value
             gpu.put("x", x)
             assert gpu.eval("x[-1]", x=gpu.named("x")) == value
