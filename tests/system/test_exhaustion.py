@@ -79,7 +79,11 @@ def test_each_allocation_fails_in_turn(start_daemon, tmp_path, work):
     with open(tmp_path / "countdown", "r+b") as file:
         countdown = np.frombuffer(mmap.mmap(file.fileno(), 8), np.int64)
     env = {
-        "LD_PRELOAD": str(PRIVATE / "failing-allocations.so"),
+        # A path in LD_PRELOAD cannot have spaces.
+        "LD_PRELOAD": "failing-allocations.so",
+        "LD_LIBRARY_PATH": os.pathsep.join(
+            filter(None, [str(PRIVATE), os.getenv("LD_LIBRARY_PATH")])
+        ),
         "GPUOPS_COUNTDOWN": str(tmp_path / "countdown"),
         "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
     }
@@ -119,9 +123,12 @@ def test_running_out_of_descriptors(start_daemon):
         for _ in range(20):
             crowd.enter_context(socket.socket(socket.AF_UNIX)).connect(daemon.socket)
         wait_until(lambda: "cannot take a connection" in daemon.log())
+        # An earlier client's socket may close only now, and leave a number free.
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
         assert early.eval("x + 1", x=[1]).tolist() == [2]
         assert "open files" in early.ask(new_array={"dtype": 12, "shape": [4]}).message
         memory, _ = sealed_memory(4096)
         early.send(fd=memory.fileno(), add_region={})
         assert "too many open" in early.receive()[1].message
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (room, limits[1]))
     check_served(daemon)
