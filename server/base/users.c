@@ -8,6 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+void users_prepare(void) {
+    getpwuid(0);
+}
+
 struct user_name user_name(uid_t uid) {
     struct user_name name;
     const struct passwd *user = getpwuid(uid);

@@ -3,6 +3,7 @@
 
 #include "server/base/closer.h"
 #include "server/base/log.h"
+#include "server/base/users.h"
 #include "server/net/net.h"
 #include "server/service/config.h"
 
@@ -38,6 +39,7 @@ bool startup_process(struct event_base **events, struct error *error) {
     }
     /* The default of 50 us would double the loop's naps. */
     prctl(PR_SET_TIMERSLACK, 1000);
+    users_prepare();
 
     struct event_config *config = event_config_new();
     if (config) {
