@@ -5,9 +5,11 @@
 
 #include <event2/event.h>
 
+/* With no memory for it, the timer goes off at once: a lost one could leave the loop asleep. */
 static inline void timer_set(struct event *timer, uint64_t delay_ns) {
     uint64_t microseconds = divide_up(delay_ns, MICROSECOND);
     struct timeval delay = {(time_t)(microseconds / 1000000),
                             (suseconds_t)(microseconds % 1000000)};
-    evtimer_add(timer, &delay);
+    if (evtimer_add(timer, &delay))
+        event_active(timer, EV_TIMEOUT, 1);
 }

@@ -9,7 +9,7 @@ import socket
 
 import numpy as np
 import pytest
-from harness import PRIVATE, wait_until
+from harness import PRIVATE, Daemon, wait_until
 from wire import Wire, inline, status_name, to_numpy
 from workloads import check_served, sealed_memory
 
@@ -73,44 +73,74 @@ def queries(wire, _):
         assert "clients" in ask(wire, query={"topic": topic}).text
 
 
+def owner_and_group(wire, _):
+    ask(wire, store={"values": [inline(X, "v")]})
+    # A failed look-up of a number falls back on the number.
+    ask(wire, share={"named": "v", "audience": "group:54321"})
+
+
+class Allocations:
+    """Fails one chosen allocation of a daemon that has these options."""
+
+    def __init__(self, folder):
+        (folder / "countdown").write_bytes(bytes(8))
+        with open(folder / "countdown", "r+b") as file:
+            self.countdown = np.frombuffer(mmap.mmap(file.fileno(), 8), np.int64)
+        env = {
+            # A path in LD_PRELOAD cannot have spaces.
+            "LD_PRELOAD": "failing-allocations.so",
+            "LD_LIBRARY_PATH": os.pathsep.join(
+                filter(None, [str(PRIVATE), os.getenv("LD_LIBRARY_PATH")])
+            ),
+            "GPUOPS_COUNTDOWN": str(folder / "countdown"),
+            "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
+        }
+        # The driver's own allocations are not ours to fail.
+        self.options = {"backend": "cpu", "env": env, "idle_slab_seconds": 0}
+        self.refusals = 0
+
+    def fail(self, number, daemon, work):
+        """Gives whether the work made that many."""
+        self.countdown[0] = number
+        try:
+            with Wire(daemon.socket, hello=False) as wire:
+                ask(wire, hello={"protocol": 1})
+                work(wire, number)
+        except ConnectionError:
+            self.refusals += 1
+        except Refused as refused:
+            self.refusals += 1
+            reply = refused.args[0]
+            assert not reply or status_name(reply) == "NO_MEMORY", (number, reply)
+        spare, self.countdown[0] = self.countdown[0], 0
+        wait_until(lambda: daemon.query("status")["clients"] == 1)
+        return not spare
+
+
 @pytest.mark.parametrize("work", [expressions, arrays, search, names, queries])
 def test_each_allocation_fails_in_turn(start_daemon, tmp_path, work):
-    (tmp_path / "countdown").write_bytes(bytes(8))
-    with open(tmp_path / "countdown", "r+b") as file:
-        countdown = np.frombuffer(mmap.mmap(file.fileno(), 8), np.int64)
-    env = {
-        # A path in LD_PRELOAD cannot have spaces.
-        "LD_PRELOAD": "failing-allocations.so",
-        "LD_LIBRARY_PATH": os.pathsep.join(
-            filter(None, [str(PRIVATE), os.getenv("LD_LIBRARY_PATH")])
-        ),
-        "GPUOPS_COUNTDOWN": str(tmp_path / "countdown"),
-        "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-    }
-    # The driver's own allocations are not ours to fail.
-    daemon = start_daemon(backend="cpu", env=env, idle_slab_seconds=0)
-    refusals = 0
+    allocations = Allocations(tmp_path)
+    daemon = start_daemon(**allocations.options)
     with daemon.leaving_nothing():
         for number in itertools.count(1):
             wait_until(lambda: daemon.query("status")["memory"]["pool"] == 0)
-            countdown[0] = number
-            try:
-                with Wire(daemon.socket, hello=False) as wire:
-                    ask(wire, hello={"protocol": 1})
-                    work(wire, number)
-            except ConnectionError:
-                refusals += 1
-            except Refused as refused:
-                refusals += 1
-                reply = refused.args[0]
-                assert not reply or status_name(reply) == "NO_MEMORY", (number, reply)
-            spare, countdown[0] = countdown[0], 0
-            wait_until(lambda: daemon.query("status")["clients"] == 1)
+            reached = allocations.fail(number, daemon, work)
             with Wire(daemon.socket) as wire:
                 wire.ask(remove={"named": "v"})
-            if spare:
+            if not reached:
                 break
-    assert refusals > 10
+    assert allocations.refusals > 10
+
+
+@pytest.mark.parametrize("work", [expressions, arrays, search, owner_and_group])
+def test_each_allocation_of_a_new_daemon_fails_in_turn(tmp_path, work):
+    """Some are made once in a process's life, so each turn takes a new daemon."""
+    allocations = Allocations(tmp_path)
+    for number in itertools.count(1):
+        with Daemon(**allocations.options) as daemon:
+            if not allocations.fail(number, daemon, work):
+                break
+    assert allocations.refusals > 10
 
 
 def test_running_out_of_descriptors(start_daemon):
