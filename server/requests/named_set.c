@@ -173,8 +173,8 @@ static bool stage_redo(struct change *change, size_t index, struct error *error)
         bytes > MAX_ARRAY_BYTES)
         return fail(error, GPUOPS_LIMIT, "the rows of one set may take %s",
                     size_text(MAX_ARRAY_BYTES).text);
-    if (!version_new(change->catalog, change->request->client->account, offset + bytes, &next->redo,
-                     error)) {
+    if (!version_new_redo(change->catalog, change->request->client->account, offset + bytes,
+                          &next->redo, error)) {
         change->request->over_quota = true;
         return false;
     }

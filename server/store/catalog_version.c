@@ -14,6 +14,8 @@ enum {
     GROWTH_DIVISOR = 4,
     /* Addresses are reserved for this many times an array's size. */
     ROOM_TO_GROW = 16,
+    /* Freeing a slab this large takes milliseconds. */
+    SLOW_TO_FREE_BYTES = 64 << 20,
 };
 
 static uint64_t addresses_for(const struct catalog *catalog, uint64_t bytes) {
@@ -28,8 +30,10 @@ static void destroy(struct buffer *buffer) {
     if (next) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
         span_drop(buffer->span);
-    } else {
+    } else if (version->is_redo || buffer->span->size >= SLOW_TO_FREE_BYTES) {
         pool_retire(buffer->span);
+    } else {
+        span_drop(buffer->span);
     }
     free(version);
     if (next)
@@ -99,6 +103,17 @@ bool version_adopt(struct catalog *catalog, struct span *span, struct version **
     struct version *version;
     return wrap_span(catalog, span, &version, error) &&
            finish_new(version, store_slabs(version, error), result);
+}
+
+/* Making and freeing a slab would be most of a small set's time. */
+bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                      struct version **redo, struct error *error) {
+    struct span *used = pool_revive(owner, round_up(bytes, SLAB_GRAIN));
+    if (!(used ? version_adopt(catalog, used, redo, error)
+               : version_new(catalog, owner, bytes, redo, error)))
+        return false;
+    (*redo)->is_redo = true;
+    return true;
 }
 
 /* The span gets a copy of the descriptor, because the driver does not export what it imported. */

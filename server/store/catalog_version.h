@@ -17,6 +17,7 @@ struct version {
     /* The same slabs at another address. It is held, so that its count includes these readers. */
     struct version *successor;
     size_t settled; /* the slabs known to be with the keeper, which alone a record may list */
+    bool is_redo;
     uint64_t ids[MAX_VERSION_SLABS];
 };
 
@@ -26,6 +27,9 @@ bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
 /* Takes a reference on a span from the pool, also when it fails. */
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
                    struct error *error);
+/* For the rows of a set. Its slab may hold the owner's earlier bytes, and idles afterwards. */
+bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                      struct version **redo, struct error *error);
 /* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
                     const int *fds, size_t count, struct version **version, struct error *error);

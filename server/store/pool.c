@@ -8,7 +8,6 @@
 enum {
     SHARED_BLOCKS = SLAB_GRAIN / BLOCK_BYTES,
     LARGEST_SHARED_BYTES = SLAB_GRAIN / 2,
-    SLOW_TO_FREE_BYTES = 64 << 20,
 };
 
 struct pool_slab {
@@ -160,8 +159,7 @@ void pool_forsake(struct buffer *buffer) {
 
 void pool_retire(struct span *span) {
     bool is_reusable = span->references == 1 && span->slab_count == 1 && !span->exposed;
-    struct pool_slab *slab =
-        is_reusable && span->size >= SLOW_TO_FREE_BYTES ? calloc(1, sizeof *slab) : NULL;
+    struct pool_slab *slab = is_reusable ? calloc(1, sizeof *slab) : NULL;
     if (!slab) {
         span_drop(span);
         return;

@@ -12,8 +12,7 @@ bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, stru
 bool pool_is_whole(const struct buffer *buffer);
 /* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */
 void pool_forsake(struct buffer *buffer);
-/* Takes a named array's reference. Freeing a large span takes milliseconds, so one that can
- * serve again turns idle instead. */
+/* Takes a version's reference. A span that can serve again turns idle instead of being freed. */
 void pool_retire(struct span *span);
 /* A retired span of that size, with the owner's old bytes in it; or null. */
 struct span *pool_revive(struct account *owner, uint64_t size);

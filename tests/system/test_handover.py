@@ -281,6 +281,23 @@ def test_a_replaced_arrays_slab_serves_the_next_put_and_outlives_a_crash(kept, i
         assert kept.counter("slabs_created") == slabs + 1
 
 
+def test_sets_share_one_redo_slab_and_outlive_a_crash(kept):
+    expected = np.zeros((50, 3), np.int64)
+    with kept.connect() as gpu:
+        gpu.put("x", expected)
+        slabs = kept.counter("slabs_created")
+        for count in range(40, 0, -1):
+            expected[:count] = count
+            gpu.set("x", np.arange(count), expected[:count])
+        assert kept.counter("slabs_created") == slabs + 1
+        gpu.put("y", [7])
+        assert kept.counter("slabs_created") == slabs + 1
+        gpu.set("y", [0], [8])
+        assert len(kept.keeper.slabs()) == 2
+        kept.crash_and_restart()
+        assert np.array_equal(gpu.get("x"), expected) and gpu.get("y").tolist() == [8]
+
+
 def test_a_taken_slab_holds_nothing_past_the_array():
     with KeptDaemon(backend="cpu") as daemon, daemon.connect() as gpu:
         gpu.device(np.full(2 * MIB, 0xAB, np.uint8))
