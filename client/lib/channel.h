@@ -24,7 +24,8 @@ struct pending {
         void *to;
         const void *from; /* null: the reply's data */
         size_t size;
-    } chunk; /* of a download */
+        uint64_t total; /* of all the chunks */
+    } chunk;            /* of a download */
 };
 
 struct channel {

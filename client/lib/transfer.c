@@ -1,6 +1,7 @@
-/* Moving large memory in chunks. Several are in flight, so that this side's memcpy, which is the
- * slowest part, never waits for the daemon's copy. */
+/* Moving large memory in chunks. Several are in flight, so that this side's copy, which is the
+ * slowest part, never waits for the daemon's. */
 #include "client/lib/job.h"
+#include "client/lib/stream.h"
 
 #include <string.h>
 
@@ -10,7 +11,16 @@ enum {
     WORTH_A_RING_BYTES = 2 * DIRECT_BYTES,
     /* Bounds the replies that pile up in the daemon when there is no ring. */
     MAX_CHUNKS = 8,
+    /* Less than this may well be in a cache, or be wanted there. */
+    WORTH_STREAMING_BYTES = 8 << 20,
 };
+
+static void copy_chunk(void *to, const void *from, size_t size, uint64_t total) {
+    if (total >= WORTH_STREAMING_BYTES)
+        stream_copy(to, from, size);
+    else
+        memcpy(to, from, size);
+}
 
 static Gpuops__Value place(Gpuops__Value__PlaceCase kind, uint64_t handle, uint64_t offset) {
     Gpuops__Value value = GPUOPS__VALUE__INIT;
@@ -42,7 +52,8 @@ static void chunk_answered(gpuops_connection *connection, const struct pending *
     if (reply->status != GPUOPS__STATUS__OK)
         job_end(job, (gpuops_status)reply->status, reply->message);
     else if (pending->chunk.from)
-        memcpy(pending->chunk.to, pending->chunk.from, pending->chunk.size);
+        copy_chunk(pending->chunk.to, pending->chunk.from, pending->chunk.size,
+                   pending->chunk.total);
     else if (pending->chunk.to && reply->n_values == 1 &&
              reply->values[0]->place_case == GPUOPS__VALUE__PLACE_DATA &&
              reply->values[0]->data.len == pending->chunk.size)
@@ -89,7 +100,7 @@ bool job_upload(gpuops_job *job, const struct operand *operand, uint64_t array, 
         Gpuops__Value target = place(GPUOPS__VALUE__PLACE_ARRAY, array, offset + done);
         if (block.end) {
             source = place(GPUOPS__VALUE__PLACE_REGION, staging->region, block.offset);
-            memcpy(staging->memory + block.offset, data, size);
+            copy_chunk(staging->memory + block.offset, data, size, operand->size);
         } else {
             source.data = (ProtobufCBinaryData){size, data};
         }
@@ -134,6 +145,7 @@ static bool request_chunks(gpuops_job *job, struct operand *operand) {
         pending->chunk.to = (uint8_t *)operand_data(operand) + operand->requested;
         pending->chunk.from = block.end ? staging->memory + block.offset : NULL;
         pending->chunk.size = size;
+        pending->chunk.total = operand->size;
         operand->requested += size;
     }
     return true;

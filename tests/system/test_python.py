@@ -100,6 +100,17 @@ def test_slices_of_a_shared_array(gpu):
     same(shared, expected)
 
 
+@pytest.mark.parametrize(("skew", "extra"), [(0, 0), (1, 1), (63, 16384 + 70), (17, 2**20 - 1)])
+def test_large_memory_at_any_alignment(gpu, skew, extra):
+    size = 8 * 2**20 + extra
+    x = np.random.default_rng(skew).integers(256, size=size + skew, dtype=np.uint8)[skew:]
+    guarded = np.full(size + 256, 7, np.uint8)
+    start = 64 + (skew - guarded.ctypes.data) % 64
+    gpu.eval("~x", x=x, out=guarded[start : start + size])
+    assert np.array_equal(guarded[start : start + size], ~x)
+    assert (guarded[:start] == 7).all() and (guarded[start + size :] == 7).all()
+
+
 def test_parts_of_a_device_array(gpu):
     array = gpu.zeros((2, 3), "i32")
     array.write(np.int32([7, 8]), 2)

@@ -1,0 +1,7 @@
+/* Copying data that is too large to be worth keeping in the caches. */
+#pragma once
+
+#include <stddef.h>
+
+/* Like memcpy. On return the bytes are visible to whoever is told of them afterwards. */
+void stream_copy(void *target, const void *source, size_t size);
