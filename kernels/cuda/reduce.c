@@ -15,7 +15,8 @@ enum {
     MOST_DEPTH = 32,
     THREAD_BYTES = 512,
     BLOCKS_TO_FILL_DEVICE = 1024,
-    WIDEST_ROW_ACROSS = 32,
+    /* Wider rows leave a block fewer of them, and so make more parts to write and join. */
+    WIDEST_ROW_ACROSS = 16,
     MOST_PARTIALS = 1 << 24,
 };
 
@@ -52,11 +53,13 @@ static bool goes_across(const struct reduce_step *reduce, uint64_t reduced) {
            axis_cost(elements, reduce->kept_rank - 1) < axis_cost(elements, elements->rank - 1);
 }
 
-static uint32_t choose_row_shift(const struct reduce_work *work) {
+static uint32_t choose_row_shift(const struct elements *elements, const struct reduce_work *work) {
     const uint32_t block_shift = log2_down(BLOCK_THREADS);
     if (!work->across)
         return MIN(log2_down(work->reduced / (PACK_LENGTH * LEAST_DEPTH)), block_shift);
-    uint64_t packs = MIN(divide_up(work->kept, PACK_LENGTH), WIDEST_ROW_ACROSS);
+    /* Small elements need more threads to fill a cache line. */
+    uint64_t widest = WIDEST_ROW_ACROSS * (input_bytes(elements) < sizeof(float) ? 2 : 1);
+    uint64_t packs = MIN(divide_up(work->kept, PACK_LENGTH), widest);
     uint32_t rows_shift = MIN(log2_down(work->reduced / LEAST_DEPTH), block_shift);
     return MAX(log2_down(2 * packs - 1), block_shift - rows_shift);
 }
@@ -91,7 +94,7 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     work->kept = element_count(elements, 0, reduce->kept_rank);
     work->reduced = element_count(elements, reduce->kept_rank, elements->rank);
     work->across = goes_across(reduce, work->reduced);
-    work->row_shift = choose_row_shift(work);
+    work->row_shift = choose_row_shift(elements, work);
     layout_init(&work->layout, elements, work->across ? reduce->kept_rank : 0);
     made->rows_are_aligned =
         work->kept == 1 || (work->across ? work->kept : work->reduced) % PACK_LENGTH == 0;
