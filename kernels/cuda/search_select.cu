@@ -221,9 +221,9 @@ struct selection {
                 peak = max(peak, first + i < end ? peaks[first + i] : 0);
         /* A few spare candidates mostly save the second sweep. */
         uint32_t cut = cut_at(peak >= threshold >> 32 ? peak : 0, k + 3);
-        if (k <= SEARCH_GROUP)
+        if (k <= SEARCH_GROUP && end - begin > 2 * (k + 3))
             return cut;
-        /* The peaks are too few for a large k, but a sample of the bounds will do. */
+        /* The peaks are too few for this k, but a sample of the bounds will do. */
         uint32_t rows = (end - begin) * SEARCH_GROUP;
         uint32_t offset = begin * SEARCH_GROUP + (uint64_t)threadIdx.x * rows / THREADS;
         uint32_t sample = live_peak(offset / SEARCH_GROUP) ? rank_of_bound(offset) : 0;
