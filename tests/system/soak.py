@@ -19,6 +19,8 @@ from workloads import LONG, LONG_INPUT, exit_status, fork
 
 UIDS = (60001, 60002, 60003) if os.geteuid() == 0 else (None,)
 HANG_SECONDS = 90
+# What a daemon may keep: its two caches of 16 MiB, and 32 MiB of staging memory.
+KEPT_HOST_MIB = 64
 WIDTH = 32
 DOUBLE = "__global__ void twice(int *x, int n) { if (threadIdx.x < n) x[threadIdx.x] *= 2; }"
 
@@ -129,6 +131,15 @@ def start_compiler(daemon):
             gpu.compile(DOUBLE)
 
 
+def resting_mib(daemon):
+    """A new daemon grows for a while by itself, as cuBLASLt unpacks its kernels."""
+    before = None
+    while (now := daemon.resident_bytes() >> 20) != before:
+        before = now
+        time.sleep(1)
+    return now
+
+
 def soak(daemon, seconds, clients, seed, handover_seconds):
     dice = random.Random(seed)
     done = np.frombuffer(mmap.mmap(-1, 8 * clients * len(TASKS)), np.int64).reshape(clients, -1)
@@ -145,10 +156,12 @@ def soak(daemon, seconds, clients, seed, handover_seconds):
     workers = [start(place) for place in range(clients)]
     try:
         end, handover_due = time.monotonic() + seconds, time.monotonic() + handover_seconds
+        # A handover frees all host memory, so the last third has none, and would show a leak.
+        last_handover = end - seconds / 3
         while time.monotonic() < end:
             time.sleep(dice.random() * 0.4)
             place = dice.randrange(clients)
-            if time.monotonic() > handover_due:
+            if handover_due < min(time.monotonic(), last_handover):
                 daemon.process.send_signal(signal.SIGUSR2)
                 handover_due = time.monotonic() + handover_seconds * dice.uniform(0.5, 1.5)
                 tally["handovers"] += 1
@@ -175,12 +188,16 @@ def soak(daemon, seconds, clients, seed, handover_seconds):
 def run(seconds, clients=6, seed=1, handover_seconds=20):
     with Daemon(idle_slab_seconds=1, sandbox_idle_seconds=1, cache_folder="") as daemon:
         start_compiler(daemon)
-        host_before = daemon.resident_bytes()
+        before = resting_mib(daemon)
         with daemon.leaving_nothing():
             tally = soak(daemon, seconds, clients, seed, handover_seconds)
             start_compiler(daemon)
         assert "ruined" not in daemon.log(), daemon.log()
-        return tally | {"host MiB": [host_before >> 20, daemon.resident_bytes() >> 20]}
+        after = resting_mib(daemon)
+        # A sanitizer holds freed memory back, and looks for leaks itself.
+        if "GPUOPS_SANITIZE" not in os.environ:
+            assert after <= before + KEPT_HOST_MIB, f"{before} MiB of host memory became {after}"
+        return tally | {"host MiB": [before, after]}
 
 
 if __name__ == "__main__":
