@@ -136,12 +136,22 @@ def shared_mappings():
     return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
 
 
-def scribble_while_working(daemon, seed, punch):
+def patiently(call, *args, **options):
+    """A scribbler's timeout is too short for its set-up, on a busy machine."""
+    while True:
+        try:
+            return call(*args, **options)
+        except gpuops.Error as error:
+            if error.status != gpuops.Status.TIMEOUT:
+                raise
+
+
+def scribble_while_working(daemon, seed, punch, begun):
     inherited = set(shared_mappings())
-    gpu = daemon.connect(timeout=0.2)
-    x, indices = gpu.shared(200_000), gpu.shared(5000, "i64")
+    gpu = patiently(daemon.connect, timeout=0.2)
+    x, indices = patiently(gpu.shared, 200_000), patiently(gpu.shared, 5000, "i64")
     for i in range(40):
-        gpu.eval("x + 1", x=np.array([i]))
+        patiently(gpu.eval, "x + 1", x=np.array([i]))
     assert len(set(shared_mappings()) - inherited) >= 3
     dice = random.Random(seed)
 
@@ -160,17 +170,23 @@ def scribble_while_working(daemon, seed, punch):
             jobs = [program.submit(x=x, i=indices, place="device") for _ in range(4)]
             for mapping in set(dice.choices(mappings, k=2)) & set(shared_mappings()):
                 scribble(*mapping)
+                begun[seed] = 1
             jobs[-1].wait(0.2)
 
 
 @pytest.mark.parametrize("punch", [False, True], ids=["random bytes", "holes"])
 def test_scribbling_on_the_librarys_memory(watched, punch):
     answered = watched.counter("lane_requests")
-    victims = [fork(lambda s=seed: scribble_while_working(watched, s, punch)) for seed in range(3)]
-    time.sleep(1.5)
-    for victim in victims:
-        os.kill(victim, signal.SIGKILL)
-        assert exit_status(victim) == -signal.SIGKILL
+    begun = mmap.mmap(-1, 3)
+    victims = [fork(lambda s=s: scribble_while_working(watched, s, punch, begun)) for s in range(3)]
+    try:
+        wait_until(lambda: all(begun[:]), 60, "every client's scribbling")
+        time.sleep(1.5)
+    finally:
+        for victim in victims:
+            os.kill(victim, signal.SIGKILL)
+        statuses = [exit_status(victim) for victim in victims]
+    assert statuses == [-signal.SIGKILL] * 3
     assert watched.counter("lane_requests") > answered
     assert watched.query("status")["healthy"]
 
