@@ -32,6 +32,11 @@ def wait_until(condition, seconds=20.0, what="the condition"):
     return value
 
 
+def at_rest(look):
+    """Gives the first value that look(), which should pause, gives twice in a row."""
+    return wait_until(lambda: (seen := look()) == look() and seen, what="a daemon at rest")
+
+
 class Daemon:
     """A gpuopsd of its own, on a socket that every uid can reach.
 
@@ -137,7 +142,7 @@ class Daemon:
             time.sleep(0.03)
             return self.holdings()
 
-        before = wait_until(lambda: (held := look()) == look() and held, what="a daemon at rest")
+        before = at_rest(look)
         yield
         with contextlib.suppress(AssertionError):
             wait_until(lambda: look() == before)

@@ -9,7 +9,7 @@ import random
 import signal
 import time
 
-from harness import BACKEND, Daemon, wait_until
+from harness import BACKEND, Daemon, at_rest, wait_until
 
 # isort: split
 import gpuops
@@ -133,11 +133,12 @@ def start_compiler(daemon):
 
 def resting_mib(daemon):
     """A new daemon grows for a while by itself, as cuBLASLt unpacks its kernels."""
-    before = None
-    while (now := daemon.resident_bytes() >> 20) != before:
-        before = now
+
+    def look():
         time.sleep(1)
-    return now
+        return daemon.resident_bytes() >> 20
+
+    return at_rest(look)
 
 
 def soak(daemon, seconds, clients, seed, handover_seconds):
