@@ -9,7 +9,8 @@
 /* A large INPUT is in a device array already, which the daemon takes over. */
 static int64_t store(gpuops_store_mode mode, const gpuops_value *values, size_t count,
                      const gpuops_value *rows) {
-    gpuops_store_options options = {sizeof options, mode, rows, .take = true};
+    gpuops_store_options options = {
+        .size = sizeof options, .mode = mode, .rows = rows, .take = true};
     int64_t first_row = 0;
     check(gpuops_store(connection(), values, count, &options, &first_row));
     return first_row;

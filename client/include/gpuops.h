@@ -45,7 +45,7 @@ typedef enum gpuops_status {
     GPUOPS_DEVICE_FAILED = 17,   /* the driver reported an error */
     GPUOPS_PROTOCOL = 18,        /* a malformed message, or versions that do not match */
     GPUOPS_UNKNOWN_PROGRAM = 19, /* nothing ran: prepare it again */
-    GPUOPS_CHANGED = 20,         /* a named array changed between two reads of it */
+    GPUOPS_CHANGED = 20,         /* a named array changed since it was read */
 } gpuops_status;
 
 typedef enum gpuops_dtype {
@@ -127,6 +127,8 @@ GPUOPS_API gpuops_status gpuops_array_open(gpuops_connection *connection, const 
                                            gpuops_array **array);
 /* `data` is null for an array on the device. For a named one this asks the daemon. */
 GPUOPS_API gpuops_status gpuops_array_view(gpuops_array *array, gpuops_view *view);
+/* A named array's generation as of the last open or view; 0 for any other array. */
+GPUOPS_API uint64_t gpuops_array_generation(const gpuops_array *array);
 /* Byte ranges, for streaming, after the jobs that use the array. Named arrays change only through
  * gpuops_store, and reading one fails with GPUOPS_CHANGED once it has been replaced or set since
  * the last open or view. */
@@ -281,6 +283,9 @@ typedef struct gpuops_store_options {
     /* The device arrays among the values are given up, which spares a put its copy. They report
      * GPUOPS_GONE afterwards, and are still to be freed. */
     bool take;
+    /* Null, or one for each value: the generation that its name must have, or 0 if the name must
+     * not exist. Otherwise the store fails with GPUOPS_CHANGED. */
+    const uint64_t *if_generations;
 } gpuops_store_options;
 
 /* Stores each value under its name, all or none. An append sets *first_row, unless it is null. */

@@ -202,6 +202,7 @@ static bool describe(gpuops_array *array) {
         return fail(&connection->error, GPUOPS_PROTOCOL, "gpuopsd did not describe the array");
     const Gpuops__Value *value = reply->values[0];
     array->revision = value->revision;
+    array->generation = value->generation;
     return array_type_init(&array->type, value->dtype, value->n_shape, value->shape,
                            &connection->error);
 }
@@ -233,6 +234,10 @@ gpuops_status gpuops_array_view(gpuops_array *array, gpuops_view *view) {
     if (status == GPUOPS_OK)
         *view = (gpuops_view){array->data, array->type.shape, array->type.rank, array->type.dtype};
     return status;
+}
+
+uint64_t gpuops_array_generation(const gpuops_array *array) {
+    return array->generation;
 }
 
 static bool copy_range(gpuops_array *array, uint64_t offset, void *data, size_t size,

@@ -16,7 +16,7 @@ struct gpuops_array {
     void *data;
     size_t mapped_bytes;    /* 0 where the data is part of this allocation */
     uint64_t handle, epoch; /* a device array, or a shared one's region */
-    uint64_t revision;
+    uint64_t revision, generation;
     bool orphaned_job; /* one that was freed may still be at work on this shared array */
     struct array_type type;
     char tail[]; /* a name, or a small host array's data */

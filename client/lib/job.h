@@ -71,6 +71,7 @@ struct gpuops_job {
         struct {
             gpuops_store_mode mode;
             bool take, has_rows;
+            const uint64_t *if_generations;
             int64_t first_row;
         } store;
         struct {

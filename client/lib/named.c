@@ -12,6 +12,7 @@ static bool run_store(gpuops_job *job, const gpuops_value *values, size_t count,
     job->send_names = true;
     job->store.mode = options->mode;
     job->store.take = options->take;
+    job->store.if_generations = options->if_generations;
     job->store.has_rows = options->rows != NULL;
     for (size_t i = 0; i < count; i++)
         if (!job_add_argument(job, &values[i]))

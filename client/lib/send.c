@@ -262,6 +262,8 @@ static struct pending *post_store(gpuops_job *job, Gpuops__Value **values) {
     store.n_values = job->count - job->store.has_rows;
     store.values = values;
     store.rows = job->store.has_rows ? values[store.n_values] : NULL;
+    store.if_generations = (uint64_t *)job->store.if_generations;
+    store.n_if_generations = store.if_generations ? store.n_values : 0;
     /* Temporary arrays are given up too, unless that would take the caller's with them. */
     bool has_temporaries = false, has_callers = false;
     for (size_t i = 0; i < store.n_values; i++) {

@@ -8,15 +8,14 @@
 
 enum job_state handle_describe(struct job *job) {
     struct request *request = request_of(job);
-    struct array array;
-    uint64_t revision;
-    if (!catalog_read(request->client->server->catalog, &request->client->who,
-                      request->message->describe->named, &array, &revision, &job->error))
-        return JOB_DONE;
-    buffer_drop(array.buffer);
-    Gpuops__Value *value = request_reply_value(request, &array.type);
-    if (value)
-        value->revision = revision;
+    const struct entry *entry =
+        catalog_find_readable(request->client->server->catalog, &request->client->who,
+                              request->message->describe->named, &job->error);
+    Gpuops__Value *value = entry ? request_reply_value(request, &entry->contents.type) : NULL;
+    if (value) {
+        value->revision = entry->contents.revision;
+        value->generation = entry->contents.generation;
+    }
     return JOB_DONE;
 }
 

@@ -1,6 +1,7 @@
 /* What every change to named arrays goes through. */
 #include "server/requests/named_change.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 static bool has_key(const struct change *change, size_t count, const struct name_key *key) {
@@ -119,8 +120,23 @@ enum job_state change_take_names(struct change *change, job_stage *then) {
                                    : then(job);
 }
 
+static bool generations_match(const struct change *change, struct error *error) {
+    for (size_t i = 0; change->if_generations && i < change->count; i++) {
+        const struct name_key *key = &change->targets[i].key;
+        const struct entry *entry = catalog_find(change->catalog, key, &(struct error){0});
+        uint64_t found = entry ? entry->contents.generation : 0;
+        if (found != change->if_generations[i])
+            return fail(error, GPUOPS_CHANGED,
+                        "@%s has changed: its generation is %" PRIu64 ", not %" PRIu64, key->name,
+                        found, change->if_generations[i]);
+    }
+    return true;
+}
+
 bool change_find_entries(struct change *change, bool create) {
     struct error *error = &change->request->job.error;
+    if (!generations_match(change, error))
+        return false;
     for (size_t i = 0; i < change->count; i++) {
         const struct name_key *key = &change->targets[i].key;
         struct entry *entry = create ? catalog_claim(change->catalog, key, error)

@@ -25,6 +25,7 @@ struct change {
 
     size_t count;
     struct target *targets;
+    const uint64_t *if_generations; /* null, or one for each target */
     struct update *updates; /* one for each target; versions not yet committed are the change's */
 
     struct step *steps;

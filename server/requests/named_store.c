@@ -168,7 +168,13 @@ enum job_state handle_store(struct job *job) {
     if ((store->mode == GPUOPS__STORE__MODE__SET) != (store->rows != NULL))
         return job_fail(job, GPUOPS_INVALID,
                         "a set needs row numbers, and no other store takes any");
+    if (store->n_if_generations && store->n_if_generations != store->n_values)
+        return job_fail(job, GPUOPS_INVALID,
+                        "a store of %zu names needs as many generations, not %zu", store->n_values,
+                        store->n_if_generations);
     struct change *change = change_new(request_of(job), store->n_values);
+    if (change && store->n_if_generations)
+        change->if_generations = store->if_generations;
     for (size_t i = 0; change && i < change->count; i++)
         if (!change_name(change, i, store->values[i]->name, false))
             return JOB_DONE;

@@ -120,8 +120,8 @@ bool entry_is_readable(const struct entry *entry, const struct identity *who) {
 }
 
 /* A private array gives others the same answer as one that is not there. */
-static const struct entry *find_readable(const struct catalog *catalog, const struct identity *who,
-                                         const char *name, struct error *error) {
+const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
+                                          const char *name, struct error *error) {
     struct name_key key;
     if (!parse_key(catalog, who, name, &key, error))
         return NULL;
@@ -135,13 +135,13 @@ static const struct entry *find_readable(const struct catalog *catalog, const st
 
 bool catalog_is_held(const struct catalog *catalog, const struct identity *who, const char *name) {
     struct error unused;
-    const struct entry *entry = find_readable(catalog, who, name, &unused);
+    const struct entry *entry = catalog_find_readable(catalog, who, name, &unused);
     return entry && (entry->held || entry->contents.redo);
 }
 
 bool catalog_read(struct catalog *catalog, const struct identity *who, const char *name,
                   struct array *array, uint64_t *revision, struct error *error) {
-    const struct entry *entry = find_readable(catalog, who, name, error);
+    const struct entry *entry = catalog_find_readable(catalog, who, name, error);
     if (!entry)
         return false;
     const struct contents *contents = &entry->contents;

@@ -56,6 +56,9 @@ void catalog_close(struct catalog *catalog);
 
 /* Whether new readers of the name must wait, because a `set` is about to be applied. */
 bool catalog_is_held(const struct catalog *catalog, const struct identity *who, const char *name);
+/* Null, with the error set, unless the array exists and `who` may read it. */
+const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
+                                          const char *name, struct error *error);
 /* The array as it is now, with a reference on its buffer for the caller. */
 bool catalog_read(struct catalog *catalog, const struct identity *who, const char *name,
                   struct array *array, uint64_t *revision, struct error *error);

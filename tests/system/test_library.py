@@ -17,11 +17,14 @@ SCENARIOS = subprocess.check_output([PROGRAM], text=True).split()
 SANITIZED = bool(os.environ.get("GPUOPS_SANITIZE"))
 HEADER = (ROOT / "client/include/gpuops.h").read_text()
 
-# Released programs depend on these. Add to them; never change or remove one.
-EXPORTS = """array_free array_new array_open array_read array_view array_write close compile connect
-disconnect error_message eval fd job_cancel job_free job_wait kernel_load kernel_parameter output
-prepare process program_free program_result_count query remove run search share socket_path store
-submit"""
+# Released programs depend on these, so a change to one needs a step in docs/changelog.md.
+EXPORTS = {
+    "0.1": """array_free array_new array_open array_read array_view array_write close compile
+connect disconnect error_message eval fd job_cancel job_free job_wait kernel_load kernel_parameter
+output prepare process program_free program_result_count query remove run search share socket_path
+store submit""",
+    "0.2": "array_generation",
+}
 STATUSES = """OK INVALID NOT_FOUND EXISTS DENIED NO_MEMORY LIMIT UNSUPPORTED NO_DAEMON
 OUTCOME_UNKNOWN GONE TIMEOUT INTERRUPTED DEADLINE CANCELLED COMPILE_FAILED KERNEL_FAULT
 DEVICE_FAILED PROTOCOL UNKNOWN_PROGRAM CHANGED"""
@@ -83,9 +86,10 @@ def test_without_spinning(start_daemon):
 def test_exports_are_pinned():
     library = next(PREFIX.glob("lib*/**/libgpuops.so.0"))
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
-    expected = {f"gpuops_{name}" for name in EXPORTS.split()}
-    assert set(re.findall(r" T (\w+)@@GPUOPS_0.1$", symbols, re.M)) == expected
-    assert len(symbols.splitlines()) == len(expected) + 1
+    nodes = {f"gpuops_{name}": node for node, names in EXPORTS.items() for name in names.split()}
+    assert dict(re.findall(r" T (\w+)@@GPUOPS_(.+)$", symbols, re.M)) == nodes
+    assert len(symbols.splitlines()) == len(nodes) + len(EXPORTS)
+    expected = set(nodes)
     assert set(re.findall(r"^GPUOPS_API .*?(gpuops_\w+)\(", HEADER, re.M)) == expected
     declared = (ROOT / "client/rust/src/ffi.rs").read_text()
     assert set(re.findall(r"fn (gpuops_\w+)", declared)) == expected

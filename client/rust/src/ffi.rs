@@ -108,6 +108,7 @@ pub struct StoreOptions {
     pub mode: u32,
     pub rows: *const Value,
     pub take: bool,
+    pub if_generations: *const u64,
 }
 
 #[repr(C)]
@@ -153,6 +154,7 @@ extern "C" {
         array: *mut *mut Array,
     ) -> u32;
     pub fn gpuops_array_view(array: *mut Array, view: *mut View) -> u32;
+    pub fn gpuops_array_generation(array: *const Array) -> u64;
     pub fn gpuops_array_write(array: *mut Array, offset: u64, data: *const u8, size: usize) -> u32;
     pub fn gpuops_array_read(array: *mut Array, offset: u64, data: *mut u8, size: usize) -> u32;
     pub fn gpuops_array_free(array: *mut Array);

@@ -140,7 +140,13 @@ impl Connection {
         let values = values.collect::<Result<Vec<_>>>()?;
         let rows = rows.map(|rows| lowering.argument(None, rows)).transpose()?;
         let rows = rows.as_ref().map_or(null(), std::ptr::from_ref);
-        let options = ffi::StoreOptions { size: size_of::<ffi::StoreOptions>(), mode, rows, take };
+        let options = ffi::StoreOptions {
+            size: size_of::<ffi::StoreOptions>(),
+            mode,
+            rows,
+            take,
+            if_generations: std::ptr::null(),
+        };
         let mut first_row = 0;
         // SAFETY: the values borrow their memory until `finish` has returned.
         lowering.finish(unsafe {
