@@ -1,7 +1,8 @@
 //! Typed arrays, on the host and on the device.
 
-use crate::error::{c_string, invalid, Result};
-use crate::{ffi, Connection, Dtype, Element, Plain};
+use crate::error::{c_string, invalid, Result, Status};
+use crate::{ffi, Connection, Dtype, Element, Plain, Snapshot};
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::{size_of, size_of_val};
 use std::ptr::{null, null_mut};
@@ -29,6 +30,22 @@ impl Untyped<'_> {
             Some(dtype) => Err(invalid(format!("the array holds {dtype:?}, not {:?}", T::DTYPE))),
             None => Err(invalid("the array's dtype is newer than this crate")),
         }
+    }
+
+    fn write<T: Plain>(&self, start: usize, values: &[T]) -> Result<()> {
+        let offset = start.saturating_mul(size_of::<T>()) as u64;
+        // SAFETY: the slice is borrowed for the call, and not touched after it.
+        self.connection.check(unsafe {
+            ffi::gpuops_array_write(self.raw, offset, values.as_ptr().cast(), size_of_val(values))
+        })
+    }
+
+    fn read<T: Plain>(&self, start: usize, values: &mut [T]) -> Result<()> {
+        let (offset, size) = (start.saturating_mul(size_of::<T>()) as u64, size_of_val(values));
+        // SAFETY: as in `write`, and any bits are a `T`.
+        self.connection.check(unsafe {
+            ffi::gpuops_array_read(self.raw, offset, values.as_mut_ptr().cast(), size)
+        })
     }
 }
 
@@ -86,11 +103,23 @@ impl<'c, T: Plain> HostArray<'c, T> {
         // SAFETY: no job uses the array, and a new one would have to borrow it.
         Ok(unsafe { slice::from_raw_parts_mut(self.data, self.length_when_idle()?) })
     }
+
+    /// Overwrites elements from number `start` on, once the jobs that use the array have ended.
+    pub fn write(&mut self, start: usize, values: &[T]) -> Result<()> {
+        self.array.write(start, values)
+    }
+
+    /// Fills `values` from element number `start` on, once the jobs that use the array have ended.
+    pub fn read(&self, start: usize, values: &mut [T]) -> Result<()> {
+        self.array.read(start, values)
+    }
 }
 
 /// An array in device memory: private to the connection, or named.
 pub struct DeviceArray<'c, T> {
     pub(crate) array: Untyped<'c>,
+    /// The last view of a named array failed, perhaps because it now has another dtype.
+    unchecked: Cell<bool>,
     element: PhantomData<T>,
 }
 
@@ -99,47 +128,56 @@ impl<'c, T: Plain> DeviceArray<'c, T> {
         if !array.view::<T>()?.0.is_null() {
             return Err(invalid("the array is on the host, not on the device"));
         }
-        Ok(Self { array, element: PhantomData })
+        Ok(Self { array, unchecked: Cell::new(false), element: PhantomData })
     }
 
     /// The length of each axis. For a named array this asks the daemon.
     pub fn shape(&self) -> Result<Vec<usize>> {
-        Ok(self.array.view::<T>()?.1)
+        let view = self.array.view::<T>();
+        self.unchecked.set(view.is_err());
+        Ok(view?.1)
     }
 
     /// Overwrites elements from number `start` on, counted in C order.
     pub fn write(&self, start: usize, values: &[T]) -> Result<()> {
-        let offset = start.saturating_mul(size_of::<T>()) as u64;
-        // SAFETY: the slice is borrowed for the call, and not touched after it.
-        self.array.connection.check(unsafe {
-            ffi::gpuops_array_write(
-                self.array.raw,
-                offset,
-                values.as_ptr().cast(),
-                size_of_val(values),
-            )
-        })
+        self.array.write(start, values)
     }
 
-    /// Fills `values` from element number `start` on.
+    /// Fills `values` from element number `start` on. For a named array it fails with
+    /// [`Status::Changed`] once that has been replaced or set since it was
+    /// opened, or since the last [`shape`](Self::shape).
     pub fn read(&self, start: usize, values: &mut [T]) -> Result<()> {
-        let offset = start.saturating_mul(size_of::<T>()) as u64;
-        // SAFETY: as in `write`, and any bits are a `T`.
-        self.array.connection.check(unsafe {
-            ffi::gpuops_array_read(
-                self.array.raw,
-                offset,
-                values.as_mut_ptr().cast(),
-                size_of_val(values),
-            )
-        })
+        if self.unchecked.get() {
+            self.shape()?;
+        }
+        self.array.read(start, values)
     }
 
     /// A copy of the elements, in C order.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = vec![T::default(); self.shape()?.iter().product()];
-        self.read(0, &mut values)?;
-        Ok(values)
+        Ok(self.snapshot()?.values)
+    }
+
+    /// A copy of the array as it was at one moment. It starts over if a named array changes under
+    /// it, and fails with [`Status::Changed`] if that keeps happening.
+    pub fn snapshot(&self) -> Result<Snapshot<T>> {
+        let mut attempts_left = 100;
+        loop {
+            let shape = self.shape()?;
+            // SAFETY: the array is alive.
+            let generation = unsafe { ffi::gpuops_array_generation(self.array.raw) };
+            let mut values = vec![T::default(); shape.iter().product()];
+            attempts_left -= 1;
+            match self.read(0, &mut values) {
+                Err(error) if error.status == Status::Changed && attempts_left > 0 => {}
+                outcome => return outcome.map(|()| Snapshot { values, shape, generation }),
+            }
+        }
+    }
+
+    /// A private copy on the device.
+    pub fn try_clone(&self) -> Result<Self> {
+        self.array.connection.eval("x").arg("x", self).out_device().run()?.device(0)
     }
 }
 
@@ -170,6 +208,11 @@ impl Connection {
     }
 
     /// A zeroed array that the GPU reads and writes in place.
+    ///
+    /// After a `fork` it is the same memory in both processes, and each waits only for its own
+    /// jobs. So the `unsafe` code that forks must see to it that no process holds a slice of it
+    /// while another changes it. [`HostArray::read`], [`HostArray::write`] and jobs that take the
+    /// array itself need no slice.
     pub fn shared<T: Plain>(&self, shape: &[usize]) -> Result<HostArray<'_, T>> {
         let shared = HostArray::<T>::new(self.new_array(ffi::SHARED, T::DTYPE, shape)?)?;
         let start = shared.data as usize;

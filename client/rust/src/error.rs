@@ -64,7 +64,7 @@ statuses! {
     Protocol = 18,
     /// Nothing ran: prepare it again.
     UnknownProgram = 19,
-    /// A named array changed between two reads of it.
+    /// A named array changed since it was read.
     Changed = 20,
 }
 

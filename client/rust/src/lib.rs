@@ -19,6 +19,9 @@
 //! println!("{}", elements[0]);
 //! # Ok::<(), gpuops::Error>(())
 //! ```
+//!
+//! A forked child shares the memory of its parent's shared arrays, and no borrow can see into
+//! another process. See [`Connection::shared`] for what the `unsafe` code that forks must uphold.
 #![deny(missing_docs, unsafe_op_in_unsafe_fn)]
 
 mod array;
@@ -36,6 +39,6 @@ pub use call::{Call, Job, Priority, Results};
 pub use connection::{Connection, Options};
 pub use element::{Bf16, Bool, Dtype, Element, Plain, F16};
 pub use error::{Error, Result, Status};
-pub use named::{Matches, Metric, Search};
+pub use named::{Matches, Metric, Search, Snapshot};
 pub use program::{Format, Kernel, Program, Source};
 pub use value::Value;

@@ -30,6 +30,17 @@ pub struct Matches {
     pub rows: Vec<i64>,
 }
 
+/// A copy of an array, as it was at one moment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot<T> {
+    /// The elements, in C order.
+    pub values: Vec<T>,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// A named array's generation at that moment, for [`Connection::put_if`]; otherwise 0.
+    pub generation: u64,
+}
+
 /// A search that is being put together.
 #[must_use = "nothing happens before `run`"]
 pub struct Search<'a> {
@@ -134,6 +145,7 @@ impl Connection {
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
         rows: Option<Value<'_>>,
         take: bool,
+        if_generations: Option<&[u64]>,
     ) -> Result<i64> {
         let mut lowering = Lowering::new(self);
         let values = arrays.into_iter().map(|(name, value)| lowering.argument(Some(name), value));
@@ -145,7 +157,7 @@ impl Connection {
             mode,
             rows,
             take,
-            if_generations: std::ptr::null(),
+            if_generations: if_generations.map_or(null(), <[u64]>::as_ptr),
         };
         let mut first_row = 0;
         // SAFETY: the values borrow their memory until `finish` has returned.
@@ -155,9 +167,25 @@ impl Connection {
         Ok(first_row)
     }
 
+    fn store_if<'a>(
+        &self,
+        mode: u32,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>, u64)>,
+        rows: Option<Value<'_>>,
+    ) -> Result<i64> {
+        let (arrays, generations): (Vec<_>, Vec<_>) =
+            arrays.into_iter().map(|(name, value, generation)| ((name, value), generation)).unzip();
+        self.store(mode, arrays, rows, false, Some(&generations))
+    }
+
+    /// Reads a named array, with the generation of what was read.
+    pub fn get<T: Plain>(&self, name: &str) -> Result<Snapshot<T>> {
+        self.open(name)?.snapshot()
+    }
+
     /// Creates or replaces named arrays, all or none.
     pub fn put<'a>(&self, arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>) -> Result<()> {
-        self.store(ffi::PUT, arrays, None, false).map(drop)
+        self.store(ffi::PUT, arrays, None, false, None).map(drop)
     }
 
     /// Creates named arrays, or fails with [`Status::Exists`](crate::Status::Exists).
@@ -165,12 +193,12 @@ impl Connection {
         &self,
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
     ) -> Result<()> {
-        self.store(ffi::PUT_IF_ABSENT, arrays, None, false).map(drop)
+        self.store(ffi::PUT_IF_ABSENT, arrays, None, false, None).map(drop)
     }
 
     /// Gives a device array a name, without copying it.
     pub fn put_device<T: Plain>(&self, name: &str, array: DeviceArray<'_, T>) -> Result<()> {
-        self.store(ffi::PUT, [(name, Value::from(&array))], None, true).map(drop)
+        self.store(ffi::PUT, [(name, Value::from(&array))], None, true, None).map(drop)
     }
 
     /// Adds rows to each name, all or none, and gives the number of the first new row.
@@ -178,12 +206,41 @@ impl Connection {
         &self,
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
     ) -> Result<i64> {
-        self.store(ffi::APPEND, arrays, None, false)
+        self.store(ffi::APPEND, arrays, None, false, None)
     }
 
     /// Overwrites the rows with these numbers, all or none.
     pub fn set<'a>(&self, name: &'a str, rows: &[i64], values: impl Into<Value<'a>>) -> Result<()> {
-        self.store(ffi::SET, [(name, values.into())], Some(rows.into()), false).map(drop)
+        self.store(ffi::SET, [(name, values.into())], Some(rows.into()), false, None).map(drop)
+    }
+
+    /// Like [`put`](Self::put), if each name still has the generation that is given with it, where
+    /// 0 means that it must not exist. Otherwise nothing changes, and the call fails with
+    /// [`Status::Changed`](crate::Status::Changed).
+    pub fn put_if<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>, u64)>,
+    ) -> Result<()> {
+        self.store_if(ffi::PUT, arrays, None).map(drop)
+    }
+
+    /// Like [`append`](Self::append), on the condition of [`put_if`](Self::put_if).
+    pub fn append_if<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>, u64)>,
+    ) -> Result<i64> {
+        self.store_if(ffi::APPEND, arrays, None)
+    }
+
+    /// Like [`set`](Self::set), on the condition of [`put_if`](Self::put_if).
+    pub fn set_if<'a>(
+        &self,
+        name: &'a str,
+        rows: &[i64],
+        values: impl Into<Value<'a>>,
+        generation: u64,
+    ) -> Result<()> {
+        self.store_if(ffi::SET, [(name, values.into(), generation)], Some(rows.into())).map(drop)
     }
 
     /// `audience` is `none`, `all` or `group:GROUP`.

@@ -122,6 +122,12 @@ macro_rules! from_number {
 from_number!(i32: INT integer, u32: INT integer, i64: INT integer, u64: UINT natural);
 from_number!(f32: FLOAT real, f64: FLOAT real, bool: TRUTH truth);
 
+impl From<usize> for Value<'_> {
+    fn from(number: usize) -> Self {
+        (number as u64).into()
+    }
+}
+
 impl<'a, T: Plain> From<&'a DeviceArray<'_, T>> for Value<'a> {
     fn from(array: &'a DeviceArray<'_, T>) -> Self {
         Self::new(Kind::Array { raw: array.array.raw, elements: None }, ffi::INOUT)

@@ -110,3 +110,85 @@ fn named_arrays_change_and_are_searched() -> Result<()> {
     assert_eq!(status(gpu.open::<f32>("vectors")), Some(Status::NotFound));
     Ok(())
 }
+
+#[test]
+fn a_conditional_put_loses_no_update() -> Result<()> {
+    let gpu = Connection::new()?;
+    gpu.put_if([("count", (&[0i64]).into(), 0)])?;
+    let add_fifty = || -> Result<()> {
+        let gpu = Connection::new()?;
+        let mut added = 0;
+        while added < 50 {
+            let outcome = gpu.get::<i64>("count").and_then(|read| {
+                gpu.put_if([("count", (&[read.values[0] + 1]).into(), read.generation)])
+            });
+            match outcome {
+                Err(error) if error.status == Status::Changed => {}
+                outcome => added += outcome.map(|()| 1)?,
+            }
+        }
+        Ok(())
+    };
+    for worker in [(); 4].map(|()| std::thread::spawn(add_fifty)) {
+        worker.join().expect("a worker panicked")?;
+    }
+    let read = gpu.get::<i64>("count")?;
+    assert_eq!((&read.values[..], &read.shape[..]), (&[200][..], &[1][..]));
+
+    assert_eq!(gpu.append_if([("count", (&[7i64]).into(), read.generation)])?, 1);
+    let outcomes = [
+        status(gpu.put_if([("count", (&[0i64]).into(), 0)])),
+        status(gpu.append_if([("count", (&[8i64]).into(), read.generation)])),
+        status(gpu.set_if("count", &[0], &[9i64], read.generation)),
+    ];
+    assert_eq!(outcomes, [Some(Status::Changed); 3]);
+    gpu.set_if("count", &[0], &[1i64], gpu.get::<i64>("count")?.generation)?;
+    assert_eq!(gpu.get::<i64>("count")?.values, [1, 7]);
+    gpu.remove("count")
+}
+
+#[test]
+fn copies_are_apart_and_64_bit_values_exact() -> Result<()> {
+    const IDS: [u64; 2] = [(1 << 63) + 5, 12345678901234567];
+    let gpu = Connection::new()?;
+    let original = gpu.device(&IDS)?;
+    original.try_clone()?.write(0, &[0])?;
+    assert_eq!(original.to_vec()?, IDS);
+
+    gpu.put([("ids", (&original).into())])?;
+    gpu.append([("ids", (&IDS).into())])?;
+    assert_eq!(gpu.get::<u64>("ids")?.values, [IDS, IDS].concat());
+    let equal = gpu.eval("x == n").arg("x", &[IDS[0] - 1, IDS[0]]).arg("n", IDS[0]).to_vec()?;
+    assert_eq!([Bool(0), Bool(1)], equal[..]);
+    assert_eq!(
+        gpu.eval("x + n").arg("x", &IDS).arg("n", IDS.len()).to_vec::<u64>()?[0],
+        IDS[0] + 2
+    );
+    gpu.remove("ids")
+}
+
+#[test]
+fn a_name_is_never_read_as_another_dtype() -> Result<()> {
+    let gpu = Connection::new()?;
+    gpu.put([("retyped", (&[1i32]).into())])?;
+    let array = gpu.open::<i32>("retyped")?;
+    gpu.put([("retyped", (&[1f32]).into())])?;
+    assert_eq!(status(array.shape()), Some(Status::Invalid));
+    assert_eq!(status(array.read(0, &mut [0])), Some(Status::Invalid));
+    gpu.remove("retyped")
+}
+
+#[test]
+fn an_array_stays_with_its_connection() -> Result<()> {
+    let (gpu, other) = (Connection::new()?, Connection::new()?);
+    other.put([("foreign", (&[1i32]).into())])?;
+    let (named, mut shared) = (other.open::<i32>("foreign")?, other.shared::<i32>(&[1])?);
+    let outcomes = [
+        status(gpu.eval("x + 1").arg("x", &named).run()),
+        status(gpu.eval("x + 1").arg("x", &shared).submit()),
+        status(gpu.eval("x + 1").arg("x", &[1]).out(&mut shared).run()),
+        status(gpu.put_device("foreign", other.device(&[2i32])?)),
+    ];
+    assert_eq!(outcomes, [Some(Status::Invalid); 4]);
+    other.remove("foreign")
+}
