@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 enum {
-    LANE_LAYOUT = 1,
+    LANE_LAYOUT = 2,
     LANE_SLOTS = 16,
     LANE_MESSAGE_BYTES = 504,
     CACHE_LINE = 64,
@@ -42,4 +42,7 @@ struct lane {
     _Alignas(CACHE_LINE) _Atomic uint32_t client_asleep;
     struct lane_slot requests[LANE_SLOTS];
     struct lane_slot replies[LANE_SLOTS];
+    /* The newest request that the daemon has taken, by either route. The client reads it only after
+     * a crash, to learn which requests cannot have run. */
+    _Alignas(CACHE_LINE) _Atomic uint32_t last_taken;
 };

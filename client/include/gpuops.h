@@ -94,7 +94,7 @@ GPUOPS_API gpuops_status gpuops_connect(const gpuops_connect_options *options,
 GPUOPS_API void gpuops_close(gpuops_connection *connection);
 /* Hangs up as a restart would, but frees nothing: host and shared arrays keep their memory. */
 GPUOPS_API void gpuops_disconnect(gpuops_connection *connection);
-/* The path of the socket in use, or that could not be reached. */
+/* The absolute path of the socket in use, or that could not be reached. */
 GPUOPS_API const char *gpuops_socket_path(const gpuops_connection *connection);
 /* Why the last failed call failed. Valid until the next call. */
 GPUOPS_API const char *gpuops_error_message(const gpuops_connection *connection);

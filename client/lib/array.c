@@ -1,7 +1,6 @@
 /* Making, opening, reading, writing and freeing arrays. */
 #include "client/lib/array.h"
 
-#include "client/lib/fork.h"
 #include "client/lib/job.h"
 
 #include <inttypes.h>
@@ -9,7 +8,6 @@
 #include <sys/mman.h>
 
 enum {
-    PAGE_BYTES = 4096,
     /* From here on, huge pages make the first touch several times faster. */
     LARGE_HOST_BYTES = 4 << 20,
 };
@@ -31,12 +29,7 @@ void array_destroy(gpuops_array *array) {
     gpuops_connection *connection = array->connection;
     if (array->epoch == connection->epoch)
         connection_release(connection, array->handle);
-    if (array->place == GPUOPS_SHARED) {
-        fork_lock();
-        list_remove(&array->link);
-        close_fd(&array->memfd);
-        fork_unlock();
-    }
+    close_fd(&array->memfd);
     list_remove(&array->link);
     if (array->mapped_bytes)
         munmap(array->data, array->mapped_bytes);
@@ -120,13 +113,11 @@ static gpuops_array *new_shared(gpuops_connection *connection, const struct arra
     gpuops_array *array = allocate(connection, GPUOPS_SHARED, type, 0, &connection->error);
     if (!array)
         return NULL;
-    size_t size = round_up(MAX(array_type_bytes(type), 1), PAGE_BYTES);
+    size_t size = round_up(MAX(array_type_bytes(type), 1), (size_t)sysconf(_SC_PAGESIZE));
     array->data = shared_memory_new(size, &array->memfd, &connection->error);
     array->mapped_bytes = array->data ? size : 0;
-    fork_lock();
     list_remove(&array->link);
     list_append(&connection->shared_arrays, &array->link);
-    fork_unlock();
     if (array->data && add_region(array, connection_call))
         return array;
     array_destroy(array);
@@ -172,9 +163,6 @@ gpuops_array *array_find_shared(gpuops_connection *connection, const void *data,
 
 bool array_check_alive(gpuops_array *array) {
     gpuops_connection *connection = array->connection;
-    if (array->place == GPUOPS_SHARED && array->memfd < 0)
-        return fail(&connection->error, GPUOPS_GONE,
-                    "the shared array is gone: it belongs to the process that made it");
     if (array->place == GPUOPS_DEVICE && array->epoch != connection->epoch)
         return fail(&connection->error, GPUOPS_GONE, "the device array is gone: %s",
                     array->epoch ? "only named arrays outlive a fork or a restart of the daemon"

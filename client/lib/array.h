@@ -12,7 +12,7 @@ struct gpuops_array {
     gpuops_connection *connection;
     size_t references; /* the caller's, and one for each job */
     gpuops_place place;
-    int memfd; /* of a shared array; -1 in a forked child */
+    int memfd; /* of a shared array */
     void *data;
     size_t mapped_bytes;    /* 0 where the data is part of this allocation */
     uint64_t handle, epoch; /* a device array, or a shared one's region */

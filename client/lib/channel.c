@@ -1,7 +1,7 @@
 /* Requests and replies, by the socket or the lane. */
 #include "client/lib/channel.h"
 
-#include "client/lib/fork.h"
+#include "client/lib/descriptors.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,35 +9,24 @@
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
 
 enum {
     KEPT_OUTBOX_BYTES = 64 << 10,
     SPINS_PER_CLOCK_READ = 32,
 };
 
-int channel_open(struct channel *channel, const char *path) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    if (strlen(path) >= sizeof address.sun_path)
-        return ENAMETOOLONG;
-    memcpy(address.sun_path, path, strlen(path));
-
-    fork_lock();
-    *channel = (struct channel){.outbox_descriptor = -1};
-    channel->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    fork_unlock();
-    if (channel->socket >= 0 && !connect(channel->socket, (void *)&address, sizeof address))
-        return 0;
-    int cause = errno;
-    close_unforked(&channel->socket);
-    return cause;
+enum connect_result channel_open(struct channel *channel, const struct address *address,
+                                 struct error *error) {
+    descriptors_lock();
+    *channel = (struct channel){.socket = -1, .outbox_descriptor = -1};
+    descriptors_unlock();
+    return address_connect(address, &channel->socket, error);
 }
 
 void channel_close(struct channel *channel) {
-    close_unforked(&channel->socket);
-    close_unforked(&channel->outbox_descriptor);
+    descriptor_close(&channel->socket);
+    descriptor_close(&channel->outbox_descriptor);
     if (channel->lane)
         munmap(channel->lane, LANE_MAPPED_BYTES);
     channel->lane = NULL;
@@ -60,7 +49,7 @@ static void flush(struct channel *channel) {
             return;
         }
         if (channel->outbox_descriptor >= 0)
-            close_unforked(&channel->outbox_descriptor);
+            descriptor_close(&channel->outbox_descriptor);
         channel->outbox_start += (size_t)sent;
         channel->bytes_sent += (size_t)sent;
     }
@@ -94,7 +83,8 @@ static uint8_t *add_frame(struct channel *channel, struct frame_header header) {
 static struct pending *add_pending(struct channel *channel, bool in_lane) {
     struct pending *pending = channel_pending(channel, channel->count++);
     *pending = (struct pending){.id = ++channel->last_id, .in_lane = in_lane};
-    channel->mark =
+    channel->mark.id = pending->id;
+    channel->mark.bytes =
         in_lane ? 0 : channel->bytes_sent + (channel->outbox_end - channel->outbox_start);
     return pending;
 }
@@ -136,9 +126,9 @@ struct pending *channel_post(struct channel *channel, const Gpuops__Request *req
 
     struct frame_header header = {(uint32_t)size, channel->last_id + 1, 0};
     if (descriptor >= 0) {
-        fork_lock();
-        channel->outbox_descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-        fork_unlock();
+        descriptors_lock();
+        channel->outbox_descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+        descriptors_unlock();
         if (channel->outbox_descriptor < 0) {
             error_format(error, GPUOPS_LIMIT, "cannot pass shared memory: %s", strerror(errno));
             return NULL;
@@ -148,7 +138,7 @@ struct pending *channel_post(struct channel *channel, const Gpuops__Request *req
     uint8_t *message = add_frame(channel, header);
     if (!message) {
         if (descriptor >= 0)
-            close_unforked(&channel->outbox_descriptor);
+            descriptor_close(&channel->outbox_descriptor);
         (void)fail_no_memory(error);
         return NULL;
     }
@@ -232,12 +222,31 @@ static void read_farewell(struct channel *channel, const struct frame *frame) {
     gpuops__reply__free_unpacked(reply, NULL);
 }
 
+/* Only a daemon that has closed its end is sure to take nothing more. A reset says that it left
+ * bytes unread, and so at least the last one. */
+static void note_daemon_closed(struct channel *channel, bool reset) {
+    channel->last_byte_unread |= reset;
+    if (channel->lane) {
+        channel->knows_last_taken = true;
+        channel->last_taken = atomic_load(&channel->lane->last_taken);
+    }
+}
+
+bool channel_may_have_run(const struct channel *channel, struct mark mark) {
+    if (channel->orderly || mark.bytes + channel->last_byte_unread > channel->bytes_sent)
+        return false;
+    return !channel->knows_last_taken || (int32_t)(channel->last_taken - mark.id) >= 0;
+}
+
 static enum frame_result next_frame(struct channel *channel, struct frame *frame) {
     enum frame_result result;
     while ((result = frame_reader_peek(&channel->reader, frame, &channel->ending)) == FRAME_NONE) {
         if (channel->lane)
             channel->socket_writes = atomic_load(&channel->lane->socket_writes);
+        errno = 0;
         result = frame_reader_fill(&channel->reader, channel->socket, &channel->ending);
+        if (result == FRAME_CLOSED && (!errno || errno == ECONNRESET))
+            note_daemon_closed(channel, errno == ECONNRESET);
         if (result != FRAME_READY)
             break;
     }

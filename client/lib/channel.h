@@ -1,6 +1,7 @@
 /* Numbered requests out and replies in, by the socket or the lane. Only channel_sleep blocks. */
 #pragma once
 
+#include "client/lib/address.h"
 #include "gpuops.pb-c.h"
 #include "proto/frame.h"
 #include "proto/lane.h"
@@ -28,6 +29,12 @@ struct pending {
     } chunk;            /* of a download */
 };
 
+/* A request's place among those sent. */
+struct mark {
+    uint32_t id;
+    uint64_t bytes; /* written to the socket up to its end; 0 in the lane */
+};
+
 struct channel {
     int socket;
     struct lane *lane;
@@ -46,8 +53,10 @@ struct channel {
     size_t outbox_start, outbox_end, outbox_capacity;
     int outbox_descriptor; /* goes with the first byte */
     uint64_t bytes_sent;
-    /* bytes_sent is at least this once the daemon can have seen the latest request. */
-    uint64_t mark;
+    struct mark mark; /* of the latest request */
+    /* What is known, once the daemon has closed its end, of how far it got. */
+    bool last_byte_unread, knows_last_taken;
+    uint32_t last_taken;
     struct error ending; /* why it closed; OK where the daemon vanished without a word */
 };
 
@@ -58,8 +67,8 @@ struct answer {
     size_t size;
 };
 
-/* Returns 0 or an errno. */
-int channel_open(struct channel *channel, const char *path);
+enum connect_result channel_open(struct channel *channel, const struct address *address,
+                                 struct error *error);
 void channel_close(struct channel *channel);
 
 /* One place is kept free, so that the daemon always reads a Cancel. */
@@ -76,9 +85,7 @@ static inline struct pending *channel_pending(struct channel *channel, size_t in
 }
 
 /* After a close: whether the unanswered request that left this mark may have taken effect. */
-static inline bool channel_may_have_run(const struct channel *channel, uint64_t mark) {
-    return !channel->orderly && mark <= channel->bytes_sent;
-}
+bool channel_may_have_run(const struct channel *channel, struct mark mark);
 
 /* These need room, and return null when out of memory. A descriptor needs a flushed channel, and
  * stays the caller's. */

@@ -1,5 +1,6 @@
 /* Finding the daemon, connecting, connecting anew, and closing. */
 #include "client/lib/array.h"
+#include "client/lib/descriptors.h"
 #include "client/lib/fork.h"
 #include "client/lib/job.h"
 
@@ -8,63 +9,17 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#define SYSTEM_FOLDER "/run/gpuops"
-#define SYSTEM_SOCKET SYSTEM_FOLDER "/gpuops.sock"
 /* How long a daemon that went away has to come back. */
 #define RESTART_TIME (3 * SECOND)
 #define LONGEST_PAUSE (20 * MILLISECOND)
 
-static const char *setting(const char *given, const char *variable) {
-    const char *value = given && given[0] ? given : secure_getenv(variable);
-    return value && value[0] ? value : NULL;
-}
-
-static bool choose_path(gpuops_connection *connection) {
-    const char *socket = setting(connection->options.socket, "GPUOPS_SOCKET");
-    const char *device = setting(connection->options.device, "GPUOPS_DEVICE");
-    const char *folder = setting(NULL, "XDG_RUNTIME_DIR");
-    char *path;
-    int length;
-    if (socket)
-        length = asprintf(&path, "%s", socket);
-    else if (device && device[strspn(device, "0123456789")])
-        return fail(&connection->error, GPUOPS_INVALID,
-                    "the device must be a number in nvidia-smi's order, not '%s'", device);
-    else if (device)
-        length = asprintf(&path, SYSTEM_FOLDER "/%s.sock", device);
-    else if (folder && access(SYSTEM_SOCKET, F_OK) != 0)
-        length = asprintf(&path, "%s/gpuops.sock", folder);
-    else
-        length = asprintf(&path, SYSTEM_SOCKET);
-    if (length < 0)
-        return fail_no_memory(&connection->error);
-    connection->path = path;
-    return true;
-}
-
-static bool report_unreachable(gpuops_connection *connection, int cause) {
-    if (cause == EACCES)
-        return fail(&connection->error, GPUOPS_DENIED,
-                    "no permission to connect to %s: ask its operator to let this user in",
-                    connection->path);
-    if (cause == ENOENT || cause == ECONNREFUSED)
-        return fail(&connection->error, GPUOPS_NO_DAEMON,
-                    "no daemon at %s (%s): start gpuopsd, or set GPUOPS_SOCKET to its socket",
-                    connection->path, strerror(cause));
-    return fail(&connection->error, GPUOPS_NO_DAEMON, "cannot connect to %s: %s", connection->path,
-                strerror(cause));
-}
-
 static bool reach_socket(gpuops_connection *connection) {
     for (uint64_t pause = 100 * MICROSECOND;; pause = MIN(2 * pause, LONGEST_PAUSE)) {
-        int cause = channel_open(&connection->channel, connection->path);
-        if (!cause)
-            return true;
-        bool backlog_full = cause == EAGAIN;
-        bool restarting =
-            (cause == ENOENT || cause == ECONNREFUSED) && now_ns() < connection->retry_until;
-        if (!backlog_full && !restarting)
-            return report_unreachable(connection, cause);
+        enum connect_result result =
+            channel_open(&connection->channel, &connection->address, &connection->error);
+        bool restarting = result == CONNECT_ABSENT && now_ns() < connection->retry_until;
+        if (result != CONNECT_BUSY && !restarting)
+            return result == CONNECT_DONE;
         bool signalled = nanosleep(&(struct timespec){.tv_nsec = (long)pause}, NULL) != 0;
         if (!connection_may_wait(connection, signalled))
             return false;
@@ -74,7 +29,7 @@ static bool reach_socket(gpuops_connection *connection) {
 bool connection_open(gpuops_connection *connection) {
     if (connection->channel.socket >= 0)
         return true;
-    if (!connection->path)
+    if (!connection->address.path)
         return fail(&connection->error, GPUOPS_INVALID, "gpuops_connect failed: connect anew");
     if (!reach_socket(connection))
         return false;
@@ -116,7 +71,8 @@ static bool configure(gpuops_connection *connection, const gpuops_connect_option
     snprintf(connection->label, sizeof connection->label, "%s",
              label ? label : program_invocation_short_name);
     connection->spin = !connection->options.no_spin && !(spin && !strcmp(spin, "0"));
-    return choose_path(connection);
+    return address_choose(&connection->address, connection->options.socket,
+                          connection->options.device, &connection->error);
 }
 
 gpuops_status gpuops_connect(const gpuops_connect_options *options,
@@ -149,7 +105,7 @@ gpuops_status gpuops_connect(const gpuops_connect_options *options,
 }
 
 const char *gpuops_socket_path(const gpuops_connection *connection) {
-    return connection && connection->path ? connection->path : "";
+    return connection && connection->address.path ? connection->address.path : "";
 }
 
 void gpuops_disconnect(gpuops_connection *connection) {
@@ -175,13 +131,13 @@ void gpuops_close(gpuops_connection *connection) {
         array_destroy(array);
     LIST_FOR_EACH (gpuops_array, array, &connection->shared_arrays, link)
         array_destroy(array);
-    close_unforked(&connection->watch.epoll);
-    close_unforked(&connection->watch.event);
+    descriptor_close(&connection->watch.epoll);
+    descriptor_close(&connection->watch.event);
     fork_forget(connection);
     gpuops__reply__free_unpacked(connection->reply, NULL);
     free(connection->unwanted);
     free(connection->output);
     free(connection->long_message);
-    free(connection->path);
+    address_free(&connection->address);
     free(connection);
 }

@@ -162,8 +162,8 @@ static bool deliver(gpuops_connection *connection, const struct answer *answer) 
 static bool lose(gpuops_connection *connection) {
     const struct error *ending = &connection->channel.ending;
     connection_hang_up(connection);
-    return fail(&connection->error, START_OVER, "gpuopsd at %s went away%s%s", connection->path,
-                ending->status ? ": " : "", ending->message);
+    return fail(&connection->error, START_OVER, "gpuopsd at %s went away%s%s",
+                connection->address.text, ending->status ? ": " : "", ending->message);
 }
 
 bool connection_pump(gpuops_connection *connection) {
@@ -203,7 +203,7 @@ bool connection_may_wait(gpuops_connection *connection, bool signalled) {
     }
     if (connection->now >= connection->deadline)
         return fail(&connection->error, GPUOPS_TIMEOUT, "timed out waiting for gpuopsd at %s",
-                    connection->path);
+                    connection->address.text);
     return true;
 }
 
@@ -238,7 +238,8 @@ const Gpuops__Reply *connection_exchange(gpuops_connection *connection,
     if (!pending)
         return NULL;
     pending->owner = connection;
-    uint64_t mark = channel->mark, epoch = connection->epoch;
+    struct mark mark = channel->mark;
+    uint64_t epoch = connection->epoch;
     gpuops__reply__free_unpacked(connection->reply, NULL);
     connection->reply = NULL;
     connection->replied = false;

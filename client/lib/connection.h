@@ -60,7 +60,7 @@ struct gpuops_connection {
     char *output;
     char *long_message; /* stands in for an empty error.message */
     struct error error;
-    char *path;
+    struct address address;
     char label[MAX_LABEL_LENGTH + 1];
 };
 

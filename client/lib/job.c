@@ -218,7 +218,7 @@ static bool report(gpuops_job *job) {
 
 static bool cancel(gpuops_job *job, struct error *error) {
     if (job->state == JOB_SENT && !job->cancelled &&
-        !channel_cancel(&job->connection->channel, job->request, error))
+        !channel_cancel(&job->connection->channel, job->mark.id, error))
         return false;
     job->cancelled = true;
     return true;

@@ -57,8 +57,7 @@ struct gpuops_job {
     bool cancelled;
     bool send_names;
     int attempts;
-    uint32_t request;
-    uint64_t mark;
+    struct mark mark;
     size_t chunks; /* in flight */
 
     gpuops_status status;

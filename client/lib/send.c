@@ -341,7 +341,6 @@ static bool post(gpuops_job *job) {
     pending->owner = job;
     if (staging_end)
         pending->staging_end = connection->staging.head = staging_end;
-    job->request = pending->id;
     job->mark = connection->channel.mark;
     job->state = JOB_SENT;
 

@@ -2,7 +2,7 @@
 #include "client/lib/staging.h"
 
 #include "client/lib/connection.h"
-#include "client/lib/fork.h"
+#include "client/lib/descriptors.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -22,7 +22,9 @@ void *shared_memory_new(size_t size, int *memfd, struct error *error) {
         return NULL;
     }
     void *memory = MAP_FAILED;
+    descriptors_begin();
     int descriptor = memfd_create("gpuops", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    descriptors_end();
     if (descriptor >= 0 && !ftruncate(descriptor, (off_t)size) &&
         !fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
         memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
@@ -32,7 +34,6 @@ void *shared_memory_new(size_t size, int *memfd, struct error *error) {
         close_fd(&descriptor);
         return NULL;
     }
-    madvise(memory, size, MADV_DONTFORK);
     *memfd = descriptor;
     return memory;
 }
@@ -48,6 +49,7 @@ static void *offer(gpuops_connection *connection, const Gpuops__Request *request
     void *memory = shared_memory_new(size, &memfd, &ignored);
     if (!memory)
         return NULL;
+    madvise(memory, size, MADV_DONTFORK);
     struct pending *pending = channel_post(&connection->channel, request, memfd, &ignored);
     close(memfd);
     if (!pending) {

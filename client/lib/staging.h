@@ -24,7 +24,7 @@ struct staging_block {
     uint64_t end; /* taking the block is setting `head`, and the request's staging_end, to this */
 };
 
-/* Sealed, touched and mapped, but not into a forked child. *memfd is set only on success. */
+/* Sealed, touched and mapped. *memfd is set only on success. */
 void *shared_memory_new(size_t size, int *memfd, struct error *error);
 
 /* These ask the daemon without waiting, if the time is right. A refusal only costs speed. */

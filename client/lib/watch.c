@@ -1,6 +1,6 @@
 /* The descriptor for event loops: an epoll set of the socket, whichever it now is, and an eventfd
  * for work that the socket does not show. */
-#include "client/lib/fork.h"
+#include "client/lib/descriptors.h"
 #include "client/lib/job.h"
 
 #include <errno.h>
@@ -40,7 +40,7 @@ void watch_update(gpuops_connection *connection) {
 }
 
 static bool watch_open(struct watch *watch, struct error *error) {
-    fork_lock();
+    descriptors_begin();
     *watch = (struct watch){.epoll = epoll_create1(EPOLL_CLOEXEC),
                             .event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                             .news = watch->news};
@@ -52,7 +52,7 @@ static bool watch_open(struct watch *watch, struct error *error) {
         close_fd(&watch->epoll);
         close_fd(&watch->event);
     }
-    fork_unlock();
+    descriptors_end();
     return made;
 }
 

@@ -145,6 +145,9 @@ bool connection_takes_requests(const struct connection *connection) {
 bool connection_deliver(struct connection *connection, enum route route, const uint8_t *message,
                         size_t size, int descriptor) {
     connection->unanswered++;
+    if (connection->lane)
+        atomic_store_explicit(&connection->lane->last_taken, connection->next_id,
+                              memory_order_relaxed);
     connection->heard_ns = connection->net->server->engine.now_ns;
     if (client_request(connection->client, connection->next_id++, route, message, size, descriptor))
         return true;

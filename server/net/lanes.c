@@ -36,6 +36,7 @@ bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct er
     if (lane == MAP_FAILED)
         return fail(error, GPUOPS_NO_MEMORY, "cannot map the lane: %s", strerror(errno));
     connection->lane = lane;
+    atomic_store(&connection->lane->last_taken, connection->next_id - 1);
     transport->has_lane = true;
     lane_wake_up(connection);
     return true;
