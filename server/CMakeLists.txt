@@ -5,7 +5,7 @@ function(gpuops_server_layer name)
     target_link_libraries(gpuops_${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(layer base store sandbox expr engine requests net service)
+foreach(layer base store sandbox expr engine catalog requests net service)
     add_subdirectory(${layer})
 endforeach()
 

@@ -8,6 +8,7 @@
 #include "server/store/store.h"
 
 struct job;
+struct transaction;
 
 enum job_state {
     JOB_DONE, /* failed, if job->error has a status */
@@ -50,7 +51,8 @@ struct job {
     uint64_t deadline_ns; /* on the monotonic clock, or 0 */
     gpuops_status stop;   /* why it should end early, or GPUOPS_OK */
     bool batch;
-    bool committed; /* set by a stage: too late to stop it */
+    bool committed;                  /* set by a stage: too late to stop it */
+    struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
     struct progress progress;
     struct error error;
 };

@@ -1,1 +1,1 @@
-gpuops_server_layer(requests gpuops_engine gpuops_expr gpuops_wire PkgConfig::JANSSON)
+gpuops_server_layer(requests gpuops_catalog gpuops_expr gpuops_wire PkgConfig::JANSSON)

@@ -159,6 +159,7 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->state = NULL;
     request->cleanup = NULL;
     request->run = NULL;
+    request->job.transaction = NULL;
     request->held = NULL;
     request->over_quota = false;
     request->inline_bytes = 0;

@@ -1,7 +1,7 @@
 /* Launch: moves the message's data to the device, runs the kernel, and brings results back. */
 #include "server/base/counters.h"
 #include "server/requests/kernel.h"
-#include "server/store/catalog.h"
+#include "server/requests/named.h"
 #include "server/store/staging.h"
 
 #include <inttypes.h>
@@ -99,14 +99,10 @@ static enum job_state run_trusted(struct job *job) {
 static bool may_read(struct sandbox_launch *launch, const char *name, const struct span *span) {
     const struct client *client =
         CONTAINER_OF(launch, struct launching, in_sandbox)->request->client;
-    struct array array;
-    uint64_t revision;
     struct error unused;
-    if (!catalog_read(client->server->catalog, &client->who, name, &array, &revision, &unused))
-        return false;
-    bool is_same = array.buffer->span == span;
-    buffer_drop(array.buffer);
-    return is_same;
+    const struct entry *entry =
+        catalog_find_readable(client->server->catalog, &client->who, name, &unused);
+    return entry && entry->contents.version->buffer.span == span;
 }
 
 static void on_done(struct sandbox_launch *launch) {
@@ -174,6 +170,36 @@ static enum job_state upload(struct job *job) {
     return copy(job, launching->staging, bound->block, bound->block_bytes, run_kernel);
 }
 
+static enum job_state bind_and_launch(struct job *job) {
+    struct launching *launching = launching_of(job);
+    if (!launch_bind(launching->request, &launching->kernel->guest.module, &launching->bound))
+        return request_failed(launching->request);
+    if (job->transaction && !transaction_write_in_place(job->transaction))
+        return JOB_DONE;
+    return launching->bound.block ? upload(job) : run_kernel(job);
+}
+
+/* A kernel may write the named arrays that it is given, but for those that it takes as const. */
+static enum job_state lock_names(struct job *job, const Gpuops__Signature *signature) {
+    const Gpuops__Launch *launch = request_of(job)->message->launch;
+    for (size_t i = 0, number = 0; i < launch->n_args && number < signature->n_parameters; i++) {
+        const Gpuops__Value *value = launch->args[i];
+        if (*value->name)
+            continue;
+        const char *type = signature->parameters[number++]->spelling;
+        if (value->place_case != GPUOPS__VALUE__PLACE_NAMED || strstr(type, " const*"))
+            continue;
+        if (!job->transaction &&
+            !named_begin(request_of(job), signature->n_parameters, launch->n_args))
+            return JOB_DONE;
+        transaction_add_write_in_place(job->transaction, value->named);
+    }
+    if (!job->transaction)
+        return bind_and_launch(job);
+    named_add_reads(request_of(job), launch->args, launch->n_args);
+    return transaction_lock(job->transaction, bind_and_launch);
+}
+
 enum job_state handle_launch(struct job *job) {
     struct request *request = request_of(job);
     struct client *client = request->client;
@@ -191,7 +217,5 @@ enum job_state handle_launch(struct job *job) {
     uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;
     launching->deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
     job_limit(job, client->server->engine.now_ns + launching->deadline_ms * MILLISECOND);
-    if (!launch_bind(request, &kernel->guest.module, &launching->bound))
-        return request_failed(request);
-    return launching->bound.block ? upload(job) : run_kernel(job);
+    return lock_names(job, module_signature(&kernel->guest.module));
 }

@@ -2,7 +2,6 @@
 #include "server/requests/named.h"
 
 #include "server/base/log.h"
-#include "server/requests/named_change.h"
 
 #include <string.h>
 
@@ -19,21 +18,34 @@ enum job_state handle_describe(struct job *job) {
     return JOB_DONE;
 }
 
+bool named_begin(struct request *request, size_t writes, size_t reads) {
+    const struct client *client = request->client;
+    return transaction_begin(&request->job, client->server->catalog, &client->who,
+                             client->server->events, writes, reads);
+}
+
+void named_add_reads(struct request *request, Gpuops__Value *const *values, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (values[i]->place_case == GPUOPS__VALUE__PLACE_NAMED)
+            transaction_add_read(request->job.transaction, values[i]->named);
+}
+
 static enum job_state change_one_name(struct job *job, const char *name, bool anyones,
                                       job_stage *then) {
-    struct change *change = change_new(request_of(job), 1);
-    return change && change_name(change, 0, name, anyones) ? change_take_names(change, then)
-                                                           : JOB_DONE;
+    return named_begin(request_of(job), 1, 0) &&
+                   transaction_add_write(job->transaction, name, anyones)
+               ? transaction_lock(job->transaction, then)
+               : JOB_DONE;
 }
 
 static enum job_state share(struct job *job) {
-    struct change *change = change_of(job);
-    struct update *update = change->updates;
-    if (!change_find_entries(change, false) ||
-        !audience_parse(change->request->message->share->audience, &update->next.audience,
+    struct transaction *transaction = job->transaction;
+    struct update *update = transaction->updates;
+    if (!transaction_find(transaction, false) ||
+        !audience_parse(request_of(job)->message->share->audience, &update->next.audience,
                         &job->error))
         return JOB_DONE;
-    change_commit(change);
+    transaction_commit(transaction);
     return JOB_DONE;
 }
 
@@ -42,16 +54,16 @@ enum job_state handle_share(struct job *job) {
 }
 
 static enum job_state remove_name(struct job *job) {
-    struct change *change = change_of(job);
-    if (!change_find_entries(change, false))
+    struct transaction *transaction = job->transaction;
+    if (!transaction_find(transaction, false))
         return JOB_DONE;
-    const struct identity *who = &change->request->client->who;
-    const struct entry *entry = change->updates[0].entry;
+    const struct identity *who = &request_of(job)->client->who;
+    const struct entry *entry = transaction->updates[0].entry;
     if (entry->key.uid != who->uid)
         log_client(LOG_INFO, who->uid, who->pid, "removed @%s/%s", entry->owner->name.text,
                    entry->key.name);
-    change->updates[0].next = (struct contents){0};
-    change_commit(change);
+    transaction->updates[0].next = (struct contents){0};
+    transaction_commit(transaction);
     return JOB_DONE;
 }
 

@@ -1,8 +1,8 @@
 /* What a request holds while it runs: memory for its handler, and the arrays that it names. */
 #include "server/requests/request.h"
 
+#include "server/catalog/transaction.h"
 #include "server/requests/run.h"
-#include "server/store/catalog.h"
 #include "server/store/pool.h"
 #include "server/store/staging.h"
 
@@ -45,6 +45,7 @@ void request_clean_up(struct request *request) {
         request->cleanup(request);
     if (request->run)
         run_clean_up(request);
+    transaction_end(&request->job);
     request->run = NULL;
     request->cleanup = NULL;
     request->state = NULL;
@@ -133,20 +134,29 @@ bool request_region_part(struct request *request, const Gpuops__Value *value, ui
 }
 
 static bool bind_named(struct request *request, const Gpuops__Value *value, struct array *array) {
-    struct catalog *catalog = request->client->server->catalog;
-    const struct identity *who = &request->client->who;
+    struct client *client = request->client;
     struct error *error = &request->job.error;
-    if (catalog_is_held(catalog, who, value->named)) {
+    const struct entry *entry =
+        catalog_find_readable(client->server->catalog, &client->who, value->named, error);
+    if (!entry)
+        return false;
+    const struct contents *contents = &entry->contents;
+    if (entry->held || contents->redo) {
         request->must_wait_for = "set";
         return fail(error, GPUOPS_CHANGED, "@%s is being changed", value->named);
     }
-    uint64_t revision;
-    if (!catalog_read(catalog, who, value->named, array, &revision, error) ||
-        !request_keep(request, array->buffer))
+    if (value->revision && value->revision != contents->revision)
+        return fail(error, GPUOPS_CHANGED, "@%s was replaced or set while it was being read",
+                    value->named);
+    /* A uid that old versions have put over its quota takes on no more until it lets them go. */
+    if (entry->key.uid != client->who.uid && client->account->returning &&
+        !account_charge(client->account, RESOURCE_DEVICE, 0, error)) {
+        request->over_quota = true;
         return false;
-    return !value->revision || value->revision == revision ||
-           fail(error, GPUOPS_CHANGED, "@%s was replaced or set while it was being read",
-                value->named);
+    }
+    *array = (struct array){.buffer = version_read(contents->version, client->account),
+                            .type = contents->type};
+    return array->buffer ? request_keep(request, array->buffer) : fail_no_memory(error);
 }
 
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array) {

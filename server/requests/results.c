@@ -15,7 +15,7 @@ static bool bind_result(struct request *request, struct result *result) {
         return true;
     case GPUOPS__VALUE__PLACE_NAMED:
         result->destination = TO_NAME;
-        return named_may_put(request, wanted->named);
+        return true;
     case GPUOPS__VALUE__PLACE_REGION:
     case GPUOPS__VALUE__PLACE_ARRAY:
         if (wanted->place_case == GPUOPS__VALUE__PLACE_REGION && wanted->room) {
@@ -169,21 +169,39 @@ void results_take_back(struct request *request, const struct run *run) {
             handle_release(request->client, request->reply.values[i]->array);
 }
 
-enum job_state results_deliver(struct request *request, struct run *run) {
+enum job_state results_lock_names(struct request *request, job_stage *then) {
+    const Gpuops__Run *message = request->message->run;
+    struct job *job = &request->job;
     size_t count = 0;
-    for (size_t i = 0; i < run->result_count; i++)
-        count += run->results[i].destination == TO_NAME;
-    if (!give_new_arrays(request, run) || !count)
+    for (size_t i = 0; i < message->n_results; i++)
+        count += message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED;
+    if (!count)
+        return then(job);
+    if (!named_begin(request, count, message->n_args))
         return JOB_DONE;
+    for (size_t i = 0; i < message->n_results; i++)
+        if (message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED &&
+            !transaction_add_write(job->transaction, message->results[i]->named, false))
+            return JOB_DONE;
+    named_add_reads(request, message->args, message->n_args);
+    return transaction_lock(job->transaction, then);
+}
 
-    const char **names = request_alloc(request, count, sizeof *names);
-    struct array *arrays = request_alloc(request, count, sizeof *arrays);
-    if (!names || !arrays)
+static enum job_state commit_results(struct job *job) {
+    transaction_commit(job->transaction);
+    return JOB_DONE;
+}
+
+enum job_state results_deliver(struct request *request, struct run *run) {
+    struct transaction *transaction = request->job.transaction;
+    if (!give_new_arrays(request, run) || !transaction || !transaction_find(transaction, true))
         return JOB_DONE;
-    for (size_t i = 0, named = 0; i < run->result_count; i++)
-        if (run->results[i].destination == TO_NAME) {
-            names[named] = run->results[i].wanted->named;
-            arrays[named++] = run->results[i].array;
-        }
-    return named_put_results(request, names, arrays, count);
+    for (size_t i = 0, target = 0; i < run->result_count; i++) {
+        if (run->results[i].destination != TO_NAME)
+            continue;
+        transaction->targets[target].source = run->results[i].array;
+        if (!transaction_put(transaction, target++, true))
+            return JOB_DONE;
+    }
+    return transaction_run(transaction, commit_results);
 }

@@ -118,9 +118,6 @@ static bool find_program(struct request *request, struct run *run) {
 }
 
 static bool bind_all(struct request *request, struct run *run) {
-    if (request->message->run->n_args > MAX_ARGUMENTS)
-        return fail(&request->job.error, GPUOPS_LIMIT, "a job takes at most %d arguments, not %zu",
-                    MAX_ARGUMENTS, request->message->run->n_args);
     if (!find_program(request, run))
         return false;
     run->variable_count = expression_variable_count(run->program->expression);
@@ -212,9 +209,17 @@ static enum job_state plan_and_run(struct job *job) {
                    plan->is_probe ? after_probe : deliver);
 }
 
-enum job_state handle_run(struct job *job) {
+static enum job_state bind_and_run(struct job *job) {
     struct request *request = request_of(job);
     if (!(request->run = request_alloc(request, 1, sizeof *request->run)))
         return JOB_DONE;
     return bind_all(request, request->run) ? plan_and_run(job) : request_failed(request);
+}
+
+enum job_state handle_run(struct job *job) {
+    struct request *request = request_of(job);
+    if (request->message->run->n_args > MAX_ARGUMENTS)
+        return job_fail(job, GPUOPS_LIMIT, "a job takes at most %d arguments, not %zu",
+                        MAX_ARGUMENTS, request->message->run->n_args);
+    return results_lock_names(request, bind_and_run);
 }

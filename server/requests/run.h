@@ -34,6 +34,9 @@ struct run {
 
 void run_clean_up(struct request *request);
 
+/* The first stage. A job that writes names locks them, and those that it reads, before it binds
+ * anything, so that no other change comes between its reading and its writing. */
+enum job_state results_lock_names(struct request *request, job_stage *then);
 /* Binds the results that the client gave a place. */
 bool results_bind(struct request *request, struct run *run);
 /* Notes in `argument` which results would write over the array. */

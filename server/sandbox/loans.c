@@ -15,14 +15,17 @@ struct loan *loans_find(struct loans *loans, uint64_t id) {
     return loan;
 }
 
-struct loan *loans_add(struct loans *loans, struct span *span, const char *foreign_name) {
+struct loan *loans_add(struct loans *loans, struct span *span, struct account *account,
+                       const char *foreign_name) {
     struct loan *loan = malloc(sizeof *loan);
     if (!loan)
         return NULL;
     *loan = (struct loan){.id = span->id, .span = span};
-    if (!foreign_name || (loan->name = strdup(foreign_name)))
+    if (!foreign_name ||
+        ((loan->name = strdup(foreign_name)) && (loan->borrower = borrower_hold(span, account))))
         HASH_ADD(hh, loans->by_id, id, sizeof loan->id, loan);
     if (!loan->hh.tbl) {
+        borrower_drop(loan->borrower);
         free(loan->name);
         free(loan);
         return NULL;
@@ -46,6 +49,7 @@ bool loans_withdraw(struct loans *loans, uint64_t id) {
 
 void loan_return(struct loan *loan) {
     list_remove(&loan->link);
+    borrower_drop(loan->borrower);
     span_return(loan->span);
     free(loan->name);
     free(loan);

@@ -1,14 +1,15 @@
 /* The daemon's record of the spans that one sandbox maps. */
 #pragma once
 
-#include "server/store/span.h"
+#include "server/store/borrower.h"
 
 struct loan {
     uint64_t id;
     struct span *span;
-    size_t slab_count; /* that the sandbox has been sent */
-    char *name;        /* by which another uid's array was reached; null for the uid's own */
-    struct link link;  /* among the foreign, or the withdrawn */
+    struct borrower *borrower; /* if the span is another uid's */
+    size_t slab_count;         /* that the sandbox has been sent */
+    char *name;       /* by which another uid's array was reached; null for the uid's own */
+    struct link link; /* among the foreign, or the withdrawn */
     UT_hash_handle hh;
 };
 
@@ -21,7 +22,8 @@ struct loans {
 void loans_init(struct loans *loans);
 struct loan *loans_find(struct loans *loans, uint64_t id);
 /* Null if memory ran out. */
-struct loan *loans_add(struct loans *loans, struct span *span, const char *foreign_name);
+struct loan *loans_add(struct loans *loans, struct span *span, struct account *account,
+                       const char *foreign_name);
 /* False if there is no such loan, or it was withdrawn already. */
 bool loans_withdraw(struct loans *loans, uint64_t id);
 /* Of a withdrawn loan that is no longer mapped. */

@@ -122,7 +122,8 @@ static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
                      const struct binding *binding, struct loan *loan) {
     struct span *span = binding->buffer->span;
     bool is_own = span->owner == sandbox->account;
-    if (!loan && !(loan = loans_add(&sandbox->loans, span, is_own ? NULL : binding->name)))
+    if (!loan &&
+        !(loan = loans_add(&sandbox->loans, span, sandbox->account, is_own ? NULL : binding->name)))
         return fail_no_memory(&launch->error);
     int fd;
     if (!span_export(span, loan->slab_count, &fd, &launch->error))

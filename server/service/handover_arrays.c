@@ -1,12 +1,13 @@
-/* What is done to named arrays at start: unfinished sets, and the config's .npy files. */
+/* What is done to named arrays at start: unfinished sets, and the config's .npy files. Each is a
+ * job of the array's owner, which runs to its end before any client is served. */
 #include "server/service/handover_arrays.h"
 
 #include "proto/npy.h"
 #include "server/base/log.h"
+#include "server/catalog/transaction.h"
 #include "server/store/staging.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <string.h>
 #include <systemd/sd-daemon.h>
 
@@ -15,136 +16,129 @@ enum {
     REASSURE_BYTES = 256 << 20
 };
 
-/* For a step that needs no scratch. */
-static bool run_now(struct server *server, const struct step *step, const uint64_t *buffers,
-                    struct error *error) {
-    struct backend *backend = server->backend;
-    struct prepared *prepared;
-    if (!backend->ops->prepare(backend, step, &prepared, error))
+struct startup_job {
+    struct job job;
+    bool ended;
+    const struct preload *preload;
+    FILE *file;
+    struct npy_reader reader;
+    struct buffer *staging;
+    uint64_t loaded_bytes;
+};
+
+static struct startup_job *startup_job_of(struct job *job) {
+    return CONTAINER_OF(job, struct startup_job, job);
+}
+
+static void finish(struct job *job) {
+    transaction_end(job);
+    startup_job_of(job)->ended = true;
+}
+
+/* No other job runs, so it locks nothing. It has events of its own, since the daemon's would bring
+ * in clients. */
+static bool run_to_end(struct server *server, struct startup_job *startup, uid_t uid,
+                       const char *name, job_stage *first) {
+    struct job *job = &startup->job;
+    if (server->engine.ruin.status) {
+        job->error = server->engine.ruin;
         return false;
-    bool ran = true;
-    struct launch launch = {.queue = QUEUE_BULK, .buffers = buffers};
-    for (; ran && launch.slice < prepared->slice_count; launch.slice++)
-        ran = backend->ops->launch(backend, prepared, &launch, error);
-    uint64_t mark = engine_mark(&server->engine, QUEUE_BULK);
-    while (backend->ops->passed(backend, QUEUE_BULK) < mark) {
-        if (!backend->ops->check(backend, error)) {
-            ran = false;
-            break;
-        }
-        usleep(20);
     }
-    backend->ops->forget(backend, prepared);
-    return ran;
+    struct identity owner = {.uid = uid};
+    struct account *account = store_account(&server->store, uid);
+    struct job_queue queue;
+    if (!account || !job_queue_init(&queue, &server->engine, account))
+        return fail_no_memory(&job->error);
+    struct event_base *events = event_base_new();
+    if (!events)
+        return fail_no_memory(&job->error);
+    if (transaction_begin(job, server->catalog, &owner, events, 1, 0) &&
+        transaction_add_write(job->transaction, name, false))
+        job_submit(&queue, job, 0, first, finish);
+    else
+        finish(job);
+    while (!startup->ended) {
+        server->engine.now_ns = now_ns();
+        if (!engine_turn(&server->engine))
+            usleep(20);
+        event_base_loop(events, EVLOOP_NONBLOCK);
+    }
+    event_base_free(events);
+    return !job->error.status;
+}
+
+static enum job_state finish_set(struct job *job) {
+    return transaction_find(job->transaction, false)
+               ? transaction_apply_set(job->transaction, job_succeed)
+               : JOB_DONE;
 }
 
 bool apply_redos(struct server *server, struct error *error) {
     for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
-        const struct contents *now = &entry->contents;
-        if (!now->redo)
+        if (!entry->contents.redo)
             continue;
-        struct step step = redo_step(&now->type, now->redo_rows);
-        uint64_t buffers[] = {now->version->buffer.address, now->redo->buffer.address};
-        if (!run_now(server, &step, buffers, error))
+        struct startup_job startup = {0};
+        if (!run_to_end(server, &startup, entry->key.uid, entry->key.name, finish_set)) {
+            *error = startup.job.error;
             return false;
-        struct update update = {entry, *now};
-        update.next.redo = NULL;
-        catalog_commit(server->catalog, &update, 1);
+        }
         log_message(LOG_INFO, "finished a set of @%s/%s", entry->owner->name.text, entry->key.name);
     }
     return true;
 }
 
-static bool upload(struct server *server, struct npy_reader *reader, const struct version *version,
-                   struct error *error) {
-    struct buffer *staged;
-    if (!staging_alloc(version->buffer.span->owner, MAX_INLINE_BYTES, &staged, error))
-        return false;
-    uint64_t buffers[] = {staged->address, version->buffer.address};
-    uint64_t bytes = array_type_bytes(&reader->type);
-    bool uploaded = true;
-    for (uint64_t offset = 0; uploaded && offset < bytes; offset += MAX_INLINE_BYTES) {
-        if (offset % REASSURE_BYTES == 0)
-            sd_notify(false, "EXTEND_TIMEOUT_USEC=90000000");
-        struct step step = {.kind = STEP_COPY,
-                            .copy = {.source = {0, GPUOPS_U8, 0, true},
-                                     .target = {1, GPUOPS_U8, (int64_t)offset, false},
-                                     .size = MIN(bytes - offset, MAX_INLINE_BYTES)}};
-        uploaded = npy_read(reader, (void *)(uintptr_t)staged->address, step.copy.size, error) &&
-                   run_now(server, &step, buffers, error);
+static enum job_state load_next_piece(struct job *job) {
+    struct startup_job *startup = startup_job_of(job);
+    struct transaction *transaction = job->transaction;
+    const struct update *update = transaction->updates;
+    uint64_t offset = startup->loaded_bytes;
+    uint64_t size = MIN(array_type_bytes(&update->next.type) - offset, MAX_INLINE_BYTES);
+    if (!size) {
+        transaction_commit(transaction);
+        log_message(LOG_INFO, "loaded @%s/%s from %s", update->entry->owner->name.text,
+                    update->entry->key.name, startup->preload->file);
+        return JOB_DONE;
     }
-    buffer_drop(staged);
-    return uploaded;
+    if (offset % REASSURE_BYTES == 0)
+        sd_notify(false, "EXTEND_TIMEOUT_USEC=90000000");
+    if (!npy_read(&startup->reader, (void *)(uintptr_t)startup->staging->address, size,
+                  &job->error))
+        return JOB_DONE;
+    struct array piece = {.buffer = startup->staging, .type.dtype = GPUOPS_U8};
+    transaction_copy(transaction, &piece, update->next.version, offset, size);
+    startup->loaded_bytes += size;
+    return transaction_run(transaction, load_next_piece);
 }
 
-static bool await_keeper(struct error *error) {
-    CLEANUP(close_fd) int barrier = -1;
-    if (!keeper_barrier(&barrier, error))
-        return false;
-    int ready = 1;
-    if (barrier >= 0)
-        ready = TEMP_FAILURE_RETRY(
-            poll(&(struct pollfd){barrier, POLLIN, 0}, 1, BARRIER_SECONDS * 1000));
-    if (ready <= 0)
-        keeper_explain_silence(error);
-    return ready > 0;
-}
-
-static bool load_file(struct server *server, FILE *file, struct update *update,
-                      struct error *error) {
-    struct contents *next = &update->next;
-    CLEANUP(npy_close) struct npy_reader reader;
-    if (!npy_open(&reader, file, error) ||
-        !version_new(server->catalog, update->entry->owner->account, array_type_bytes(&reader.type),
-                     &next->version, error))
-        return false;
-    if (!upload(server, &reader, next->version, error) || !await_keeper(error)) {
-        version_discard(next->version);
-        return false;
-    }
-    next->version->settled = next->version->buffer.span->slab_count;
-    next->type = reader.type;
-    next->generation = 1;
-    catalog_commit(server->catalog, update, 1);
-    return true;
-}
-
-static bool load_entry(struct server *server, const struct preload *preload, struct entry *entry,
-                       struct error *error) {
-    struct update update = {.entry = entry};
-    if (!audience_parse(preload->share[0] ? preload->share : "none", &update.next.audience, error))
-        return false;
-    FILE *file = fopen(preload->file, "rbe");
-    if (!file)
-        return fail(error, GPUOPS_NOT_FOUND, "%s", strerror(errno));
-    bool loaded = load_file(server, file, &update, error);
-    fclose(file);
-    if (loaded)
-        log_message(LOG_INFO, "loaded @%s/%s from %s", entry->owner->name.text, entry->key.name,
-                    preload->file);
-    return loaded;
-}
-
-static bool load_listed(struct server *server, const struct preload *preload, struct error *error) {
-    struct identity owner = {.uid = preload->owner};
-    struct name_key key;
-    if (!catalog_own_key(server->catalog, &owner, preload->name, false, &key, error))
-        return false;
-    struct entry *entry = catalog_claim(server->catalog, &key, error);
-    if (!entry)
-        return false;
-    bool exists = entry->contents.version || load_entry(server, preload, entry, error);
-    catalog_release(server->catalog, entry);
-    return exists;
+static enum job_state start_loading(struct job *job) {
+    struct startup_job *startup = startup_job_of(job);
+    struct transaction *transaction = job->transaction;
+    const struct preload *preload = startup->preload;
+    struct contents *next = &transaction->updates[0].next;
+    if (!transaction_find(transaction, true) || next->version ||
+        !audience_parse(preload->share[0] ? preload->share : "none", &next->audience, &job->error))
+        return JOB_DONE;
+    if (!(startup->file = fopen(preload->file, "rbe")))
+        return job_fail(job, GPUOPS_NOT_FOUND, "%s", strerror(errno));
+    if (!npy_open(&startup->reader, startup->file, &job->error) ||
+        !staging_alloc(job->queue->account, MAX_INLINE_BYTES, &startup->staging, &job->error))
+        return JOB_DONE;
+    transaction->targets[0].source.type = startup->reader.type;
+    return transaction_put(transaction, 0, false) ? transaction_run(transaction, load_next_piece)
+                                                  : JOB_DONE;
 }
 
 void load_listed_arrays(struct server *server) {
     const struct settings *settings = server->settings;
     for (const struct preload *preload = settings->preloads;
          preload < settings->preloads + settings->preload_count; preload++) {
-        struct error error;
-        if (!load_listed(server, preload, &error))
+        struct startup_job startup = {.preload = preload};
+        if (!run_to_end(server, &startup, preload->owner, preload->name, start_loading))
             log_message(LOG_ERR, "cannot load @%s from %s: %s", preload->name, preload->file,
-                        error.message);
+                        startup.job.error.message);
+        buffer_drop(startup.staging);
+        npy_close(&startup.reader);
+        if (startup.file)
+            fclose(startup.file);
     }
 }

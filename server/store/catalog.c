@@ -13,7 +13,6 @@ bool catalog_open(struct store *store, struct catalog **result, struct error *er
         return fail_no_memory(error);
     catalog->store = store;
     catalog->file.fd = -1;
-    list_init(&catalog->changes);
     *result = catalog;
     return true;
 }
@@ -131,24 +130,6 @@ const struct entry *catalog_find_readable(const struct catalog *catalog, const s
     error_format(error, GPUOPS_NOT_FOUND, "there is no array @%.140s%s", name,
                  key.uid == who->uid ? "" : " that is shared with you");
     return NULL;
-}
-
-bool catalog_is_held(const struct catalog *catalog, const struct identity *who, const char *name) {
-    struct error unused;
-    const struct entry *entry = catalog_find_readable(catalog, who, name, &unused);
-    return entry && (entry->held || entry->contents.redo);
-}
-
-bool catalog_read(struct catalog *catalog, const struct identity *who, const char *name,
-                  struct array *array, uint64_t *revision, struct error *error) {
-    const struct entry *entry = catalog_find_readable(catalog, who, name, error);
-    if (!entry)
-        return false;
-    const struct contents *contents = &entry->contents;
-    *array =
-        (struct array){.buffer = buffer_hold(&contents->version->buffer), .type = contents->type};
-    *revision = contents->revision;
-    return true;
 }
 
 bool catalog_own_key(struct catalog *catalog, const struct identity *who, const char *name,
@@ -269,8 +250,11 @@ static void fill_record(struct record *record, const struct name_key *key,
     }
 }
 
-static struct contents with_revision(struct contents contents, uint64_t commit) {
+/* A generation starts at a commit's number and gains at most 1 in each, so a name that is removed
+ * and put again never repeats one. */
+static struct contents numbered(struct contents contents, uint64_t commit) {
     contents.revision = contents.revision ? contents.revision : commit;
+    contents.generation = contents.generation ? contents.generation : commit;
     return contents;
 }
 
@@ -278,7 +262,7 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
     uint64_t commit = catalog->file.image->committed + 1;
     for (const struct update *update = updates; update < updates + count; update++) {
         struct record *record = catalog_file_write(&catalog->file, update->entry->slot);
-        struct contents next = with_revision(update->next, commit);
+        struct contents next = numbered(update->next, commit);
         if (next.version)
             fill_record(record, &update->entry->key, &next);
     }
@@ -289,7 +273,7 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
             version_discard(contents->version);
         if (contents->redo != update->next.redo)
             version_discard(contents->redo);
-        *contents = with_revision(update->next, commit);
+        *contents = numbered(update->next, commit);
     }
 }
 

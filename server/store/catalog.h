@@ -42,7 +42,7 @@ struct catalog {
     struct owner *owners;
     size_t slab_count; /* with the keeper */
     bool slot_is_taken[MAX_NAMES];
-    struct link changes; /* those under way or waiting, in order of arrival */
+    struct name_lock *locks; /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */
     struct error trouble;
 };
@@ -54,17 +54,12 @@ void catalog_close(struct catalog *catalog);
 
 /* Reading. `name` is "name" or "owner/name", where the owner is a user's name or number. */
 
-/* Whether new readers of the name must wait, because a `set` is about to be applied. */
-bool catalog_is_held(const struct catalog *catalog, const struct identity *who, const char *name);
 /* Null, with the error set, unless the array exists and `who` may read it. */
 const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
                                           const char *name, struct error *error);
-/* The array as it is now, with a reference on its buffer for the caller. */
-bool catalog_read(struct catalog *catalog, const struct identity *who, const char *name,
-                  struct array *array, uint64_t *revision, struct error *error);
 bool entry_is_readable(const struct entry *entry, const struct identity *who);
 
-/* Changing. The caller sees to it that a name has one change at a time. */
+/* Changing, for transactions. */
 
 /* A name that is `who`'s to change, whether or not it exists. */
 bool catalog_own_key(struct catalog *catalog, const struct identity *who, const char *name,
@@ -81,7 +76,7 @@ bool audience_parse(const char *text, struct audience *audience, struct error *e
 
 struct update {
     struct entry *entry;
-    struct contents next; /* a revision of 0 stands for this commit's */
+    struct contents next; /* a revision or a generation of 0 stands for this commit's number */
 };
 
 /* Makes all the updates at once, and discards the versions that they replace. */

@@ -54,8 +54,11 @@ bool catalog_file_create(struct catalog_file *file, const struct backend *backen
     struct catalog_image *image = file->image;
     memcpy(image->magic, MAGIC, sizeof MAGIC);
     image->format = CATALOG_FORMAT;
-    /* Revisions are commit numbers, and a client may remember one from a catalog that is gone. */
-    image->committed = now_ns() / MICROSECOND;
+    /* Revisions and generations come from commit numbers, and a client may remember one from a
+     * catalog that is gone, even from before a reboot. A commit takes over a microsecond. */
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    image->committed = ((uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec) / MICROSECOND;
     snprintf(image->backend, sizeof image->backend, "%s", backend->ops->name);
     snprintf(image->device, sizeof image->device, "%s", backend->device.uuid);
     return true;

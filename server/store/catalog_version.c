@@ -1,6 +1,7 @@
 /* The memory of named arrays. */
 #include "server/store/catalog_version.h"
 
+#include "server/store/borrower.h"
 #include "server/store/catalog.h"
 #include "server/store/pool.h"
 
@@ -29,6 +30,7 @@ static void destroy(struct buffer *buffer) {
     /* version_move took this charge away, so that the slabs were not paid for twice. */
     if (next) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
+        borrowers_take_over(buffer->span);
         span_drop(buffer->span);
     } else if (version->is_redo || buffer->span->size >= SLOW_TO_FREE_BYTES) {
         pool_retire(buffer->span);
@@ -175,6 +177,11 @@ static bool version_move(struct version **version, uint64_t reserved, struct err
     if (!import_all(old->catalog, span->owner, reserved, slabs, fds, span->slab_count, version,
                     error))
         return false;
+    if (!borrowers_extend(span, (*version)->buffer.span)) {
+        buffer_drop(&(*version)->buffer);
+        *version = old;
+        return fail_no_memory(error);
+    }
     (*version)->settled = old->settled;
     old->successor = *version;
     buffer_hold(&old->successor->buffer);
@@ -214,5 +221,36 @@ void version_discard(struct version *version) {
         keeper_remove(version->ids[i]);
         version->catalog->slab_count--;
     }
+    borrowers_take_over(version->buffer.span);
     buffer_drop(&version->buffer);
+}
+
+/* Another uid's reference to a version. */
+struct borrowed {
+    struct buffer buffer;
+    struct version *version;
+    struct borrower *borrower;
+};
+
+static void end_borrowing(struct buffer *buffer) {
+    struct borrowed *borrowed = CONTAINER_OF(buffer, struct borrowed, buffer);
+    borrower_drop(borrowed->borrower);
+    buffer_drop(&borrowed->version->buffer);
+    free(borrowed);
+}
+
+struct buffer *version_read(struct version *version, struct account *reader) {
+    struct span *span = version->buffer.span;
+    if (reader == span->owner)
+        return buffer_hold(&version->buffer);
+    struct borrowed *borrowed = malloc(sizeof *borrowed);
+    struct borrower *borrower = borrowed ? borrower_hold(span, reader) : NULL;
+    if (!borrower) {
+        free(borrowed);
+        return NULL;
+    }
+    *borrowed = (struct borrowed){*buffer_hold(&version->buffer), version, borrower};
+    borrowed->buffer.references = 1;
+    borrowed->buffer.destroy = end_borrowing;
+    return &borrowed->buffer;
 }

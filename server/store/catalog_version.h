@@ -41,6 +41,9 @@ bool version_grow(struct version **version, uint64_t bytes, struct error *error)
 /* Takes a version that no record lists, or null. */
 void version_discard(struct version *version);
 
+/* A reference for a reader, or null if memory ran out. */
+struct buffer *version_read(struct version *version, struct account *reader);
+
 static inline bool version_has_readers(const struct version *version) {
     return version->buffer.references > 1;
 }

@@ -16,6 +16,8 @@ struct span {
     bool on_host;
     bool exposed; /* a sandbox may have had its slabs, and may have kept a descriptor */
     uint32_t references, loans;
+    struct borrower *borrowers;
+    bool borrowers_pay;
     uint64_t address, reserved;
     uint64_t size; /* of its slabs; on the host, how much is registered */
     struct slab *slabs;

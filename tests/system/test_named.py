@@ -76,12 +76,14 @@ def test_get_gives_what_was_put(daemon, gpu, shape):
 def test_ls_describes_each_array(gpu):
     gpu.put("b", TABLE)
     gpu.put("a", np.int8(1))
+    generation = gpu.ls()[1]["generation"]
     gpu.append({"b": TABLE[0]})
     gpu.share("b", "all")
     first, second = gpu.ls()
-    assert (first["name"], first["sharing"], first["generation"]) == ("a", "none", 1)
-    expected = {"dtype": "f32", "shape": [5, 3], "bytes": 60, "sharing": "all", "generation": 2}
+    assert (first["name"], first["sharing"]) == ("a", "none")
+    expected = {"dtype": "f32", "shape": [5, 3], "bytes": 60, "sharing": "all"}
     assert {key: second[key] for key in expected} == expected
+    assert second["generation"] == generation + 1
     assert_array_equal(gpu.get(f"{second['owner']}/b"), gpu.get(f"{os.getuid()}/b"))
     gpu.put("b", TABLE)
     assert gpu.ls()[1]["sharing"] == "all"

@@ -1,0 +1,1 @@
+gpuops_server_layer(catalog gpuops_engine)

@@ -1,0 +1,39 @@
+/* Put: a new version, in memory that no reader sees before the commit. */
+#include "server/catalog/transaction.h"
+#include "server/store/pool.h"
+
+/* A slab goes to one name at most. */
+static bool may_adopt(const struct transaction *transaction, size_t index) {
+    const struct array *source = &transaction->targets[index].source;
+    for (size_t i = 0; i < index; i++)
+        if (transaction->targets[i].source.buffer == source->buffer)
+            return false;
+    return pool_is_whole(source->buffer) && !source->offset;
+}
+
+bool transaction_put(struct transaction *transaction, size_t index, bool given_up) {
+    struct target *target = &transaction->targets[index];
+    const struct array *source = &target->source;
+    struct contents *next = &transaction->updates[index].next;
+    struct error *error = &transaction->job->error;
+    struct account *owner = transaction->job->queue->account;
+    uint64_t bytes = array_type_bytes(&source->type);
+    bool exists = next->version;
+    target->adopted = given_up && may_adopt(transaction, index);
+    struct span *used = target->adopted ? span_hold(source->buffer->span)
+                                        : pool_revive(owner, round_up(bytes, SLAB_GRAIN));
+    if (!(used ? version_adopt(transaction->catalog, used, &next->version, error)
+               : version_new(transaction->catalog, owner, bytes, &next->version, error)))
+        return false;
+    if (source->buffer && !target->adopted)
+        transaction_copy(transaction, source, next->version, 0, bytes);
+    /* Other users' kernels map whole slabs, and the rest of this one holds earlier arrays. */
+    if (used)
+        transaction_copy(transaction, NULL, next->version, bytes,
+                         next->version->buffer.size - bytes);
+    next->type = source->type;
+    next->redo = NULL;
+    next->revision = 0;
+    next->generation = exists ? next->generation + 1 : 0;
+    return true;
+}
