@@ -187,6 +187,13 @@ static bool read_header(struct npy_reader *reader, bool *fortran, struct error *
     return array_type_init(&reader->type, dtype, header.rank, header.shape, error);
 }
 
+/* NumPy would read the first array, and say nothing of the rest. */
+static bool fail_surplus(struct error *error) {
+    return fail(error, GPUOPS_INVALID,
+                "more follows the array, as when numpy.save is called twice on one file: save "
+                "each array to a file of its own");
+}
+
 bool npy_open(struct npy_reader *reader, FILE *file, struct error *error) {
     *reader = (struct npy_reader){.file = file};
     bool fortran;
@@ -202,6 +209,9 @@ bool npy_open(struct npy_reader *reader, FILE *file, struct error *error) {
                     "the file is cut short: shape %s of %s needs %" PRIu64 " bytes, and %jd follow",
                     shape_text(reader->type.rank, reader->type.shape).text,
                     dtype_name(reader->type.dtype), bytes, (intmax_t)(info.st_size - offset));
+    if (regular && (uint64_t)info.st_size > (uint64_t)offset + bytes)
+        return fail_surplus(error);
+    reader->size_known = regular;
     if (!fortran || !bytes)
         return true;
 
@@ -256,6 +266,9 @@ bool npy_read(struct npy_reader *reader, void *buffer, size_t bytes, struct erro
     else if (!read_exactly(reader->file, buffer, bytes, error))
         return false;
     reader->delivered += bytes;
+    if (!reader->size_known && reader->delivered == array_type_bytes(&reader->type) &&
+        getc(reader->file) != EOF)
+        return fail_surplus(error);
     if (reader->swapped)
         swap_bytes(buffer, bytes, size);
     if (reader->type.dtype == GPUOPS_BOOL)

@@ -13,6 +13,7 @@ struct npy_reader {
     struct array_type type;
     FILE *file;
     bool swapped;
+    bool size_known; /* it is a regular file */
     uint64_t delivered;
     /* Fortran order is read out of order, from a mapping that holds the whole file. */
     void *mapping;

@@ -14,6 +14,7 @@
     X(VERSION,   "--version",   NULL,      "print the release") \
     X(OUTPUT,    "-o",          "FILE",    "where a result goes; one for each result") \
     X(IF_ABSENT, "--if-absent", NULL,      "fail, changing nothing, if the name is taken") \
+    X(IF_GENERATION, "--if-generation", "N", "fail unless ls shows this generation; one for each name") \
     X(ALL,       "--all",       NULL,      "also other users' arrays that you may see") \
     X(K,         "-k",          "K",       "how many rows to find for each query") \
     X(METRIC,    "--metric",    "dot|cosine|l2", "how rows are scored (dot)") \
@@ -38,6 +39,8 @@
     X(DELIMITER, "--delimiter", "CHAR",    "a table's delimiter: a character, tab or space") \
     X(DECIMAL,   "--decimal",   ".|,",     "a table's decimal mark") \
     X(HEADER,    "--header",    "yes|no",  "whether a table has a header") \
+    X(ROW_NAMES, "--row-names", "yes|no",  "whether a table's first column names its rows") \
+    X(TOTAL_ROW, "--total-row", "yes|no",  "whether a table's last row is a total, to leave out") \
     X(MISSING,   "--missing",   "nan",     "read empty cells, NA and the like as NaN") \
     X(NDMIN,     "--ndmin",     "1|2",     "with 2, a single row or column is a matrix")
 // clang-format on

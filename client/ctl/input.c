@@ -4,11 +4,13 @@
 #include "client/ctl/number.h"
 #include "client/ctl/progress.h"
 #include "client/ctl/session.h"
+#include "client/ctl/sheet.h"
 #include "client/ctl/table.h"
 #include "proto/npy.h"
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 static FILE *open_file(const char *path) {
@@ -23,8 +25,9 @@ static FILE *open_file(const char *path) {
     return file;
 }
 
-/* The bytes are followed by a zero. */
-static gpuops_file read_whole(FILE *file, const char *name) {
+/* The bytes are followed by a zero. What should be text and is not is refused from its start. */
+static gpuops_file read_whole(FILE *file, const char *name, bool is_text) {
+    struct error error;
     char *data = NULL;
     size_t size = 0;
     for (size_t room = 1 << 16; !data || !feof(file); room *= 2) {
@@ -35,6 +38,8 @@ static gpuops_file read_whole(FILE *file, const char *name) {
         size += fread(data + size, 1, room - size, file);
         if (ferror(file))
             die(EXIT_FAILURE, "cannot read %s: %s", name, strerror(errno));
+        if (is_text && !sheet_check_text(data, size, &error))
+            die(EXIT_FAILURE, "%s: %s", name, error.message);
     }
     data[size] = '\0';
     return (gpuops_file){name, keep(data), size};
@@ -42,7 +47,7 @@ static gpuops_file read_whole(FILE *file, const char *name) {
 
 gpuops_file input_file(const char *path) {
     FILE *file = open_file(path);
-    gpuops_file whole = read_whole(file, path);
+    gpuops_file whole = read_whole(file, path, false);
     fclose(file);
     return whole;
 }
@@ -81,7 +86,7 @@ static bool read_literal(const char *text, gpuops_dtype dtype, bool may_be_weak,
         widest = MAX(widest, numbers[count].kind);
     }
     bool is_lone = !strchr(text, ',');
-    if (is_lone && may_be_weak && !dtype && widest != NUMBER_HUGE) {
+    if (is_lone && may_be_weak && !dtype && widest != NUMBER_HUGE && !isinf(numbers[0].residue)) {
         *value = weak_value(numbers[0]);
         return true;
     }
@@ -89,9 +94,15 @@ static bool read_literal(const char *text, gpuops_dtype dtype, bool may_be_weak,
     if (!is_lone && option_choice(OPTION_NDMIN) == 1)
         type = (struct array_type){type.dtype, 2, {1, count}};
     char *elements = allocate((size_t)count, dtype_size(type.dtype));
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < count; i++) {
+        if (!dtype && type.dtype == GPUOPS_F64 && number_is_integer_beyond_f64(numbers[i]))
+            die(EXIT_FAILURE,
+                "an integer in %s would change as f64, which the others need: give it apart, or "
+                "round it with the prefix f64:",
+                text);
         if (!number_store(numbers[i], type.dtype, elements + i * dtype_size(type.dtype)))
             die(EXIT_FAILURE, "%s does not fit %s", text, dtype_name(type.dtype));
+    }
     *value = memory_value(&type, elements);
     return true;
 }
@@ -113,7 +124,9 @@ static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char 
     struct table_options options = {
         .delimiter = delimiter_option(),
         .decimal = (char[]){0, '.', ','}[option_choice(OPTION_DECIMAL) + 1],
-        .header = HEADER_YES + option_choice(OPTION_HEADER),
+        .header = ANSWER_YES + option_choice(OPTION_HEADER),
+        .row_names = ANSWER_YES + option_choice(OPTION_ROW_NAMES),
+        .total_row = ANSWER_YES + option_choice(OPTION_TOTAL_ROW),
         .missing_is_nan = option_choice(OPTION_MISSING) == 0,
         .matrix = option_choice(OPTION_NDMIN) == 1,
         .dtype = dtype,
@@ -124,9 +137,6 @@ static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char 
     void *elements;
     if (!table_parse(text.data, text.size, &options, &type, &elements, &error))
         die(EXIT_FAILURE, "%s: %s", text.name, error.message);
-    if (*error.message)
-        fprintf(stderr, "gpuopsctl: warning: %s\n",
-                make_printable(text_of("%s: %s", text.name, error.message), ""));
     return memory_value(&type, keep(elements));
 }
 
@@ -187,19 +197,50 @@ static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype
     if (is_npy && columns)
         die(EXIT_USAGE, "%s: only a table has columns to pick: slice it in the expression", name);
     gpuops_value value = is_npy ? read_npy(file, name, dtype)
-                                : read_table(read_whole(file, name), text_dtype, columns);
+                                : read_table(read_whole(file, name, true), text_dtype, columns);
     if (file != stdin)
         fclose(file);
     return value;
 }
 
+gpuops_dtype input_named_dtype(const char *name) {
+    gpuops_array *array = NULL;
+    gpuops_status status = gpuops_array_open(connection(), name, &array);
+    if (status == GPUOPS_NOT_FOUND)
+        return 0;
+    check(status);
+    gpuops_view view;
+    check(gpuops_array_view(array, &view));
+    gpuops_array_free(array);
+    return view.dtype;
+}
+
+/* An expression that is true where an element of x, of dtype `from`, does not fit `to`. */
+static const char *misfit_test(gpuops_dtype from, gpuops_dtype to) {
+    const char *cast = text_of("astype(x, %s)", dtype_name(to));
+    if (dtype_is_float(to))
+        return text_of("isinf(%s) & isfinite(astype(x, f64))", cast);
+    if (!dtype_is_float(from))
+        return text_of("%s != x", cast);
+    /* The largest 64-bit integers round up as f64, and then equal a float that is too large. */
+    return text_of("(astype(%s, f64) != astype(x, f64)) | (astype(x, f64) >= 2.0 ** %d)", cast,
+                   dtype_is_signed(to) ? 63 : 64);
+}
+
 static gpuops_value read_named(const char *name, gpuops_dtype dtype) {
-    gpuops_value named = gpuops_named("x", name), converted = {.kind = GPUOPS_NEW_DEVICE};
     if (!dtype)
         return gpuops_named(NULL, name);
-    check(gpuops_eval(connection(), text_of("astype(x, %s)", dtype_name(dtype)), &named, 1,
-                      &converted, 1, NULL));
-    return converted;
+    gpuops_value named = gpuops_named("x", name);
+    gpuops_value results[] = {{.kind = GPUOPS_NEW_DEVICE}, {.kind = GPUOPS_NEW_DEVICE}};
+    const char *expression = text_of("astype(x, %s), any(%s)", dtype_name(dtype),
+                                     misfit_test(input_named_dtype(name), dtype));
+    check(gpuops_eval(connection(), expression, &named, 1, results, 2, NULL));
+    bool any_misfit;
+    check(gpuops_array_read(results[1].as.array, 0, &any_misfit, sizeof any_misfit));
+    if (any_misfit)
+        die(EXIT_FAILURE, "a value of @%s does not fit %s: to cast regardless, use astype in eval",
+            name, dtype_name(dtype));
+    return results[0];
 }
 
 static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool may_be_weak) {

@@ -13,5 +13,7 @@ gpuops_value *input_variables(struct words words);
 char *input_split_variable(char *word);
 /* A NAME operand may be written as it is in an INPUT, with its @. */
 const char *input_name(const char *word);
+/* 0 if there is no such name, which the request that uses it will report. */
+gpuops_dtype input_named_dtype(const char *name);
 
 gpuops_file input_file(const char *path);

@@ -171,4 +171,5 @@ void verb_compile(struct words operands) {
     FILE *file = replace_begin(target);
     fwrite(image, 1, is_ptx ? strnlen(image, size) : size, file);
     replace_finish(file, target);
+    replace_commit();
 }

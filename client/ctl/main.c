@@ -3,7 +3,10 @@
 #include "client/ctl/verbs.h"
 
 #define ANY SIZE_MAX
-#define READS (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(MISSING) | TAKES(NDMIN))
+#define READS                                                                                  \
+    (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(ROW_NAMES) | TAKES(TOTAL_ROW) | \
+     TAKES(MISSING) | TAKES(NDMIN))
+#define STORES (READS | TAKES(IF_GENERATION))
 #define JOB (READS | TAKES(PRIORITY) | TAKES(DEADLINE))
 #define SEARCHES (TAKES(K) | TAKES(METRIC) | TAKES(WHERE))
 #define COMPILES (TAKES(INCLUDE) | TAKES(DEFINE))
@@ -19,14 +22,14 @@ static const struct verb verbs[] = {
      "run one operation, such as mul2, increment, vector_add or matrix_add"},
     {"eval", verb_eval, 1, ANY, JOB | TAKES(OUTPUT), "EXPR [NAME=INPUT]... [-o FILE]...",
      "evaluate an expression in NumPy's syntax"},
-    {"put", verb_put, 2, 2, READS | TAKES(IF_ABSENT), "NAME INPUT [--if-absent]",
+    {"put", verb_put, 2, 2, STORES | TAKES(IF_ABSENT), "NAME INPUT [--if-absent]",
      "keep an array on the device under a name"},
     {"get", verb_get, 1, 1, TAKES(OUTPUT), "NAME [-o FILE]", "fetch a named array"},
     {"ls", verb_ls, 0, 0, TAKES(ALL), "[--all]", "list named arrays"},
     {"rm", verb_rm, 1, 1, 0, "NAME", "remove a named array"},
-    {"append", verb_append, 2, ANY, READS, "NAME INPUT [NAME INPUT]...",
+    {"append", verb_append, 2, ANY, STORES, "NAME INPUT [NAME INPUT]...",
      "add rows, atomically across the names, and print the first new row"},
-    {"set", verb_set, 3, 3, READS, "NAME ROWS INPUT", "overwrite those rows, atomically"},
+    {"set", verb_set, 3, 3, STORES, "NAME ROWS INPUT", "overwrite those rows, atomically"},
     {"share", verb_share, 2, 2, 0, "NAME none|all|group:GROUP", "say who may read a named array"},
     {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(OUTPUT),
      "NAME QUERIES -k K [--where EXPR [NAME=INPUT]...] [-o SCORES -o ROWS]",
@@ -61,7 +64,9 @@ static void print_help(void) {
         printf("  %-9s %s\n", verb->name, verb->summary);
     printf("\nOptions of every verb:\n");
     options_print(GLOBAL_OPTIONS);
-    printf("%s\nExit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon.\n", input_help);
+    printf(
+        "%s\nExit status: 0 done, 1 failed, 2 wrong usage, 3 no daemon, 4 a named array changed.\n",
+        input_help);
 }
 
 static void print_verb_help(const struct verb *verb) {

@@ -1,4 +1,5 @@
 /* The verbs that read and change named arrays. */
+#include "client/ctl/cell.h"
 #include "client/ctl/input.h"
 #include "client/ctl/output.h"
 #include "client/ctl/session.h"
@@ -6,24 +7,46 @@
 
 #include <inttypes.h>
 
+/* Null if there are none. */
+static const uint64_t *expected_generations(size_t count) {
+    struct words given = option_all(OPTION_IF_GENERATION);
+    if (!given.count)
+        return NULL;
+    if (given.count != count)
+        die(EXIT_USAGE, "give one --if-generation for each name: %zu here, not %zu", count,
+            given.count);
+    uint64_t *generations = allocate(count, sizeof *generations);
+    for (size_t i = 0; i < count; i++) {
+        if (!cell_is_count(given.items[i]))
+            option_refuse(OPTION_IF_GENERATION);
+        generations[i] = strtoull(given.items[i], NULL, 10);
+    }
+    return generations;
+}
+
 /* A large INPUT is in a device array already, which the daemon takes over. */
 static int64_t store(gpuops_store_mode mode, const gpuops_value *values, size_t count,
                      const gpuops_value *rows) {
-    gpuops_store_options options = {
-        .size = sizeof options, .mode = mode, .rows = rows, .take = true};
+    gpuops_store_options options = {.size = sizeof options,
+                                    .mode = mode,
+                                    .rows = rows,
+                                    .take = true,
+                                    .if_generations = expected_generations(count)};
     int64_t first_row = 0;
     check(gpuops_store(connection(), values, count, &options, &first_row));
     return first_row;
 }
 
-static gpuops_value value_for(const char *name, const char *spec) {
-    gpuops_value value = input_array(spec, 0);
+/* Text is read straight into the array's dtype, as any dtype between them could change it. */
+static gpuops_value rows_for(const char *name, const char *spec) {
+    gpuops_value value = input_array(spec, input_named_dtype(input_name(name)));
     value.name = input_name(name);
     return value;
 }
 
 void verb_put(struct words operands) {
-    gpuops_value value = value_for(operands.items[0], operands.items[1]);
+    gpuops_value value = input_array(operands.items[1], 0);
+    value.name = input_name(operands.items[0]);
     store(option_text(OPTION_IF_ABSENT) ? GPUOPS_PUT_IF_ABSENT : GPUOPS_PUT, &value, 1, NULL);
 }
 
@@ -53,7 +76,7 @@ void verb_append(struct words operands) {
     size_t count = operands.count / 2;
     gpuops_value *values = allocate(count, sizeof *values);
     for (size_t i = 0; i < count; i++)
-        values[i] = value_for(operands.items[2 * i], operands.items[2 * i + 1]);
+        values[i] = rows_for(operands.items[2 * i], operands.items[2 * i + 1]);
     int64_t first_row = store(GPUOPS_APPEND, values, count, NULL);
     printf(option_text(OPTION_JSON) ? "{\"first_row\": %" PRId64 "}\n" : "%" PRId64 "\n",
            first_row);
@@ -61,6 +84,6 @@ void verb_append(struct words operands) {
 
 void verb_set(struct words operands) {
     gpuops_value rows = input_array(operands.items[1], GPUOPS_I64);
-    gpuops_value value = value_for(operands.items[0], operands.items[2]);
+    gpuops_value value = rows_for(operands.items[0], operands.items[2]);
     store(GPUOPS_SET, &value, 1, &rows);
 }

@@ -6,6 +6,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <strings.h>
@@ -13,6 +14,8 @@
 enum {
     MAX_NUMBER_LENGTH = 1100 /* any f64, written out in full */
 };
+
+_Static_assert(LDBL_MANT_DIG >= 64, "a long double holds every 64-bit integer");
 
 static const char digits[] = "0123456789";
 
@@ -69,10 +72,21 @@ static bool respell(const char *text, char decimal, char *to, bool *is_integer) 
     return count && !*text;
 }
 
-static bool parse_word(const char *word, bool negative, struct number *number) {
-    bool is_nan = !strcasecmp(word, "nan");
+/* C lets a NaN have a note in brackets: MSVC prints -nan(ind), and once printed -1.#IND00. */
+static bool parse_special(const char *word, bool negative, struct number *number) {
+    bool is_old_msvc = skip(&word, "1.#"), is_nan, is_infinite;
+    if (is_old_msvc) {
+        size_t length = strcspn(word, "0");
+        is_infinite = length == 3 && !strncmp(word, "INF", 3);
+        is_nan = !strncmp(word, "IND", 3) || !strncmp(word, "QNAN", 4) || !strncmp(word, "SNAN", 4);
+    } else {
+        is_infinite =
+            !strcasecmp(word, "inf") || !strcasecmp(word, "infinity") || !strcmp(word, "\u221e");
+        is_nan = !strcasecmp(word, "nan") ||
+                 (!strncasecmp(word, "nan(", 4) && !strcmp(word + strcspn(word, ") "), ")"));
+    }
     *number = (struct number){NUMBER_REAL, .real = is_nan ? NAN : negative ? -INFINITY : INFINITY};
-    return is_nan || !strcasecmp(word, "inf") || !strcasecmp(word, "infinity");
+    return is_nan || is_infinite;
 }
 
 bool number_parse(const char *text, char decimal, struct number *number) {
@@ -84,13 +98,12 @@ bool number_parse(const char *text, char decimal, struct number *number) {
     bool negative = skip(&text, "-") || skip(&text, "\u2212");
     if (!negative)
         skip(&text, "+");
-    if (isalpha((unsigned char)*text))
-        return parse_word(text, negative, number);
 
     char plain[MAX_NUMBER_LENGTH + 1];
     bool is_integer;
     if (strlen(text) > MAX_NUMBER_LENGTH || !respell(text, decimal, plain, &is_integer))
-        return false;
+        return parse_special(text, negative, number);
+    *number = (struct number){0};
     errno = 0;
     uint64_t magnitude = is_integer ? strtoull(plain, NULL, 10) : 0;
     if (is_integer && !errno && !(negative && magnitude > (uint64_t)INT64_MAX + 1)) {
@@ -100,6 +113,10 @@ bool number_parse(const char *text, char decimal, struct number *number) {
     }
     number->kind = is_integer ? NUMBER_HUGE : NUMBER_REAL;
     number->real = (negative ? -1 : 1) * strtod(plain, NULL);
+    if (isinf(number->real))
+        number->residue = INFINITY;
+    else if (fabs(number->real) >= 0x1p53)
+        number->residue = (double)((negative ? -1 : 1) * strtold(plain, NULL) - number->real);
     return true;
 }
 
@@ -139,13 +156,15 @@ static bool store_float(double real, gpuops_dtype dtype, void *element) {
 }
 
 bool number_store(struct number number, gpuops_dtype dtype, void *element) {
+    if (isinf(number.residue))
+        return false;
     if (dtype_is_float(dtype))
         return store_float(number_real(number), dtype, element);
     if (number.kind == NUMBER_HUGE)
         return false;
     if (number.kind == NUMBER_REAL) {
-        double real = number.real;
-        if (real != trunc(real) || real < -0x1p63 || real >= 0x1p64)
+        long double real = (long double)number.real + number.residue;
+        if (real != truncl(real) || real < -0x1p63 || real >= 0x1p64)
             return false;
         number = real < 0x1p63 ? (struct number){NUMBER_INTEGER, .integer = (int64_t)real}
                                : (struct number){NUMBER_NATURAL, .natural = (uint64_t)real};
@@ -155,6 +174,14 @@ bool number_store(struct number number, gpuops_dtype dtype, void *element) {
     return stored.natural == number.natural &&
            (stored.kind == NUMBER_NATURAL) == (number.kind == NUMBER_NATURAL) &&
            (dtype != GPUOPS_BOOL || stored.natural <= 1);
+}
+
+bool number_is_integer_beyond_f64(struct number number) {
+    if (number.kind >= NUMBER_HUGE)
+        return number.kind == NUMBER_HUGE;
+    long double exact =
+        number.kind == NUMBER_NATURAL ? (long double)number.natural : (long double)number.integer;
+    return exact != number_real(number);
 }
 
 gpuops_dtype number_dtype(enum number_kind kind) {

@@ -19,6 +19,8 @@ struct number {
         uint64_t natural;
         double real;
     };
+    /* What rounding to f64 took from text beyond 2**53: infinite if the text is beyond all f64. */
+    double residue;
 };
 
 /* `decimal` is '.' or ','. The other mark, a space or an apostrophe may group thousands. */
@@ -27,6 +29,7 @@ double number_real(struct number number);
 struct number number_load(gpuops_dtype dtype, const void *element);
 /* False if the dtype cannot hold it: out of range, or a fraction for an integer. Floats round. */
 bool number_store(struct number number, gpuops_dtype dtype, void *element);
+bool number_is_integer_beyond_f64(struct number number);
 /* The dtype of text whose widest number is of that kind. */
 gpuops_dtype number_dtype(enum number_kind kind);
 

@@ -104,21 +104,25 @@ static void write_array(FILE *file, enum format format, const gpuops_value *resu
         fputs("]}", file);
 }
 
-static void store_array(const gpuops_value *result) {
-    gpuops_value value = gpuops_use(result->name + 1, result->as.array);
+/* Those that the job has not stored itself. */
+static void store_arrays(const gpuops_value *results, size_t count) {
+    gpuops_value *values = allocate(count, sizeof *values);
+    size_t stored = 0;
+    for (const gpuops_value *result = results; result < results + count; result++)
+        if (result->kind != GPUOPS_NAMED && *result->name == '@')
+            values[stored++] = gpuops_use(result->name + 1, result->as.array);
     gpuops_store_options options = {.size = sizeof options, .take = true};
-    check(gpuops_store(connection(), &value, 1, &options, NULL));
+    if (stored)
+        check(gpuops_store(connection(), values, stored, &options, NULL));
 }
 
 void output_deliver(const gpuops_value *results, size_t count) {
     bool json = option_text(OPTION_JSON);
     size_t printed = 0;
     for (const gpuops_value *result = results; result < results + count; result++) {
-        if (result->kind == GPUOPS_NAMED)
+        if (*result->name == '@')
             continue;
-        if (*result->name == '@') {
-            store_array(result);
-        } else if (!strcmp(result->name, "-")) {
+        if (!strcmp(result->name, "-")) {
             fputs(json ? (printed ? ",\n " : "[") : (printed ? "\n" : ""), stdout);
             write_array(stdout, json ? FORMAT_JSON : FORMAT_CSV, result);
             printed++;
@@ -130,4 +134,7 @@ void output_deliver(const gpuops_value *results, size_t count) {
     }
     if (json)
         puts(printed ? "]" : "[]");
+    flush_output();
+    store_arrays(results, count);
+    replace_commit();
 }

@@ -87,9 +87,11 @@ void disconnect(void) {
 }
 
 void check(gpuops_status status) {
+    int exit_status = status == GPUOPS_NO_DAEMON ? EXIT_NO_DAEMON
+                      : status == GPUOPS_CHANGED ? EXIT_CHANGED
+                                                 : EXIT_FAILURE;
     if (status != GPUOPS_OK)
-        die(status == GPUOPS_NO_DAEMON ? EXIT_NO_DAEMON : EXIT_FAILURE, "%s",
-            current ? gpuops_error_message(current) : "out of memory");
+        die(exit_status, "%s", current ? gpuops_error_message(current) : "out of memory");
 }
 
 gpuops_job_options job_options(void) {
@@ -116,9 +118,13 @@ void print_json(const json_t *json) {
     putchar('\n');
 }
 
-void session_end(void) {
+void flush_output(void) {
     if (fflush(stdout) != 0 || ferror(stdout))
         die(EXIT_FAILURE, "cannot write to standard output: %s", strerror(errno));
+}
+
+void session_end(void) {
+    flush_output();
     disconnect();
     for (struct kept *next; kept; kept = next) {
         next = kept->next;

@@ -9,6 +9,7 @@
 enum {
     EXIT_USAGE = 2,
     EXIT_NO_DAEMON = 3,
+    EXIT_CHANGED = 4,
 };
 
 _Noreturn void die(int exit_status, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -31,5 +32,7 @@ gpuops_job_options job_options(void);
 /* The caller releases it. */
 json_t *query(const char *topic);
 void print_json(const json_t *json);
-/* Disconnects, frees the memory, and reports a failure to write standard output. */
+/* Reports a failure to write standard output. */
+void flush_output(void);
+/* Disconnects, frees the memory, and flushes the output. */
 void session_end(void);

@@ -1,204 +1,270 @@
-/* Finds the delimiter of a text, and has libcsv split it. */
+/* Finds the delimiter of a text, and splits it. Beyond RFC 4180, this has to know comments, runs of
+ * blanks, R's \" and quotes that are only text. */
 #include "client/ctl/sheet.h"
 
-#include "client/ctl/number.h"
+#include "client/ctl/cell.h"
 #include "proto/util.h"
 
-#include <csv.h>
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 
 enum {
     SAMPLE_ROWS = 200,
+    SAMPLE_BYTES = 1 << 20,
     NO_DELIMITER = '\f',
 };
 
-struct splitter {
-    struct sheet *sheet;
-    struct sheet_options options;
-    struct row row;
-    size_t cell_count, text_size, last_blank_line;
-    size_t row_room, cell_room, text_room;
-    bool out_of_memory;
-};
-
-bool cell_is_number(const char *cell) {
-    struct number number;
-    return number_parse(cell, '.', &number) || number_parse(cell, ',', &number);
-}
-
-static bool starts_with_spreadsheet_error(const char *text, size_t size) {
-    static const char *const errors[] = {"#N/A",   "#DIV/0!", "#VALUE!", "#REF!",
-                                         "#NAME?", "#NUM!",   "#NULL!"};
-    for (size_t i = 0; i < COUNT_OF(errors); i++)
-        if (size >= strlen(errors[i]) && !memcmp(text, errors[i], strlen(errors[i])))
-            return true;
-    return false;
-}
-
-bool cell_is_missing(const char *cell) {
-    static const char *const marks[] = {"", "NA", "N/A", "<NA>", "null", "None", "\\N", "-", "?"};
-    for (size_t i = 0; i < COUNT_OF(marks); i++)
-        if (!strcasecmp(cell, marks[i]))
-            return true;
-    return starts_with_spreadsheet_error(cell, strlen(cell));
-}
-
-static bool reserve(struct splitter *splitter, void *address_of_items, size_t *room, size_t needed,
-                    size_t item_size) {
-    void **items = address_of_items;
-    if (needed > *room && !splitter->out_of_memory) {
-        void *larger = reallocarray(*items, 2 * needed, item_size);
-        splitter->out_of_memory = !larger;
-        *items = larger ? larger : *items;
-        *room = 2 * needed;
-    }
-    return !splitter->out_of_memory;
-}
-
-/* `text` is null for an empty cell without quotes. */
-static void add_cell(void *text, size_t size, void *context) {
-    struct splitter *splitter = context;
-    struct sheet *sheet = splitter->sheet;
-    if (!text && sheet->delimiter == ' ')
-        return;
-    const char *start = text ? text : "";
-    for (; size && isspace((unsigned char)*start); size--)
-        start++;
-    while (size && isspace((unsigned char)start[size - 1]))
-        size--;
-    if (!reserve(splitter, &sheet->cell_starts, &splitter->cell_room, splitter->cell_count + 1,
-                 sizeof(size_t)) ||
-        !reserve(splitter, &sheet->cell_text, &splitter->text_room, splitter->text_size + size + 1,
-                 1))
-        return;
-    sheet->cell_starts[splitter->cell_count++] = splitter->text_size;
-    *(char *)mempcpy(sheet->cell_text + splitter->text_size, start, size) = '\0';
-    splitter->text_size += size + 1;
-    splitter->row.count++;
-    /* A lone "" is how a single column says that a cell is empty. */
-    if (size || (text && splitter->row.count == 1))
-        splitter->row.filled = splitter->row.count;
-}
-
-static void end_row(int terminator, void *context) {
-    (void)terminator;
-    struct splitter *splitter = context;
-    struct sheet *sheet = splitter->sheet;
-    struct row *row = &splitter->row;
-    if (row->filled == 1 && row->count > 1 && !*sheet_cell(sheet, row, 0))
-        row->filled = 0;
-    bool keep = row->filled || (row->count > 1 && splitter->options.keep_empty_rows);
-    if (keep &&
-        reserve(splitter, &sheet->rows, &splitter->row_room, sheet->row_count + 1, sizeof *row)) {
-        sheet->rows[sheet->row_count++] = *row;
-        sheet->last_gap = splitter->last_blank_line;
-    }
-    *row = (struct row){.first_cell = splitter->cell_count, .after_blank = !row->filled};
-}
-
-/* A comment is a whole line, or what follows a number at the end of one. */
-static size_t length_without_comment(const char *line, size_t length) {
-    const char *mark = memchr(line, '#', length), *before = mark;
-    if (!mark || starts_with_spreadsheet_error(mark, length - (size_t)(mark - line)))
-        return length;
-    while (before > line && isblank((unsigned char)before[-1]))
-        before--;
-    bool after_number = before > line && before < mark && isdigit((unsigned char)before[-1]) &&
-                        !memchr(line, '"', length);
-    return before == line || after_number ? (size_t)(before - line) : length;
-}
-
-static bool feed(struct csv_parser *parser, struct splitter *splitter, const char *text,
-                 size_t size) {
-    return csv_parse(parser, text, size, add_cell, end_row, splitter) == size;
-}
-
-static bool feed_line(struct csv_parser *parser, struct splitter *splitter, const char *line,
-                      size_t length) {
-    /* libcsv knows one delimiter, and among spaces a tab is one more. */
-    for (const char *tab;
-         splitter->sheet->delimiter == ' ' && (tab = memchr(line, '\t', length));) {
-        if (!feed(parser, splitter, line, (size_t)(tab - line)) || !feed(parser, splitter, " ", 1))
-            return false;
-        length -= (size_t)(tab + 1 - line);
-        line = tab + 1;
-    }
-    return feed(parser, splitter, line, length) && feed(parser, splitter, "\n", 1);
-}
-
-static const char *next_line(const char *text, const char *end, size_t *length) {
-    const char *at = text;
+static const char *line_end(const char *at, const char *end) {
     while (at < end && *at != '\n' && *at != '\r')
         at++;
-    *length = (size_t)(at - text);
-    at += end - at >= 2 && !memcmp(at, "\r\n", 2);
-    return at < end ? at + 1 : end;
+    return at;
 }
 
-struct lines {
-    const char *text, *end;
-    size_t skipped;
-};
+/* Python's csv module ends lines in CR CR LF on Windows, unless the file has newline="". */
+static const char *after_line_end(const char *at, const char *end) {
+    if (end - at >= 3 && !memcmp(at, "\r\r\n", 3))
+        return at + 3;
+    return end - at >= 2 && !memcmp(at, "\r\n", 2) ? at + 2 : at + (at < end);
+}
 
-static bool split(struct sheet *sheet, struct lines lines, struct sheet_options options,
-                  size_t max_rows, struct error *error) {
-    *sheet = (struct sheet){.delimiter = options.delimiter};
-    struct splitter splitter = {.sheet = sheet, .options = options};
-    CLEANUP(csv_free) struct csv_parser parser;
-    csv_init(&parser, CSV_REPALL_NL | CSV_EMPTY_IS_NULL | CSV_STRICT_FINI);
-    csv_set_delim(&parser, (unsigned char)options.delimiter);
-    csv_set_blk_size(&parser, 1 << 16);
+static bool is_delimiter(const struct sheet *sheet, char c) {
+    return c == sheet->delimiter || (sheet->delimiter == ' ' && c == '\t');
+}
 
-    size_t number = lines.skipped, length;
-    for (const char *line = lines.text, *next; line < lines.end && sheet->row_count < max_rows;
-         line = next) {
-        next = next_line(line, lines.end, &length);
-        number++;
-        bool within_quotes = splitter.row.line != 0;
-        if (!within_quotes) {
-            splitter.row.line = number;
-            splitter.last_blank_line = length ? splitter.last_blank_line : number;
-            length = length_without_comment(line, length);
-        }
-        if (!feed_line(&parser, &splitter, line, length) || splitter.out_of_memory)
-            return fail_no_memory(error);
-    }
-    if (splitter.row.line)
-        return fail(error, GPUOPS_INVALID, "line %zu, column %zu: the quote is never closed",
-                    splitter.row.line, splitter.row.count + 1);
+static const char *skip_padding(const struct sheet *sheet, const char *at) {
+    while (at < sheet->end && (*at == ' ' || *at == '\t') &&
+           (*at != sheet->delimiter || *at == ' '))
+        at++;
+    return at;
+}
+
+static bool reserve(void *address_of_items, size_t *room, size_t needed, size_t item_size) {
+    void **items = address_of_items;
+    if (needed <= *room)
+        return true;
+    void *larger = reallocarray(*items, 2 * needed, item_size);
+    if (!larger)
+        return false;
+    *items = larger;
+    *room = 2 * needed;
     return true;
 }
 
-/* How many of the first rows the delimiter makes into data. */
-static size_t score_delimiter(struct lines lines, char delimiter) {
-    CLEANUP(sheet_free) struct sheet sample;
-    struct error ignored;
-    split(&sample, lines, (struct sheet_options){.delimiter = delimiter}, SAMPLE_ROWS, &ignored);
-    size_t score = 0;
-    for (size_t i = 0; i < sample.row_count; i++) {
-        const struct row *row = &sample.rows[i];
-        size_t numbers = 0, others = 0;
-        for (size_t column = 0; column < row->count; column++) {
-            const char *cell = sheet_cell(&sample, row, column);
-            numbers += cell_is_number(cell);
-            others += *cell || delimiter != '\t';
+/* `escape` is what comes before a quote in the text, or 0 for a cell without quotes. */
+static bool add_cell(struct sheet *sheet, struct row *row, const char *at, const char *end,
+                     char escape) {
+    while (at < end && isspace((unsigned char)*at))
+        at++;
+    while (at < end && isspace((unsigned char)end[-1]))
+        end--;
+    if (!reserve(&row->starts, &row->start_room, row->count + 1, sizeof(size_t)) ||
+        !reserve(&row->text, &row->text_room, row->text_size + (size_t)(end - at) + 1, 1))
+        return fail_no_memory(sheet->error);
+    row->starts[row->count++] = row->text_size;
+    if (at < end)
+        row->filled = row->count;
+    for (; at < end; at++) {
+        at += *at == escape && at + 1 < end && at[1] == '"';
+        row->text[row->text_size++] = *at;
+    }
+    row->text[row->text_size++] = '\0';
+    row->quoted_count += escape != 0;
+    row->first_quoted |= escape && row->count == 1;
+    return true;
+}
+
+static const char *closing_quote(const char *opening, const char *end, char escape) {
+    for (const char *at = opening + 1; at < end; at++) {
+        if (*at == escape && at + 1 < end && at[1] == '"')
+            at++;
+        else if (*at == '"')
+            return at;
+    }
+    return NULL;
+}
+
+static bool ends_cell(const struct sheet *sheet, const char *at) {
+    if (at < sheet->end && !is_delimiter(sheet, *at))
+        at = skip_padding(sheet, at);
+    return at == sheet->end || is_delimiter(sheet, *at) || *at == '\n' || *at == '\r';
+}
+
+/* The quote that ends the cell, or null. Between blanks, R's way to escape is the likelier. */
+static const char *find_cell_end(const struct sheet *sheet, const char *opening, const char *eol,
+                                 char *escape) {
+    for (const char *way = sheet->delimiter == ' ' ? "\\\"" : "\"\\"; (*escape = *way); way++) {
+        const char *closing = closing_quote(opening, *way == '"' ? sheet->end : eol, *way);
+        if (closing && ends_cell(sheet, closing + 1))
+            return closing;
+    }
+    return NULL;
+}
+
+static bool is_number(const char *at, const char *end) {
+    char text[64];
+    while (at < end && isblank((unsigned char)end[-1]))
+        end--;
+    if (end - at >= (ptrdiff_t)sizeof text)
+        return false;
+    *(char *)mempcpy(text, at, (size_t)(end - at)) = '\0';
+    return cell_is_number(text);
+}
+
+/* Two stray quotes, such as ditto marks, would make one cell of the rows between them. */
+static bool check_line_break(struct sheet *sheet, const struct row *row, const char *opening,
+                             const char *eol) {
+    const char *last = memrchr(opening, sheet->delimiter, (size_t)(eol - opening));
+    return sheet->delimiter_given || sheet->delimiter == ' ' || !last ||
+           !is_number(last + 1, eol) ||
+           fail_at(sheet->error, sheet->lines_read, row->count,
+                   "the quote may be a stray one, which joins rows: remove it, or give "
+                   "--delimiter if the cell does have several lines");
+}
+
+/* Gives the end of a cell without quotes. Only a number can have a comment after it. */
+static const char *plain_cell_end(const struct sheet *sheet, const char *start, const char *from,
+                                  const char *eol, bool *comment_follows) {
+    const char *at = from;
+    for (; at < eol && !is_delimiter(sheet, *at); at++)
+        if (*at == '#' && at > start && isblank((unsigned char)at[-1]) && is_number(start, at)) {
+            *comment_follows = true;
+            return at;
         }
-        if (delimiter == NO_DELIMITER)
-            score += numbers && !strpbrk(sheet_cell(&sample, row, 0), ", ");
-        else
-            score += numbers && others > 1;
+    if (sheet->delimiter == ' ') {
+        const char *next = skip_padding(sheet, at);
+        *comment_follows = next < eol && *next == '#' &&
+                           (next + 1 == eol || isblank((unsigned char)next[1])) &&
+                           is_number(start, at);
+    }
+    return at;
+}
+
+static bool split_row(struct sheet *sheet, struct row *row) {
+    row->count = row->filled = row->quoted_count = row->text_size = 0;
+    row->first_quoted = row->has_stray_quote = row->spaced = false;
+    row->line = ++sheet->lines_read;
+    const char *at = sheet->at, *eol = line_end(at, sheet->end);
+    for (bool comment_follows = false;; at++) {
+        const char *start = skip_padding(sheet, at), *closing = NULL;
+        if (start == eol && (!row->count || sheet->delimiter == ' '))
+            break;
+        row->spaced |= row->count && start > at;
+        char escape = 0;
+        bool opens_quote = start < eol && *start == '"';
+        if (opens_quote && (closing = find_cell_end(sheet, start, eol, &escape))) {
+            if ((closing > eol && !check_line_break(sheet, row, start, eol)) ||
+                !add_cell(sheet, row, start + 1, closing, escape))
+                return false;
+            for (; eol < closing; sheet->lines_read++)
+                eol = line_end(after_line_end(eol, sheet->end), sheet->end);
+            at = sheet->delimiter == ' ' ? closing + 1 : skip_padding(sheet, closing + 1);
+        } else {
+            if (opens_quote && !(closing = closing_quote(start, eol, '"')))
+                return fail_at(sheet->error, sheet->lines_read, row->count,
+                               "the quote is never closed: close it, or remove it");
+            row->has_stray_quote |= opens_quote;
+            at = plain_cell_end(sheet, start, closing ? closing : start, eol, &comment_follows);
+            if (!add_cell(sheet, row, start, at, 0))
+                return false;
+        }
+        if (at == eol || comment_follows)
+            break;
+    }
+    sheet->at = after_line_end(eol, sheet->end);
+    return true;
+}
+
+/* "# " begins a comment. A # without the blank may also begin a cell, such as #1001, #N/A or the
+ * header "#", and does so if the line has values like a row. */
+static bool skip_comment(struct sheet *sheet, struct row *scratch) {
+    const char *mark = skip_padding(sheet, sheet->at);
+    if (mark == sheet->end || *mark != '#')
+        return false;
+    struct error ignored;
+    struct sheet line = *sheet;
+    line.end = line_end(mark, sheet->end);
+    line.error = &ignored;
+    split_row(&line, scratch);
+    bool has_values = false;
+    for (size_t column = 1; column < scratch->count; column++)
+        has_values |= !cell_is_word(row_cell(scratch, column));
+    const char *after = mark;
+    while (after < line.end && *after == '#')
+        after++;
+    if (after < line.end && *after != ' ') {
+        const char *first = row_cell(scratch, 0);
+        bool is_header = !strcmp(first, "#") && *after != '\t';
+        if (has_values || is_header || cell_is_value(first))
+            return false;
+    } else if (has_values && scratch->count == sheet->width && !sheet->doubtful_comment) {
+        sheet->doubtful_comment = scratch->line;
+    }
+    sheet->at = after_line_end(line.end, sheet->end);
+    sheet->lines_read++;
+    return true;
+}
+
+bool sheet_next(struct sheet *sheet, struct row *row) {
+    row->after_blank = false;
+    for (bool after_comment = false; sheet->at < sheet->end; row->after_blank = true) {
+        if (skip_comment(sheet, row)) {
+            after_comment = true;
+            continue;
+        }
+        if (!split_row(sheet, row))
+            return false;
+        /* A lone "" is how a single column says that a cell is empty. */
+        if (row->count == 1 && row->first_quoted)
+            row->filled = 1;
+        if (row->filled ||
+            (row->count ? sheet->keep_empty_rows : sheet->keep_blank_lines && !after_comment))
+            return true;
+    }
+    return false;
+}
+
+size_t row_find(const struct row *row, bool (*test)(const char *)) {
+    size_t column = 0;
+    while (column < row->filled && !test(row_cell(row, column)))
+        column++;
+    return column;
+}
+
+void row_free(struct row *row) {
+    free(row->text);
+    free(row->starts);
+}
+
+/* Grows with the number of the first rows that the delimiter makes into data. */
+static size_t score_delimiter(struct sheet sample, char delimiter) {
+    struct error ignored;
+    sample.delimiter = delimiter;
+    sample.delimiter_given = true;
+    sample.error = &ignored;
+    CLEANUP(row_free) struct row row = {0};
+    const char *start = sample.at;
+    size_t score = 0;
+    for (size_t i = 0; i < SAMPLE_ROWS && (!score || sample.at - start < SAMPLE_BYTES) &&
+                       sheet_next(&sample, &row);
+         i++) {
+        size_t cells = 0;
+        for (size_t column = 0; column < row.count; column++)
+            cells += *row_cell(&row, column) || delimiter != '\t';
+        bool is_split = delimiter == NO_DELIMITER ? !strpbrk(row_cell(&row, 0), ", ") : cells > 1;
+        if (is_split && row_has(&row, cell_is_number))
+            score += row.has_stray_quote ? 1 : 2;
     }
     return score;
 }
 
-static char find_delimiter(struct lines lines, char decimal) {
+static char find_delimiter(const struct sheet *sheet, char decimal) {
     /* An earlier one wins a tie, since the later ones also occur inside cells. */
     static const char candidates[] = {'\t', ';', '|', ',', NO_DELIMITER, ' '};
     char best = NO_DELIMITER;
     size_t best_score = 0;
     for (size_t i = 0; i < COUNT_OF(candidates); i++) {
-        size_t score = candidates[i] == decimal ? 0 : score_delimiter(lines, candidates[i]);
+        size_t score = candidates[i] == decimal ? 0 : score_delimiter(*sheet, candidates[i]);
         if (score > best_score) {
             best = candidates[i];
             best_score = score;
@@ -210,37 +276,41 @@ static char find_delimiter(struct lines lines, char decimal) {
     return best;
 }
 
-static bool starts_with(struct lines lines, const char *start) {
-    return (size_t)(lines.end - lines.text) >= strlen(start) &&
-           !memcmp(lines.text, start, strlen(start));
+static bool starts_with(const char *text, const char *end, const char *start) {
+    return (size_t)(end - text) >= strlen(start) && !memcmp(text, start, strlen(start));
 }
 
-bool sheet_parse(struct sheet *sheet, const char *text, size_t size, struct sheet_options options,
-                 struct error *error) {
-    *sheet = (struct sheet){0};
-    struct lines lines = {text, text + size, 0};
-    if (starts_with(lines, "PK\x03\x04"))
+bool sheet_check_text(const char *text, size_t size, struct error *error) {
+    if (starts_with(text, text + size, "PK\x03\x04"))
         return fail(error, GPUOPS_INVALID,
                     "this is a zip archive, such as .npz or .xlsx: save it as .npy or CSV");
-    if (memchr(text, '\0', size))
-        return fail(error, GPUOPS_INVALID,
-                    "this is neither .npy nor UTF-8 text: save it as UTF-8 CSV, uncompressed");
-    if (starts_with(lines, "\ufeff"))
-        lines.text += strlen("\ufeff");
-
-    size_t length;
-    const char *second_line = next_line(lines.text, lines.end, &length);
-    if (length == strlen("sep=;") && starts_with(lines, "sep=")) { /* Excel's own notation */
-        options.delimiter = options.delimiter ? options.delimiter : lines.text[length - 1];
-        lines = (struct lines){second_line, lines.end, 1};
-    }
-    if (!options.delimiter)
-        options.delimiter = find_delimiter(lines, options.decimal);
-    return split(sheet, lines, options, SIZE_MAX, error);
+    return !memchr(text, '\0', size) ||
+           fail(error, GPUOPS_INVALID,
+                "this is neither .npy nor UTF-8 text: save it as UTF-8 CSV, uncompressed");
 }
 
-void sheet_free(struct sheet *sheet) {
-    free(sheet->rows);
-    free(sheet->cell_starts);
-    free(sheet->cell_text);
+bool sheet_open(struct sheet *sheet, const char *text, size_t size, char delimiter, char decimal,
+                struct error *error) {
+    *error = (struct error){0};
+    *sheet = (struct sheet){.at = text,
+                            .end = text + size,
+                            .delimiter = delimiter,
+                            .delimiter_given = delimiter,
+                            .error = error};
+    if (!sheet_check_text(text, size, error))
+        return false;
+    while (starts_with(sheet->at, sheet->end, "\ufeff"))
+        sheet->at += strlen("\ufeff");
+    if (sheet->at < sheet->end && sheet->end[-1] == '\x1a') /* the end of a file, to DOS */
+        sheet->end--;
+
+    const char *eol = line_end(sheet->at, sheet->end);
+    if (eol - sheet->at == strlen("sep=;") && starts_with(sheet->at, eol, "sep=")) { /* Excel's */
+        sheet->delimiter = delimiter ? delimiter : eol[-1];
+        sheet->at = after_line_end(eol, sheet->end);
+        sheet->lines_read = 1;
+    }
+    if (!sheet->delimiter)
+        sheet->delimiter = find_delimiter(sheet, decimal);
+    return true;
 }

@@ -1,44 +1,62 @@
-/* Delimited text as rows of cells, before any of them means anything. */
+/* Delimited text as rows of cells, one row at a time, before any of them means anything. */
 #pragma once
 
 #include "proto/error.h"
 
+/* Starts zeroed, and may be read into again and again. */
 struct row {
     size_t line;
-    size_t first_cell;
     size_t count;
-    size_t filled;    /* the count without the empty cells at the end */
-    bool after_blank; /* an empty row comes before it */
+    size_t filled;       /* the count without the empty cells at the end */
+    size_t quoted_count; /* the cells in quotes */
+    bool first_quoted;
+    bool has_stray_quote; /* text follows a closing quote */
+    bool spaced;          /* a blank follows a delimiter, as in prose */
+    bool after_blank;     /* an empty row comes before it */
+    char *text;
+    size_t *starts;
+    size_t text_size, text_room, start_room;
 };
 
+/* A position in the text, which stays the caller's. A copy reads on from the same place. */
 struct sheet {
+    const char *at, *end;
+    size_t lines_read;
     char delimiter; /* a space stands for any run of blanks */
-    struct row *rows;
-    size_t row_count;
-    size_t last_gap; /* the last blank line that has a row below it, or 0 */
-    size_t *cell_starts;
-    char *cell_text;
+    bool delimiter_given;
+    bool keep_empty_rows;  /* those of nothing but delimiters */
+    bool keep_blank_lines; /* as rows of no cells */
+    /* The first comment that would also pass for a row of `width` cells with values, or 0. */
+    size_t width, doubtful_comment;
+    struct error *error;
 };
 
-struct sheet_options {
-    char delimiter; /* 0: find it */
-    char decimal;   /* a comma rules that delimiter out */
-    bool keep_empty_rows;
-};
+/* Refuses what is not text. The start of a file is enough for most. */
+bool sheet_check_text(const char *text, size_t size, struct error *error);
+/* Finds the delimiter if it is 0. A comma as `decimal` rules that one out. */
+bool sheet_open(struct sheet *sheet, const char *text, size_t size, char delimiter, char decimal,
+                struct error *error);
+/* Passes over comments and empty rows. False at the end, and after a failure. */
+bool sheet_next(struct sheet *sheet, struct row *row);
 
-/* Leaves out comments and blank lines. Free the sheet whether or not this succeeds. */
-bool sheet_parse(struct sheet *sheet, const char *text, size_t size, struct sheet_options options,
-                 struct error *error);
-void sheet_free(struct sheet *sheet);
-
-/* Empty past the end of the row. */
-static inline const char *sheet_cell(const struct sheet *sheet, const struct row *row,
-                                     size_t column) {
-    return column < row->count ? sheet->cell_text + sheet->cell_starts[row->first_cell + column]
-                               : "";
+static inline bool sheet_failed(const struct sheet *sheet) {
+    return sheet->error->status != GPUOPS_OK;
 }
 
-/* With either decimal mark. */
-bool cell_is_number(const char *cell);
-/* Empty, or a way to say so: NA, null, #DIV/0! */
-bool cell_is_missing(const char *cell);
+/* Empty past the end of the row. */
+static inline const char *row_cell(const struct row *row, size_t column) {
+    return column < row->count ? row->text + row->starts[column] : "";
+}
+
+/* The first column whose cell passes, or row->filled. */
+size_t row_find(const struct row *row, bool (*test)(const char *));
+
+static inline bool row_has(const struct row *row, bool (*test)(const char *)) {
+    return row_find(row, test) < row->filled;
+}
+
+void row_free(struct row *row);
+
+#define fail_at(error, line, column, format, ...)                      \
+    fail(error, GPUOPS_INVALID, "line %zu, column %zu: " format, line, \
+         (size_t)(column) + 1 __VA_OPT__(, ) __VA_ARGS__)

@@ -1,8 +1,10 @@
-/* Tells a sheet's title and header from its data, picks columns, and converts the cells. */
+/* Picks a table's columns and converts their cells. Each step reads the text again, so that no
+ * more than a row is held beside it. */
 #include "client/ctl/table.h"
 
+#include "client/ctl/cell.h"
+#include "client/ctl/layout.h"
 #include "client/ctl/number.h"
-#include "client/ctl/sheet.h"
 #include "proto/util.h"
 
 #include <ctype.h>
@@ -10,231 +12,125 @@
 #include <stdio.h>
 #include <string.h>
 
-#define fail_at(table, row, column, format, ...)                                       \
-    fail((table)->error, GPUOPS_INVALID, "line %zu, column %zu: " format, (row)->line, \
-         (size_t)(column) + 1, __VA_ARGS__)
-
 struct table {
     const struct table_options *options;
     struct error *error;
-    struct sheet sheet;
-    const struct row *header; /* or null */
-    const struct row *data, *end;
-    size_t margin, width; /* the columns between these hold something */
+    struct layout layout;
+    size_t row_count;
+    struct sheet last_row; /* the position from which it is read */
+    size_t margin, width;  /* the columns between these hold something */
+    bool *is_used;         /* for each column, whether it has a name or a value */
+    bool has_marks;        /* a point or a comma is in some cell */
     size_t *columns, column_count;
     char decimal;
+    /* The pass in progress. */
+    struct sheet position;
+    struct row row;
+    size_t rows_left;
 };
 
 static void table_free(struct table *table) {
-    sheet_free(&table->sheet);
+    layout_free(&table->layout);
+    row_free(&table->row);
+    free(table->is_used);
     free(table->columns);
 }
 
-static const char *cell_at(const struct table *table, const struct row *row, size_t column) {
-    return sheet_cell(&table->sheet, row, column);
+static void rewind_rows(struct table *table, size_t count) {
+    table->position = table->layout.data;
+    table->rows_left = count;
 }
 
-/* Meant as a value, though it may not be a valid one: "12kg", "$5", "1.2.3", "NA". */
-static bool cell_is_value(const char *cell) {
-    size_t start = 0;
-    while (cell[start] && !isalnum((unsigned char)cell[start]) && start < strlen("-\u20ac"))
-        start++;
-    bool is_phrase = strchr(cell, ' ') && strlen(cell) - strspn(cell, "0123456789., ") > 4;
-    bool is_wide_digit = !strncmp(cell, "\uff10", 2) && (uint8_t)(cell[2] - "\uff10"[2]) < 10;
-    return (isdigit((unsigned char)cell[start]) && !is_phrase) || is_wide_digit ||
-           cell_is_number(cell) || (*cell && cell_is_missing(cell));
+/* Once count_rows has passed, every row splits and table->row has room for it. */
+static bool next_row(struct table *table) {
+    return table->rows_left && table->rows_left-- && sheet_next(&table->position, &table->row);
 }
 
-static bool cell_is_word(const char *cell) {
-    return *cell && !cell_is_value(cell);
-}
+#define fail_in_row(table, ...) fail_at((table)->error, (table)->row.line, __VA_ARGS__)
 
-/* The first column whose cell passes, or row->filled. */
-static size_t find_cell(const struct table *table, const struct row *row,
-                        bool (*test)(const char *)) {
-    size_t column = 0;
-    while (column < row->filled && !test(cell_at(table, row, column)))
-        column++;
-    return column;
-}
+/* Blank lines at the end are no rows, even in a single column. */
+static bool count_rows(struct table *table) {
+    struct sheet position = table->layout.data, before = position;
+    size_t count_without_last = 0;
+    for (size_t count = 1; sheet_next(&position, &table->row); count++, before = position)
+        if (table->row.filled || (table->row.count && table->options->total_row != ANSWER_YES)) {
+            count_without_last = table->row_count;
+            table->row_count = count;
+            table->last_row = before;
+        }
+    if (sheet_failed(&position))
+        return false;
+    if (table->options->total_row == ANSWER_YES)
+        table->row_count = count_without_last;
+    if (!table->row_count && table->layout.header.count)
+        return fail_at(table->error, table->layout.header.line, 0,
+                       "there is no data below this header: check that the file is whole, and "
+                       "that its rows do not begin with \"# \"");
+    if (!table->row_count)
+        return fail(table->error, GPUOPS_INVALID, "it holds no data: check what wrote it");
 
-static bool has_cell(const struct table *table, const struct row *row, bool (*test)(const char *)) {
-    return find_cell(table, row, test) < row->filled;
-}
-
-/* The width of most rows with numbers, by majority vote. */
-static size_t usual_width(const struct table *table) {
-    size_t width = 0, lead = 0;
-    for (const struct row *row = table->sheet.rows; row < table->end; row++) {
-        if (!has_cell(table, row, cell_is_number))
-            continue;
-        if (!lead || (lead == 1 && row->filled > width))
-            width = row->filled, lead = 0;
-        lead += row->filled == width ? 1 : -1;
-    }
-    return width;
-}
-
-static bool is_heading(const struct table *table, const struct row *row, size_t width) {
-    return row->filled >= width && row->filled && !has_cell(table, row, cell_is_value);
-}
-
-static bool begins_with_word(const struct table *table, const struct row *row) {
-    return find_cell(table, row, cell_is_word) < find_cell(table, row, cell_is_number);
-}
-
-/* Like "Sales" or "Exported,2024-03-01": narrower than the data, and not beginning like it. */
-static bool is_title(const struct table *table, const struct row *row, size_t width) {
-    return row->filled < width &&
-           (!has_cell(table, row, cell_is_number) || begins_with_word(table, row));
-}
-
-/* The usual case: rows that begin with words, the last a heading, and then a row without words. */
-static const struct row *find_plain_header(const struct table *table, size_t width) {
-    const struct row *rows = table->sheet.rows, *first = rows;
-    while (first < table->end && begins_with_word(table, first))
-        first++;
-    bool is_plain =
-        first > rows && first < table->end && is_heading(table, first - 1, width) &&
-        !has_cell(table, first, cell_is_word) &&
-        cell_is_number(cell_at(table, first, find_cell(table, first - 1, cell_is_word)));
-    return is_plain ? first - 1 : NULL;
-}
-
-/* Whether a row above the data might instead be data with cells missing. */
-static bool could_be_data(const struct table *table, const struct row *row,
-                          const struct row *sample) {
-    size_t word = find_cell(table, row, cell_is_word);
-    if (has_cell(table, row, cell_is_value) && (row->count > 1 || word == row->filled))
-        return true;
-    return row->count >= sample->filled && cell_is_word(cell_at(table, sample, word));
-}
-
-/* Everything below the header is data, so that a damaged row is an error and is not dropped. */
-static void find_header(struct table *table) {
-    const struct row *rows = table->sheet.rows, *first = rows;
-    size_t width = usual_width(table);
-    bool may_have_header = table->options->header != HEADER_NO;
-    if (may_have_header && (table->header = find_plain_header(table, width))) {
-        table->data = table->header + 1;
-        return;
-    }
-    while (first < table->end && width &&
-           (is_title(table, first, width) || (may_have_header && is_heading(table, first, width))))
-        first++;
-    if (!width || first == table->end) {
-        bool has_header = may_have_header && is_heading(table, rows, 1);
-        table->header = has_header ? rows : NULL;
-        table->data = rows + has_header;
-        return;
-    }
-
-    /* Above data without words, headings can only be more titles, or a row of units. */
-    bool data_has_words = has_cell(table, first, cell_is_word);
-    for (const struct row *row = rows; row < first; row++)
-        if (is_heading(table, row, width) &&
-            (!table->header || !data_has_words || row->after_blank))
-            table->header = row;
-    if (table->header) {
-        table->data = table->header + 1;
-    } else if (table->options->header == HEADER_YES) {
-        table->header = first;
-        table->data = first + 1;
-    } else {
-        table->data = rows;
-        while (table->data < first && !could_be_data(table, table->data, first))
-            table->data++;
-    }
-}
-
-static bool fail_header_or_data(const struct table *table, const struct row *row, size_t column) {
-    return fail_at(table, row, column,
-                   "\"%.40s\" is not a number, yet the row may be data: say whether it is a header "
-                   "with --header yes or --header no",
-                   cell_at(table, row, column));
-}
-
-static bool check_header_is_certain(const struct table *table) {
-    const struct row *header = table->header, *first = table->data;
-    if (table->options->header != HEADER_UNKNOWN || first == table->end)
-        return true;
-    if (header) { /* alone, "about 5" has no neighbours to show what it is */
-        const char *last_word = strrchr(cell_at(table, header, 0), ' ');
-        return header->filled > 1 || !last_word || !cell_is_number(last_word + 1) ||
-               fail_header_or_data(table, header, 0);
-    }
-    bool has_empty_corner = first + 1 < table->end && first->filled && !*cell_at(table, first, 0) &&
-                            *cell_at(table, first + 1, 0);
-    size_t word = has_empty_corner ? 0 : find_cell(table, first, cell_is_word);
-    return word == first->filled || fail_header_or_data(table, first, word);
-}
-
-/* "price" above "1,5" may be a title above two columns, or the header of one. */
-static bool check_not_one_column(const struct table *table) {
-    const struct table_options *options = table->options;
-    char delimiter = table->sheet.delimiter;
-    if (table->header || table->data == table->sheet.rows || table->data[-1].count > 1 ||
-        options->delimiter || options->header == HEADER_NO || !strchr(", ", delimiter))
-        return true;
-    char joined[64] = "";
-    for (const struct row *row = table->data; row < table->end; row++) {
-        size_t used = 0;
-        for (size_t column = 0; column < row->count && used < sizeof joined; column++)
-            used += (size_t)snprintf(joined + used, sizeof joined - used, "%.*s%s", column > 0,
-                                     &delimiter, cell_at(table, row, column));
-        if (used >= sizeof joined || !cell_is_number(joined))
-            return true;
-    }
-    return fail_at(table, table->end - 1, 0,
-                   "\"%s\" may be one number or several: use --delimiter ';' for one (with "
-                   "--decimal), or --delimiter '%c' for several",
-                   joined, delimiter);
-}
-
-static bool is_empty_column(const struct table *table, size_t column) {
-    for (const struct row *row = table->header ? table->header : table->data; row < table->end;
-         row++)
-        if (*cell_at(table, row, column))
-            return false;
+    /* Among numbers "# 7,7" can only be a comment, but among labels it may be one more. */
+    for (rewind_rows(table, table->row_count); position.doubtful_comment && next_row(table);)
+        if (*row_cell(&table->row, 0) && !cell_is_number(row_cell(&table->row, 0)))
+            return fail_at(table->error, position.doubtful_comment, 0,
+                           "this may be a comment or a row: remove it, or put its first cell in "
+                           "quotes");
     return true;
+}
+
+static bool fail_ragged(struct table *table) {
+    const struct row *row = &table->row;
+    for (rewind_rows(table, table->row_count); next_row(table);)
+        if (row->count && (row->filled > table->width || row->count < table->width))
+            break;
+    return fail_in_row(table, MIN(row->count, table->width),
+                       "the row has %zu cell%s, but line %zu has %zu: mend it, or give "
+                       "--delimiter or --decimal if those were misjudged",
+                       row->count, row->count == 1 ? "" : "s", table->layout.model_line,
+                       table->width);
 }
 
 static bool find_width(struct table *table) {
-    const struct row *model = table->header ? table->header : table->data;
-    for (const struct row *row = model; row < table->end; row++)
-        if (row->count == model->count)
+    const struct layout *layout = &table->layout;
+    const struct row *row = &table->row;
+    if (!(table->is_used = calloc(layout->model_count + 1, sizeof(bool))))
+        return fail_no_memory(table->error);
+    for (size_t column = 0; column < layout->model_count; column++)
+        table->is_used[column] = *layout_column_name(layout, column);
+    table->width = MAX(1, layout->header.filled + layout->header_shift);
+    size_t most_filled = 0, fewest_cells = SIZE_MAX;
+    for (rewind_rows(table, table->row_count); next_row(table);) {
+        if (row->count == layout->model_count)
             table->width = MAX(table->width, row->filled);
-    for (const struct row *row = table->data; row < table->end; row++)
-        if (row->filled > table->width || row->count < table->width)
-            return fail_at(table, row, MIN(row->count, table->width),
-                           "the row has %zu cell%s, but line %zu has %zu: mend it, or give "
-                           "--delimiter or --decimal if those were misjudged",
-                           row->count, row->count == 1 ? "" : "s", model->line, table->width);
-    while (table->margin + 1 < table->width && is_empty_column(table, table->margin))
+        most_filled = MAX(most_filled, row->filled);
+        fewest_cells = row->count ? MIN(fewest_cells, row->count) : fewest_cells;
+        for (size_t column = 0; column < MIN(row->filled, layout->model_count); column++) {
+            table->is_used[column] |= *row_cell(row, column) != '\0';
+            table->has_marks = table->has_marks || strpbrk(row_cell(row, column), ".,");
+        }
+    }
+    while (table->margin + 1 < table->width && !table->is_used[table->margin])
         table->margin++;
-    return true;
+    return (most_filled <= table->width && fewest_cells >= table->width) || fail_ragged(table);
 }
 
 static bool fail_no_column(const struct table *table, const char *name) {
-    if (!table->width)
-        return fail(table->error, GPUOPS_INVALID, "it holds no data, and so no column \"%.64s\"",
-                    name);
     char names[300] = "";
     size_t used = 0;
-    for (size_t column = table->margin; table->header && column < table->width; column++)
-        if (used < sizeof names)
+    for (size_t column = table->margin; column < table->width && used < sizeof names; column++)
+        if (*layout_column_name(&table->layout, column))
             used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
-                                     cell_at(table, table->header, column));
+                                     layout_column_name(&table->layout, column));
     return fail(table->error, GPUOPS_INVALID,
                 "there is no column \"%.64s\": use an index below %zu%s%s", name,
-                table->width - table->margin, table->header ? ", or one of " : "", names);
+                table->width - table->margin, used ? ", or one of " : "", names);
 }
 
 static size_t count_named(const struct table *table, const char *name,
                           int (*compare)(const char *, const char *), size_t *found) {
     size_t matches = 0;
-    for (size_t column = table->margin; table->header && column < table->width; column++)
-        if (!compare(cell_at(table, table->header, column), name)) {
+    for (size_t column = table->margin; *name && column < table->width; column++)
+        if (!compare(layout_column_name(&table->layout, column), name)) {
             *found = column;
             matches++;
         }
@@ -248,13 +144,26 @@ static bool find_column(const struct table *table, const char *name, size_t *fou
         *found = table->margin + (size_t)(index < 0 ? index + count : index);
         return true;
     }
-    size_t matches = count_named(table, name, strcmp, found);
+    size_t named, matches = count_named(table, name, strcmp, &named);
     if (!matches)
-        matches = count_named(table, name, strcasecmp, found);
-    if (matches > 1)
-        return fail_at(table, table->header, *found,
-                       "several columns are called \"%.64s\": pick one by its index", name);
-    return matches || fail_no_column(table, name);
+        matches = count_named(table, name, strcasecmp, &named);
+    if (!matches)
+        return fail_no_column(table, name);
+    *found = named;
+    return matches == 1 ||
+           fail_at(table->error, table->layout.header.line, named,
+                   "several columns are called \"%.64s\": pick one by its index", name);
+}
+
+/* Without a header, an empty column may be one of missing values. */
+static bool pick_data_columns(struct table *table) {
+    size_t first = table->margin + (table->options->row_names == ANSWER_YES);
+    for (size_t column = MAX(first, table->layout.label_columns); column < table->width; column++)
+        if (table->is_used[column] || !table->layout.header.count)
+            table->columns[table->column_count++] = column;
+    return table->column_count ||
+           fail_at(table->error, table->layout.model_line, 0,
+                   "there is no column beside the row names: give --row-names no");
 }
 
 // NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
@@ -264,9 +173,9 @@ static bool pick_columns(struct table *table) {
     table->columns = calloc(1 + (wanted ? strlen(wanted) : table->width), sizeof(size_t));
     if (!names || !table->columns)
         return fail_no_memory(table->error);
-    for (size_t column = table->margin; !wanted && column < table->width; column++)
-        table->columns[table->column_count++] = column;
-    for (char *rest = names, *name; wanted && (name = strsep(&rest, ","));)
+    if (!wanted)
+        return pick_data_columns(table);
+    for (char *rest = names, *name; (name = strsep(&rest, ","));)
         if (!find_column(table, name + strspn(name, " "), &table->columns[table->column_count++]))
             return false;
     return true;
@@ -275,61 +184,135 @@ static bool pick_columns(struct table *table) {
 /* A cell that only one decimal mark can read decides for all. Without one, "1,234" and "1.234"
  * follow the delimiter's custom where it has one. */
 static bool find_decimal(struct table *table) {
-    char delimiter = table->sheet.delimiter;
+    char delimiter = table->layout.data.delimiter, doubted[41] = "";
     const char *doubted_mark = delimiter == ';' ? "." : ",";
-    const struct row *doubted_row = NULL;
-    size_t doubted_column = 0;
-    for (const struct row *row = table->data; row < table->end && !table->decimal; row++)
+    size_t doubted_line = 0, doubted_column = 0;
+    rewind_rows(table, table->has_marks ? table->row_count : 0);
+    while (!table->decimal && next_row(table))
         for (size_t i = 0; i < table->column_count && !table->decimal; i++) {
-            const char *cell = cell_at(table, row, table->columns[i]);
+            const char *cell = row_cell(&table->row, table->columns[i]);
             struct number number;
             if (!strpbrk(cell, ".,"))
                 continue;
             bool by_point = number_parse(cell, '.', &number);
             if (by_point != number_parse(cell, ',', &number)) {
                 table->decimal = by_point ? '.' : ',';
-            } else if (by_point && !doubted_row && strpbrk(cell, doubted_mark)) {
-                doubted_row = row;
+            } else if (by_point && !doubted_line && strpbrk(cell, doubted_mark) &&
+                       isfinite(number_real(number))) {
+                snprintf(doubted, sizeof doubted, "%s", cell);
+                doubted_line = table->row.line;
                 doubted_column = table->columns[i];
             }
         }
-    if (!table->decimal && doubted_row)
-        return fail_at(table, doubted_row, doubted_column,
-                       "\"%.40s\" may have decimals or thousands: name the decimal mark with "
+    if (!table->decimal && doubted_line)
+        return fail_at(table->error, doubted_line, doubted_column,
+                       "\"%s\" may have decimals or thousands: name the decimal mark with "
                        "--decimal . or --decimal ,",
-                       cell_at(table, doubted_row, doubted_column));
+                       doubted);
     if (!table->decimal)
         table->decimal = delimiter == ';' ? ',' : '.';
     return true;
 }
 
-static bool read_cell(const struct table *table, const struct row *row, size_t column,
-                      struct number *number) {
-    const char *cell = cell_at(table, row, column);
+static bool says_total(const char *cell) {
+    const char *total = strcasestr(cell, "total");
+    size_t length = total ? strlen("total") + (tolower(total[strlen("total")]) == 's') : 0;
+    return (total && !isalpha((unsigned char)total[length])) || !strcasecmp(cell, "sum");
+}
+
+/* NaN unless the cell is a finite number, which the picked columns may not have read yet. */
+static double addend(const struct table *table, size_t column) {
+    struct number number;
+    const char *cell = row_cell(&table->row, column);
+    bool is_number = number_parse(cell, table->decimal, &number) ||
+                     number_parse(cell, table->decimal == '.' ? ',' : '.', &number);
+    return is_number && number.kind != NUMBER_TRUTH && isfinite(number_real(number))
+               ? number_real(number)
+               : NAN;
+}
+
+struct tally {
+    size_t totals, others;
+};
+
+/* Fractions are shown rounded, so theirs is only nearly the sum. A zero tells nothing. */
+static void tally_column(struct tally *tally, double last, double sum) {
+    if (isnan(last) || (last == 0 && sum == 0))
+        return;
+    double tolerance = last == trunc(last) && sum == trunc(sum) ? 1e-15 : 1e-3;
+    bool is_total = fabs(last - sum) <= tolerance * fabs(last);
+    tally->totals += is_total;
+    tally->others += !is_total;
+}
+
+/* Leaves the last row in table->row. Beside its sums, a total row may have means or an index. */
+static bool last_row_has_sums(struct table *table, double *sums) {
+    for (rewind_rows(table, table->row_count); next_row(table) && table->rows_left;)
+        for (size_t column = table->margin; column < table->width; column++) {
+            double value = addend(table, column);
+            sums[column] += isnan(value) ? 0 : value;
+        }
+    struct tally picked = {0}, all = {0};
+    for (size_t i = 0; i < table->column_count; i++)
+        tally_column(&picked, addend(table, table->columns[i]), sums[table->columns[i]]);
+    for (size_t column = table->margin; column < table->width; column++)
+        tally_column(&all, addend(table, column), sums[column]);
+    return (picked.totals && picked.totals >= picked.others) || all.totals > all.others;
+}
+
+static bool check_no_total_row(struct table *table) {
+    if (table->options->total_row != ANSWER_UNKNOWN || table->row_count < 2)
+        return true;
+    const struct row *row = &table->row;
+    sheet_next(&table->last_row, &table->row);
+    size_t label = row_find(row, cell_is_word);
+    if (label == row->filled) { /* a label may also be left out, or be like "2024 (all)" */
+        label = table->margin;
+        if (table->width - label < 2 || cell_is_number(row_cell(row, label)))
+            return true;
+    }
+    CLEANUP(free_pointer) double *sums = calloc(table->width, sizeof *sums);
+    if (!sums)
+        return fail_no_memory(table->error);
+    return (!row_has(row, says_total) && !last_row_has_sums(table, sums)) ||
+           fail_in_row(table, label,
+                       "the row \"%.40s\" may be the total of those above it: leave it out with "
+                       "--total-row yes, or keep it with --total-row no",
+                       row_cell(row, label));
+}
+
+static bool read_cell(const struct table *table, size_t column, struct number *number) {
+    const char *cell = row_cell(&table->row, column);
     if (number_parse(cell, table->decimal, number))
         return true;
     *number = (struct number){NUMBER_REAL, .real = NAN};
+    if (cell_is_missing(cell) && table->options->missing_is_nan)
+        return true;
+    if (!table->row.count)
+        return fail_in_row(table, column,
+                           "the line is blank, and may be an empty cell: remove it, or read it as "
+                           "NaN with --missing nan");
     if (cell_is_missing(cell))
-        return table->options->missing_is_nan ||
-               fail_at(table, row, column,
-                       "the value is missing (\"%.40s\"): fill it in, or use --missing nan", cell);
+        return fail_in_row(table, column,
+                           "the value is missing (\"%.40s\"): fill it in, or use --missing nan",
+                           cell);
     if (cell_is_number(cell))
-        return fail_at(table, row, column,
-                       "\"%.40s\" does not go with the decimal mark '%c': use one mark throughout, "
-                       "and name it with --decimal",
-                       cell, table->decimal);
-    return fail_at(table, row, column,
-                   "\"%.40s\" is not a number: mend it, pick columns with FILE[NAME,...], or give "
-                   "--header or --delimiter if those were misjudged",
-                   cell);
+        return fail_in_row(table, column,
+                           "\"%.40s\" does not go with the decimal mark '%c': use one mark "
+                           "throughout, and name it with --decimal",
+                           cell, table->decimal);
+    return fail_in_row(table, column,
+                       "\"%.40s\" is not a number: mend it, pick columns with FILE[NAME,...], or "
+                       "give --header or --delimiter if those were misjudged%s",
+                       cell, *cell == '#' ? ". A comment begins with \"# \"" : "");
 }
 
-static bool find_dtype(const struct table *table, gpuops_dtype *dtype) {
-    enum number_kind widest = table->data == table->end ? NUMBER_REAL : NUMBER_TRUTH;
-    for (const struct row *row = table->data; row < table->end && widest != NUMBER_REAL; row++)
+static bool find_dtype(struct table *table, gpuops_dtype *dtype) {
+    enum number_kind widest = NUMBER_TRUTH;
+    for (rewind_rows(table, table->row_count); widest != NUMBER_REAL && next_row(table);)
         for (size_t i = 0; i < table->column_count; i++) {
             struct number number;
-            if (!read_cell(table, row, table->columns[i], &number))
+            if (!read_cell(table, table->columns[i], &number))
                 return false;
             widest = MAX(widest, number.kind);
         }
@@ -337,79 +320,57 @@ static bool find_dtype(const struct table *table, gpuops_dtype *dtype) {
     return true;
 }
 
-static bool convert(const struct table *table, gpuops_dtype dtype, char *element) {
-    for (const struct row *row = table->data; row < table->end; row++)
+static bool convert(struct table *table, gpuops_dtype dtype, char *element) {
+    bool is_f64_by_default = dtype == GPUOPS_F64 && !table->options->dtype;
+    for (rewind_rows(table, table->row_count); next_row(table);)
         for (size_t i = 0; i < table->column_count; i++, element += dtype_size(dtype)) {
+            size_t column = table->columns[i];
             struct number number;
-            if (!read_cell(table, row, table->columns[i], &number))
+            if (!read_cell(table, column, &number))
                 return false;
+            if (is_f64_by_default && number_is_integer_beyond_f64(number))
+                return fail_in_row(table, column,
+                                   "%.40s would change as f64, which other cells need: pick the "
+                                   "columns apart with FILE[NAME,...], or round it with the prefix "
+                                   "f64:",
+                                   row_cell(&table->row, column));
             if (!number_store(number, dtype, element))
-                return fail_at(table, row, table->columns[i],
-                               "\"%.40s\" does not fit %s: choose a dtype with a prefix like f64:",
-                               cell_at(table, row, table->columns[i]), dtype_name(dtype));
+                return fail_in_row(table, column,
+                                   "\"%.40s\" does not fit %s: mend it, or use a dtype that holds "
+                                   "it, as with the prefix f64:",
+                                   row_cell(&table->row, column), dtype_name(dtype));
         }
     return true;
 }
 
-static bool find_type(const struct table *table, struct array_type *type) {
+static bool find_type(struct table *table, struct array_type *type) {
     gpuops_dtype dtype = table->options->dtype;
     if (!dtype && !find_dtype(table, &dtype))
         return false;
-    int64_t shape[] = {table->end - table->data, (int64_t)table->column_count};
-    bool is_vector = shape[1] <= 1 || (shape[0] == 1 && !table->header);
+    int64_t shape[] = {(int64_t)table->row_count, (int64_t)table->column_count};
+    bool is_vector = shape[1] == 1 || (shape[0] == 1 && !table->layout.header.count);
     if (is_vector && !table->options->matrix)
         return array_type_init(type, dtype, 1, &(int64_t){shape[0] * shape[1]}, table->error);
     return array_type_init(type, dtype, 2, shape, table->error);
-}
-
-static void leave_warning(const struct table *table) {
-    *table->error = (struct error){0};
-    if (table->data == table->end) {
-        error_format(table->error, GPUOPS_OK, "it holds no data");
-        return;
-    }
-    for (const struct row *row = table->sheet.rows; table->header && row < table->header; row++)
-        if (row->filled >= table->width &&
-            (!row[1].after_blank || has_cell(table, row, cell_is_number)))
-            error_format(table->error, GPUOPS_OK,
-                         "line %zu is taken for a title, and line %zu for the header", row->line,
-                         table->header->line);
-    /* That is how a spreadsheet saves an empty cell of a lone column. */
-    size_t line_above = table->data > table->sheet.rows ? table->data[-1].line : 0;
-    if (table->width == 1 && table->sheet.last_gap > line_above)
-        error_format(table->error, GPUOPS_OK,
-                     "line %zu is blank, and is skipped: if a value is missing there, write nan",
-                     table->sheet.last_gap);
-    const struct row *last = table->end - 1;
-    const char *label = cell_at(table, last, find_cell(table, last, cell_is_word));
-    if (strcasestr(label, "total") || !strcasecmp(label, "sum"))
-        error_format(table->error, GPUOPS_OK,
-                     "line %zu, \"%.40s\", is read as data like the others", last->line, label);
 }
 
 bool table_parse(const char *text, size_t size, const struct table_options *options,
                  struct array_type *type, void **elements, struct error *error) {
     CLEANUP(table_free)
     struct table table = {.options = options, .error = error, .decimal = options->decimal};
-    struct sheet_options splitting = {options->delimiter, options->decimal,
-                                      options->missing_is_nan};
-    if (!sheet_parse(&table.sheet, text, size, splitting, error))
+    struct sheet sheet;
+    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error))
         return false;
-    if (table.sheet.row_count) {
-        table.end = table.sheet.rows + table.sheet.row_count;
-        find_header(&table);
-        if (!check_header_is_certain(&table) || !check_not_one_column(&table) ||
-            !find_width(&table))
-            return false;
-    }
-    if (!pick_columns(&table) || !find_decimal(&table) || !find_type(&table, type))
+    sheet.keep_empty_rows = options->missing_is_nan;
+    if (!layout_find(&table.layout, sheet, options) || !count_rows(&table) || !find_width(&table) ||
+        !pick_columns(&table) || !find_decimal(&table) || !check_no_total_row(&table) ||
+        !find_type(&table, type))
         return false;
-    CLEANUP(free_pointer) char *converted = malloc(array_type_bytes(type) + 1);
+    CLEANUP(free_pointer) char *converted = malloc(array_type_bytes(type));
     if (!converted)
         return fail_no_memory(error);
     if (!convert(&table, type->dtype, converted))
         return false;
-    leave_warning(&table);
     *elements = converted;
     converted = NULL;
     return true;

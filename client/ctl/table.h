@@ -3,22 +3,22 @@
 
 #include "proto/shape.h"
 
-enum table_header {
-    HEADER_UNKNOWN,
-    HEADER_YES,
-    HEADER_NO,
+enum answer {
+    ANSWER_UNKNOWN,
+    ANSWER_YES,
+    ANSWER_NO,
 };
 
 /* Zero is the default of each. */
 struct table_options {
     char delimiter, decimal;
-    enum table_header header;
+    enum answer header, row_names, total_row;
     bool missing_is_nan;
     bool matrix;         /* even a single row or column has two axes */
     gpuops_dtype dtype;  /* 0: as the numbers need */
     const char *columns; /* names or indices, with commas between them */
 };
 
-/* *elements is the caller's to free. On success, error->message is a warning, or empty. */
+/* *elements is the caller's to free. */
 bool table_parse(const char *text, size_t size, const struct table_options *options,
                  struct array_type *type, void **elements, struct error *error);

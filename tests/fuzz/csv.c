@@ -15,6 +15,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         .delimiter = "\0,; "[data[0] & 3],
         .decimal = "\0\0.,"[data[0] >> 2 & 3],
         .header = (data[0] >> 4 & 3) % 3,
+        .row_names = (data[1] >> 6) % 3,
+        .total_row = size % 3,
         .missing_is_nan = data[0] & 64,
         .matrix = data[0] & 128,
         .dtype = (data[1] & 15) % DTYPE_END,

@@ -14,7 +14,7 @@ import pytest
 from harness import BACKEND, PREFIX, ROOT, wait_until
 
 CTL = PREFIX / "bin/gpuopsctl"
-READS = " --delimiter --decimal --header --missing --ndmin"
+READS = " --delimiter --decimal --header --row-names --total-row --missing --ndmin"
 JOB = " --priority --deadline" + READS
 FLAGS = {
     "": "--socket --device --json --timeout --help --version",
@@ -22,12 +22,12 @@ FLAGS = {
     "ops": "",
     "run": "-o" + JOB,
     "eval": "-o" + JOB,
-    "put": "--if-absent" + READS,
+    "put": "--if-absent --if-generation" + READS,
     "get": "-o",
     "ls": "--all",
     "rm": "",
-    "append": READS,
-    "set": READS,
+    "append": "--if-generation" + READS,
+    "set": "--if-generation" + READS,
     "share": "",
     "search": "-o -k --metric --where" + JOB,
     "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB,

@@ -111,6 +111,16 @@ def test_bad_npy_files_are_refused_with_the_cause(daemon):
         assert cause in refusal(daemon, write("in.npy", content))
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_two_arrays_in_one_npy_file_are_refused(daemon, order):
+    content = io.BytesIO()
+    for _ in range(2):
+        np.save(content, np.ones((2, 3), order=order))
+    assert "twice" in refusal(daemon, write("in.npy", content.getvalue()))
+    piped = daemon.ctl("eval", "x", "x=-", input=content.getvalue(), text=False, check=False)
+    assert piped.returncode == 1 and b"twice" in piped.stderr
+
+
 def test_npy_on_standard_input_and_with_a_prefix(daemon):
     array = np.asfortranarray(np.arange(6, dtype="i2").reshape(2, 3) * 100)
     content = io.BytesIO()
@@ -151,6 +161,19 @@ def test_a_file_larger_than_the_memory_of_the_client(daemon):
     assert daemon.ctl("eval", "sum(x)", "x=in.npy", preexec_fn=limit).stdout == "7\n"
 
 
+@pytest.mark.skipif("GPUOPS_SANITIZE" in os.environ, reason="a sanitizer needs more memory")
+def test_a_table_needs_little_more_memory_than_its_array_and_an_archive_none(daemon):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (48 << 20, 48 << 20))
+
+    write("t.csv", "1\n" * (1 << 20))
+    assert daemon.ctl("eval", "sum(x)", "x=t.csv", preexec_fn=limit).stdout == f"{1 << 20}\n"
+    os.truncate(write("in.npz", b"PK\x03\x04"), 900 << 20)
+    assert (
+        "zip archive" in daemon.ctl("eval", "x", "x=in.npz", preexec_fn=limit, check=False).stderr
+    )
+
+
 TABLE = [[1.5, -2], [1234.5, np.inf]]
 SAME_TABLE = {
     "plain": "1.5,-2\n1234.5,inf\n",
@@ -168,9 +191,18 @@ SAME_TABLE = {
     "comments": '# made by "x; y\n1.5,-2 # first, second\n  # 7,7\n1234.5,inf\n',
     "title": "Sales 2024\n\na,b\n1.5,-2\n1234.5,inf\n",
     "title with a comma": "Sales, in euros\na,b\n1.5,-2\n1234.5,inf\n",
-    "title with a number": "Run 7\na b\n1.5 -2\n1234.5 inf\n",
+    "title with a number": "Run 7 again\na b\n1.5 -2\n1234.5 inf\n",
     "padded title": "Sales;;\n2024-03-01;;\n;;\na;b;\n1,5;-2;\n1234,5;inf;\n",
     "title without a header": "Sales\n1.5,-2\n1234.5,inf\n",
+    "csv module on windows": "a,b\r\r\n1.5,-2\r\r\n1234.5,inf\r\r\n",
+    "empty column": "a,,b\n1.5,,-2\n1234.5,,inf\n",
+    "pandas": ",a,b\n0,1.5,-2\n1,1234.5,inf\n",
+    "pandas, saved twice": ",Unnamed: 0,a,b\n0,0,1.5,-2\n1,1,1234.5,inf\n",
+    "write.table": '"a" "b"\n"1" 1.5 -2\n"2" 1234.5 Inf\n',
+    "write.table with decimal commas": '"a" "b"\n"1" 1,5 -2\n"2" 1234,5 Inf\n',
+    "write.csv2": '"";"a";"b"\n"1";1,5;-2\n"2";1234,5;Inf\n',
+    "old msvc": "1.5,-2\n1234.5,1.#INF00\n",
+    "comments without a blank": "#made here\n####\n1.5,-2 #first\n#second\n1234.5,inf\n",
     "margin": ",a,b\n,1.5,-2\n,1234.5,inf\n",
 }
 
@@ -187,7 +219,7 @@ def test_forms_of_one_table(daemon, form):
         ("1,2\n", [], [1, 2]),
         ("7\n", [], [7]),
         ("a,b\n1,2\n", [], [[1, 2]]),
-        ("Report 2024\nx1\n1\n2.0\n", [], [1.0, 2.0]),
+        ("Report 2024\n\nx1\n1\n2.0\n", [], [1.0, 2.0]),
         ("1\n2\n", ["--ndmin", "2"], [[1], [2]]),
         ("1 2\n", ["--ndmin=2"], [[1, 2]]),
         ("TRUE\nfalse\n", [], [True, False]),
@@ -197,7 +229,12 @@ def test_forms_of_one_table(daemon, form):
         ("2023,2024\n1,2\n", ["--header", "yes"], [[1, 2]]),
         ("1:2\n3:4\n", ["--delimiter", ":"], [[1, 2], [3, 4]]),
         ("a,b\n,\n1,NA\n", ["--missing", "nan"], [[np.nan, np.nan], [1, np.nan]]),
-        ("a,b\n", [], np.zeros((0, 2))),
+        ("-nan(ind)\n1\n2\n", [], [np.nan, 1, 2]),
+        ("Sales\n\nx\n1\n# note\n2\n\n", [], [1, 2]),
+        ("x\r\r\n1\r\r\n2\r\r\n", [], [1, 2]),
+        ("\n1,2\n", [], [1, 2]),
+        (",a\n0,1\n1,3\n", ["--row-names", "no"], [[0, 1], [1, 3]]),
+        ("id,a\nx,1\ny,3\n", ["--row-names", "yes"], [1, 3]),
     ],
 )
 def test_shape_and_dtype_of_a_table(daemon, text, flags, expected):
@@ -215,6 +252,21 @@ def test_shape_and_dtype_of_a_table(daemon, text, flags, expected):
         ("sensor 1\n5\n", "line 1, column 1", "--header yes", [5]),
         ("a\tb\n1,234\t2\n", "line 2, column 1", "--decimal .", [[1234, 2]]),
         ("a;b\n1.234;2\n", "line 2, column 1", "--decimal ,", [[1234, 2]]),
+        ("x\n\n1\n2\n", "line 2, column 1", "--missing nan", [np.nan, 1, 2]),
+        ("1\r\n\r\n2\r\n\r\n", "line 2, column 1", "--missing nan", [1, np.nan, 2]),
+        ("\n1\n2\n", "line 1, column 1", "--missing nan", [np.nan, 1, 2]),
+        ("#WERT!\n2\n", "line 1, column 1", "--missing nan", [np.nan, 2]),
+        ("a,b\nkg,m\n1,2\n", "line 2, column 1", "--header yes", [[1, 2]]),
+        ("2023,2024\n1,2\n", "line 1, column 1", "--header yes", [[1, 2]]),
+        ("0,1\n1.5,2\n", "line 1, column 1", "--header yes", [[1.5, 2]]),
+        ("0,1\n1.5,2\n", "line 1, column 1", "--header no", [[0, 1], [1.5, 2]]),
+        ("a b\n1 10 20\n2 30 40\n", "line 2, column 1", "--row-names yes", [[10, 20], [30, 40]]),
+        ("Sales\n1;10\n2;30\n", "line 2, column 1", "--row-names no", [[1, 10], [2, 30]]),
+        ('"1" 10 20\n"2" 30 40\n', "line 1, column 1", "--row-names yes", [[10, 20], [30, 40]]),
+        (",a\n0.5,1\n1.5,3\n", "line 2, column 1", "--row-names yes", [1, 3]),
+        (",a\nx,1\ny,3\nAll,4\n", "line 4, column 1", "--total-row yes", [1, 3]),
+        (",a\nx,1\ny,3\nz,4\n", "line 4, column 1", "--total-row no", [1, 3, 4]),
+        ("1,05\n2,25\n", "line 2, column 1", "--decimal ,", [1.05, 2.25]),
         ("price\n1,5\n2,25\n", "line 3, column 1", "--decimal ,", [1.5, 2.25]),
     ],
 )
@@ -236,6 +288,11 @@ def test_an_ambiguous_table_names_the_place_and_the_option(daemon, text, place, 
         ("1 2\n3\n4\n", "line 1, column 1"),
         ("1.5;2,5\n", "decimal mark"),
         ('1,2\n"3,4\n5,6\n', "line 2, column 1: the quote"),
+        ("", "no data"),
+        ("error: not found\n", "line 1, column 1: there is no data"),
+        ("id,p\n1700000000123456789,0.5\n", "pick the columns apart"),
+        ("1\n1e999\n", "does not fit f64"),
+        ("1,2\n#3,4\n", "line 2, column 1"),
         ("1\n0x10\n", "line 2, column 1"),
         ("1\n99999999999999999999\n", "does not fit i64"),
         ("1,2\n".encode("utf-16"), "UTF-8"),
@@ -245,34 +302,11 @@ def test_a_damaged_row_is_never_dropped(daemon, text, cause):
     assert cause in refusal(daemon, write("t.csv", text))
 
 
-def test_a_title_that_might_be_the_header_gets_a_warning(daemon):
-    done = daemon.ctl("eval", "x", "x=-", input="a,b\nfew,many\n1,2\n")
-    assert done.stdout == "1,2\n" and "line 2 for the header" in done.stderr
-    assert daemon.ctl("eval", "x", "x=-", input="Sales\na,b\n1,2\n").stderr == ""
-
-
-@pytest.mark.parametrize(
-    ("text", "line"),
-    [
-        ("x\n\n1\n2\n", "2"),
-        ("1\r\n\r\n2\r\n", "2"),
-        ("\n1\n2\n", "1"),
-        ("Sales\n\nx\n1\n# note\n2\n\n", None),
-        ("\n1,2\n", None),
-    ],
-)
-def test_a_blank_line_that_might_be_an_empty_cell_gets_a_warning(daemon, text, line):
-    done = daemon.ctl("eval", "x", "x=-", input=text)
-    assert done.stdout == "1\n2\n"
-    assert f"line {line} is blank" in done.stderr if line else done.stderr == ""
-
-
 def test_columns_by_name_or_index(daemon):
     assert "no data" in refusal(daemon, write("t.csv", "") + "[qty]")
-    write("t.csv", 'Shop\nitem,unit price,qty\n"pen, red",1.5,4\nink,2,3\nTotal,3.5,7\n')
-    assert_same(read(daemon, "t.csv[QTY,unit price]"), [[4, 1.5], [3, 2], [7, 3.5]])
-    assert_same(read(daemon, "u8:t.csv[-1]"), np.array([4, 3, 7], "u1"))
-    assert 'line 5, "Total"' in daemon.ctl("eval", "x", "x=t.csv[1]").stderr
+    write("t.csv", 'Shop\nitem,unit price,qty\n"pen, red",1.5,4\nink,2,3\n')
+    assert_same(read(daemon, "t.csv[QTY,unit price]"), [[4, 1.5], [3, 2]])
+    assert_same(read(daemon, "u8:t.csv[-1]"), np.array([4, 3], "u1"))
     assert "item, unit price, qty" in refusal(daemon, "t.csv[cost]")
     assert "line 3, column 2" in refusal(daemon, "i32:t.csv[1]")
     write("t.csv", "item,qty\npen,lots\nink,3\n")
@@ -305,3 +339,31 @@ def test_a_file_is_replaced_only_by_a_whole_result(daemon):
     daemon.ctl("eval", "arange(2)", "-o", "link.npy")
     assert_same(np.load("kept.npy"), [0, 1])
     assert os.stat("kept.npy").st_mode & 0o777 == 0o640
+
+
+def test_several_files_are_replaced_together_or_not_at_all(daemon):
+    os.mkdir("folder.npy")
+    os.symlink("/dev/full", "full.npy")
+    os.symlink(write("a.npy", "old"), "link.npy")
+    before = sorted(os.listdir())
+    for first, second, status in [
+        ("a.npy", "folder.npy", 1),
+        ("a.npy", "full.npy", 1),
+        ("new.npy", "full.npy", 1),
+        ("a.npy", "link.npy", 2),
+        ("new.npy", "folder.npy/../new.npy", 2),
+    ]:
+        done = daemon.ctl("eval", "x, -x", "x=1,2", "-o", first, "-o", second, check=False)
+        assert done.returncode == status and second in done.stderr
+        assert sorted(os.listdir()) == before and os.path.getsize("a.npy") == len("old")
+    daemon.ctl("eval", "x, -x", "x=1,2", "-o", "a.npy", "-o", "b.npy")
+    assert [np.load(name).tolist() for name in ("a.npy", "b.npy")] == [[1, 2], [-1, -2]]
+    assert sorted(os.listdir()) == sorted([*before, "b.npy"])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner(daemon):
+    os.chown(write("a.npy", "old"), 1234, 5678)
+    daemon.ctl("eval", "arange(2)", "-o", "a.npy")
+    assert_same(np.load("a.npy"), [0, 1])
+    assert (os.stat("a.npy").st_uid, os.stat("a.npy").st_gid) == (1234, 5678)
