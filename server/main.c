@@ -24,7 +24,7 @@ static const char help[] =
     "  --help           print this\n"
     "\n"
     "SIGTERM stops it, SIGHUP reloads the config, and SIGUSR2 restarts it in place, keeping the\n"
-    "named arrays.\n";
+    "named arrays and the connections.\n";
 
 static const struct option flags[] = {
     {"socket", required_argument, NULL, 's'}, {"backend", required_argument, NULL, 'b'},

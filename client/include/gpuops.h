@@ -103,7 +103,7 @@ GPUOPS_API const char *gpuops_output(const gpuops_connection *connection);
 /* For an event loop: readable when gpuops_process has work. The same across reconnects, but a
  * forked child asks again. -1 on failure. */
 GPUOPS_API int gpuops_fd(gpuops_connection *connection);
-/* Takes in replies, blocking only to resend jobs after a handover. Then ask each job, with a
+/* Takes in replies, blocking only to resend jobs after a restart. Then ask each job, with a
  * timeout of 0. */
 GPUOPS_API gpuops_status gpuops_process(gpuops_connection *connection);
 /* Topics: status, ops, arrays, all-arrays, clients, metrics. Valid until the next call. */

@@ -212,11 +212,18 @@ static bool account_for_buffers(struct connection *connection) {
     return refuse(connection, &why);
 }
 
+void connection_update_hold(struct connection *connection) {
+    enum holding holding = connection->net->holding;
+    job_queue_hold(&connection->client->queue,
+                   unsent(connection) >= MAX_UNSENT_BYTES || holding == HOLDING_ALL ||
+                       (holding == HOLDING_LONG && connection->had_long_job));
+}
+
 bool connection_attend(struct connection *connection) {
     connection->must_attend = false;
     if (connection->doomed)
         return refuse(connection, NULL);
-    job_queue_hold(&connection->client->queue, unsent(connection) >= MAX_UNSENT_BYTES);
+    connection_update_hold(connection);
     if (!take_requests(connection))
         return false;
     frame_reader_trim(&connection->reader);
@@ -276,14 +283,14 @@ static bool identify(int fd, struct identity *who, struct error *error) {
     return true;
 }
 
-void net_adopt(struct net *net, int fd) {
+struct connection *connection_open(struct net *net, int fd) {
     struct error why;
     struct connection *connection = malloc(sizeof *connection);
     if (!connection) {
         (void)fail_no_memory(&why);
         send_farewell(fd, &why);
         close_later(&fd);
-        return;
+        return NULL;
     }
     struct event_base *events = net->server->events;
     *connection = (struct connection){
@@ -305,10 +312,16 @@ void net_adopt(struct net *net, int fd) {
         counters.connections_refused++;
         free(who.groups);
         connection_close(connection, &why);
-        return;
+        return NULL;
     }
     counters.connections++;
-    on_readable(fd, EV_READ, connection);
+    return connection;
+}
+
+void net_adopt(struct net *net, int fd) {
+    struct connection *connection = connection_open(net, fd);
+    if (connection)
+        on_readable(fd, EV_READ, connection);
 }
 
 void net_pause(struct net *net, bool paused) {

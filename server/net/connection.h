@@ -33,6 +33,8 @@ struct connection {
     struct net *net;
     struct link link;
     int fd;
+    int lane_fd;       /* with a lane: kept for a handover */
+    bool had_long_job; /* while a handover waited */
     struct event *readable, *writable;
     struct frame_reader reader;
     struct outbox outbox;
@@ -40,6 +42,10 @@ struct connection {
 };
 
 /* connection.c */
+/* Takes the socket. Null if the connection is refused. */
+struct connection *connection_open(struct net *net, int fd);
+/* Lets its jobs start, or keeps them from it. */
+void connection_update_hold(struct connection *connection);
 void connection_activate(struct connection *connection);
 void connection_send(struct connection *connection, const struct frame_header *header,
                      const uint8_t *message);
@@ -52,7 +58,7 @@ bool connection_deliver(struct connection *connection, enum route route, const u
 bool connection_attend(struct connection *connection);
 
 /* lanes.c */
-bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct error *error);
+bool lane_attach(struct transport *transport, int *fd, uint32_t layout, struct error *error);
 void lane_detach(struct connection *connection);
 void lane_wake_up(struct connection *connection);
 /* False if it does not fit a slot. */

@@ -18,7 +18,7 @@ static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
 /* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
 static const uint32_t WAKES_DURING_A_SCAN = 4;
 
-bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct error *error) {
+bool lane_attach(struct transport *transport, int *fd, uint32_t layout, struct error *error) {
     struct connection *connection = CONTAINER_OF(transport, struct connection, transport);
     uint64_t size;
     if (layout != LANE_LAYOUT)
@@ -26,17 +26,19 @@ bool lane_attach(struct transport *transport, int fd, uint32_t layout, struct er
                     LANE_LAYOUT, layout);
     if (connection->lane)
         return fail(error, GPUOPS_INVALID, "the connection has a lane already");
-    if (!sealed_memory_size(fd, &size, error))
+    if (!sealed_memory_size(*fd, &size, error))
         return false;
     /* Not much more, since unmapping it may free it all on this thread. */
     if (size < sizeof(struct lane) || size > 16 * sizeof(struct lane))
         return fail(error, GPUOPS_INVALID, "a lane takes %zu bytes, not %s", sizeof(struct lane),
                     size_text(size).text);
-    void *lane = mmap(NULL, sizeof(struct lane), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *lane = mmap(NULL, sizeof(struct lane), PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (lane == MAP_FAILED)
         return fail(error, GPUOPS_NO_MEMORY, "cannot map the lane: %s", strerror(errno));
     connection->lane = lane;
     atomic_store(&connection->lane->last_taken, connection->next_id - 1);
+    connection->lane_fd = *fd;
+    *fd = -1;
     transport->has_lane = true;
     lane_wake_up(connection);
     return true;
@@ -65,6 +67,7 @@ void lane_detach(struct connection *connection) {
     atomic_fetch_add(&connection->lane->socket_writes, 1);
     wake_client(connection);
     munmap(connection->lane, sizeof(struct lane));
+    close_fd(&connection->lane_fd);
 }
 
 void lane_wake_up(struct connection *connection) {

@@ -1,7 +1,14 @@
 /* The transport: a listening socket, its connections, and their lanes. */
 #pragma once
 
-#include "server/requests/server.h"
+#include "server/requests/saved.h"
+
+/* Which connections start no job, while a handover waits for those that run. */
+enum holding {
+    HOLDING_NONE,
+    HOLDING_LONG, /* those that had a job running whenever this was chosen */
+    HOLDING_ALL,
+};
 
 struct net {
     struct server *server;
@@ -10,6 +17,7 @@ struct net {
     struct link active; /* looked at every turn: those with an awake lane, or with work left */
     struct link waking; /* those with a reply in the lane, whose clients may be asleep */
     uint32_t awake_lanes, cores;
+    enum holding holding;
     bool paused;  /* reads no further request */
     bool stirred; /* a socket has had something to say since the last turn */
 };
@@ -35,3 +43,15 @@ bool net_has_unsent(const struct net *net);
  * ran. */
 void net_dismiss(struct net *net, const char *why);
 void net_close(struct net *net);
+
+/* Requests are still read, and a Cancel is answered. */
+void net_hold_jobs(struct net *net, enum holding holding);
+/* HOLDING_LONG no longer applies to those whose job has ended. */
+void net_release_idle(struct net *net);
+/* Whether a connection that HOLDING_LONG applies to has a job running. */
+bool net_has_long_jobs(const struct net *net);
+/* With no job running: fills in saved->connections, and dismisses any that cannot be saved. */
+bool net_save(struct net *net, struct saving *saving, Gpuops__SavedConnections *saved);
+/* Dismisses the connection if it cannot be restored. */
+void net_restore(struct net *net, const Gpuops__SavedConnection *saved,
+                 struct restoring *restoring);

@@ -102,10 +102,6 @@ enum job_state handle_copy(struct job *job) {
     return run_transfer(job, copy->size, job_succeed);
 }
 
-static void drop_region(void *buffer) {
-    buffer_drop(buffer);
-}
-
 static job_stage register_piece;
 
 /* A chore of its own, which halves the longest time that others wait. */
@@ -121,9 +117,7 @@ static enum job_state register_piece(struct job *job) {
         return JOB_DONE;
     if (!region_is_registered(region))
         return job_chore(job, false, touch_piece);
-    if (handle_add(request->client, HANDLE_REGION, region, drop_region, &request->reply.handle,
-                   &job->error))
-        buffer_hold(region);
+    handle_add_region_buffer(request->client, region, &request->reply.handle, &job->error);
     return JOB_DONE;
 }
 

@@ -5,14 +5,6 @@
 
 #include <inttypes.h>
 
-struct handle {
-    uint64_t id;
-    enum handle_kind kind;
-    void *object;
-    void (*drop)(void *object);
-    UT_hash_handle hh;
-};
-
 static const struct {
     const char *name;
     uint32_t limit;
@@ -29,7 +21,8 @@ bool client_open(struct server *server, const struct identity *who, struct trans
     struct account *account = store_account(&server->store, who->uid);
     if (!account)
         return fail_no_memory(error);
-    if (server->store.used[RESOURCE_CONNECTIONS] >= server->settings->max_connections)
+    if (server->store.used[RESOURCE_CONNECTIONS] >= server->settings->max_connections &&
+        !server->store.is_restoring)
         return fail(error, GPUOPS_LIMIT, "the daemon has its limit of %" PRIu64 " connections",
                     server->settings->max_connections);
     if (!account_charge(account, RESOURCE_CONNECTIONS, 1, error))
@@ -119,6 +112,15 @@ bool handle_add_array(struct client *client, const struct array *array, uint64_t
     }
     buffer_hold(array->buffer);
     return true;
+}
+
+static void drop_region(void *region) {
+    buffer_drop(region);
+}
+
+bool handle_add_region_buffer(struct client *client, struct buffer *region, uint64_t *id,
+                              struct error *error) {
+    return handle_add(client, HANDLE_REGION, region, drop_region, id, error) && buffer_hold(region);
 }
 
 void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {

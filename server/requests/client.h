@@ -9,7 +9,8 @@ struct transport {
     /* `route` is what came with the request. */
     void (*send)(struct transport *transport, uint32_t id, int route, const uint8_t *reply,
                  size_t size);
-    bool (*open_lane)(struct transport *transport, int fd, uint32_t layout, struct error *error);
+    /* Takes *fd on success. */
+    bool (*open_lane)(struct transport *transport, int *fd, uint32_t layout, struct error *error);
     bool has_lane;
 };
 
@@ -19,6 +20,14 @@ enum handle_kind {
     HANDLE_EXPRESSION, /* struct program */
     HANDLE_KERNEL,
     HANDLE_KIND_COUNT,
+};
+
+struct handle {
+    uint64_t id;
+    enum handle_kind kind;
+    void *object;
+    void (*drop)(void *object);
+    UT_hash_handle hh;
 };
 
 enum {
@@ -66,6 +75,9 @@ bool handle_add(struct client *client, enum handle_kind kind, void *object,
 /* Adds a copy of `array`, with a reference of its own. */
 bool handle_add_array(struct client *client, const struct array *array, uint64_t *handle,
                       struct error *error);
+/* Likewise with a reference of its own. */
+bool handle_add_region_buffer(struct client *client, struct buffer *region, uint64_t *handle,
+                              struct error *error);
 /* Null, with the error set, unless there is such a handle of that kind. */
 void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error);
 bool handle_release(struct client *client, uint64_t handle);

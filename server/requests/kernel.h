@@ -4,6 +4,8 @@
 #include "server/requests/request.h"
 #include "server/sandbox/sandboxes.h"
 
+#include <saved.pb-c.h>
+
 struct kernels {
     struct poller poller;
     struct sandboxes *sandboxes;
@@ -25,6 +27,9 @@ struct trusted {
 
 /* Whether this backend, and the operator's settings as they are now, let the client launch one. */
 bool kernel_is_permitted(const struct client *client, bool trusted, struct error *error);
+
+/* Gives the client a handle to a kernel that the last daemon had. The device must be drained. */
+bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, struct error *error);
 
 /* Data that came in the message. All of a launch's goes to the device as one block. */
 struct inline_part {

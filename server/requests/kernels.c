@@ -175,22 +175,25 @@ enum job_state handle_compile(struct job *job) {
     return compile(request, &order, take_image, job_succeed);
 }
 
+/* Also when it fails, *result may be set, and is then to be dropped. */
+static bool unpack_kernel(struct account *account, const void *outcome, size_t size,
+                          struct kernel **result, struct error *error) {
+    struct kernel *kernel = *result = calloc(1, sizeof *kernel);
+    if (!kernel)
+        return fail_no_memory(error);
+    kernel->account = account;
+    if (!account_charge(account, RESOURCE_PINNED, size, error))
+        return false;
+    kernel->image_bytes = size;
+    return module_unpack(&kernel->guest.module, outcome, size, error);
+}
+
 static void take_kernel(void *context, const struct compiled *compiled) {
     struct request *request = context;
     struct loading *loading = request->state;
-    struct error *error = &request->job.error;
-    if (!take_messages(request, compiled))
-        return;
-    struct kernel *kernel = loading->kernel = calloc(1, sizeof *kernel);
-    if (!kernel) {
-        (void)fail_no_memory(error);
-        return;
-    }
-    kernel->account = request->client->account;
-    if (!account_charge(kernel->account, RESOURCE_PINNED, compiled->packed_size, error))
-        return;
-    kernel->image_bytes = compiled->packed_size;
-    module_unpack(&kernel->guest.module, compiled->packed, compiled->packed_size, error);
+    if (take_messages(request, compiled))
+        unpack_kernel(request->client->account, compiled->packed, compiled->packed_size,
+                      &loading->kernel, &request->job.error);
 }
 
 static enum job_state give_kernel(struct job *job) {
@@ -209,24 +212,28 @@ static enum job_state give_kernel(struct job *job) {
     return JOB_DONE;
 }
 
-static enum job_state load_trusted(struct job *job) {
-    struct request *request = request_of(job);
-    struct backend *backend = request->client->server->backend;
-    struct kernel *kernel = ((struct loading *)request->state)->kernel;
+static bool load_into_daemon(struct backend *backend, struct kernel *kernel, struct error *error) {
     const struct module *module = &kernel->guest.module;
     unload_released(backend);
-    if (!account_charge(kernel->account, RESOURCE_DEVICE, module_device_bytes(module), &job->error))
-        return JOB_DONE;
+    if (!account_charge(kernel->account, RESOURCE_DEVICE, module_device_bytes(module), error))
+        return false;
     struct trusted *trusted = malloc(sizeof *trusted);
-    if (trusted ? backend->ops->user_kernel->load(backend, &module->image, &trusted->loaded,
-                                                  &job->error)
-                : fail_no_memory(&job->error)) {
+    if (trusted ? backend->ops->user_kernel->load(backend, &module->image, &trusted->loaded, error)
+                : fail_no_memory(error)) {
         kernel->trusted = trusted;
-        return give_kernel(job);
+        return true;
     }
     free(trusted);
     account_refund(kernel->account, RESOURCE_DEVICE, module_device_bytes(module));
-    return JOB_DONE;
+    return false;
+}
+
+static enum job_state load_trusted(struct job *job) {
+    struct request *request = request_of(job);
+    struct kernel *kernel = ((struct loading *)request->state)->kernel;
+    return load_into_daemon(request->client->server->backend, kernel, &job->error)
+               ? give_kernel(job)
+               : JOB_DONE;
 }
 
 static enum job_state await_drain(struct job *job) {
@@ -243,4 +250,20 @@ enum job_state handle_load_kernel(struct job *job) {
                                     .kernel = wanted->kernel,
                                     .arch = request->client->server->backend->device.arch};
     return compile(request, &order, take_kernel, trusted ? await_drain : give_kernel);
+}
+
+bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, struct error *error) {
+    struct kernel *kernel;
+    uint64_t handle;
+    if (!unpack_kernel(client->account, saved->outcome.data, saved->outcome.len, &kernel, error) ||
+        (saved->trusted && !load_into_daemon(client->server->backend, kernel, error)) ||
+        !handle_add(client, HANDLE_KERNEL, kernel, drop_kernel, &handle, error)) {
+        if (kernel)
+            drop_kernel(kernel);
+        return false;
+    }
+    struct guest *guest = &kernel->guest;
+    for (size_t i = 0; i < MIN(saved->n_set_variables, COUNT_OF(guest->set)); i++)
+        guest->lost[i] = guest->set[i] = saved->set_variables[i];
+    return true;
 }

@@ -78,7 +78,7 @@ static enum job_state run_trusted(struct job *job) {
         struct kernel_launch launch;
         struct kernel_setting settings[MAX_ARGUMENTS];
     } *run = request_alloc(launching->request, 1, sizeof *run);
-    if (!run)
+    if (!run || !guest_note_settings(&launching->kernel->guest, arguments, &job->error))
         return JOB_DONE;
     run->launch = (struct kernel_launch){launching->kernel->trusted->loaded, arguments->geometry,
                                          arguments->parameters, run->settings, 0};

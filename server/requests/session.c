@@ -22,7 +22,7 @@ enum job_state handle_hello(struct job *job) {
 enum job_state handle_open_lane(struct job *job) {
     struct request *request = request_of(job);
     struct transport *transport = request->client->transport;
-    transport->open_lane(transport, request->descriptor, request->message->open_lane->layout,
+    transport->open_lane(transport, &request->descriptor, request->message->open_lane->layout,
                          &job->error);
     return JOB_DONE;
 }

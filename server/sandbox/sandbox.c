@@ -135,11 +135,11 @@ static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
 }
 
 /* Running with a variable back at its first value would be a wrong answer, and a silent one. */
-static bool note_settings(struct sandbox_launch *launch) {
-    struct guest *guest = launch->guest;
+bool guest_note_settings(struct guest *guest, const struct arguments *arguments,
+                         struct error *error) {
     uint64_t given[COUNT_OF(guest->set)] = {0};
-    for (uint32_t i = 0; i < launch->arguments->binding_count; i++) {
-        const struct binding *binding = &launch->arguments->bindings[i];
+    for (uint32_t i = 0; i < arguments->binding_count; i++) {
+        const struct binding *binding = &arguments->bindings[i];
         if (binding->is_setting)
             given[binding->target / 64] |= 1ULL << binding->target % 64;
     }
@@ -147,8 +147,9 @@ static bool note_settings(struct sandbox_launch *launch) {
     size_t words = divide_up(signature->n_variables, 64);
     for (size_t i = 0; i < words; i++)
         if (guest->lost[i] & ~given[i])
-            return fail(&launch->error, GPUOPS_GONE,
-                        "the symbol '%.200s' lost its value when the sandbox ended: set it again",
+            return fail(error, GPUOPS_GONE,
+                        "the symbol '%.200s' lost its value when the sandbox or the daemon ended: "
+                        "set it again",
                         signature->variables[i * 64 + __builtin_ctzll(guest->lost[i] & ~given[i])]
                             ->spelling);
     for (size_t i = 0; i < words; i++) {
@@ -159,7 +160,7 @@ static bool note_settings(struct sandbox_launch *launch) {
 }
 
 static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    if (!note_settings(launch))
+    if (!guest_note_settings(launch->guest, launch->arguments, &launch->error))
         return false;
     const struct arguments *arguments = launch->arguments;
     struct reference *references = (struct reference *)sandbox->child.channel->payload;

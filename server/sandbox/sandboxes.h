@@ -61,5 +61,8 @@ void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
                       struct sandbox_launch *launch);
 /* Ends it soon, with this error. A kernel that keeps running costs its sandbox. */
 void sandbox_launch_stop(struct sandbox_launch *launch, const struct error *why);
+/* Notes the variables that a launch sets. Fails if it leaves out one that has lost its value. */
+bool guest_note_settings(struct guest *guest, const struct arguments *arguments,
+                         struct error *error);
 /* With no launch of it left. Also frees its module. */
 void guest_release(struct guest *guest);

@@ -20,11 +20,17 @@
 static const uint64_t GRACE_NS = 2 * SECOND;
 static const uint64_t UNSENT_GRACE_NS = 200 * MILLISECOND;
 
+/* A job that a handover has to wait longer for is a long one, and others go on meanwhile. */
+static const uint64_t SHORT_JOB_NS = 200 * MILLISECOND;
+/* How often they go on. Clients that keep bringing long jobs must not put it off for ever. */
+static const int LONG_JOB_ROUNDS = 4;
+
 static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR2};
 
 enum wish {
     WISH_SERVE,
-    WISH_HAND_OVER,
+    WISH_HAND_OVER, /* to the program that this process executes */
+    WISH_RESTART,   /* hand over to the process that the service manager starts next */
     WISH_STOP,
 };
 
@@ -70,6 +76,8 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     struct error error;
     if (number == SIGHUP)
         reload(daemon);
+    else if (number == SIGINT && handover_has_store())
+        daemon->wish = MAX(daemon->wish, WISH_RESTART);
     else if (number != SIGUSR2)
         daemon->wish = WISH_STOP;
     else if (!handover_is_possible(&daemon->handover, &error))
@@ -149,6 +157,7 @@ static bool start(struct daemon *daemon, struct error *error) {
         !loop_open(&daemon->loop, server, &daemon->net, error) ||
         !handover_restore(handover, server, error) || !watch_events(daemon, error))
         return false;
+    handover_restore_connections(handover, &daemon->net);
     log_message(LOG_INFO, "%s serves %s with the %s backend on %s (%s)", GPUOPS_RELEASE,
                 server->socket, server->backend->ops->name, server->backend->device.name,
                 server->backend_reason);
@@ -182,6 +191,7 @@ static void serve_while(struct daemon *daemon, bool (*condition)(const struct da
 static bool drain(struct daemon *daemon, const char *why) {
     struct server *server = &daemon->server;
     net_pause(&daemon->net, true);
+    net_hold_jobs(&daemon->net, HOLDING_NONE);
     if (!server->engine.ruin.status)
         serve_while(daemon, has_jobs, daemon->settings.drain_seconds * SECOND);
     LIST_FOR_EACH (struct client, client, &server->clients, link)
@@ -192,13 +202,68 @@ static bool drain(struct daemon *daemon, const char *why) {
     return !has_jobs(daemon);
 }
 
-static void drain_for_handover(struct daemon *daemon) {
-    log_message(LOG_INFO, "handing over to a new daemon");
-    sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
-    drain(daemon, "the daemon is restarting");
-    /* A signal that was caught is handled here, and a later one by the next daemon. */
+static bool may_keep_connections(const struct daemon *daemon) {
+    return daemon->wish != WISH_STOP && !daemon->server.engine.ruin.status;
+}
+
+static bool awaits_jobs(const struct daemon *daemon) {
+    return may_keep_connections(daemon) && has_jobs(daemon);
+}
+
+static bool awaits_long_jobs(const struct daemon *daemon) {
+    return may_keep_connections(daemon) && net_has_long_jobs(&daemon->net);
+}
+
+static void serve_without_limit(struct daemon *daemon,
+                                bool (*condition)(const struct daemon *daemon)) {
+    while (condition(daemon)) {
+        sd_notify(0, "EXTEND_TIMEOUT_USEC=90000000");
+        serve_while(daemon, condition, SECOND);
+    }
+}
+
+/* Waits for a moment at which no job runs, and cancels none. Those that have not started stay in
+ * their queues. */
+static void await_running_jobs(struct daemon *daemon) {
+    struct net *net = &daemon->net;
+    net_hold_jobs(net, HOLDING_ALL);
+    for (int round = 0; round < LONG_JOB_ROUNDS; round++) {
+        serve_while(daemon, awaits_jobs, SHORT_JOB_NS);
+        if (!awaits_jobs(daemon))
+            return;
+        net_hold_jobs(net, HOLDING_LONG);
+        serve_while(daemon, awaits_long_jobs, SECOND);
+        /* A short job may have been slow only because it waited behind a long one. */
+        if (awaits_long_jobs(daemon))
+            net_release_idle(net);
+        serve_without_limit(daemon, awaits_long_jobs);
+        net_hold_jobs(net, HOLDING_ALL);
+    }
+    serve_without_limit(daemon, awaits_jobs);
+}
+
+/* A signal that was caught is handled here, and a later one by the next daemon. */
+static void take_last_signals(struct daemon *daemon) {
     mask_signals(SIG_BLOCK);
     event_base_loop(daemon->server.events, EVLOOP_NONBLOCK | EVLOOP_ONCE);
+}
+
+/* Packs the connections, or else closes them, unless the handover turns into a stop. */
+static void prepare_handover(struct daemon *daemon) {
+    log_message(LOG_INFO, "handing over to a new daemon");
+    if (daemon->wish == WISH_RESTART)
+        sd_notify(0, "STOPPING=1\nSTATUS=Handing over");
+    else
+        sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu",
+                   now_ns() / MICROSECOND);
+    await_running_jobs(daemon);
+    take_last_signals(daemon);
+    if (daemon->wish == WISH_STOP || (may_keep_connections(daemon) &&
+                                      handover_pack_connections(&daemon->handover, &daemon->net)))
+        return;
+    mask_signals(SIG_UNBLOCK);
+    drain(daemon, "the daemon is restarting");
+    take_last_signals(daemon);
 }
 
 static void hand_over(struct daemon *daemon, struct error *error) {
@@ -235,6 +300,15 @@ static void stop_listening(struct daemon *daemon) {
         listener_remove(daemon->server.socket);
 }
 
+/* Frees no connection, since that would close it for the next daemon too. */
+static bool leave_for_restart(struct daemon *daemon, struct error *error) {
+    struct handover *handover = &daemon->handover;
+    kernels_close(&daemon->server);
+    compiler_free(daemon->server.compiler);
+    stop_listening(daemon);
+    return handover->connections < 0 || handover_store_connections(handover, error);
+}
+
 bool daemon_run(const struct daemon_options *options, struct error *error) {
     /* Large, and still reachable for a leak check after the ways out that free nothing. */
     static struct daemon the_daemon;
@@ -256,7 +330,9 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
         loop_turn(&daemon->loop);
 
     if (daemon->wish != WISH_STOP)
-        drain_for_handover(daemon);
+        prepare_handover(daemon);
+    if (daemon->wish == WISH_RESTART)
+        return leave_for_restart(daemon, error);
     if (daemon->wish != WISH_STOP) {
         hand_over(daemon, error);
         return false;

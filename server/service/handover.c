@@ -3,6 +3,7 @@
 
 #include "server/base/log.h"
 #include "server/service/handover_arrays.h"
+#include "server/service/handover_connections.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +19,7 @@
 static const char VARIABLE[] = "GPUOPS_HANDOVER";
 static const char OWN_LISTENER[] = "own-listener";
 static const char CONFIG[] = "config";
+static const char CONNECTIONS[] = "connections";
 
 struct inheritance {
     char program[PATH_MAX]; /* found at start: an upgrade puts the new daemon at this path */
@@ -37,6 +39,8 @@ static bool inherit(struct handover *handover, const char *name, int fd, struct 
         kept[inheritance->count++] = (struct kept){id, fd};
     } else if (handover->config < 0 && !strcmp(name, CONFIG)) {
         handover->config = fd;
+    } else if (handover->connections < 0 && !strcmp(name, CONNECTIONS)) {
+        handover->connections = fd;
     } else if (handover->listener < 0 && sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
         handover->listener = fd;
         handover->owns_socket = !strcmp(name, OWN_LISTENER);
@@ -74,8 +78,10 @@ static bool inherit_across_exec(struct handover *handover, struct error *error) 
 }
 
 bool handover_receive(struct handover *handover, struct error *error) {
-    *handover = (struct handover){
-        .listener = -1, .config = -1, .inheritance = calloc(1, sizeof(struct inheritance))};
+    *handover = (struct handover){.listener = -1,
+                                  .config = -1,
+                                  .connections = -1,
+                                  .inheritance = calloc(1, sizeof(struct inheritance))};
     if (!handover->inheritance)
         return fail_no_memory(error);
     if (!realpath("/proc/self/exe", handover->inheritance->program))
@@ -99,6 +105,39 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
     inheritance->count = 0;
     load_listed_arrays(server);
     return true;
+}
+
+void handover_restore_connections(struct handover *handover, struct net *net) {
+    if (handover->connections < 0)
+        return;
+    connections_unpack(net, handover->connections);
+    close_fd(&handover->connections);
+    sd_notifyf(false, "FDSTOREREMOVE=1\nFDNAME=%s", CONNECTIONS);
+}
+
+bool handover_pack_connections(struct handover *handover, struct net *net) {
+    struct error error;
+    if (connections_pack(net, &handover->connections, &error))
+        return true;
+    log_message(LOG_WARNING, "the handover cannot keep the connections: %s", error.message);
+    return false;
+}
+
+bool handover_has_store(void) {
+    return getenv("NOTIFY_SOCKET");
+}
+
+bool handover_store_connections(const struct handover *handover, struct error *error) {
+    /* Polled, the socket reports that its other end is closed, and systemd would drop it. */
+    char message[64];
+    snprintf(message, sizeof message, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s", CONNECTIONS);
+    int result = sd_pid_notify_with_fds(0, false, message, &handover->connections, 1);
+    /* systemd ignores a message whose sender it can no longer identify. */
+    if (result >= 0)
+        result = sd_notify_barrier(false, BARRIER_SECONDS * SECOND / MICROSECOND);
+    return result >= 0 ||
+           fail(error, GPUOPS_DEVICE_FAILED,
+                "cannot leave the connections in the descriptor store: %s", strerror(-result));
 }
 
 void handover_keep_config(struct handover *handover, const char *path) {
@@ -133,6 +172,8 @@ static bool list_in_environment(const struct handover *handover, const struct ke
                 handover->listener);
     if (handover->config >= 0)
         fprintf(list, "%s=%d ", CONFIG, handover->config);
+    if (handover->connections >= 0)
+        fprintf(list, "%s=%d ", CONNECTIONS, handover->connections);
     for (size_t i = 0; i < count; i++)
         fprintf(list, "%s=%d ", kept_name(kept[i].id).text, kept[i].fd);
     bool is_whole = !ferror(list);
@@ -143,6 +184,7 @@ static void set_descriptor_flags(const struct handover *handover, const struct k
                                  size_t count, int flags) {
     fcntl(handover->listener, F_SETFD, flags);
     fcntl(handover->config, F_SETFD, flags);
+    fcntl(handover->connections, F_SETFD, flags);
     for (size_t i = 0; i < count; i++)
         fcntl(kept[i].fd, F_SETFD, flags);
 }
@@ -181,6 +223,7 @@ void handover_free(struct handover *handover) {
     if (!inheritance)
         return;
     close_fd(&handover->config);
+    close_fd(&handover->connections);
     for (size_t i = 0; i < inheritance->count; i++)
         close_fd(&inheritance->kept[i].fd);
     free(inheritance->kept);

@@ -1,13 +1,15 @@
-/* What one daemon leaves to the next: the listening socket and the named arrays. They come from
- * systemd (socket activation, the descriptor store) or across the daemon's own `exec`. */
+/* What one daemon leaves to the next: the listening socket, the named arrays and the connections.
+ * They come from systemd (socket activation, the descriptor store) or across the daemon's own
+ * `exec`. */
 #pragma once
 
-#include "server/requests/server.h"
+#include "server/net/net.h"
 
 struct handover {
     int listener;     /* -1 if none was passed */
     bool owns_socket; /* the daemon made the socket's file, and removes it when it stops */
     int config;       /* a copy of the last good config file, or -1 */
+    int connections;  /* packed (see handover_connections.h), or -1 */
     struct inheritance *inheritance;
 };
 
@@ -16,6 +18,14 @@ bool handover_receive(struct handover *handover, struct error *error);
 /* Before any client is served: restores the catalog, keeps it stored from now on, and loads the
  * config's .npy files. A catalog that cannot be restored is left as it is: see its `trouble`. */
 bool handover_restore(struct handover *handover, struct server *server, struct error *error);
+/* Last thing at start, so that a start that fails leaves them in the descriptor store. */
+void handover_restore_connections(struct handover *handover, struct net *net);
+/* With no job running. After that the daemon serves nobody, unless this logs why and is false. */
+bool handover_pack_connections(struct handover *handover, struct net *net);
+/* Whether a service manager keeps descriptors for a daemon in another process. */
+bool handover_has_store(void);
+/* Leaves the packed connections there. */
+bool handover_store_connections(const struct handover *handover, struct error *error);
 /* Copies a config file that was just found good, in case the next daemon finds it bad. */
 void handover_keep_config(struct handover *handover, const char *path);
 /* Whether the program is still there to be executed. */

@@ -120,24 +120,13 @@ static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, u
     return slab;
 }
 
-bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, struct buffer **buffer,
-                struct error *error) {
-    struct pooled *pooled = malloc(sizeof *pooled);
-    if (!pooled)
-        return fail_no_memory(error);
-    bool shared = size <= LARGEST_SHARED_BYTES;
-    size_t blocks = blocks_for(size), first = 0;
-    uint64_t slab_size = round_up(MAX(size, 1), SLAB_GRAIN);
-    struct pool_slab *slab = shared ? find_shared(&owner->pooled[purpose], blocks, &first)
-                                    : find_whole(&owner->pooled[purpose], purpose, slab_size);
-    if (!slab && !(slab = new_slab(owner, purpose, slab_size, error))) {
-        free(pooled);
-        return false;
-    }
-    stop_idling(owner->store, slab);
-    slab->shared = shared;
+static struct buffer *cut(struct pool_slab *slab, size_t first, uint64_t size,
+                          struct pooled *pooled) {
+    size_t blocks = blocks_for(size);
+    stop_idling(slab->span->owner->store, slab);
+    slab->shared = size <= LARGEST_SHARED_BYTES;
     slab->used_bytes += blocks * BLOCK_BYTES;
-    if (shared)
+    if (slab->shared)
         blocks_flip(slab->taken, first, blocks);
     *pooled = (struct pooled){.buffer = {.references = 1,
                                          .address = slab->span->address + first * BLOCK_BYTES,
@@ -145,7 +134,52 @@ bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, stru
                                          .span = slab->span,
                                          .destroy = give_back},
                               .slab = slab};
-    *buffer = &pooled->buffer;
+    return &pooled->buffer;
+}
+
+bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, struct buffer **buffer,
+                struct error *error) {
+    struct pooled *pooled = malloc(sizeof *pooled);
+    if (!pooled)
+        return fail_no_memory(error);
+    size_t first = 0;
+    uint64_t slab_size = round_up(MAX(size, 1), SLAB_GRAIN);
+    struct pool_slab *slab = size <= LARGEST_SHARED_BYTES
+                                 ? find_shared(&owner->pooled[purpose], blocks_for(size), &first)
+                                 : find_whole(&owner->pooled[purpose], purpose, slab_size);
+    if (!slab && !(slab = new_slab(owner, purpose, slab_size, error))) {
+        free(pooled);
+        return false;
+    }
+    *buffer = cut(slab, first, size, pooled);
+    return true;
+}
+
+bool pool_import(struct account *owner, int *fd, uint64_t size, struct pool_slab **result,
+                 struct error *error) {
+    struct pool_slab *slab = calloc(1, sizeof *slab);
+    if (!slab)
+        return fail_no_memory(error);
+    if (!span_new(owner, size, &slab->span, error) || !span_import(slab->span, *fd, size, error)) {
+        span_drop(slab->span);
+        free(slab);
+        return false;
+    }
+    /* The span keeps it, because the driver does not export what it imported. */
+    slab->span->slabs[0].fd = *fd;
+    *fd = -1;
+    list_append(&owner->pooled[PURPOSE_ARRAY], &slab->in_account);
+    start_idling(owner->store, slab);
+    *result = slab;
+    return true;
+}
+
+bool pool_cut(struct pool_slab *slab, uint64_t offset, uint64_t size, struct buffer **buffer,
+              struct error *error) {
+    struct pooled *pooled = malloc(sizeof *pooled);
+    if (!pooled)
+        return fail_no_memory(error);
+    *buffer = cut(slab, offset / BLOCK_BYTES, size, pooled);
     return true;
 }
 

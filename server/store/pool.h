@@ -5,9 +5,18 @@
 #include "server/store/array.h"
 #include "server/store/store.h"
 
+struct pool_slab;
+
 /* At a multiple of 256. It may hold the owner's old bytes, and nobody else's. */
 bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, struct buffer **buffer,
                 struct error *error);
+/* A slab of arrays that the last daemon exported, whatever the quota. Takes *fd on success. The
+ * slab is idle, and may be trimmed, until a buffer is cut from it. */
+bool pool_import(struct account *owner, int *fd, uint64_t size, struct pool_slab **slab,
+                 struct error *error);
+/* The buffer that the last daemon had at that place in the slab. */
+bool pool_cut(struct pool_slab *slab, uint64_t offset, uint64_t size, struct buffer **buffer,
+              struct error *error);
 /* Whether the buffer is the pool's, and has a whole span to itself. */
 bool pool_is_whole(const struct buffer *buffer);
 /* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */

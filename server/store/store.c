@@ -85,6 +85,10 @@ static bool refuse(const struct account *account, enum resource resource, uint64
 bool account_charge(struct account *account, enum resource resource, uint64_t amount,
                     struct error *error) {
     struct store *store = account->store;
+    if (store->is_restoring) {
+        account_force(account, resource, amount);
+        return true;
+    }
     bool on_device = resource == RESOURCE_DEVICE;
     uint64_t quota = quota_of(account, resource), cap = store->settings->pool_bytes;
     while (!fits(account->used[resource], amount, quota))

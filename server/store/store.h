@@ -46,6 +46,7 @@ struct store {
     struct account *accounts;
     uint64_t used[RESOURCE_COUNT];
     uint64_t last_span_id;
+    bool is_restoring; /* what the last daemon had granted, so no quota applies */
 
     uint64_t idle_bytes;    /* in the pool's slabs that hold nothing */
     struct link idle_slabs; /* oldest first */

@@ -109,13 +109,8 @@ def work(daemon, seed, done):
     gpu = daemon.connect(timeout=HANG_SECONDS)
     while True:
         which = random.integers(len(TASKS))
-        try:
-            TASKS[which](gpu, random)
-            done[which] += 1
-        except gpuops.Error as error:
-            # A handover takes private device arrays with it, and nothing else.
-            if error.status != gpuops.Status.GONE:
-                raise
+        TASKS[which](gpu, random)
+        done[which] += 1
 
 
 def remove_names(daemon):

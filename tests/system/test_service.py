@@ -94,6 +94,17 @@ def test_named_arrays_survive_a_restart_a_kill_and_a_handover(serving):
     assert serving.show("MainPID") == pid
 
 
+def test_a_client_does_not_notice_a_restart(manager):
+    """It prints a device array piece by piece, and waits on a full pipe during the restart."""
+    script = (
+        "gpuopsctl eval 'arange(3000000)' | { read first; systemctl try-restart gpuopsd; tail -1; }"
+    )
+    assert manager.output("bash", "-o", "pipefail", "-c", script) == "2999999\n"
+    wait_until(lambda: sum("serves" in entry["MESSAGE"] for entry in journal(manager)) == 2)
+    assert manager.show("NRestarts") == "0"
+    wait_until(lambda: manager.show("NFileDescriptorStore") == "1", what="only the catalog")
+
+
 def test_the_watchdog_replaces_a_daemon_that_hangs(serving):
     pid, first = serving.show("MainPID"), serving.show("WatchdogTimestampMonotonic")
     wait_until(lambda: int(serving.show("WatchdogTimestampMonotonic")) > int(first) + 3e6)

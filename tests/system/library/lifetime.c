@@ -61,7 +61,7 @@ static void a_child_keeps_shared_arrays_and_connects_anew(void) {
 }
 
 static void the_next_call_after_a_restart_connects_anew(void) {
-    const char *const ways[] = {"crash", "restart", "crash", "hand-over"};
+    const char *const ways[] = {"crash", "restart", "crash", "restart"};
     gpuops_array *shared = new_counting(GPUOPS_SHARED);
     gpuops_program *program = prepare_increment();
     for (int i = 0; i < (int)COUNT_OF(ways); i++) {
