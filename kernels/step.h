@@ -86,11 +86,12 @@ struct softmax_step {
     int64_t rows, length;
 };
 
-/* output[o, j, i] = table[o, indices[j], i]. A negative index counts from the end; one out of range
- * is reported and gives zero. */
+/* output[o, j, i] = table[o, indices[j], i]. A negative index counts from the end, unless
+ * `refuses_negative`. One that is refused or out of range is reported and gives zero. */
 struct gather_step {
     struct operand table, indices /* i64 */, output;
     int64_t outer, length, inner, count;
+    bool refuses_negative; /* the indices come from a search, whose -1 is no row */
 };
 
 /* table[indices[j]] = source[j], for rows of `row_bytes`. The indices are distinct, and one that is
@@ -106,7 +107,7 @@ struct nonzero_step {
     int64_t length, count;
 };
 
-/* With edges (bins + 1 ascending values, of the input's dtype: f32 or f64), bin i is
+/* With edges (bins + 1 ascending values, of the input's dtype: f32, f64 or i64), bin i is
  * [edges[i], edges[i + 1]) and the last one is closed. Without, the input is i64 and is the bin.
  * Anything outside is not counted. The output is i64, or f64 where there are f64 weights, and
  * is on the device. */
@@ -174,6 +175,11 @@ struct step {
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
     };
 };
+
+/* Ends the message for an index that `refuses_negative` stops. */
+#define SEARCH_PADDING_CAUSE                                                           \
+    "comes from a search's padding, which stands for no row, or is negative like it; " \
+    "use take(x, rows, axis=0, fill=...)"
 
 /* How a step says that an index was out of range. In host memory that only the daemon maps. */
 struct step_report {

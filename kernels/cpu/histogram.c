@@ -26,6 +26,7 @@ enum {
     }
 DEFINE_FIND_BIN(find_bin_f32, float)
 DEFINE_FIND_BIN(find_bin_f64, double)
+DEFINE_FIND_BIN(find_bin_i64, int64_t)
 
 static void count_segment(const struct run *run, int64_t segment, union scalar *counts) {
     const struct histogram_step *histogram = &run->step->histogram;
@@ -33,9 +34,11 @@ static void count_segment(const struct run *run, int64_t segment, union scalar *
     const double *weights = run->at[WEIGHTS];
     int64_t bins = histogram->bins, end = MIN((segment + 1) * SEGMENT, histogram->length);
     bool is_f32 = histogram->input.dtype == GPUOPS_F32;
+    bool is_i64 = histogram->input.dtype == GPUOPS_I64;
     for (int64_t i = segment * SEGMENT; i < end; i++) {
         int64_t bin = !edges   ? ((const volatile int64_t *)input)[i]
                       : is_f32 ? find_bin_f32(edges, bins, ((const float *)input)[i])
+                      : is_i64 ? find_bin_i64(edges, bins, ((const int64_t *)input)[i])
                                : find_bin_f64(edges, bins, ((const double *)input)[i]);
         if (bin < 0 || bin >= bins)
             continue;

@@ -41,7 +41,8 @@ static void gather_elements(const struct run *run, int64_t first, int64_t end, v
     for (int64_t count; first < end; first += count, column = 0) {
         count = MIN(gather->inner - column, end - first);
         char *to = (char *)run->at[ROWS] + first * size;
-        int64_t index = read_index(run, position), row = index < 0 ? index + gather->length : index;
+        int64_t index = read_index(run, position);
+        int64_t row = index < 0 && !gather->refuses_negative ? index + gather->length : index;
         if (row >= 0 && row < gather->length) {
             int64_t element = (outer * gather->length + row) * gather->inner + column;
             copy_bytes(to, (const char *)run->at[TABLE] + element * size, count * size);

@@ -4,7 +4,7 @@
 template <typename Word>
 static __global__ void __launch_bounds__(MOVE_THREADS)
     gather_words(uint64_t first_block, const Word *table, const volatile int64_t *indices,
-                 Word *output, int64_t length, uint64_t count, uint64_t row_words,
+                 Word *output, int64_t lowest, int64_t length, uint64_t count, uint64_t row_words,
                  uint64_t total_words, volatile step_report *report) {
     uint64_t first = (first_block + blockIdx.x) * MOVE_TILE + threadIdx.x;
     Word words[MOVE_WORDS_EACH] = {};
@@ -19,7 +19,7 @@ static __global__ void __launch_bounds__(MOVE_THREADS)
     int64_t wrong = 0; /* 0 is always in range */
 #pragma unroll
     for (int i = 0; i < MOVE_WORDS_EACH; i++) {
-        if (index[i] < -length || index[i] >= length)
+        if (index[i] < lowest || index[i] >= length)
             wrong = wrong ? wrong : index[i];
         else
             words[i] = table[start[i] + (index[i] < 0 ? index[i] + length : index[i]) * row_words];
@@ -50,12 +50,13 @@ static void gather(const step &whole, Phases &phases) {
     uint64_t ns = random_rows_ns(phases, step.table, rows, row_bytes) +
                   phases.elements_ns(step.indices, rows) +
                   phases.elements_ns(step.output, rows * step.inner);
+    int64_t lowest = step.refuses_negative ? 0 : -step.length;
     with_row_word(step.table, step.output, row_bytes, [&](auto zero) {
         using Word = decltype(zero);
         uint64_t row_words = row_bytes / sizeof(Word);
         phases.kernel(gather_words<Word>, divide_up(rows * row_words, MOVE_TILE), MOVE_THREADS, ns,
                       phases.pointer<Word>(step.table), phases.pointer<int64_t>(step.indices),
-                      phases.pointer<Word>(step.output), step.length, step.count, row_words,
+                      phases.pointer<Word>(step.output), lowest, step.length, step.count, row_words,
                       rows * row_words, phases.report());
     });
 }

@@ -11,19 +11,30 @@ constexpr uint64_t NO_BIN = UINT64_MAX;
 
 /* Whatever the edges hold, or change to, a bin is below `bins`. */
 template <typename T> struct Binning {
+    using Real = std::conditional_t<std::is_integral_v<T>, double, T>;
+
     const T *edges;
     uint64_t bins;
-    T low, high, scale;
+    T low, high;
+    Real scale;
 
     __device__ Binning(const T *all_edges, uint64_t count)
         : edges(all_edges), bins(count), low(edges[0]), high(edges[bins]),
-          scale(bins / (high - low)) {}
+          scale(bins / above_low(high)) {}
+
+    /* The difference of two i64 may need all 64 bits. */
+    __device__ Real above_low(T value) const {
+        if constexpr (std::is_integral_v<T>)
+            return (Real)((uint64_t)value - (uint64_t)low);
+        else
+            return value - low;
+    }
 
     __device__ uint64_t bin_of(T value) const {
         if (!(value >= low && value <= high))
             return NO_BIN;
         /* Nearly always right for even edges. */
-        uint64_t guess = min((uint64_t)((value - low) * scale), bins - 1);
+        uint64_t guess = min((uint64_t)(above_low(value) * scale), bins - 1);
         if (edges[guess] <= value && value < edges[guess + 1])
             return guess;
         uint64_t first = 0, end = bins;
@@ -142,6 +153,8 @@ static void histogram(const step &whole, Phases &phases) {
     case GPUOPS_F64:
         return count_from<double>(whole.histogram, phases);
     default:
+        if (whole.histogram.edges.dtype)
+            return count_from<int64_t>(whole.histogram, phases);
         return count_from<uint64_t>(whole.histogram, phases);
     }
 }

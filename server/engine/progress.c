@@ -21,6 +21,8 @@ static enum job_state conclude(struct job *job) {
     struct progress *progress = &job->progress;
     if (progress->report) {
         const struct step_report *report = (void *)(uintptr_t)progress->report->address;
+        if (report->length && report->index < 0 && report->index >= -report->length)
+            return job_fail(job, GPUOPS_INVALID, "an index " SEARCH_PADDING_CAUSE);
         if (report->length)
             return job_fail(job, GPUOPS_INVALID,
                             "index %" PRId64 " is out of range for an axis of length %" PRId64,

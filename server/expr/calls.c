@@ -36,6 +36,18 @@ static struct call call_start(const struct function *function, struct position a
     return call;
 }
 
+static void note_default(struct parser *parser, const struct function *function,
+                         struct word parameter) {
+    struct expression *expression = parser->expression;
+    for (size_t i = 0; i < expression->default_count; i++)
+        if (word_equal(expression->defaults[i].parameter, parameter))
+            return;
+    expression->defaults = workspace_grow(&parser->space, expression->defaults,
+                                          expression->default_count, sizeof *expression->defaults);
+    expression->defaults[expression->default_count++] =
+        (struct default_taken){parameter, function->name};
+}
+
 static const struct term *call_finish(struct parser *parser, struct call *call) {
     const struct function *function = call->function;
     for (uint32_t i = 0; i < call->count; i++) {
@@ -45,6 +57,8 @@ static const struct term *call_finish(struct parser *parser, struct call *call) 
         if (!parameter->fallback.length)
             refuse_at(parser, call->at, "%s needs its argument '%.*s'", function->signature,
                       parameter->name.length, parameter->name.start);
+        if (!parser->scope)
+            note_default(parser, function, parameter->name);
         call->arguments[i] = parse_stored(parser, parameter->fallback, call->at);
     }
     if (!function->text)
@@ -146,6 +160,8 @@ const struct term *parse_call(struct parser *parser, const struct token *name,
     struct word word = name->word;
     gpuops_dtype conversion = self ? 0 : dtype_named(word.start, (size_t)word.length);
     const struct function *function = function_find(conversion ? word_of("astype") : word);
+    if (!function && function_is_unsupported(word))
+        refuse_at(parser, name->at, "NumPy's '%.*s' is not supported", word.length, word.start);
     if (!function)
         refuse_at(parser, name->at, "unknown function '%.*s'%s", word.length, word.start,
                   function_hint(word).text);

@@ -17,6 +17,10 @@ size_t expression_variable_count(const struct expression *expression);
 size_t expression_required_count(const struct expression *expression);
 const char *expression_variable(const struct expression *expression, size_t index);
 size_t expression_result_count(const struct expression *expression);
+/* A value that the text does not read is ignored, like a spare variable in a scope. But one named
+ * for an option that a call leaves out, such as `axis`, was meant for that call, and is refused. */
+bool expression_check_spare(const struct expression *expression, const char *name,
+                            struct error *error);
 
 struct function_help {
     const char *name, *signature, *summary;

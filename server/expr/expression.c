@@ -45,6 +45,19 @@ bool expression_variable_default(const struct expression *expression, size_t ind
     return constant;
 }
 
+bool expression_check_spare(const struct expression *expression, const char *name,
+                            struct error *error) {
+    for (size_t i = 0; i < expression->variable_count; i++)
+        if (!strcmp(expression->variables[i], name))
+            return true;
+    for (size_t i = 0; i < expression->default_count; i++)
+        if (word_is(expression->defaults[i].parameter, name))
+            return fail(error, GPUOPS_INVALID,
+                        "the expression does not read '%s'; write %s(..., %s=%s) in its text", name,
+                        expression->defaults[i].function, name, name);
+    return true;
+}
+
 size_t expression_result_count(const struct expression *expression) {
     return expression->result_count;
 }

@@ -31,3 +31,5 @@ extern const struct function elementwise_functions[], reduction_functions[], ord
 
 const struct function *function_find(struct word name);
 struct nearest_hint function_hint(struct word name);
+/* Whether NumPy has this function, and the language does not. */
+bool function_is_unsupported(struct word name);

@@ -41,6 +41,7 @@ struct storage {
     uint64_t bytes;
     bool on_host;
     bool is_ramp;         /* holds 0, 1, 2, ... as i64 */
+    bool is_from_search;  /* see padding.c */
     uint32_t device_copy; /* of a variable on the host, once there is one */
 };
 
@@ -62,7 +63,8 @@ struct graph {
     size_t step_count;
     struct probe *probes;
     size_t probe_count, answer_count;
-    bool is_waiting;      /* the last jump to `escape` was for a probe, and no failure */
+    bool is_waiting; /* the last jump to `escape` was for a probe, and no failure */
+    bool has_search;
     uint64_t next_origin; /* follows from the term being built, and not from any value */
     uint32_t visit, work;
 };
@@ -191,6 +193,17 @@ const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum r
                                uint32_t axes, gpuops_dtype dtype);
 /* 0, 1, 2, ... as i64. This one may be empty. */
 const struct lazy *lazy_ramp(struct graph *graph, int64_t length);
+
+/* padding.c: which arrays may hold the -1 that pads a search's row numbers */
+
+bool lazy_is_from_search(struct graph *graph, const struct lazy *x);
+/* `stored` is a load, or empty. */
+void lazy_mark_from_search(struct graph *graph, const struct lazy *stored);
+/* For a step that moves or combines the elements of `x` into `stored`. */
+void lazy_pass_on_mark(struct graph *graph, const struct lazy *x, const struct lazy *stored);
+/* The integers, with -1 again wherever elementwise work, as in `rows + 100`, has changed padding.
+ */
+const struct lazy *lazy_restore_padding(struct graph *graph, const struct lazy *indices);
 
 /* probes.c: values that the plan depends on */
 

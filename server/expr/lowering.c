@@ -167,6 +167,7 @@ static void add_map(struct graph *graph, struct elements *elements, const struct
 }
 
 void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target) {
+    lazy_pass_on_mark(graph, x, target);
     struct node *node = node_for_step(graph, x);
     if (is_contiguous_load(node, &x->type) && is_contiguous_load(target->node, &x->type)) {
         step_add(graph, STEP_COPY)->copy = (struct copy_step){
@@ -247,6 +248,8 @@ const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum r
         return result;
     result = lazy_output(graph, type);
     add_reduce(graph, x, reducer, axes, result);
+    if (reducer != REDUCE_ARGMIN && reducer != REDUCE_ARGMAX)
+        lazy_pass_on_mark(graph, x, result);
     return remember(graph, x, DERIVED_REDUCTION, detail, result);
 }
 

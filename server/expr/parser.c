@@ -5,9 +5,13 @@
 #include "server/expr/nearest.h"
 #include "server/expr/types.h"
 
+#include <stdio.h>
+
 enum {
     PARSE_MEMORY_BYTES = 8 << 20,
     COMPARISON_LEVEL = 1,
+    LAST_BITWISE_LEVEL = 4,
+    MAX_QUOTED_BYTES = 100,
 };
 
 static const struct infix {
@@ -161,6 +165,9 @@ static const struct term *parse_numpy_name(struct parser *parser) {
         return term_literal(parser, real_value(*constant), name.at);
     if (dtype)
         return term_literal(parser, (struct value){.kind = VALUE_DTYPE, .dtype = dtype}, name.at);
+    if (lexer_at(&parser->lexer, "."))
+        refuse_at(parser, name.at, "NumPy's '%.*s' is not supported", name.word.length,
+                  name.word.start);
     if (!word_is(name.word, "newaxis"))
         refuse_at(parser, name.at, "np.%.*s is neither a constant nor a dtype, and is not called",
                   name.word.length, name.word.start);
@@ -261,25 +268,92 @@ static const struct infix *find_infix(const struct lexer *lexer) {
     return NULL;
 }
 
-static const struct term *parse_infix(struct parser *parser, int lowest_level) {
+/* The operators & | and ^ of one expression that no brackets enclose. */
+struct bare_operators {
+    struct bare_operator {
+        const struct term *term;
+        const char *symbol;
+        struct position at;
+    } * all;
+    size_t count;
+    const char *start; /* of the expression */
+};
+
+static struct word trimmed(const char *start, const char *end) {
+    while (start < end && *start == ' ')
+        start++;
+    while (start < end && end[-1] == ' ')
+        end--;
+    return (struct word){start, (int)(end - start)};
+}
+
+/* The expression that has just ended, with brackets around the comparison at `symbol`. */
+static const char *with_brackets(struct parser *parser, const struct bare_operators *bare,
+                                 const char *symbol) {
+    const char *start = bare->start, *end = parser->lexer.token.word.start;
+    if (end - start > MAX_QUOTED_BYTES || memchr(start, '\n', (size_t)(end - start)))
+        return "(a == b) & c";
+    const char *open = start, *close = end;
+    for (size_t i = 0; i < bare->count; i++) {
+        if (bare->all[i].symbol < symbol)
+            open = MAX(open, bare->all[i].symbol + 1);
+        else
+            close = MIN(close, bare->all[i].symbol);
+    }
+    struct word before = trimmed(start, open), inside = trimmed(open, close);
+    struct word after = trimmed(close, end);
+    size_t size = (size_t)(end - start) + sizeof " () ";
+    char *text = workspace_alloc(&parser->space, size);
+    snprintf(text, size, "%.*s%s(%.*s)%s%.*s", before.length, before.start,
+             before.length ? " " : "", inside.length, inside.start, after.length ? " " : "",
+             after.length, after.start);
+    return text;
+}
+
+/* Whether brackets are missing depends on dtypes, so the planner decides. */
+static void add_precedence_checks(struct parser *parser, const struct bare_operators *bare,
+                                  const char *symbol, const struct term *const *compared) {
+    struct value text = {.kind = VALUE_TEXT, .text = with_brackets(parser, bare, symbol)};
+    for (size_t i = 0; i < bare->count; i++) {
+        const struct term *term = bare->all[i].term;
+        const struct term *operands[] = {term->children[0], term->children[1], compared[0],
+                                         compared[1]};
+        term_add(parser, (struct term){.kind = TERM_PRECEDENCE,
+                                       .children = operands,
+                                       .child_count = COUNT_OF(operands),
+                                       .literal = text,
+                                       .at = bare->all[i].at});
+    }
+}
+
+static const struct term *parse_infix(struct parser *parser, int lowest_level,
+                                      struct bare_operators *bare) {
     const struct term *left = parse_unary(parser);
     bool compared = false;
     for (const struct infix *infix;
          (infix = find_infix(&parser->lexer)) && infix->level >= lowest_level;) {
         struct position at = parser->lexer.token.at;
+        const char *symbol = parser->lexer.token.word.start;
         if (compared)
             refuse_at(parser, at, "comparisons do not chain; write (a < b) & (b < c)");
         compared = infix->level == COMPARISON_LEVEL;
         lexer_advance(&parser->lexer);
-        const struct term *operands[] = {left, parse_infix(parser, infix->level + 1)};
+        const struct term *operands[] = {left, parse_infix(parser, infix->level + 1, bare)};
+        if (compared && bare->count)
+            add_precedence_checks(parser, bare, symbol, operands);
         left = infix->function ? implied_call(parser, infix->function, left, operands[1], at)
                                : make_term(parser, TERM_OPERATOR, infix->opcode, operands, 2, at);
+        if (!compared && infix->level <= LAST_BITWISE_LEVEL) {
+            bare->all = workspace_grow(&parser->space, bare->all, bare->count, sizeof *bare->all);
+            bare->all[bare->count++] = (struct bare_operator){left, symbol, at};
+        }
     }
     return left;
 }
 
 const struct term *parse_expression(struct parser *parser) {
-    return parse_infix(parser, COMPARISON_LEVEL);
+    struct bare_operators bare = {.start = parser->lexer.token.word.start};
+    return parse_infix(parser, COMPARISON_LEVEL, &bare);
 }
 
 const struct term *parse_stored(struct parser *parser, struct word text, struct position at) {
@@ -330,6 +404,18 @@ static const struct term *parse_statement(struct parser *parser) {
     return assigns ? NULL : value;
 }
 
+/* A statement that follows a value must read that value, as `_`. */
+static const struct term *parse_sequel(struct parser *parser, const struct term *previous) {
+    struct position at = parser->lexer.token.at;
+    scope_bind(parser, word_of("_"), previous);
+    struct binding *binding = scope_find(parser, word_of("_"));
+    binding->is_read = false;
+    const struct term *value = parse_statement(parser);
+    if (!binding->is_read)
+        refuse_at(parser, at, "only the last statement gives results; put commas between several");
+    return value;
+}
+
 static void parse_text(struct parser *parser, struct word text) {
     struct lexer *lexer = &parser->lexer;
     parser->expression = workspace_alloc(&parser->space, sizeof *parser->expression);
@@ -341,11 +427,8 @@ static void parse_text(struct parser *parser, struct word text) {
     while (lexer->token.kind != TOKEN_END) {
         if (lexer->token.kind == TOKEN_BREAK)
             lexer_advance(lexer);
-        else if (result)
-            refuse_at(parser, lexer->token.at,
-                      "only the last statement gives results; put commas between several");
         else
-            result = parse_statement(parser);
+            result = result ? parse_sequel(parser, result) : parse_statement(parser);
     }
     if (!result)
         unexpected(parser, "a result");

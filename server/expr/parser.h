@@ -10,6 +10,7 @@ struct binding {
     const struct term *term;
     unsigned scope;
     struct binding *next_in_bucket;
+    bool is_read; /* this name, whatever it was bound to then */
 };
 
 struct parser {

@@ -40,6 +40,25 @@ static struct value unpack(struct graph *graph, const struct term *term, struct 
     return subscript(graph, whole, integer_value(term->number));
 }
 
+static bool is_bool_array(struct value value) {
+    return value.kind == VALUE_ARRAY && value.array->type.dtype == GPUOPS_BOOL;
+}
+
+/* `tenant == t & alive` is `tenant == (t & alive)`, which nobody means. `flags & 4 == 4` is. */
+static struct value check_precedence(struct graph *graph, const struct term *term,
+                                     const struct value *operands) {
+    bool joins_bool = false, only_bool_arrays = true;
+    for (uint32_t i = 0; i < term->child_count; i++) {
+        struct value operand = to_operand(graph, operands[i]);
+        joins_bool |= i < 2 && (is_bool_array(operand) || operand.kind == VALUE_TRUTH);
+        only_bool_arrays &= is_bool_array(operand);
+    }
+    if (joins_bool && !only_bool_arrays)
+        refuse(graph, "& | and ^ bind before a comparison, so it needs brackets: %s",
+               term->literal.text);
+    return (struct value){.kind = VALUE_NONE};
+}
+
 static struct value build_term(struct planner *planner, const struct term *term) {
     struct graph *graph = &planner->graph;
     struct value few[MAX_PARAMETERS] = {0}, *args = few, sequence = {0};
@@ -69,6 +88,8 @@ static struct value build_term(struct planner *planner, const struct term *term)
         return subscript(graph, args[0], args[1]);
     case TERM_UNPACK:
         return unpack(graph, term, args[0]);
+    case TERM_PRECEDENCE:
+        return check_precedence(graph, term, args);
     default:
         return term->function ? term->function->build(graph, args, term->function->variant)
                               : sequence;

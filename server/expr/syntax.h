@@ -5,6 +5,7 @@
 #pragma once
 
 #include "server/expr/expr.h"
+#include "server/expr/lexer.h"
 #include "server/expr/value.h"
 #include "server/expr/workspace.h"
 
@@ -16,6 +17,9 @@ enum term_kind {
     TERM_SEQUENCE, /* `number` is the kind of value: a tuple, a list or a slice */
     TERM_INDEX,    /* children[0][children[1]] */
     TERM_UNPACK,   /* item `number` of a child that must have `width` of them */
+    /* Checks a bare & | or ^ beside a comparison. The children are its operands, then the
+     * comparison's, and `literal` is the text with brackets. */
+    TERM_PRECEDENCE,
 };
 
 struct term {
@@ -35,6 +39,11 @@ struct expression {
     size_t term_count, variable_count, required_count, result_count;
     const char *variables[MAX_ARGUMENTS];
     const struct term *results[MAX_RESULTS];
+    struct default_taken {
+        struct word parameter;
+        const char *function;
+    } * defaults; /* what the caller's calls leave out; each name once */
+    size_t default_count;
 };
 
 /* The value of pi, e, nan or inf; null for another name. */

@@ -110,13 +110,17 @@ void scope_bind(struct parser *parser, struct word name, const struct term *term
     struct binding **link = binding_link(parser, name);
     if (!*link)
         *link = workspace_alloc(&parser->space, sizeof **link);
-    **link = (struct binding){name, term, parser->scope, (*link)->next_in_bucket};
+    (*link)->name = name;
+    (*link)->term = term;
+    (*link)->scope = parser->scope;
 }
 
 const struct term *term_named(struct parser *parser, const struct token *name) {
-    const struct binding *binding = scope_find(parser, name->word);
-    if (binding)
+    struct binding *binding = scope_find(parser, name->word);
+    if (binding) {
+        binding->is_read = true;
         return binding->term;
+    }
     struct expression *expression = parser->expression;
     uint32_t index = (uint32_t)expression->variable_count;
     parser->space.at = name->at;

@@ -17,16 +17,44 @@ gpuops_dtype dtype_named(const char *name, size_t length) {
     return dtype_parse(name, length);
 }
 
+/* What NumPy means by a code such as f8 or <u2, or null. */
+static const char *numpy_meaning(struct word code) {
+    static const char *const codes[][2] = {
+        {"b1", "bool"},    {"?", "bool"},     {"i1", "int8"},   {"i2", "int16"},  {"i4", "int32"},
+        {"i8", "int64"},   {"u1", "uint8"},   {"u2", "uint16"}, {"u4", "uint32"}, {"u8", "uint64"},
+        {"f2", "float16"}, {"f4", "float32"}, {"f8", "float64"}};
+    if (code.length && strchr("<=|", *code.start))
+        code = (struct word){code.start + 1, code.length - 1};
+    for (size_t i = 0; i < COUNT_OF(codes); i++)
+        if (word_is(code, codes[i][0]))
+            return codes[i][1];
+    return NULL;
+}
+
 gpuops_dtype dtype_required(struct workspace *space, const char *name, size_t length) {
     gpuops_dtype found = dtype_named(name, length);
     if (found)
         return found;
+    const char *meaning = numpy_meaning((struct word){name, (int)length});
+    if (meaning)
+        workspace_fail(space, GPUOPS_INVALID, "'%.*s' is a code of NumPy's; write '%s'",
+                       (int)length, name, meaning);
     struct nearest nearest = nearest_start(name, length);
     for (int dtype = GPUOPS_BOOL; dtype < DTYPE_END; dtype++)
         nearest_offer(&nearest, dtype_name((gpuops_dtype)dtype));
     workspace_fail(space, GPUOPS_INVALID,
                    "'%.*s' is none of the dtypes bool, i8 to i64, u8 to u64, f16, bf16, f32, f64%s",
                    (int)MIN(length, MAX_NAME_LENGTH), name, nearest_hint(&nearest).text);
+}
+
+gpuops_dtype dtype_quoted(struct workspace *space, const char *text) {
+    gpuops_dtype dtype = dtype_required(space, text, strlen(text));
+    const char *meaning = numpy_meaning(word_of(text));
+    if (meaning)
+        workspace_fail(space, GPUOPS_INVALID,
+                       "'%s' has 8 bytes in NumPy, but %s has 8 bits here; write '%s' or '%s'",
+                       text, text, dtype == GPUOPS_I8 ? "int8" : "uint8", meaning);
+    return dtype;
 }
 
 gpuops_dtype dtype_smallest_float(gpuops_dtype dtype) {
@@ -63,6 +91,10 @@ gpuops_dtype dtype_class(gpuops_dtype dtype) {
     if (dtype_is_float(dtype))
         return MAX(dtype, GPUOPS_F32);
     return dtype_is_unsigned(dtype) ? GPUOPS_U64 : GPUOPS_I64;
+}
+
+gpuops_dtype dtype_intermediate(gpuops_dtype real) {
+    return real == GPUOPS_BF16 ? GPUOPS_F64 : dtype_class(real);
 }
 
 wide_int dtype_lowest(gpuops_dtype integer) {

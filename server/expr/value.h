@@ -36,6 +36,7 @@ struct value {
 struct sequence {
     size_t count;
     const struct lazy *stacked; /* once it has been used as an array */
+    gpuops_dtype stacked_as;    /* the dtype that was then asked for, or 0 */
     struct value items[];
 };
 

@@ -28,8 +28,7 @@ enum job_state handle_prepare(struct job *job) {
     return JOB_DONE;
 }
 
-/* Sets *found to null if it is not given. Arguments that the expression does not use are ignored,
- * like spare variables in a scope. */
+/* Sets *found to null if it is not given. */
 static bool find_argument(const Gpuops__Run *message, const struct expression *expression,
                           size_t variable, const Gpuops__Value **found, struct error *error) {
     const char *name = expression_variable(expression, variable);
@@ -49,6 +48,16 @@ static bool find_argument(const Gpuops__Run *message, const struct expression *e
             return fail(error, GPUOPS_INVALID, "the variable '%s' is given twice", name);
         *found = message->args[i];
     }
+    return true;
+}
+
+static bool check_spare_arguments(const Gpuops__Run *message, const struct expression *expression,
+                                  struct error *error) {
+    if (message->n_args == expression_required_count(expression))
+        return true;
+    for (size_t i = 0; i < message->n_args; i++)
+        if (!expression_check_spare(expression, message->args[i]->name, error))
+            return false;
     return true;
 }
 
@@ -133,7 +142,8 @@ static bool bind_all(struct request *request, struct run *run) {
     for (size_t variable = 0; variable < run->variable_count; variable++)
         if (!bind_argument(request, run, variable))
             return false;
-    return true;
+    return check_spare_arguments(request->message->run, run->program->expression,
+                                 &request->job.error);
 }
 
 static bool find_plan(struct request *request, struct run *run) {

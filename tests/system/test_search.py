@@ -155,6 +155,17 @@ def test_filters(gpu, normal, metric):
     check(answer, rows, queries, 9, metric, alive)
 
 
+def test_a_filter_may_have_statements_and_comments(gpu):
+    where = "# whose rows\nmine = tenant == 7; mine & (tenant > 0)  # and no others\n"
+    _, found = gpu.search(np.eye(3, dtype="f4"), [1, 2, 3], 3, where=where, tenant=[7, 8, 7])
+    assert found.tolist() == [2, 0, -1]
+
+
+def test_large_integer_queries_are_not_narrowed(gpu):
+    scores, _ = gpu.search(np.float32([[1, -1]]), np.array([2**24 + 1, 2**24]), 1)
+    assert scores.tolist() == [1]
+
+
 def test_search_inside_an_expression(gpu, normal):
     rows, query, labels = normal(500, 8).astype("f4"), normal(8), np.arange(500) * 3
     found = gpu.eval("take(labels, search(x * 2, -q, 4)[1])", x=rows, q=query, labels=labels)
@@ -164,14 +175,20 @@ def test_search_inside_an_expression(gpu, normal):
 @pytest.mark.parametrize(
     "change, cause",
     [
-        ({"k": 0}, "k"),
+        ({"k": 0}, "^search: k must"),
         ({"k": 8193}, "8192"),
         ({"rows": np.ones((1, 2**20 + 1), "f2")}, "at most 1048576 columns"),
         ({"queries": np.ones(5)}, "5"),
         ({"rows": np.ones((9, 4), int)}, "i64"),
         ({"rows": np.ones(4, "f4")}, "rows"),
         ({"where": "m", "m": np.ones(8, bool)}, "8"),
-        ({"where": "m", "m": np.ones(9)}, "bool"),
+        ({"where": "m", "m": np.ones(9)}, "^search: where must be bool"),
+        ({"where": "None"}, "not None"),
+        ({"tenant": 7}, "^where does not read 'tenant': there is no where"),
+        ({"where": "m # tenant", "m": np.ones(9, bool), "tenant": 7}, "does not read 'tenant'"),
+        ({"where": "m + m[:2] > 0", "m": np.ones(9)}, "^column 3: add"),
+        ({"where": "n = m[:2]\nm + n > 0", "m": np.ones(9)}, "^line 2, column 3: add"),
+        ({"where": "m == 1 & b", "m": np.ones(9, int), "b": np.ones(9, bool)}, r"\(m == 1\) & b"),
     ],
 )
 def test_bad_searches_are_refused(gpu, change, cause):

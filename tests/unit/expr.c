@@ -327,7 +327,7 @@ static void limits_are_kept(void **state) {
     expect_refusal(repeated("x", ",x", MAX_RESULTS, ""), GPUOPS_LIMIT, "16 results");
     expect_refusal(repeated("x", ".sort()", MAX_PLAN_STEPS + 1, ""), GPUOPS_LIMIT, "1024 steps");
     expect_refusal(repeated("", "y=v[v>#];", MAX_PROBED + 1, "y"), GPUOPS_LIMIT, "on the data");
-    expect_refusal(repeated("y=[1];", "y=y+y;", 60, "y"), GPUOPS_LIMIT, "too complex");
+    expect_refusal(repeated("y=(1,);", "y=y+y;", 60, "y"), GPUOPS_LIMIT, "too complex");
     expect_refusal(repeated("y=[];", "y=[y,y];", 60, "y"), GPUOPS_LIMIT, "16 axes");
     expect_refusal("zeros((2**40, 2**40))", GPUOPS_LIMIT, "too large");
     expect_refusal("y = arange(2**40); y[:, None] + y", GPUOPS_LIMIT, "too large");

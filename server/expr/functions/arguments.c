@@ -45,12 +45,27 @@ int64_t length_of(struct graph *graph, struct value value) {
     return value.array->type.shape[0];
 }
 
-static const struct lazy *nested_to_array(struct graph *graph, struct value value, unsigned depth) {
+/* Of a value that nested_to_array has taken, so of bounded depth. */
+static bool holds_only_plain_integers(struct graph *graph, struct value value) {
+    if (!value_is_sequence(value))
+        return value.kind == VALUE_INTEGER || value.kind == VALUE_TRUTH;
+    charge_work(graph, value.sequence->count);
+    for (size_t i = 0; i < value.sequence->count; i++)
+        if (!holds_only_plain_integers(graph, value.sequence->items[i]))
+            return false;
+    return value.sequence->count;
+}
+
+/* Each item goes straight to `dtype`, if that is not 0, so that none is rounded on the way. */
+static const struct lazy *nested_to_array(struct graph *graph, struct value value,
+                                          gpuops_dtype dtype, unsigned depth) {
     if (value.kind == VALUE_ARRAY)
-        return value.array;
+        return dtype ? lazy_cast(graph, value.array, dtype) : value.array;
     if (value_is_weak(value)) {
         bool needs_u64 = value.kind == VALUE_INTEGER && value.integer > INT64_MAX;
-        return lazy_constant(graph, needs_u64 ? GPUOPS_U64 : common_dtype(&value, 1), value);
+        if (!dtype)
+            dtype = needs_u64 ? GPUOPS_U64 : common_dtype(&value, 1);
+        return lazy_constant(graph, dtype, value);
     }
     if (!value_is_sequence(value))
         refuse(graph, "expected an array or a number, not %s", describe(value).text);
@@ -58,18 +73,26 @@ static const struct lazy *nested_to_array(struct graph *graph, struct value valu
         refuse_past_limit(graph, "an array has at most %d axes", GPUOPS_MAX_RANK);
     struct sequence *sequence = value.sequence;
     if (!sequence->count)
-        return lazy_new(graph, (struct array_type){.dtype = GPUOPS_F64, .rank = 1}, NULL);
-    if (!sequence->stacked) {
-        const struct lazy **parts = workspace_alloc(&graph->space, sequence->count * sizeof *parts);
-        for (size_t i = 0; i < sequence->count; i++)
-            parts[i] = nested_to_array(graph, sequence->items[i], depth + 1);
-        sequence->stacked = lazy_join(graph, parts, sequence->count, 0, true);
+        return lazy_new(graph, (struct array_type){.dtype = dtype ? dtype : GPUOPS_F64, .rank = 1},
+                        NULL);
+    if (sequence->stacked && sequence->stacked_as == dtype)
+        return sequence->stacked;
+    const struct lazy **parts = workspace_alloc(&graph->space, sequence->count * sizeof *parts);
+    gpuops_dtype common = 0;
+    for (size_t i = 0; i < sequence->count; i++) {
+        parts[i] = nested_to_array(graph, sequence->items[i], dtype, depth + 1);
+        common = dtype_promote(common, parts[i]->type.dtype);
     }
+    /* i64 and u64 promote to f64, which would round them. */
+    bool needs_u64 = !dtype && common == GPUOPS_F64 && holds_only_plain_integers(graph, value);
+    sequence->stacked = needs_u64 ? nested_to_array(graph, value, GPUOPS_U64, depth)
+                                  : lazy_join(graph, parts, sequence->count, 0, true);
+    sequence->stacked_as = dtype;
     return sequence->stacked;
 }
 
 const struct lazy *to_array(struct graph *graph, struct value value) {
-    return nested_to_array(graph, value, 0);
+    return nested_to_array(graph, value, 0, 0);
 }
 
 struct value to_operand(struct graph *graph, struct value value) {
@@ -88,25 +111,31 @@ gpuops_dtype common_dtype(const struct value *operands, size_t count) {
 }
 
 const struct lazy *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype) {
-    return value_is_weak(value) ? lazy_constant(graph, dtype, value)
-                                : lazy_cast(graph, to_array(graph, value), dtype);
+    return nested_to_array(graph, value, dtype, 0);
 }
 
-int64_t to_integer(struct graph *graph, struct value value, const char *what) {
+wide_int to_wide_integer(struct graph *graph, struct value value, const char *what) {
     if (value.kind == VALUE_ARRAY && !value.array->type.rank &&
         dtype_is_integer(value.array->type.dtype)) {
-        int64_t found = probe_answer(graph, probe_ask(graph, value.array));
-        value = integer_value(value.array->type.dtype == GPUOPS_U64 ? (wide_int)(uint64_t)found
-                                                                    : (wide_int)found);
+        int64_t found =
+            probe_answer(graph, probe_ask(graph, lazy_restore_padding(graph, value.array)));
+        if (found < 0 && lazy_is_from_search(graph, value.array))
+            refuse(graph, "%s " SEARCH_PADDING_CAUSE, what);
+        return value.array->type.dtype == GPUOPS_U64 ? (wide_int)(uint64_t)found : (wide_int)found;
     }
     if (value.kind != VALUE_INTEGER && value.kind != VALUE_TRUTH)
         refuse(graph, "%s must be an integer, not %s", what, describe(value).text);
-    return (int64_t)MAX(MIN(value.integer, INTEGER_BOUND), -INTEGER_BOUND);
+    return value.integer;
+}
+
+int64_t to_integer(struct graph *graph, struct value value, const char *what) {
+    wide_int integer = to_wide_integer(graph, value, what);
+    return (int64_t)MAX(MIN(integer, INTEGER_BOUND), -INTEGER_BOUND);
 }
 
 double to_real(struct graph *graph, struct value value, const char *what) {
     if (value.kind == VALUE_ARRAY && dtype_is_integer(value.array->type.dtype))
-        return (double)to_integer(graph, value, what);
+        return (double)to_wide_integer(graph, value, what);
     if (!value_is_weak(value))
         refuse(graph, "%s must be a plain number, not %s", what, describe(value).text);
     return weak_real(value);
@@ -120,7 +149,7 @@ bool to_flag(struct graph *graph, struct value value, const char *what) {
 
 gpuops_dtype to_dtype(struct graph *graph, struct value value, gpuops_dtype fallback) {
     if (value.kind == VALUE_TEXT)
-        return dtype_required(&graph->space, value.text, strlen(value.text));
+        return dtype_quoted(&graph->space, value.text);
     if (value.kind != VALUE_NONE && value.kind != VALUE_DTYPE)
         refuse(graph, "expected a dtype such as f32, not %s", describe(value).text);
     return value.kind == VALUE_DTYPE ? value.dtype : fallback;

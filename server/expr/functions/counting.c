@@ -1,6 +1,8 @@
 /* Functions that count: nonzero, bincount and histogram. */
 #include "server/expr/functions/families.h"
 
+#include "kernels/scalar.h"
+
 #include <math.h>
 
 size_t ask_nonzero_count(struct graph *graph, const struct lazy *x) {
@@ -118,6 +120,37 @@ static void check_range(struct graph *graph, const struct value *ends) {
     probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), complaint);
 }
 
+static const struct lazy *neighbours(struct graph *graph, enum opcode opcode,
+                                     const struct lazy *edges) {
+    int64_t bins = lazy_count(edges) - 1;
+    const struct lazy *upper = lazy_slice(graph, edges, 0, 1, bins);
+    return lazy_apply(graph, opcode, upper, lazy_slice(graph, edges, 0, 0, bins));
+}
+
+static double rounded_to(gpuops_dtype dtype, double value) {
+    return scalar_to_double(class_of(dtype), scalar_cast(dtype, GPUOPS_F64, scalar_f64(value)));
+}
+
+/* Whether the text alone shows that a bin is some units in the last place wide. */
+static bool has_wide_bins(const struct value *ends, int64_t bins, gpuops_dtype dtype) {
+    if (!value_is_weak(ends[0]) || !value_is_weak(ends[1]))
+        return false;
+    double low = weak_real(ends[0]), high = weak_real(ends[1]);
+    double largest = rounded_to(dtype, fmax(fabs(low), fabs(high)));
+    return rounded_to(dtype, largest + (high - low) / (double)bins / 8) > largest;
+}
+
+static void check_computed_edges(struct graph *graph, const struct lazy *edges) {
+    static const char complaint[] =
+        "the dtype cannot hold that many distinct, finite edges in "
+        "this range; use fewer bins or a wider dtype, or give the edges";
+    const struct lazy *is_empty =
+        lazy_apply(graph, OP_LOGICAL_NOT, neighbours(graph, OP_GREATER, edges), NULL);
+    const struct lazy *is_infinite =
+        neighbours(graph, OP_BITWISE_OR, lazy_apply(graph, OP_ISINF, edges, NULL));
+    probe_check(graph, lazy_apply(graph, OP_BITWISE_OR, is_empty, is_infinite), complaint);
+}
+
 static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, int64_t bins,
                                      struct value range) {
     if (bins < 1)
@@ -143,15 +176,81 @@ static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, 
     margin = lazy_apply_number(graph, OP_MULTIPLY, margin, real_value(0.5));
     low = lazy_apply(graph, OP_SUBTRACT, low, margin);
     high = lazy_apply(graph, OP_ADD, high, margin);
-    return lazy_cast(graph, lazy_linspace(graph, low, high, bins + 1, true),
-                     dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL));
+    gpuops_dtype dtype = dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL);
+    const struct lazy *edges =
+        lazy_cast(graph, lazy_linspace(graph, low, high, bins + 1, true), dtype);
+    if (!has_wide_bins(ends, bins, dtype)) {
+        edges = lazy_store(graph, edges, ON_DEVICE);
+        check_computed_edges(graph, edges);
+    }
+    return edges;
 }
 
-static const struct lazy *neighbours(struct graph *graph, enum opcode opcode,
-                                     const struct lazy *edges) {
+/* Integers as `dtype`, which is the edges' class. Those that it cannot hold are outside the edges,
+ * and so is its highest value, which stands in for them. */
+static const struct lazy *fitted_to_edges(struct graph *graph, const struct lazy *x,
+                                          const struct lazy *edges, gpuops_dtype dtype) {
+    if (dtype_promote(x->type.dtype, dtype) == dtype)
+        return lazy_cast(graph, x, dtype);
+    const struct lazy *highest = lazy_constant(graph, dtype, integer_value(dtype_highest(dtype)));
+    const struct lazy *is_outside =
+        lazy_apply_number(graph, OP_LESS, lazy_cast(graph, x, GPUOPS_I64), integer_value(0));
+    const struct lazy *last = lazy_slice(graph, edges, 0, lazy_count(edges) - 1, 1);
+    const struct lazy *reaches =
+        lazy_apply(graph, OP_EQUAL, lazy_cast(graph, last, dtype), highest);
+    probe_check(graph, lazy_apply(graph, OP_BITWISE_AND, is_outside, reaches),
+                "no dtype holds both the data and these edges; convert one of them");
+    return lazy_where(graph, is_outside, highest, lazy_cast(graph, x, dtype));
+}
+
+/* i64 or u64 as i64, in the same order. */
+static const struct lazy *signed_keys(struct graph *graph, const struct lazy *x) {
+    if (x->type.dtype == GPUOPS_U64)
+        x = lazy_apply_number(graph, OP_BITWISE_XOR, x, integer_value((wide_int)1 << 63));
+    return lazy_cast(graph, x, GPUOPS_I64);
+}
+
+/* Gives both the dtype that the step compares in. Integers stay exact. */
+static void make_comparable(struct graph *graph, const struct lazy **x, const struct lazy **edges) {
+    gpuops_dtype own = (*x)->type.dtype, other = (*edges)->type.dtype;
+    if (dtype_is_float(own) || dtype_is_float(other) ||
+        MAX(dtype_size(own), dtype_size(other)) < 8) {
+        gpuops_dtype real = dtype_class(dtype_promote_weak(dtype_promote(own, other), VALUE_REAL));
+        *x = lazy_cast(graph, *x, real);
+        *edges = lazy_cast(graph, *edges, real);
+        return;
+    }
+    gpuops_dtype integer = dtype_class(other);
+    *x = signed_keys(graph, fitted_to_edges(graph, *x, *edges, integer));
+    *edges = signed_keys(graph, lazy_cast(graph, *edges, integer));
+}
+
+/* In the weights' dtype. The step adds in f64, so 64-bit integers go through it in parts. */
+static const struct lazy *weigh_bins(struct graph *graph, const struct lazy *x,
+                                     const struct lazy *edges, const struct lazy *weights) {
+    enum {
+        PART_BITS = 22
+    };
+    gpuops_dtype dtype = weights->type.dtype;
     int64_t bins = lazy_count(edges) - 1;
-    const struct lazy *upper = lazy_slice(graph, edges, 0, 1, bins);
-    return lazy_apply(graph, opcode, upper, lazy_slice(graph, edges, 0, 0, bins));
+    if (dtype_is_float(dtype) || dtype_size(dtype) < 8)
+        return lazy_cast(graph, count_into_bins(graph, x, bins, edges, weights), dtype);
+    const struct lazy *total = NULL;
+    for (int shift = 0; shift < 64; shift += PART_BITS) {
+        const struct lazy *part =
+            lazy_apply_number(graph, OP_RIGHT_SHIFT, weights, integer_value(shift));
+        part = lazy_apply_number(graph, OP_BITWISE_AND, part, integer_value((1 << PART_BITS) - 1));
+        part = lazy_cast(graph, count_into_bins(graph, x, bins, edges, part), dtype);
+        part = lazy_apply_number(graph, OP_LEFT_SHIFT, part, integer_value(shift));
+        total = total ? lazy_apply(graph, OP_ADD, total, part) : part;
+    }
+    return total;
+}
+
+/* As f64. Edges ascend, so u64 holds the difference of any two integers. */
+static const struct lazy *bin_widths(struct graph *graph, const struct lazy *edges) {
+    edges = lazy_cast(graph, edges, dtype_is_float(edges->type.dtype) ? GPUOPS_F64 : GPUOPS_U64);
+    return lazy_cast(graph, neighbours(graph, OP_SUBTRACT, edges), GPUOPS_F64);
 }
 
 static struct value build_histogram(struct graph *graph, const struct value *args, int variant) {
@@ -163,23 +262,24 @@ static struct value build_histogram(struct graph *graph, const struct value *arg
         if (edges->type.rank != 1 || !lazy_count(edges))
             refuse(graph, "bins must be a count or a vector of edges, not shape %s",
                    SHAPE_OF(edges));
-        probe_check(graph, neighbours(graph, OP_LESS, edges), "the edges of the bins must ascend");
+        const struct lazy *ascends = neighbours(graph, OP_GREATER_EQUAL, edges);
+        probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, ascends, NULL),
+                    "the edges of the bins must ascend");
     } else {
         edges = even_edges(graph, x, to_integer(graph, args[1], "bins"), args[2]);
     }
-    gpuops_dtype compared = dtype_class(
-        dtype_promote_weak(dtype_promote(x->type.dtype, edges->type.dtype), VALUE_REAL));
-    x = lazy_cast(graph, x, compared);
-    const struct lazy *counts = count_into_bins(graph, x, lazy_count(edges) - 1,
-                                                lazy_cast(graph, edges, compared), weights);
-    if (args[3].kind != VALUE_NONE && to_flag(graph, args[3], "density")) {
-        const struct lazy *widths =
-            lazy_cast(graph, neighbours(graph, OP_SUBTRACT, edges), GPUOPS_F64);
+    const struct lazy *compared = edges;
+    make_comparable(graph, &x, &compared);
+    bool is_density = args[3].kind != VALUE_NONE && to_flag(graph, args[3], "density");
+    const struct lazy *counts =
+        weights && !is_density
+            ? weigh_bins(graph, x, compared, weights)
+            : count_into_bins(graph, x, lazy_count(edges) - 1, compared, weights);
+    if (is_density) {
         counts = lazy_cast(graph, counts, GPUOPS_F64);
         const struct lazy *total = lazy_total(graph, counts);
-        counts = lazy_apply(graph, OP_DIVIDE, lazy_apply(graph, OP_DIVIDE, counts, widths), total);
-    } else if (weights) {
-        counts = lazy_cast(graph, counts, weights->type.dtype);
+        counts = lazy_apply(graph, OP_DIVIDE, counts, bin_widths(graph, edges));
+        counts = lazy_apply(graph, OP_DIVIDE, counts, total);
     }
     return pair_value(graph, counts, edges);
 }

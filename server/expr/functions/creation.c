@@ -25,7 +25,16 @@ static struct value to_number(struct graph *graph, struct value value, const cha
         return value;
     if (value.kind == VALUE_ARRAY && !dtype_is_integer(value.array->type.dtype))
         refuse(graph, "%s must be a plain number, not %s", what, describe(value).text);
-    return integer_value(to_integer(graph, value, what));
+    return integer_value(to_wide_integer(graph, value, what));
+}
+
+/* With a fraction, NumPy rounds the step and the length follows the unrounded one. */
+static struct value whole_number(struct graph *graph, struct value number, const char *what) {
+    if (number.kind != VALUE_REAL)
+        return number;
+    if (!(fabs(number.real) <= 0x1p64) || number.real != floor(number.real))
+        refuse(graph, "%s must be a whole number for an integer dtype, not %g", what, number.real);
+    return integer_value((wide_int)number.real);
 }
 
 static struct value build_arange(struct graph *graph, const struct value *args, int variant) {
@@ -37,9 +46,15 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
     struct value step = has_step ? to_number(graph, args[2], "step") : integer_value(1);
     if (weak_real(step) == 0)
         refuse(graph, "step cannot be zero");
+    gpuops_dtype asked = to_dtype(graph, args[3], 0);
     gpuops_dtype dtype = common_dtype((struct value[]){start, stop, step}, 3);
-    struct value behind = weak_operate(space, OP_SUBTRACT, start, stop);
     enum opcode division = dtype == GPUOPS_F64 ? OP_DIVIDE : OP_FLOOR_DIVIDE;
+    if (asked && dtype_is_integer(asked)) {
+        start = whole_number(graph, start, "start");
+        step = whole_number(graph, step, "step");
+        dtype = start.integer > INT64_MAX && step.integer > 0 ? GPUOPS_U64 : GPUOPS_I64;
+    }
+    struct value behind = weak_operate(space, OP_SUBTRACT, start, stop);
     double length = -floor(weak_real(weak_operate(space, division, behind, step)));
     if (!(length <= (double)MAX_ARRAY_BYTES))
         refuse_past_limit(graph, "cannot make %g elements", length);
@@ -51,19 +66,44 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
         x = lazy_apply_number(graph, OP_MULTIPLY, x, step);
     if (has_start)
         x = lazy_apply_number(graph, OP_ADD, x, start);
-    return array_value(lazy_cast(graph, x, to_dtype(graph, args[3], dtype)));
+    return array_value(lazy_cast(graph, x, asked ? asked : dtype));
 }
 
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
                                  const struct lazy *stop, int64_t count, bool endpoint) {
     int64_t steps = MAX(count - endpoint, 1);
     const struct lazy *ramp = lazy_ramp(graph, count);
-    const struct lazy *step = lazy_apply_number(
-        graph, OP_DIVIDE, lazy_apply(graph, OP_SUBTRACT, stop, start), integer_value(steps));
-    const struct lazy *x = lazy_cast(graph, ramp, start->type.dtype);
-    x = lazy_apply(graph, OP_ADD, lazy_apply(graph, OP_MULTIPLY, x, step), start);
+    gpuops_dtype dtype = start->type.dtype;
+    /* Where the distance between the ends overflows, all is computed at half its size. */
+    const struct lazy *overflows =
+        lazy_apply(graph, OP_ISINF, lazy_apply(graph, OP_SUBTRACT, stop, start), NULL);
+    const struct lazy *scale =
+        lazy_where(graph, overflows, lazy_constant(graph, dtype, real_value(0.5)),
+                   lazy_constant(graph, dtype, real_value(1)));
+    const struct lazy *low = lazy_apply(graph, OP_MULTIPLY, start, scale);
+    const struct lazy *distance =
+        lazy_apply(graph, OP_SUBTRACT, lazy_apply(graph, OP_MULTIPLY, stop, scale), low);
+    const struct lazy *step = lazy_apply_number(graph, OP_DIVIDE, distance, integer_value(steps));
+    const struct lazy *x = lazy_apply(graph, OP_MULTIPLY, lazy_cast(graph, ramp, dtype), step);
+    x = lazy_apply(graph, OP_ADD, x, low);
+    x = lazy_where(graph, overflows, lazy_apply(graph, OP_ADD, x, x), x);
     return lazy_where(graph, lazy_apply_number(graph, OP_EQUAL, ramp, integer_value(steps)), stop,
                       x);
+}
+
+static void check_exact_in_f64(struct graph *graph, struct value end) {
+    static const char complaint[] = "f64 cannot hold integers beyond 2 ** 53; write start + "
+                                    "linspace(0, stop - start, num, dtype=i64)";
+    const wide_int limit = (wide_int)1 << 53;
+    if (end.kind == VALUE_INTEGER && (end.integer > limit || end.integer < -limit))
+        refuse(graph, "%s", complaint);
+    if (end.kind != VALUE_ARRAY || dtype_is_float(end.array->type.dtype) ||
+        dtype_size(end.array->type.dtype) < 8)
+        return;
+    const struct lazy *size =
+        lazy_apply(graph, OP_ABS, lazy_cast(graph, end.array, GPUOPS_F64), NULL);
+    probe_check(graph, lazy_apply_number(graph, OP_GREATER_EQUAL, size, integer_value(limit)),
+                complaint);
 }
 
 static struct value build_linspace(struct graph *graph, const struct value *args, int variant) {
@@ -77,6 +117,10 @@ static struct value build_linspace(struct graph *graph, const struct value *args
     int64_t count = to_integer(graph, args[2], "num");
     gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
     gpuops_dtype dtype = to_dtype(graph, args[4], working);
+    for (int i = 0; i < 2 && dtype_is_integer(dtype); i++)
+        check_exact_in_f64(graph, ends[i]);
+    if (dtype_size(working) == 2)
+        working = GPUOPS_F64;
     const struct lazy *start = to_array_of(graph, ends[0], working);
     const struct lazy *x = lazy_linspace(graph, start, to_array_of(graph, ends[1], working), count,
                                          to_flag(graph, args[3], "endpoint"));

@@ -1,6 +1,7 @@
 /* The operators, the rows of the operation table, and the elementwise functions made from them. */
 #include "server/expr/functions/families.h"
 
+#include <float.h>
 #include <math.h>
 
 static bool is_comparison(enum opcode opcode) {
@@ -133,19 +134,32 @@ static struct value build_square(struct graph *graph, const struct value *args, 
     return array_value(lazy_apply(graph, OP_MULTIPLY, x, x));
 }
 
+/* Whether this is a list, alone or with a plain number. The list is then an array. */
+static bool is_list_arithmetic(struct graph *graph, enum opcode opcode, struct value a,
+                               struct value b) {
+    struct value list = value_is_weak(a) ? b : a, other = value_is_weak(a) ? a : b;
+    if (list.kind != VALUE_LIST)
+        return false;
+    if (opcode == OP_MULTIPLY && list.sequence->count == 1 && other.kind == VALUE_INTEGER)
+        refuse(graph, "Python would repeat this list; write array([a]) * n, or full(n, a)");
+    return value_is_weak(other) || operations[opcode].arity == 1;
+}
+
 struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args) {
     struct value a = args[0], b = args[operations[opcode].arity - 1];
     if (value_is_weak(a) && value_is_weak(b))
         return weak_operate(&graph->space, opcode, a, b);
-    if (opcode == OP_ADD && value_is_sequence(a) && a.kind == b.kind) {
+    if (a.kind == VALUE_LIST && b.kind == VALUE_LIST && opcode == OP_ADD)
+        refuse(graph, "Python would join these lists; write array(a) + b, or concatenate((a, b))");
+    if (opcode == OP_ADD && a.kind == VALUE_TUPLE && b.kind == VALUE_TUPLE) {
         size_t first = a.sequence->count, second = b.sequence->count;
         struct value joined = sequence_new(graph, a.kind, first + second);
         memcpy(joined.sequence->items, a.sequence->items, first * sizeof a);
         memcpy(joined.sequence->items + first, b.sequence->items, second * sizeof b);
         return joined;
     }
-    /* Python would repeat or compare the sequence itself, which is rarely what was meant. */
-    if (a.kind != VALUE_ARRAY && b.kind != VALUE_ARRAY)
+    /* Python would repeat or compare a tuple itself, which is rarely what was meant. */
+    if (a.kind != VALUE_ARRAY && b.kind != VALUE_ARRAY && !is_list_arithmetic(graph, opcode, a, b))
         refuse(graph, "does not take %s; make an array with array(...), or pick an item",
                describe(value_is_weak(a) ? b : a).text);
     if (opcode == OP_POWER && b.kind == VALUE_INTEGER && b.integer == 2)
@@ -184,6 +198,27 @@ static struct value build_clip(struct graph *graph, const struct value *args, in
     return array_value(x);
 }
 
+/* To a multiple of 10 ** digits, with ties to even. Floats would lose a 64-bit integer's end. */
+static const struct lazy *round_integers(struct graph *graph, const struct lazy *x,
+                                         int64_t digits) {
+    gpuops_dtype wide = dtype_class(x->type.dtype);
+    wide_int unit = 1;
+    for (; digits; digits--)
+        if ((unit *= 10) > dtype_highest(wide))
+            refuse(graph, "decimals is too far below zero for %s", dtype_name(x->type.dtype));
+    const struct lazy *whole = lazy_cast(graph, x, wide);
+    const struct lazy *units =
+        lazy_apply_number(graph, OP_FLOOR_DIVIDE, whole, integer_value(unit));
+    const struct lazy *rest = lazy_apply_number(graph, OP_REMAINDER, whole, integer_value(unit));
+    rest = lazy_apply(graph, OP_ADD, rest,
+                      lazy_apply_number(graph, OP_BITWISE_AND, units, integer_value(1)));
+    const struct lazy *goes_up =
+        lazy_apply_number(graph, OP_GREATER, rest, integer_value(unit / 2));
+    units = lazy_apply(graph, OP_ADD, units, lazy_cast(graph, goes_up, wide));
+    return lazy_cast(graph, lazy_apply_number(graph, OP_MULTIPLY, units, integer_value(unit)),
+                     x->type.dtype);
+}
+
 static struct value build_round(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     const struct lazy *x = to_array(graph, args[0]);
@@ -195,12 +230,21 @@ static struct value build_round(struct graph *graph, const struct value *args, i
         return build_operation(graph, (struct value[]){array_value(x)}, OP_RINT);
     if (dtype == GPUOPS_BOOL)
         refuse(graph, "does not take bool with decimals");
+    if (dtype_is_integer(dtype))
+        return array_value(round_integers(graph, x, -decimals));
     struct value scale = real_value(pow(10, fabs((double)decimals)));
-    x = lazy_cast(graph, x, dtype_promote_weak(dtype, VALUE_REAL));
-    x = lazy_apply_number(graph, decimals > 0 ? OP_MULTIPLY : OP_DIVIDE, x, scale);
-    x = lazy_apply(graph, OP_RINT, x, NULL);
-    x = lazy_apply_number(graph, decimals > 0 ? OP_DIVIDE : OP_MULTIPLY, x, scale);
-    return array_value(lazy_cast(graph, x, dtype));
+    /* NumPy scales in the dtype itself, so that is kept wherever the dtype holds the scale. */
+    bool holds_scale = scale.real <= (dtype == GPUOPS_F16 ? 1e4 : FLT_MAX);
+    gpuops_dtype working = holds_scale && dtype != GPUOPS_BF16 ? dtype : GPUOPS_F64;
+    if (isinf(scale.real))
+        refuse(graph, "decimals must be from %d to %d", -DBL_MAX_10_EXP, DBL_MAX_10_EXP);
+    const struct lazy *scaled = lazy_apply_number(graph, decimals > 0 ? OP_MULTIPLY : OP_DIVIDE,
+                                                  lazy_cast(graph, x, working), scale);
+    const struct lazy *rounded = lazy_apply_number(graph, decimals > 0 ? OP_DIVIDE : OP_MULTIPLY,
+                                                   lazy_apply(graph, OP_RINT, scaled, NULL), scale);
+    /* What overflows when scaled has no digits left to round. */
+    return array_value(lazy_where(graph, lazy_apply(graph, OP_ISINF, scaled, NULL), x,
+                                  lazy_cast(graph, rounded, dtype)));
 }
 
 static struct value build_astype(struct graph *graph, const struct value *args, int variant) {

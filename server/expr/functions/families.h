@@ -23,7 +23,9 @@ struct value to_operand(struct graph *graph, struct value value);
 /* The dtype that operands promote to. */
 gpuops_dtype common_dtype(const struct value *operands, size_t count);
 const struct lazy *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype);
-/* Saturates, far beyond any length. An array of rank 0 costs a probe. */
+/* An array of rank 0 costs a probe. */
+wide_int to_wide_integer(struct graph *graph, struct value value, const char *what);
+/* Likewise, but saturates, far beyond any length. */
 int64_t to_integer(struct graph *graph, struct value value, const char *what);
 double to_real(struct graph *graph, struct value value, const char *what);
 bool to_flag(struct graph *graph, struct value value, const char *what);

@@ -56,6 +56,8 @@ static struct value subscript_sequence(struct graph *graph, struct value whole,
 
 static const struct lazy *gather(struct graph *graph, const struct lazy *table, uint32_t axis,
                                  const struct lazy *indices) {
+    bool is_from_search = lazy_is_from_search(graph, indices);
+    indices = lazy_restore_padding(graph, indices);
     /* A huge u64 must not wrap into a valid negative index. */
     if (indices->type.dtype == GPUOPS_U64)
         indices = lazy_apply_number(graph, OP_MINIMUM, indices, integer_value(INT64_MAX));
@@ -76,10 +78,12 @@ static const struct lazy *gather(struct graph *graph, const struct lazy *table, 
     struct gather_step step = {.outer = lazy_span(table, 0, axis),
                                .length = table->type.shape[axis],
                                .inner = lazy_span(table, axis + 1, table->type.rank),
-                               .count = lazy_count(indices)};
+                               .count = lazy_count(indices),
+                               .refuses_negative = is_from_search};
     step.table = lazy_operand(graph, table, ON_DEVICE);
     step.indices = lazy_operand(graph, indices, step.outer > 1 ? ON_DEVICE : ANYWHERE);
     const struct lazy *result = lazy_output(graph, type);
+    lazy_pass_on_mark(graph, table, result);
     step.output = operand_of(graph, result->node);
     step_add(graph, STEP_GATHER)->gather = step;
     return result;
@@ -247,11 +251,48 @@ struct value subscript(struct graph *graph, struct value whole, struct value ind
     return array_value(selection.picker_count ? pick(graph, &selection, x) : x);
 }
 
+/* As gather, but a negative index gives `fill`. */
+static const struct lazy *gather_or_fill(struct graph *graph, const struct lazy *table,
+                                         uint32_t axis, const struct lazy *indices,
+                                         struct value fill) {
+    indices = lazy_restore_padding(graph, indices);
+    if (!dtype_is_signed(indices->type.dtype))
+        refuse(graph, "fill stands for negative indices, which %s cannot hold",
+               dtype_name(indices->type.dtype));
+    if (fill.kind == VALUE_ARRAY && fill.array->type.rank)
+        refuse(graph, "fill must be a number, not %s", describe(fill).text);
+    gpuops_dtype dtype = common_dtype((struct value[]){array_value(table), fill}, 2);
+    const struct lazy *filler = to_array_of(graph, fill, dtype);
+    const struct lazy *is_missing = lazy_apply_number(graph, OP_LESS, indices, integer_value(0));
+    if (!table->type.shape[axis]) {
+        probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_missing, NULL),
+                    "an index is out of range for an axis of length 0");
+        struct array_type type = table->type;
+        type.shape[axis] = 1;
+        table = lazy_filled(graph, type, integer_value(0));
+    }
+    const struct lazy *picked =
+        gather(graph, table, axis, lazy_apply_number(graph, OP_MAXIMUM, indices, integer_value(0)));
+    for (uint32_t later = axis + 1; later < table->type.rank; later++)
+        is_missing = lazy_insert_axis(graph, is_missing, is_missing->type.rank);
+    picked = lazy_where(graph, is_missing, filler, lazy_cast(graph, picked, dtype));
+    /* A negative fill is padding in its turn. */
+    if (fill.kind == VALUE_INTEGER && fill.integer < 0 && lazy_count(picked) &&
+        lazy_is_from_search(graph, indices)) {
+        picked = lazy_store(graph, picked, ANYWHERE);
+        lazy_mark_from_search(graph, picked);
+    }
+    return picked;
+}
+
 static struct value build_take(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     const struct lazy *x = to_array(graph, args[0]);
     uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
-    return array_value(gather(graph, x, axis, to_indices(graph, args[1])));
+    const struct lazy *indices = to_indices(graph, args[1]);
+    if (args[3].kind == VALUE_NONE)
+        return array_value(gather(graph, x, axis, indices));
+    return array_value(gather_or_fill(graph, x, axis, indices, to_operand(graph, args[3])));
 }
 
 static struct value build_take_along_axis(struct graph *graph, const struct value *args,
@@ -273,7 +314,8 @@ static struct value build_take_along_axis(struct graph *graph, const struct valu
 }
 
 const struct function indexing_functions[] = {
-    FUNCTION("take", "x, indices, axis=None", "the elements at some indices of an axis",
+    FUNCTION("take", "x, indices, axis=None, *, fill=None",
+             "the elements at some indices of an axis; fill replaces those at negative ones",
              .build = build_take),
     FUNCTION("take_along_axis", "x, indices, axis=-1",
              "applies indices such as argsort's or topk's", .build = build_take_along_axis),

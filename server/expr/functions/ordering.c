@@ -41,6 +41,8 @@ static void order(struct graph *graph, const struct lazy *x, uint32_t axis, enum
     }
     if (is_empty)
         return;
+    if (values)
+        lazy_pass_on_mark(graph, x, *values);
     step.input = lazy_operand(graph, x, ON_DEVICE);
     step.rows = lazy_span(x, 0, last);
     step.length = x->type.shape[last];

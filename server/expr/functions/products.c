@@ -181,17 +181,21 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     found_type.dtype = GPUOPS_I64;
     if (!step.row_count || !step.query_count) {
         struct value worst = real_value(step.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
-        return pair_value(graph, lazy_filled(graph, score_type, worst),
-                          lazy_filled(graph, found_type, integer_value(-1)));
+        const struct lazy *padding = lazy_filled(graph, found_type, integer_value(-1));
+        if (step.query_count)
+            padding = lazy_store(graph, padding, ANYWHERE);
+        lazy_mark_from_search(graph, padding);
+        return pair_value(graph, lazy_filled(graph, score_type, worst), padding);
     }
     if (!dtype_is_float(queries->type.dtype))
-        queries = lazy_cast(graph, queries, GPUOPS_F32);
+        queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
     step.rows = lazy_operand(graph, rows, ON_DEVICE);
     step.queries = lazy_operand(graph, queries, ANYWHERE);
     if (mask)
         step.mask = lazy_operand(graph, mask, ON_DEVICE);
     const struct lazy *scores = lazy_output(graph, score_type);
     const struct lazy *found = lazy_output(graph, found_type);
+    lazy_mark_from_search(graph, found);
     step.scores = operand_of(graph, scores->node);
     step.found = operand_of(graph, found->node);
     step_add(graph, STEP_SEARCH)->search = step;

@@ -128,7 +128,7 @@ static struct sample sample_of(struct graph *graph, const struct value *args, in
         refuse(graph, "dtype must be a float, not %s", dtype_name(dtype));
     struct sample sample = {.axes = to_axes(graph, args[1], x), .dtype = dtype};
     sample.counted = counted_mask(graph, x, variant);
-    sample.values = lazy_cast(graph, x, dtype_class(dtype));
+    sample.values = lazy_cast(graph, x, dtype_intermediate(dtype));
     return sample;
 }
 
@@ -172,6 +172,16 @@ static struct value build_variance(struct graph *graph, const struct value *args
     return finish(graph, lazy_cast(graph, x, sample.dtype), sample.axes, args[4]);
 }
 
+static struct value build_norm(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axes = to_axes(graph, args[1], x);
+    gpuops_dtype dtype = dtype_promote_weak(x->type.dtype, VALUE_REAL);
+    x = lazy_cast(graph, x, dtype_intermediate(dtype));
+    x = lazy_apply(graph, OP_SQRT, sum(graph, lazy_apply(graph, OP_MULTIPLY, x, x), axes), NULL);
+    return finish(graph, lazy_cast(graph, x, dtype), axes, args[2]);
+}
+
 #define PLAIN "x, axis=None, *, keepdims=False"
 #define TYPED "x, axis=None, dtype=None, *, keepdims=False"
 #define SPREAD "x, axis=None, dtype=None, *, ddof=0, keepdims=False"
@@ -183,6 +193,7 @@ const struct function reduction_functions[] = {
     FUNCTION("var", SPREAD, "the variance", .build = build_variance),
     FUNCTION("std", SPREAD, "the standard deviation", .build = build_variance,
              .variant = TAKES_ROOT),
+    FUNCTION("norm", "x, *, axis=None, keepdims=False", "the Euclidean norm", .build = build_norm),
     FUNCTION("min", PLAIN, "the least element", .build = build_extreme, .variant = REDUCE_MIN),
     FUNCTION("max", PLAIN, "the greatest element", .build = build_extreme, .variant = REDUCE_MAX),
     FUNCTION("any", PLAIN, "whether any element is true", .build = build_extreme,

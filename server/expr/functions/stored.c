@@ -22,7 +22,5 @@ const struct function stored_functions[] = {
     STORED("outer", "a, b", "ravel(a)[:, None] * ravel(b)"),
     STORED("count_nonzero", REDUCING, "sum(bool(x), axis, keepdims=keepdims)"),
     STORED("ptp", REDUCING, "max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)"),
-    STORED("norm", "x, *, axis=None, keepdims=False",
-           "sqrt(sum(square(x * 1.0), axis, keepdims=keepdims))"),
     {0},
 };
