@@ -138,7 +138,7 @@ def test_matmul_across_tiles_and_rounds(gpu, dtype, m, k, n):
 def test_more_memory_than_the_machine_has_free_is_an_error(gpu):
     memory = gpu.query("status")["memory"]
     with pytest.raises(gpuops.Error) as caught:
-        gpu.zeros(memory["total"] - (4 << 20), "u8")
+        gpu.zeros(memory["total"] - (4 << 20), "uint8")
     assert caught.value.status in (gpuops.Status.NO_MEMORY, gpuops.Status.LIMIT)
     assert gpu.eval("x + 1", x=1) == 2
 

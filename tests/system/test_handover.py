@@ -258,7 +258,7 @@ def test_a_replaced_arrays_slab_serves_the_next_put_and_outlives_a_crash(kept, i
     with kept.connect() as gpu:
 
         def put(name, length, value):
-            array = gpu.shared(length, "u8") if is_shared else np.empty(length, np.uint8)
+            array = gpu.shared(length, "uint8") if is_shared else np.empty(length, np.uint8)
             array[:] = value
             gpu.put(name, array)
 

@@ -81,7 +81,7 @@ def test_device_and_shared_arrays_keep_their_values_and_leak_nothing(planned):
     values = [random.integers(0, 256, n, np.uint8) for n in (0, 1, 300, MIB, MIB + 1, 5 * MIB)]
     with daemon.leaving_nothing(), daemon.connect() as gpu, daemon.connect() as other:
         arrays = [(each.device(v), v) for v in values for each in (gpu, other)]
-        shared = gpu.shared(5 * MIB, "u8")
+        shared = gpu.shared(5 * MIB, "uint8")
         for number in range(1, 3):
             del arrays[3]
             used = daemon.query("status")["memory"]["used"]
@@ -169,7 +169,7 @@ def test_a_job_that_outlasts_drain_seconds_ends_well(planned):
 def test_lower_quotas_take_nothing_away(start_daemon):
     daemon = start_daemon()
     with daemon.connect() as first, daemon.connect() as gpu:
-        x, shared = gpu.device(np.ones(8 * MIB, np.uint8)), gpu.shared(8 * MIB, "u8")
+        x, shared = gpu.device(np.ones(8 * MIB, np.uint8)), gpu.shared(8 * MIB, "uint8")
         daemon.configure(device_memory="2M", pinned_memory="1M", connections=1, max_connections=1)
         sigusr2(daemon)
         gpu.eval("x", x=x, out=shared)

@@ -287,20 +287,20 @@ def test_inputs_that_change_meanwhile_do_no_harm(gpu):
 
 
 def test_transfers_span_the_slabs_of_a_grown_array(gpu):
-    x = gpu.shared(3_000_001, "u8")
+    x = gpu.shared(3_000_001, "uint8")
     x[:] = sample("uint8", x.shape)
     gpu.put("grown", x)
     for _ in range(4):
         gpu.append({"grown": x})
     assert_array_equal(gpu.get("grown"), np.tile(x, 5))
-    whole = gpu.shared(5 * x.size, "u8")
+    whole = gpu.shared(5 * x.size, "uint8")
     assert_array_equal(gpu.eval("x", x=gpu.named("grown"), out=whole), np.tile(x, 5))
     gpu.remove("grown")
 
 
 @pytest.mark.gpu
 def test_a_reduction_that_cannot_be_sliced_finely_enough_is_refused(gpu):
-    a, b = gpu.zeros(2**24, "u8"), gpu.zeros(2**23, "u8")
+    a, b = gpu.zeros(2**24, "uint8"), gpu.zeros(2**23, "uint8")
     with pytest.raises(gpuops.Error, match="reduce it in pieces"):
         gpu.eval("max(a[:, None] % b[::2] % 7 % 5 % 3, axis=1)", a=a, b=b, deadline=0.1)
 

@@ -100,9 +100,9 @@ def test_reload_changes_quotas_unless_the_config_is_bad(start_daemon):
     with daemon.connect() as gpu:
         reload("line 3: device_memory takes a size", device_memory="lots")
         with pytest.raises(gpuops.Error, match="quota"):
-            gpu.zeros(8 << 20, "u8")
+            gpu.zeros(8 << 20, "uint8")
         reload("reloaded", device_memory="64M")
-        assert gpu.zeros(8 << 20, "u8").shape == (8 << 20,)
+        assert gpu.zeros(8 << 20, "uint8").shape == (8 << 20,)
 
 
 def test_a_stop_during_a_handover_is_not_lost(start_daemon):
@@ -150,7 +150,7 @@ def test_a_config_as_people_save_it(start_daemon):
     daemon.process.send_signal(signal.SIGHUP)
     wait_until(lambda: "reloaded" in daemon.log())
     with daemon.connect() as gpu, pytest.raises(gpuops.Error, match="of its 6 MiB"):
-        gpu.zeros(8 << 20, "u8")
+        gpu.zeros(8 << 20, "uint8")
 
 
 def test_speaks_to_a_service_manager(start_daemon, tmp_path):

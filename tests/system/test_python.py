@@ -50,7 +50,7 @@ def test_each_dtype_in_each_place(gpu, dtype):
 
 
 def test_dtype_names_mean_what_they_do_in_expressions(gpu):
-    names = ["i8", "u8", "f16", "float16", "bf16"]
+    names = ["int8", "uint8", "f16", "float16", "bf16"]
     assert [gpu.zeros(1, name).dtype.itemsize for name in names] == [1, 1, 2, 2, 2]
 
 
@@ -154,7 +154,7 @@ def test_too_many_values_are_refused(gpu):
     with raises(Status.LIMIT):
         gpu.zeros((1,) * 40)
     with raises(Status.NO_MEMORY):
-        gpu.shared(1 << 45, "u8")
+        gpu.shared(1 << 45, "uint8")
 
 
 def test_more_texts_than_the_daemon_keeps(gpu):
@@ -303,6 +303,22 @@ def test_fork_while_another_thread_is_in_a_call(gpu):
         stop.set()
         busy.result()
     assert [process.exitcode for process in children] == [0] * 10
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_the_same_shared_arrays(gpu):
+    x = gpu.shared(4)
+    x[:] = 1
+
+    def child():
+        assert x.sum() == 4 == gpu.eval("sum(x)", x=x)
+        gpu.prepare("x + 1").submit(x=x, out=x).wait()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    same(x, np.full(4, 2, np.float32))
 
 
 def test_a_pickled_connection_connects_anew(gpu):

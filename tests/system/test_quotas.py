@@ -26,7 +26,7 @@ def test_of_two_that_ask_at_once_exactly_one_succeeds(start_daemon):
 
 def test_scratch_counts(start_daemon):
     with start_daemon(device_memory="24M").connect() as gpu:
-        x = gpu.zeros(16 * MIB, "u8")
+        x = gpu.zeros(16 * MIB, "uint8")
         with pytest.raises(gpuops.Error, match="quota on device memory"):
             gpu.eval("sort(x + 1)[0]", x=x)
         assert gpu.eval("max(x + 1)", x=x) == 1
@@ -37,16 +37,16 @@ def test_the_pool_trims_itself_before_it_refuses(start_daemon, limit):
     daemon = start_daemon(idle_slab_seconds=1000, **{limit: "64M"})
     with daemon.connect() as gpu:
         for mebibytes in 40, 30, 50, 10, 64:
-            assert gpu.zeros(mebibytes * MIB, "u8").shape == (mebibytes * MIB,)
+            assert gpu.zeros(mebibytes * MIB, "uint8").shape == (mebibytes * MIB,)
         with pytest.raises(gpuops.Error, match="64 MiB"):
-            gpu.zeros(65 * MIB, "u8")
+            gpu.zeros(65 * MIB, "uint8")
 
 
 def test_a_replaced_array_makes_room_at_once_and_goes_back_when_idle(start_daemon):
     daemon = start_daemon(idle_slab_seconds=1, device_memory="140M")
     with daemon.connect() as gpu:
         for value, mebibytes in enumerate((64, 64, 64, 66, 68, 64)):
-            x = gpu.shared(mebibytes * MIB, "u8")
+            x = gpu.shared(mebibytes * MIB, "uint8")
             x[-1] = value
             gpu.put("x", x)
             assert gpu.eval("x[-1]", x=gpu.named("x")) == value
@@ -56,7 +56,7 @@ def test_a_replaced_array_makes_room_at_once_and_goes_back_when_idle(start_daemo
 def test_idle_slabs_go_back_to_the_driver(start_daemon):
     daemon = start_daemon(idle_slab_seconds=1)
     with daemon.connect() as gpu:
-        arrays = [gpu.zeros(size, "u8") for size in (100, 5 * MIB)]
+        arrays = [gpu.zeros(size, "uint8") for size in (100, 5 * MIB)]
         assert daemon.query("status")["memory"]["pool"] == 8 * MIB
         arrays.clear()
         gpu.query("status")
@@ -81,9 +81,9 @@ def test_small_arrays_share_slabs_and_stay_apart(start_daemon):
 def test_pinned_memory_that_was_just_freed_can_be_had_again(start_daemon):
     with start_daemon(pinned_memory="48M").connect() as gpu:
         for _ in range(4):
-            assert gpu.eval("max(x)", x=gpu.shared(40 * MIB, "u8")) == 0
+            assert gpu.eval("max(x)", x=gpu.shared(40 * MIB, "uint8")) == 0
         with pytest.raises(gpuops.Error, match="quota on pinned memory"):
-            gpu.shared(50 * MIB, "u8")
+            gpu.shared(50 * MIB, "uint8")
 
 
 @pytest.mark.skipif(
@@ -128,7 +128,7 @@ def test_each_uid_has_its_own_quota_and_is_shown(start_daemon):
     def allocate():
         with daemon.connect() as gpu:
             try:
-                array = gpu.zeros(16 * MIB, "u8")
+                array = gpu.zeros(16 * MIB, "uint8")
             except gpuops.Error:
                 return 1
             users = {user["uid"]: user for user in gpu.query("clients")["users"]}

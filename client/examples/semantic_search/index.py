@@ -1,6 +1,7 @@
 """Passages in SQLite, with their vectors in named arrays that all workers share.
 
 SQLite is the record and the arrays are a cache of it. A passage's id is its row in the arrays.
+A deleted passage keeps an empty row in the table, so that its id is never given out again.
 """
 
 import sqlite3
@@ -14,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 WIDTH = 384
-VECTORS, TENANTS, ALIVE = "passages.vectors", "passages.tenants", "passages.alive"
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS tenants (id INTEGER PRIMARY KEY, name TEXT UNIQUE);
 CREATE TABLE IF NOT EXISTS passages
@@ -29,6 +29,12 @@ class Index:
         self.gpu = gpuops.connect()  # in a forked worker, it connects anew by itself
         with self._database() as database:
             database.executescript(SCHEMA)
+        # Names are shared by all of a user's processes, so each database has its own.
+        file = path.stat()
+        self.vectors, self.tenants, self.alive = (
+            f"passages.{file.st_dev:x}.{file.st_ino:x}.{column}"
+            for column in ("vectors", "tenants", "alive")
+        )
         self._load()
 
     @contextmanager
@@ -44,10 +50,11 @@ class Index:
             (count,) = database.execute("SELECT ifnull(max(id) + 1, 0) FROM passages").fetchone()
             vectors = np.zeros((count, WIDTH), np.float16)
             tenants, alive = np.zeros(count, np.int32), np.zeros(count, bool)
-            for row, tenant, vector in database.execute("SELECT id, tenant, vector FROM passages"):
+            select = "SELECT id, tenant, vector FROM passages WHERE tenant IS NOT NULL"
+            for row, tenant, vector in database.execute(select):
                 vectors[row] = np.frombuffer(vector, np.float16)
                 tenants[row], alive[row] = tenant, True
-            self.gpu.put_all({VECTORS: vectors, TENANTS: tenants, ALIVE: alive})
+            self.gpu.put_all({self.vectors: vectors, self.tenants: tenants, self.alive: alive})
 
     def _with_arrays(self, action: Callable[[], T]) -> T:
         """Loads the arrays again if the daemon has lost them."""
@@ -75,7 +82,9 @@ class Index:
             with self._database(write=True) as database:
                 database.execute("INSERT OR IGNORE INTO tenants (name) VALUES (?)", [tenant])
                 number = self._tenant_id(database, tenant)
-                row = self.gpu.append({VECTORS: vector, TENANTS: np.int32(number), ALIVE: True})
+                row = self.gpu.append(
+                    {self.vectors: vector, self.tenants: np.int32(number), self.alive: True}
+                )
                 passage = row, number, text, vector.tobytes()
                 database.execute("INSERT INTO passages VALUES (?, ?, ?, ?)", passage)
                 return row
@@ -86,11 +95,10 @@ class Index:
         def hide() -> bool:
             with self._database(write=True) as database:
                 key = row, self._tenant_id(database, tenant)
-                if not database.execute(
-                    "DELETE FROM passages WHERE id = ? AND tenant = ?", key
-                ).rowcount:
+                erase = "UPDATE passages SET tenant = NULL, text = NULL, vector = NULL"
+                if not database.execute(f"{erase} WHERE id = ? AND tenant = ?", key).rowcount:
                     return False
-                self.gpu.set(ALIVE, [row], [False])
+                self.gpu.set(self.alive, [row], [False])
                 return True
 
         return self._with_arrays(hide)
@@ -100,13 +108,13 @@ class Index:
             number = self._tenant_id(database, tenant)
             scores, rows = self._with_arrays(
                 lambda: self.gpu.search(
-                    VECTORS,
+                    self.vectors,
                     vector,
                     k,
                     metric="cosine",
                     where="(tenant == t) & alive",
-                    tenant=self.gpu.named(TENANTS),
-                    alive=self.gpu.named(ALIVE),
+                    tenant=self.gpu.named(self.tenants),
+                    alive=self.gpu.named(self.alive),
                     t=number,
                 )
             )

@@ -4,7 +4,7 @@ gpu = gpuops.connect()
 doubled = gpu.eval("a * 2", a=numpy.arange(100))
 """
 
-from ._arrays import DeviceArray, Named
+from ._arrays import DeviceArray, Named, Snapshot
 from ._connection import Connection, connect
 from ._core import RELEASE as __version__
 from ._errors import CompilerWarning, Error, Status
@@ -22,6 +22,7 @@ __all__ = [
     "Named",
     "Out",
     "Program",
+    "Snapshot",
     "Status",
     "__version__",
     "connect",

@@ -1,13 +1,16 @@
-"""Dtypes, arrays on the device, and turning any argument into what the library takes."""
+"""Arrays on the device, and turning any argument into what the library takes."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+import operator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from . import _core
 from ._errors import Error, Status
+from ._values import BF16, NAMES, dtype_number, numpy_dtype, plain
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -16,77 +19,55 @@ if TYPE_CHECKING:
 
 INOUT, IN, OUT = range(3)
 SHARED, DEVICE = 2, 3
-BF16 = 11
-_NAMES = (
-    "",
-    "bool",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "u8",
-    "u16",
-    "u32",
-    "u64",
-    "f16",
-    "bf16",
-    "f32",
-    "f64",
-)
-_CODES = ("", "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "", "f4", "f8")
-
-
-def numpy_dtype(number: int) -> np.dtype[Any]:
-    if number != BF16:
-        return np.dtype(_CODES[number])
-    try:
-        import ml_dtypes
-    except ImportError:
-        advice = "install ml_dtypes, or convert with astype(x, f32)"
-        raise Error(Status.UNSUPPORTED, f"NumPy has no bf16: {advice}") from None
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
-
-
-def dtype_number(dtype: DTypeLike) -> int:
-    """Text means what it means in an expression, so "i8" is 8 bits and not NumPy's 8 bytes."""
-    if isinstance(dtype, str) and dtype in (*_NAMES[1:], "bfloat16"):
-        return BF16 if dtype == "bfloat16" else _NAMES.index(dtype)
-    known = np.dtype(dtype)
-    code = f"{known.kind}{known.itemsize}"
-    if known.type.__name__ == "bfloat16":
-        return BF16
-    if code not in _CODES or not issubclass(known.type, (np.number, np.bool_)):
-        raise Error(Status.INVALID, f"dtype {known} is not one of {', '.join(_NAMES[1:])}")
-    return _CODES.index(code)
-
-
-def is_plain(array: NDArray[Any]) -> bool:
-    """Whether the library can take the array's memory as it lies."""
-    return array.flags.c_contiguous and array.dtype.isnative
-
-
-def plain(values: object) -> NDArray[Any]:
-    if hasattr(values, "_mask"):
-        raise Error(Status.INVALID, "a masked array would lose its mask: pass array.filled(...)")
-    array = np.asarray(values)
-    dtype_number(array.dtype)
-    return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
+# A read that a change cuts short is tried again, until the tries have cost this much.
+_RETRY_BYTES, _LEAST_TRY_BYTES = 64 << 20, 256 << 10
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
-def _read(handle: _core.Handle) -> NDArray[Any]:
-    dtype, shape = handle.describe()
-    array = np.empty(shape, numpy_dtype(dtype))
-    handle.read(0, _bytes_of(array))
-    return array
+class Snapshot(np.ndarray[Any, np.dtype[Any]]):
+    """A NumPy array with the values that a name had at one moment."""
+
+    _generation: int | None
+    __array_priority__ = -1.0
+
+    @property
+    def generation(self) -> int:
+        """Of the values as they were read. Arrays that are made from this one have none."""
+        if not hasattr(self, "_generation"):
+            raise AttributeError("only the array that `get` returned has a generation")
+        if self._generation is None:
+            raise Error(Status.CHANGED, "the name kept changing while it was read: get it again")
+        return self._generation
+
+    def __array_wrap__(
+        self, array: Any, context: Any = None, return_scalar: bool = False, /
+    ) -> Any:
+        if array is self:  # changed in place
+            return self
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __reduce_ex__(self, protocol: Any, /) -> Any:
+        """As a plain array, so that reading a pickle does not need gpuops."""
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _snapshot(values: NDArray[Any], generation: int | None) -> Snapshot:
+    snapshot = values.view(Snapshot)
+    snapshot._generation = generation
+    return snapshot
 
 
 class _OnDevice:
-    def _describe(self) -> tuple[int, tuple[int, ...]]:
+    def _describe(self) -> tuple[int, tuple[int, ...], int]:
         raise NotImplementedError
 
     def numpy(self) -> NDArray[Any]:
@@ -106,6 +87,16 @@ class _OnDevice:
             raise ValueError("an array on the device cannot be viewed without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __bool__(self) -> bool:
+        if math.prod(shape := self.shape) != 1:
+            raise ValueError(f"an array of shape {shape} has no truth value: use any() or all()")
+        return bool(self.numpy())
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("compare arrays on the device in an expression, or compare their .numpy()")
+
+    __hash__ = object.__hash__
+
 
 class DeviceArray(_OnDevice):
     """An array in device memory. It is private to its connection, and gone with it."""
@@ -114,14 +105,29 @@ class DeviceArray(_OnDevice):
         self._connection = connection
         self._handle = handle
 
-    def _describe(self) -> tuple[int, tuple[int, ...]]:
+    def _describe(self) -> tuple[int, tuple[int, ...], int]:
         return self._handle.describe()
 
+    def __copy__(self) -> DeviceArray:
+        return self._connection.device(self)
+
+    def __deepcopy__(self, memo: object) -> DeviceArray:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a DeviceArray is private to its connection: pickle its .numpy(), or a name"
+        )
+
     def numpy(self) -> NDArray[Any]:
-        return _read(self._handle)
+        dtype, shape, _ = self._describe()
+        array = np.empty(shape, numpy_dtype(dtype))
+        self._handle.read(0, _bytes_of(array))
+        return array
 
     def write(self, values: ArrayLike, start: int = 0) -> None:
         """Overwrites elements from number `start` on, counted in C order."""
+        self._connection._follow_writers((values,))
         array = plain(values)
         if array.dtype != self.dtype:
             raise Error(Status.INVALID, f"cannot write {array.dtype} to an array of {self.dtype}")
@@ -136,14 +142,14 @@ class DeviceArray(_OnDevice):
     def _offset(self, start: int) -> int:
         if not 0 <= start < 1 << 60:
             raise Error(Status.INVALID, f"element {start} is outside the array")
-        return int(start) * self.dtype.itemsize
+        return operator.index(start) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         try:
-            dtype, shape = self._describe()
+            dtype, shape, _ = self._describe()
         except Error:
             return "DeviceArray(gone)"
-        return f"DeviceArray({shape}, {_NAMES[dtype]})"
+        return f"DeviceArray({shape}, {NAMES[dtype]})"
 
 
 class Named(_OnDevice):
@@ -153,18 +159,32 @@ class Named(_OnDevice):
         self._connection = connection
         self.name = name
 
-    def _describe(self) -> tuple[int, tuple[int, ...]]:
+    def _describe(self) -> tuple[int, tuple[int, ...], int]:
         return self._connection._session.open(self.name).describe()
 
-    def numpy(self) -> NDArray[Any]:
-        try:
-            return _read(self._connection._session.open(self.name))
-        except Error as error:
-            if error.status != Status.CHANGED:
-                raise
+    @property
+    def generation(self) -> int:
+        """The name's generation now."""
+        return self._describe()[2]
+
+    def numpy(self) -> Snapshot:
+        handle = self._connection._session.open(self.name)
+        budget = _RETRY_BYTES
+        while budget > 0:
+            dtype, shape, generation = handle.describe()
+            values = np.empty(shape, numpy_dtype(dtype))
+            try:
+                handle.read(0, _bytes_of(values))
+                return _snapshot(values, generation)
+            except Error as error:
+                if error.status != Status.CHANGED:
+                    raise
+            budget -= max(values.nbytes, _LEAST_TRY_BYTES)
         # A job sees one snapshot however often the name changes, at the price of a device copy.
-        snapshot: NDArray[Any] = self._connection.eval("x", x=self)
-        return snapshot
+        generation = handle.describe()[2]
+        copy = self._connection.device(self)
+        unchanged = handle.describe()[2] == generation
+        return _snapshot(copy.numpy(), generation if unchanged else None)
 
     def __repr__(self) -> str:
         return f"Named({self.name!r})"
@@ -179,12 +199,12 @@ def lower_memory(array: NDArray[Any], access: int) -> Lowered:
     return Lowered((array.view(np.uint16) if dtype == BF16 else array, dtype, access))
 
 
-def _lower(value: object) -> tuple[object, int, int]:
+def _lower(value: object) -> tuple[object, ...]:
     """The extension calls this for all but Python's numbers and plain arrays."""
     if isinstance(value, DeviceArray):
         return value._handle, 0, INOUT
     if isinstance(value, Named):
-        return value.name, 0, IN
+        return value.name, 0, IN, value._connection._session
     if isinstance(value, Lowered):
         return value
     if isinstance(value, str):

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import os
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _core
-from ._arrays import DEVICE, SHARED, DeviceArray, Named, dtype_number, plain
-from ._errors import CompilerWarning, choice, milliseconds, uint32
+from ._arrays import DEVICE, SHARED, DeviceArray, Named, Snapshot
+from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
 from ._kernels import Kernel, source_tuple
-from ._programs import Job, Program, Results, follow_writers, job_options, outputs, run
+from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
+from ._values import dtype_number, is_plain, is_shared, plain
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterable, Sequence
     from typing import Literal, Self
 
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     from ._kernels import Code, Defines
     from ._programs import Outputs, Place, Priority
+
+    Generations = int | Mapping[str, int] | None
 
 _PUT, _PUT_IF_ABSENT, _APPEND, _SET = range(4)
 _RECENT_PROGRAMS = 128
@@ -50,6 +56,17 @@ def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 def _array(values: object) -> object:
     return values if isinstance(values, (DeviceArray, Named)) else plain(values)
+
+
+def _generations(names: list[str], given: int | Mapping[str, int]) -> tuple[int, ...]:
+    by_name = given if isinstance(given, Mapping) else dict.fromkeys(names[:1], given)
+    if by_name.keys() != set(names):
+        wanted = ", ".join(map(repr, names))
+        raise Error(Status.INVALID, f"if_generation must be a dict with exactly the keys {wanted}")
+    generations = tuple([operator.index(by_name[name]) for name in names])
+    if not all(0 <= generation < 1 << 64 for generation in generations):
+        raise Error(Status.INVALID, f"if_generation must be from 0 to 2**64 - 1, not {given}")
+    return generations
 
 
 class Connection:
@@ -113,6 +130,21 @@ class Connection:
 
         return json.loads(self._session.query(topic))
 
+    def _follow_writers(self, values: Iterable[object], copying: bool = False) -> None:
+        """Waits for the jobs that write to these values, where a copy made here hides that from
+        the library, which otherwise keeps the order of submission itself."""
+        for job in list(self._writers):
+            if not job.done():
+                break
+        arrays = [
+            (value, not is_plain(value) or (copying and not is_shared(value)))
+            for value in values
+            if isinstance(value, np.ndarray)
+        ]
+        for job in list(self._writers):
+            if any(job._writes.hides_order(array, copied) for array, copied in arrays):
+                job._ends_within(math.inf)
+
     # Expressions
 
     def eval(
@@ -135,7 +167,7 @@ class Connection:
         """
         program = self._programs.get(expression) or self._remember(expression)
         if variables is not None:
-            args.update(variables)
+            add_variables(args, variables)
         return run(self, program, args, out, place, job_options(priority, deadline))
 
     def _remember(self, expression: str) -> _core.Handle:
@@ -168,7 +200,7 @@ class Connection:
         keywords. With fewer than `k` candidates, the remaining row numbers are -1.
         """
         if self._writers:
-            follow_writers(self, (rows, queries, *where_args.values(), *outputs(out)))
+            self._follow_writers((rows, queries, *where_args.values(), *outputs(out)))
         results = None if out is None and place == "host" else Results(self, 2, out, place)
         made = self._session.search(
             Named(self, rows) if isinstance(rows, str) else rows,
@@ -199,7 +231,7 @@ class Connection:
         if isinstance(values, (DeviceArray, Named)):
             copy: DeviceArray = self.eval("x", x=values, place="device")
             return copy
-        follow_writers(self, (values,))
+        self._follow_writers((values,))
         source = plain(values)
         array = self.zeros(source.shape, source.dtype)
         array.write(source)
@@ -211,36 +243,71 @@ class Connection:
         return Named(self, name)
 
     def put(
-        self, name: str, values: ArrayLike, if_absent: bool = False, *, take: bool = False
+        self,
+        name: str,
+        values: ArrayLike,
+        if_absent: bool = False,
+        *,
+        take: bool = False,
+        if_generation: Generations = None,
     ) -> None:
         """Creates or replaces a named array. With `if_absent`, one that exists raises EXISTS.
 
-        With `take`, a DeviceArray is given up instead of being copied.
+        With `take`, a DeviceArray is given up instead of being copied. With `if_generation`, a name
+        that has another generation raises CHANGED; 0 stands for a name that does not exist.
         """
-        self.put_all({name: values}, if_absent, take=take)
+        self.put_all({name: values}, if_absent, take=take, if_generation=if_generation)
 
     def put_all(
-        self, arrays: Mapping[str, ArrayLike], if_absent: bool = False, *, take: bool = False
+        self,
+        arrays: Mapping[str, ArrayLike],
+        if_absent: bool = False,
+        *,
+        take: bool = False,
+        if_generation: Generations = None,
     ) -> None:
-        """Like `put` for several names, all or none."""
-        self._store(arrays, _PUT_IF_ABSENT if if_absent else _PUT, take=take)
+        """Like `put` for several names, all or none. `if_generation` has a number for each."""
+        self._store(arrays, _PUT_IF_ABSENT if if_absent else _PUT, if_generation, take=take)
 
-    def append(self, arrays: Mapping[str, ArrayLike]) -> int:
+    def append(self, arrays: Mapping[str, ArrayLike], *, if_generation: Generations = None) -> int:
         """Adds rows to each name, all or none, and gives the number of the first new row."""
-        return self._store(arrays, _APPEND)
+        return self._store(arrays, _APPEND, if_generation)
 
-    def set(self, name: str, rows: ArrayLike, values: ArrayLike) -> None:
-        """Overwrites the rows with these numbers, all or none."""
-        self._store({name: values}, _SET, _array(rows))
+    def set(
+        self,
+        name: str | Mapping[str, ArrayLike],
+        rows: ArrayLike,
+        values: ArrayLike | None = None,
+        *,
+        if_generation: Generations = None,
+    ) -> None:
+        """Overwrites the rows with these numbers, all or none.
+
+        For several names, `name` is a dict of each one's values: `set({"a": x, "b": y}, rows)`.
+        """
+        if isinstance(name, Mapping) == (values is not None):
+            raise TypeError("set takes (name, rows, values) or ({name: values, ...}, rows)")
+        if self._writers:
+            self._follow_writers((rows,))
+        arrays = name if isinstance(name, Mapping) else {name: values}
+        self._store(arrays, _SET, if_generation, _array(rows))
 
     def _store(
-        self, arrays: Mapping[str, ArrayLike], mode: int, rows: object = None, take: bool = False
+        self,
+        arrays: Mapping[str, object],
+        mode: int,
+        if_generation: Generations,
+        rows: object = None,
+        take: bool = False,
     ) -> int:
-        follow_writers(self, arrays.values())
+        if self._writers:
+            self._follow_writers(arrays.values())
         values = {name: _array(array) for name, array in arrays.items()}
-        return self._session.store(values, mode, rows, take)
+        generations = None if if_generation is None else _generations(list(values), if_generation)
+        return self._session.store(values, mode, rows, take, generations)
 
-    def get(self, name: str) -> NDArray[Any]:
+    def get(self, name: str) -> Snapshot:
+        """A NumPy array, with the `generation` of its values."""
         return Named(self, name).numpy()
 
     def share(self, name: str, audience: str) -> None:

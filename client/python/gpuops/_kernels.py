@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from . import _core
-from ._arrays import IN, INOUT, OUT, Lowered, dtype_number, lower_memory, numpy_dtype, plain
+from ._arrays import IN, INOUT, OUT, Lowered, lower_memory
 from ._errors import Error, Status, uint32
-from ._programs import Job, Writes, follow_writers, job_options
+from ._programs import Job, Writes, job_options, private_copy
+from ._values import dtype_number, is_sequence, numpy_dtype, plain, refuse_mask
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -87,12 +88,26 @@ def _structs_as_bytes(array: NDArray[Any]) -> NDArray[Any]:
     return array[..., None].view(np.uint8) if array.dtype.names else array
 
 
-def _argument(value: object, writes: Writes) -> object:
+def _unmarked(value: object) -> object:
+    return value.array if isinstance(value, (In, Out)) else value
+
+
+def _refuse_list(what: str, value: object) -> None:
+    if is_sequence(_unmarked(value)):
+        advice = "pass a NumPy array of its type, such as np.float32([...])"
+        raise Error(Status.INVALID, f"a list has no dtype, and that of {what} is unknown: {advice}")
+
+
+def _argument(value: object, writes: Writes, submitter: Connection | None) -> object:
     if isinstance(value, np.ndarray):
-        value = _structs_as_bytes(value)
-        return lower_memory(writes.target(value), INOUT) if value.flags.writeable else value
+        if value.flags.writeable:
+            return lower_memory(writes.target(_structs_as_bytes(value)), INOUT)
+        value = In(value)
     if isinstance(value, In):
-        return lower_memory(plain(_structs_as_bytes(np.asarray(value.array))), IN)
+        refuse_mask(array := value.array)
+        if isinstance(array, (np.ndarray, np.void)):
+            array = _structs_as_bytes(np.asarray(array))
+        return lower_memory(plain(private_copy(submitter, array) if submitter else array), IN)
     if isinstance(value, Out):
         return lower_memory(writes.target(_structs_as_bytes(value.array)), OUT)
     if isinstance(value, (bytes, np.void)):
@@ -131,7 +146,7 @@ class Kernel:
         have its parameter's type, a Python number takes that type, and bytes are a struct.
         """
         options = _options(grid, block, shared_bytes, priority, deadline)
-        parameters, named, writes = self._arguments(args, symbols or {})
+        parameters, named, writes = self._arguments(args, symbols or {}, None)
         output: str = writes.collect(self._handle.run(parameters, named, None, options))
         return output
 
@@ -146,21 +161,27 @@ class Kernel:
         deadline: float | None = None,
     ) -> Job:
         options = _options(grid, block, shared_bytes, priority, deadline)
-        parameters, named, writes = self._arguments(args, symbols or {})
+        parameters, named, writes = self._arguments(args, symbols or {}, self._connection)
         return Job(self._connection, self._handle.submit(parameters, named, None, options), writes)
 
     def _arguments(
-        self, args: tuple[object, ...], symbols: Mapping[str, object]
+        self, args: tuple[object, ...], symbols: Mapping[str, object], submitter: Connection | None
     ) -> tuple[tuple[object, ...], dict[str, object], Writes]:
         if self._connection._writers:
-            unmarked = [arg.array if isinstance(arg, (In, Out)) else arg for arg in args]
-            follow_writers(self._connection, (*unmarked, *symbols.values()))
+            self._connection._follow_writers(map(_unmarked, (*args, *symbols.values())))
         writes = Writes()
-        named = {
-            name: _argument(In(value) if isinstance(value, np.ndarray) else value, writes)
-            for name, value in symbols.items()
-        }
-        return tuple([_argument(value, writes) for value in args]), named, writes
+        named = {}
+        for name, value in symbols.items():
+            _refuse_list(f"symbol {name!r}", value)
+            value = In(value) if isinstance(value, np.ndarray) else value
+            named[name] = _argument(value, writes, submitter)
+        for index, value in enumerate(args):
+            if isinstance(value, (list, tuple, range, In)) and not self._handle.parameter(index):
+                _refuse_list(f"parameter {index}", value)
+        return tuple([_argument(value, writes, submitter) for value in args]), named, writes
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Kernel cannot be copied or pickled: load it again")
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"

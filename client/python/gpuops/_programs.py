@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from . import _core
-from ._arrays import DeviceArray, Named, is_plain, plain
+from ._arrays import DeviceArray, Named
 from ._errors import Error, Status, choice, milliseconds
+from ._values import is_plain, is_shared, plain, refuse_mask
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Mapping
     from typing import Literal
 
     from numpy.typing import NDArray
@@ -43,6 +43,22 @@ def outputs(out: Outputs) -> tuple[Output | None, ...]:
     return out if isinstance(out, tuple) else (out,)
 
 
+def add_variables(args: dict[str, Any], variables: Mapping[str, Any]) -> None:
+    if args and (twice := args.keys() & variables.keys()):
+        raise Error(Status.INVALID, f"{min(twice)!r} is given both in the dict and as a keyword")
+    args.update(variables)
+
+
+def private_copy(connection: Connection, value: object) -> object:
+    """A job that a restart cuts off is sent again, when the caller may have reused its input."""
+    if isinstance(value, (int, float, DeviceArray, Named, str)):
+        return value
+    if connection._writers:
+        connection._follow_writers((value,), copying=True)
+    array = plain(value)
+    return array if is_shared(array) else array.copy()
+
+
 class Writes:
     """Stands in for arrays that the library cannot write to as they lie, and copies back."""
 
@@ -53,16 +69,28 @@ class Writes:
     def target(self, array: NDArray[Any]) -> NDArray[Any]:
         if not array.flags.writeable:
             raise Error(Status.INVALID, "an array that is to be written to is read-only")
+        refuse_mask(array)
+        array = np.asarray(array)
         self.targets.append(array)
         if is_plain(array):
             return array
         self.copies.append((array, plain(array)))
         return self.copies[-1][1]
 
+    def wrap(self, made: Any) -> Any:
+        """What the caller gets for what the extension gave."""
+        return made
+
     def collect(self, made: Any) -> Any:
         for array, copy in self.copies:
             array[...] = copy
-        return made
+        return self.wrap(made)
+
+    def hides_order(self, array: NDArray[Any], copied: bool) -> bool:
+        """Whether this writes to the array, where a copy keeps the library from seeing so."""
+        return (copied or bool(self.copies)) and any(
+            np.may_share_memory(array, target) for target in self.targets
+        )
 
 
 class Results(Writes):
@@ -82,8 +110,7 @@ class Results(Writes):
             return given
         raise Error(Status.INVALID, f"`out` takes arrays, not {type(given).__name__}")
 
-    def collect(self, made: tuple[Any, ...]) -> Any:
-        super().collect(made)
+    def wrap(self, made: tuple[Any, ...]) -> Any:
         results = [
             DeviceArray(self._connection, new)
             if isinstance(new, _core.Handle)
@@ -94,66 +121,50 @@ class Results(Writes):
 
 
 class Job:
-    """A submitted expression or kernel. Leave its arrays alone until `wait` or `done` says so."""
+    """A submitted expression or kernel. Until it ends, it owns its shared and written arrays."""
 
+    # The extension records the job's end in one step. What is kept here can be made again, so an
+    # exception or another call may come between any two lines.
     def __init__(self, connection: Connection, handle: _core.Handle, writes: Writes) -> None:
-        import threading
-
         self._connection = connection
         self._handle = handle
         self._writes = writes
         self._process = os.getpid()
-        self._lock = threading.Lock()
         self._result: Any = None
         if writes.targets:
             connection._writers[self] = None
 
-    def _poll(self, timeout_ms: int) -> bool:
-        if self._process != os.getpid():
-            raise Error(Status.GONE, "the job belongs to the process that submitted it")
-        with self._lock:
-            if self._result is None and (made := self._handle.wait(timeout_ms)) is not None:
-                self._result = self._writes.collect(made)
-                self._connection._writers.pop(self, None)
-            return self._result is not None
+    def _ends_within(self, seconds: float) -> bool:
+        end = time.monotonic() + seconds
+        while self._process == os.getpid():
+            slice_ms = math.ceil(min(max(end - time.monotonic(), 0) * 1e3, _WAIT_SLICE_MS))
+            if self._handle.poll(slice_ms, self._writes.copies):
+                break
+            if time.monotonic() >= end:
+                return False
+        self._connection._writers.pop(self, None)
+        return True
 
     def wait(self, timeout: float | None = None) -> Any:
         """Gives the job's result or raises its error. A timeout does not end the job."""
-        end = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._poll(math.ceil(min(max(end - time.monotonic(), 0) * 1e3, _WAIT_SLICE_MS))):
-            if time.monotonic() >= end:
-                raise Error(Status.TIMEOUT, f"the job did not end within {timeout} s")
+        if not self._ends_within(math.inf if timeout is None else timeout):
+            raise Error(Status.TIMEOUT, f"the job did not end within {timeout} s")
+        if self._process != os.getpid():
+            raise Error(Status.GONE, "the job belongs to the process that submitted it")
+        if self._result is None:
+            self._result = self._writes.wrap(self._handle.outcome())
         return self._result
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise the job's error, at once."""
-        try:
-            return self._poll(0)
-        except Error:
-            return True
+        return self._ends_within(0)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Job cannot be copied or pickled: use its result")
 
     def cancel(self) -> None:
         """Asks for the job to end early. `wait` tells whether it did."""
         self._handle.cancel()
-
-
-def follow_writers(connection: Connection, values: Iterable[object]) -> None:
-    """Waits for the jobs that write to these values, where a copy made here hides that from the
-    library, which otherwise keeps the order of submission itself."""
-    for job in list(connection._writers):
-        if not job.done():
-            break
-        connection._writers.pop(job, None)
-    arrays = [(value, is_plain(value)) for value in values if isinstance(value, np.ndarray)]
-    for job in list(connection._writers):
-        if any(
-            np.may_share_memory(array, target)
-            for array, seen_by_library in arrays
-            if job._writes.copies or not seen_by_library
-            for target in job._writes.targets
-        ):
-            with contextlib.suppress(Error):
-                job.wait()
 
 
 def run(
@@ -165,7 +176,7 @@ def run(
     options: tuple[int, int] | None,
 ) -> Any:
     if connection._writers:
-        follow_writers(connection, (*args.values(), *outputs(out)))
+        connection._follow_writers((*args.values(), *outputs(out)))
     if out is None and place == "host":
         made = program.run((), args, None, options)
         return made[0] if len(made) == 1 else made
@@ -197,7 +208,7 @@ class Program:
         **args: Any,
     ) -> Any:
         if variables is not None:
-            args.update(variables)
+            add_variables(args, variables)
         options = job_options(priority, deadline)
         return run(self._connection, self._handle, args, out, place, options)
 
@@ -213,12 +224,16 @@ class Program:
         **args: Any,
     ) -> Job:
         if variables is not None:
-            args.update(variables)
+            add_variables(args, variables)
+        args = {name: private_copy(self._connection, value) for name, value in args.items()}
         if self._connection._writers:
-            follow_writers(self._connection, (*args.values(), *outputs(out)))
+            self._connection._follow_writers(outputs(out))
         results = Results(self._connection, self.result_count, out, place)
         handle = self._handle.submit((), args, results.places, job_options(priority, deadline))
         return Job(self._connection, handle, results)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Program, (self._connection, self.expression)
 
     def __repr__(self) -> str:
         return f"Program({self.expression!r})"

@@ -22,9 +22,10 @@ extern PyType_Spec session_spec, handle_spec;
 
 /* The values of one job, and the Python objects whose memory they borrow. */
 struct call {
-    size_t count, buffer_count;
+    size_t count, buffer_count, made_count;
     size_t first_result;
     gpuops_kind asked[MAX_RESULTS]; /* each result's kind, before the job changed it */
+    PyObject *made[MAX_RESULTS];    /* the handles of the new results, once the job has ended */
     PyObject *kept;                 /* a list, or null */
     gpuops_job_options options;
     gpuops_value values[MAX_ARGUMENTS + MAX_RESULTS];
@@ -40,14 +41,22 @@ struct resource {
     struct call *call;
 };
 
-/* A connection. All but `connection` itself is guarded by the GIL. */
+/* A connection. All but `connection` itself is guarded by the GIL.
+ *
+ * Any Python code may be interrupted by a signal handler or a finalizer that uses the connection.
+ * So none runs between session_enter and session_leave, except signal handlers in a long wait. */
 struct session {
     PyObject base;
     gpuops_connection *connection;
+    char *daemon; /* the socket's real path */
     bool closed;
-    bool busy; /* a thread is using the connection */
+    bool must_hang_up; /* closed while the connection was busy */
+    bool busy;         /* a thread is using the connection */
     unsigned long user;
     PyThreadState *thread;
+    uint64_t handlers_due; /* when this call starts to run signal handlers; 0 until it is asked */
+    gpuops_status status;  /* with `failure`, what session_leave raises */
+    PyObject *failure;
     size_t waiters;
     sem_t turn;
     unsigned forks;
@@ -60,13 +69,18 @@ struct handle {
     struct resource *resource;
     void *data; /* of a host or shared array */
     Py_ssize_t size;
+    bool shared;
+    gpuops_status status; /* of an ended job */
+    PyObject *text;       /* null until the job has ended; then its error or what it printed */
 };
+
+#define CLOSED_MESSAGE "the connection is closed"
 
 /* Waits for the connection, then releases the GIL. False with an exception. */
 bool session_enter(struct session *session);
-/* Takes the GIL back. False with an exception, unless `status` is OK. */
+/* Takes the GIL back. False if `status` is not OK, or a signal handler has raised. */
 bool session_return(struct session *session, gpuops_status status);
-/* Lets the next thread have the connection, and passes `succeeded` on. */
+/* Lets the next thread have the connection, raises the call's error, and passes `succeeded` on. */
 bool session_leave(struct session *session, bool succeeded);
 /* Frees it now, or once the connection is free. */
 void session_discard(struct session *session, struct resource *resource);
@@ -74,6 +88,7 @@ void session_discard(struct session *session, struct resource *resource);
     (session_enter(session) && session_leave(session, session_return(session, call)))
 
 PyObject *text_new(const char *text);
+PyObject *raise_text(gpuops_status status, PyObject *message);
 PyObject *raise_error(gpuops_status status, const char *message);
 /* Takes over what `resource` points to, also on failure. */
 PyObject *handle_new(struct session *session, struct resource resource);
@@ -94,11 +109,13 @@ bool call_add_named(struct call *call, struct session *session, PyObject *dict);
 bool call_add_results(struct call *call, struct session *session, PyObject *places, size_t count);
 /* `options` is None, or (priority, deadline_ms, grid, block, shared_bytes). */
 bool call_set_options(struct call *call, PyObject *options);
+/* Owns the arrays that the job has made. Follows every wait, and runs no Python code. */
+void call_adopt_results(struct call *call, struct session *session);
 /* A tuple with an ndarray or a handle for each new result, and None for each other. */
-PyObject *call_take_results(struct call *call, struct session *session);
+PyObject *call_results(const struct call *call);
 PyObject *shape_tuple(const gpuops_view *view);
-/* Takes over a host or shared array. */
-PyObject *ndarray_new(struct session *session, gpuops_array *array, const gpuops_view *view);
+/* An ndarray over the memory of a host or shared array's handle. */
+PyObject *ndarray_new(PyObject *object, const gpuops_view *view);
 
 PyObject *session_prepare(struct session *session, PyObject *args);
 PyObject *session_load(struct session *session, PyObject *args);

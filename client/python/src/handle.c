@@ -21,6 +21,7 @@ PyObject *handle_new(struct session *session, struct resource resource) {
 
 static void handle_dealloc(struct handle *handle) {
     session_discard(handle->session, handle->resource);
+    Py_XDECREF(handle->text);
     Py_DECREF(handle->session);
     PyObject_Free(handle);
     Py_DECREF(handle_type);
@@ -40,17 +41,21 @@ static int get_buffer(struct handle *handle, Py_buffer *buffer, int flags) {
     return PyBuffer_FillInfo(buffer, (PyObject *)handle, handle->data, handle->size, 0, flags);
 }
 
+/* (dtype, shape, generation) */
 static PyObject *handle_describe(struct handle *handle, PyObject *unused) {
     (void)unused;
-    struct session *session = handle->session;
+    gpuops_array *array = handle->resource->array;
     gpuops_view view = {0};
-    if (!session_enter(session))
+    if (!SESSION_CALL(handle->session, gpuops_array_view(array, &view)))
         return NULL;
-    PyObject *type = NULL;
-    if (session_return(session, gpuops_array_view(handle->resource->array, &view)))
-        type = Py_BuildValue("iN", (int)view.dtype, shape_tuple(&view));
-    session_leave(session, true);
-    return type;
+    /* Only a named array's type can change, and the package never shares a handle of one. */
+    return Py_BuildValue("iNK", (int)view.dtype, shape_tuple(&view),
+                         (unsigned long long)gpuops_array_generation(array));
+}
+
+static PyObject *handle_is_shared(struct handle *handle, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(handle->shared);
 }
 
 static PyObject *transfer(struct handle *handle, PyObject *args, bool write) {
@@ -91,28 +96,20 @@ static bool fill_call(struct handle *handle, struct call *call, PyObject *const 
            call_set_options(call, args[3]);
 }
 
-/* Ends a call that waited for a job. Gives the results, or a kernel's output if there are none. */
-static PyObject *finish(struct session *session, struct call *call, gpuops_status status) {
-    bool succeeded = session_return(session, status);
-    if (call->count == call->first_result) {
-        PyObject *output = succeeded ? text_new(gpuops_output(session->connection)) : NULL;
-        session_leave(session, true);
-        return output;
-    }
-    PyObject *results = call_take_results(call, session);
-    session_leave(session, true);
-    return results;
-}
-
+/* Gives the results, or a kernel's output if there are none. */
 static PyObject *handle_run(struct handle *handle, PyObject *const *args, Py_ssize_t count) {
+    struct session *session = handle->session;
     CLEANUP(call_clear) struct call call;
     call_init(&call);
-    if (!fill_call(handle, &call, args, count) || !session_enter(handle->session))
+    if (!fill_call(handle, &call, args, count) || !session_enter(session))
         return NULL;
-    return finish(handle->session, &call,
-                  gpuops_run(handle->resource->program, call.values, call.first_result,
-                             call.values + call.first_result, call.count - call.first_result,
-                             &call.options));
+    bool succeeded = session_return(
+        session, gpuops_run(handle->resource->program, call.values, call.first_result,
+                            call.values + call.first_result, call.made_count, &call.options));
+    call_adopt_results(&call, session);
+    PyObject *output =
+        succeeded && !call.made_count ? text_new(gpuops_output(session->connection)) : NULL;
+    return session_leave(session, succeeded) && call.made_count ? call_results(&call) : output;
 }
 
 static PyObject *handle_submit(struct handle *handle, PyObject *const *args, Py_ssize_t count) {
@@ -146,16 +143,57 @@ static PyObject *handle_parameter(struct handle *handle, PyObject *index) {
 
 /* Jobs */
 
-/* None if the time ran out. */
-static PyObject *handle_wait(struct handle *handle, PyObject *timeout) {
-    struct session *session = handle->session;
+/* `copies` is a list of (array, stand-in), each a plain ndarray, so that no Python code runs. */
+static bool copy_back(PyObject *copies) {
+    for (Py_ssize_t i = 0; i < PyList_Size(copies); i++) {
+        PyObject *array, *copy;
+        if (!PyArg_ParseTuple(PyList_GetItem(copies, i), "OO", &array, &copy) ||
+            PyObject_SetItem(array, Py_Ellipsis, copy))
+            return false;
+    }
+    return true;
+}
+
+/* The library reports an ended job as often as it is asked, so after an exception the next poll
+ * takes this step again. Holding the connection keeps other threads from taking it too. */
+static void record_end(struct handle *job, gpuops_status status, PyObject *copies) {
+    gpuops_connection *connection = job->session->connection;
+    call_adopt_results(job->resource->call, job->session);
+    if (PyErr_Occurred() || status == GPUOPS_TIMEOUT || (status == GPUOPS_OK && !copy_back(copies)))
+        return;
+    job->status = status;
+    job->text = text_new(status == GPUOPS_OK ? gpuops_output(connection)
+                                             : gpuops_error_message(connection));
+}
+
+/* Whether the job has ended. The job's own error is left for `outcome` to raise. */
+static PyObject *handle_poll(struct handle *job, PyObject *args) {
+    struct session *session = job->session;
     int timeout_ms;
-    if (!PyArg_Parse(timeout, "i", &timeout_ms) || !session_enter(session))
+    PyObject *copies;
+    if (!PyArg_ParseTuple(args, "iO!", &timeout_ms, &PyList_Type, &copies))
         return NULL;
-    gpuops_status status = gpuops_job_wait(handle->resource->job, timeout_ms);
-    if (status != GPUOPS_TIMEOUT)
-        return finish(session, handle->resource->call, status);
-    return session_leave(session, session_return(session, GPUOPS_OK)) ? Py_NewRef(Py_None) : NULL;
+    if (!job->text && session->closed && !session->busy) {
+        job->status = GPUOPS_INVALID;
+        job->text = text_new(CLOSED_MESSAGE);
+    } else if (!job->text && session_enter(session)) {
+        /* Another thread may have seen it end while this one waited for its turn. */
+        gpuops_status status =
+            job->text ? GPUOPS_TIMEOUT : gpuops_job_wait(job->resource->job, timeout_ms);
+        session_return(session, GPUOPS_OK);
+        record_end(job, status, copies);
+        session_leave(session, true);
+    }
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(job->text != NULL);
+}
+
+/* What `run` would have given. It changes nothing, so it can be interrupted and repeated. */
+static PyObject *handle_outcome(struct handle *job, PyObject *unused) {
+    (void)unused;
+    if (job->status != GPUOPS_OK)
+        return raise_text(job->status, job->text);
+    return job->resource->call->made_count ? call_results(job->resource->call)
+                                           : Py_XNewRef(job->text);
 }
 
 static PyObject *handle_cancel(struct handle *handle, PyObject *unused) {
@@ -171,7 +209,8 @@ static PyMethodDef methods[] = {
     METHOD(describe, METH_NOARGS), METHOD(read, METH_VARARGS),
     METHOD(write, METH_VARARGS),   METHOD(run, METH_FASTCALL),
     METHOD(submit, METH_FASTCALL), METHOD(result_count, METH_NOARGS),
-    METHOD(parameter, METH_O),     METHOD(wait, METH_O),
+    METHOD(parameter, METH_O),     METHOD(poll, METH_VARARGS),
+    METHOD(outcome, METH_NOARGS),  METHOD(is_shared, METH_NOARGS),
     METHOD(cancel, METH_NOARGS),   {0},
 };
 

@@ -8,11 +8,19 @@ PyObject *text_new(const char *text) {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
 }
 
-PyObject *raise_error(gpuops_status status, const char *message) {
-    PyObject *error = PyObject_CallFunction(hooks.error, "iN", (int)status, text_new(message));
+PyObject *raise_text(gpuops_status status, PyObject *message) {
+    PyObject *error = PyObject_CallFunction(hooks.error, "iO", (int)status, message);
     if (error)
         PyErr_SetObject(hooks.error, error);
     Py_XDECREF(error);
+    return NULL;
+}
+
+PyObject *raise_error(gpuops_status status, const char *message) {
+    PyObject *text = text_new(message);
+    if (text)
+        raise_text(status, text);
+    Py_XDECREF(text);
     return NULL;
 }
 

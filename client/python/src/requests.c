@@ -45,8 +45,13 @@ PyObject *session_new_array(struct session *session, PyObject *args) {
         status = gpuops_array_view(array, &view);
     if (!session_leave(session, session_return(session, status)))
         return NULL;
-    return view.data ? ndarray_new(session, array, &view)
-                     : handle_new(session, (struct resource){.array = array});
+    PyObject *handle = handle_new(session, (struct resource){.array = array});
+    if (!handle || !view.data)
+        return handle;
+    ((struct handle *)handle)->shared = true;
+    PyObject *ndarray = ndarray_new(handle, &view);
+    Py_DECREF(handle);
+    return ndarray;
 }
 
 PyObject *session_open(struct session *session, PyObject *args) {
@@ -59,9 +64,9 @@ PyObject *session_open(struct session *session, PyObject *args) {
 }
 
 PyObject *session_store(struct session *session, PyObject *args) {
-    PyObject *values, *rows;
+    PyObject *values, *rows, *expected;
     int mode, take;
-    if (!PyArg_ParseTuple(args, "O!iOp", &PyDict_Type, &values, &mode, &rows, &take))
+    if (!PyArg_ParseTuple(args, "O!iOpO", &PyDict_Type, &values, &mode, &rows, &take, &expected))
         return NULL;
     CLEANUP(call_clear) struct call call;
     call_init(&call);
@@ -70,10 +75,17 @@ PyObject *session_store(struct session *session, PyObject *args) {
     size_t count = call.count;
     if (rows != Py_None && !call_add(&call, session, NULL, rows, ROLE_INPUT))
         return NULL;
+    uint64_t generations[MAX_ARGUMENTS];
+    for (size_t i = 0; expected != Py_None && i < count; i++) {
+        PyObject *generation = PyTuple_GetItem(expected, (Py_ssize_t)i);
+        if (!generation || !PyArg_Parse(generation, "K", &generations[i]))
+            return NULL;
+    }
     gpuops_store_options options = {.size = sizeof options,
                                     .mode = (gpuops_store_mode)mode,
                                     .rows = rows == Py_None ? NULL : &call.values[count],
-                                    .take = take};
+                                    .take = take,
+                                    .if_generations = expected == Py_None ? NULL : generations};
     int64_t first_row = 0;
     if (!SESSION_CALL(session,
                       gpuops_store(session->connection, call.values, count, &options, &first_row)))
@@ -116,12 +128,11 @@ PyObject *session_search(struct session *session, PyObject *args) {
     options.where_args = &call.values[2];
     options.where_arg_count = call.first_result - 2;
     options.job = &call.options;
-    if (!session_enter(session))
-        return NULL;
-    session_return(session, gpuops_search(session->connection, &call.values[0], &call.values[1], k,
-                                          &call.values[call.first_result], &options));
-    session_leave(session, true);
-    return call_take_results(&call, session);
+    bool found =
+        SESSION_CALL(session, gpuops_search(session->connection, &call.values[0], &call.values[1],
+                                            k, &call.values[call.first_result], &options));
+    call_adopt_results(&call, session);
+    return found ? call_results(&call) : NULL;
 }
 
 /* Kernels */
@@ -169,22 +180,23 @@ static bool parse_source(PyObject *tuple, gpuops_source *source) {
 
 PyObject *session_load(struct session *session, PyObject *args) {
     CLEANUP(free_source) gpuops_source source = {.size = sizeof source};
-    PyObject *tuple, *loaded = NULL;
+    PyObject *tuple, *messages = NULL;
     const char *kernel;
     gpuops_program *program = NULL;
     if (!PyArg_ParseTuple(args, "Os", &tuple, &kernel) || !parse_source(tuple, &source) ||
         !session_enter(session))
         return NULL;
     if (session_return(session, gpuops_kernel_load(session->connection, &source, kernel, &program)))
-        loaded = Py_BuildValue("NN", handle_new(session, (struct resource){.program = program}),
-                               text_new(gpuops_output(session->connection)));
-    session_leave(session, true);
-    return loaded;
+        messages = text_new(gpuops_output(session->connection));
+    if (!session_leave(session, messages))
+        return NULL;
+    return Py_BuildValue("NN", handle_new(session, (struct resource){.program = program}),
+                         messages);
 }
 
 PyObject *session_compile(struct session *session, PyObject *args) {
     CLEANUP(free_source) gpuops_source source = {.size = sizeof source};
-    PyObject *tuple, *compiled = NULL;
+    PyObject *tuple, *bytes = NULL, *messages = NULL;
     int format;
     const char *arch;
     const void *image = NULL;
@@ -193,9 +205,8 @@ PyObject *session_compile(struct session *session, PyObject *args) {
         !session_enter(session))
         return NULL;
     if (session_return(session, gpuops_compile(session->connection, &source, (gpuops_format)format,
-                                               arch, &image, &size)))
-        compiled = Py_BuildValue("y#N", image, (Py_ssize_t)size,
-                                 text_new(gpuops_output(session->connection)));
-    session_leave(session, true);
-    return compiled;
+                                               arch, &image, &size)) &&
+        (bytes = PyBytes_FromStringAndSize(image, (Py_ssize_t)size)))
+        messages = text_new(gpuops_output(session->connection));
+    return session_leave(session, bytes) ? Py_BuildValue("NN", bytes, messages) : NULL;
 }

@@ -1,8 +1,16 @@
 /* A connection that threads take turns at, without the GIL, and that is safe to fork. */
 #include "client/python/src/core.h"
 
+#include "proto/util.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
+
+/* A call that ends this soon after a signal leaves the handler to run once the connection is free.
+ */
+#define HANDLER_DELAY (50 * MILLISECOND)
+/* A signal that another thread receives does not wake a wait for a turn. */
+#define SIGNAL_POLL (100 * MILLISECOND)
 
 enum {
     FORK_POLL_US = 100,
@@ -35,9 +43,13 @@ static void take_gil(struct session *session) {
 }
 
 static bool keep_waiting(void *context) {
-    take_gil(context);
-    bool go_on = !PyErr_Occurred() && !PyErr_CheckSignals();
-    release_gil(context);
+    struct session *session = context;
+    uint64_t now = now_ns();
+    if (!session->handlers_due)
+        session->handlers_due = now + HANDLER_DELAY;
+    take_gil(session);
+    bool go_on = !PyErr_Occurred() && (now < session->handlers_due || !PyErr_CheckSignals());
+    release_gil(session);
     return go_on;
 }
 
@@ -57,23 +69,27 @@ static bool try_lock(struct session *session) {
     return true;
 }
 
-static void free_resource(struct resource *resource) {
-    gpuops_job_free(resource->job);
-    gpuops_program_free(resource->program);
-    gpuops_array_free(resource->array);
-    if (resource->call)
-        call_clear(resource->call);
-    free(resource->call);
-    free(resource);
+/* Frees the library's part of what was dropped, and gives the list of the rest. */
+static struct resource *free_garbage(struct session *session) {
+    struct resource *garbage = session->garbage;
+    session->garbage = NULL;
+    for (struct resource *resource = garbage; resource; resource = resource->next) {
+        gpuops_job_free(resource->job);
+        gpuops_program_free(resource->program);
+        gpuops_array_free(resource->array);
+    }
+    return garbage;
 }
 
 /* A waiter is handed the connection, so that a busy thread cannot starve it. */
 bool session_leave(struct session *session, bool succeeded) {
-    while (session->garbage) {
-        struct resource *resource = session->garbage;
-        session->garbage = resource->next;
-        free_resource(resource);
-    }
+    struct resource *garbage = free_garbage(session);
+    if (session->must_hang_up)
+        gpuops_disconnect(session->connection);
+    session->must_hang_up = false;
+    gpuops_status status = session->status;
+    PyObject *failure = session->failure;
+    session->failure = NULL;
     session->user = 0;
     if (session->waiters) {
         session->waiters--;
@@ -81,6 +97,18 @@ bool session_leave(struct session *session, bool succeeded) {
     } else {
         session->busy = false;
     }
+
+    /* Python code may run from here on. */
+    for (struct resource *next; garbage; garbage = next) {
+        next = garbage->next;
+        if (garbage->call)
+            call_clear(garbage->call);
+        free(garbage->call);
+        free(garbage);
+    }
+    if (failure)
+        raise_text(status, failure);
+    Py_XDECREF(failure);
     return succeeded;
 }
 
@@ -95,13 +123,22 @@ static bool lock(struct session *session) {
     if (try_lock(session))
         return true;
     if (session->user == PyThread_get_thread_ident()) {
-        PyErr_SetString(PyExc_RuntimeError, "a signal handler used the connection during a call");
+        PyErr_SetString(PyExc_RuntimeError, "a signal handler or a finalizer used the connection "
+                                            "during a call on it: give it a connection of its own");
+        return false;
+    }
+    /* Once finalization has begun, no other thread gets the GIL again. */
+    if (!Py_IsInitialized()) {
+        PyErr_SetString(PyExc_RuntimeError,
+                        "Python is exiting, and a daemon thread was left using the connection");
         return false;
     }
     session->waiters++;
     for (;;) {
+        uint64_t end = now_ns() + SIGNAL_POLL;
+        struct timespec until = {(time_t)(end / SECOND), (long)(end % SECOND)};
         PyThreadState *thread = PyEval_SaveThread();
-        bool has_turn = !sem_wait(&session->turn);
+        bool has_turn = !sem_clockwait(&session->turn, CLOCK_MONOTONIC, &until);
         PyEval_RestoreThread(thread);
         if (has_turn)
             break;
@@ -116,13 +153,19 @@ static bool lock(struct session *session) {
     return true;
 }
 
+static void fail_call(struct session *session, gpuops_status status, const char *message) {
+    session->status = status;
+    session->failure = text_new(message);
+}
+
 bool session_enter(struct session *session) {
     if (!lock(session))
         return false;
     if (session->closed) {
-        raise_error(GPUOPS_INVALID, "the connection is closed");
+        fail_call(session, GPUOPS_INVALID, CLOSED_MESSAGE);
         return session_leave(session, false);
     }
+    session->handlers_due = 0;
     release_gil(session);
     return true;
 }
@@ -132,7 +175,7 @@ bool session_return(struct session *session, gpuops_status status) {
     if (PyErr_Occurred())
         return false;
     if (status != GPUOPS_OK)
-        raise_error(status, gpuops_error_message(session->connection));
+        fail_call(session, status, gpuops_error_message(session->connection));
     return status == GPUOPS_OK;
 }
 
@@ -157,7 +200,9 @@ static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     static bool watching_forks;
     if (!watching_forks && session->connection)
         watching_forks = !pthread_atfork(before_fork, NULL, in_child);
-    if (!connected)
+    if (connected)
+        session->daemon = realpath(gpuops_socket_path(session->connection), NULL);
+    else
         Py_CLEAR(session);
     return (PyObject *)session;
 }
@@ -166,19 +211,19 @@ static void session_dealloc(struct session *session) {
     if (try_lock(session))
         session_leave(session, true);
     gpuops_close(session->connection);
+    free(session->daemon);
     sem_destroy(&session->turn);
     PyObject_Free(session);
     Py_DECREF(session_type);
 }
 
-/* Only hangs up: NumPy arrays may still point into the connection's memory. */
+/* Only hangs up: NumPy arrays may still point into the connection's memory. It never waits, since
+ * a finalizer calls it: a call that is under way hangs up when it ends. */
 static PyObject *session_close(struct session *session, PyObject *unused) {
     (void)unused;
-    if (!lock(session))
-        return NULL;
-    gpuops_disconnect(session->connection);
-    session->closed = true;
-    session_leave(session, true);
+    session->closed = session->must_hang_up = true;
+    if (try_lock(session))
+        session_leave(session, true);
     Py_RETURN_NONE;
 }
 

@@ -4,7 +4,7 @@
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "a buffer's shape is passed as it lies");
 
 void call_init(struct call *call) {
-    call->count = call->buffer_count = call->first_result = 0;
+    call->count = call->buffer_count = call->first_result = call->made_count = 0;
     call->kept = NULL;
     call->options = (gpuops_job_options){.size = sizeof call->options};
 }
@@ -12,6 +12,8 @@ void call_init(struct call *call) {
 void call_clear(struct call *call) {
     while (call->buffer_count)
         PyBuffer_Release(&call->buffers[--call->buffer_count]);
+    while (call->made_count)
+        Py_XDECREF(call->made[--call->made_count]);
     Py_CLEAR(call->kept);
 }
 
@@ -61,13 +63,29 @@ static bool keep(struct call *call, PyObject *object) {
     return (call->kept || (call->kept = PyList_New(0))) && !PyList_Append(call->kept, object);
 }
 
-/* `lowered` is what the package made of an object: (array, handle, name or bytes; dtype; access).
- */
+static bool check_daemon(const struct session *session, const struct session *origin,
+                         const char *name) {
+    if (origin == session ||
+        (origin->daemon && session->daemon && !strcmp(origin->daemon, session->daemon)))
+        return true;
+    PyObject *message = PyUnicode_FromFormat(
+        "the name '%s' belongs to the daemon at %s, not to that at %s: pass its .numpy()", name,
+        gpuops_socket_path(origin->connection), gpuops_socket_path(session->connection));
+    if (message)
+        raise_text(GPUOPS_INVALID, message);
+    Py_XDECREF(message);
+    return false;
+}
+
+/* `lowered` is what the package made of an object: (array, handle, name or bytes; dtype; access),
+ * and for a name its session. */
 static bool set_lowered(struct call *call, struct session *session, gpuops_value *value,
                         PyObject *lowered, enum role role) {
     PyObject *object;
+    struct session *origin = session;
     int dtype, access;
-    if (!keep(call, lowered) || !PyArg_ParseTuple(lowered, "Oii", &object, &dtype, &access))
+    if (!keep(call, lowered) ||
+        !PyArg_ParseTuple(lowered, "Oii|O!", &object, &dtype, &access, session_type, &origin))
         return false;
     if (Py_IS_TYPE(object, handle_type)) {
         value->kind = GPUOPS_ARRAY;
@@ -75,7 +93,8 @@ static bool set_lowered(struct call *call, struct session *session, gpuops_value
     }
     if (PyUnicode_Check(object)) {
         value->kind = GPUOPS_NAMED;
-        return PyArg_Parse(object, "s", &value->as.named);
+        return PyArg_Parse(object, "s", &value->as.named) &&
+               check_daemon(session, origin, value->as.named);
     }
     if (PyBytes_Check(object)) {
         value->kind = GPUOPS_BYTES;
@@ -145,6 +164,7 @@ bool call_add_results(struct call *call, struct session *session, PyObject *plac
                 (gpuops_value){.kind = place == Py_None ? GPUOPS_NEW_HOST : GPUOPS_NEW_DEVICE};
         else if (!call_add(call, session, NULL, place, ROLE_OUTPUT))
             return false;
+        call->made[call->made_count++] = NULL;
         call->asked[i] = call->values[call->count - 1].kind;
     }
     return true;
@@ -168,42 +188,53 @@ PyObject *shape_tuple(const gpuops_view *view) {
     return shape;
 }
 
-PyObject *ndarray_new(struct session *session, gpuops_array *array, const gpuops_view *view) {
-    struct handle *handle = (struct handle *)handle_new(session, (struct resource){.array = array});
-    if (!handle)
-        return NULL;
+PyObject *ndarray_new(PyObject *object, const gpuops_view *view) {
+    struct handle *handle = (struct handle *)object;
     handle->data = view->data;
     handle->size = (Py_ssize_t)dtype_size(view->dtype);
     for (uint32_t axis = 0; axis < view->rank; axis++)
         handle->size *= view->shape[axis];
     PyObject **dtype = &hooks.dtypes[view->dtype], *shape = NULL, *ndarray = NULL;
-    if ((*dtype || (*dtype = PyObject_CallFunction(hooks.numpy_dtype, "i", (int)view->dtype))) &&
-        (shape = shape_tuple(view)))
+    if (!*dtype) {
+        /* On failure, this must not erase what an interrupting call has found. */
+        PyObject *found = PyObject_CallFunction(hooks.numpy_dtype, "i", (int)view->dtype);
+        if (!found)
+            return NULL;
+        *dtype = found;
+    }
+    if ((shape = shape_tuple(view)))
         ndarray = PyObject_CallFunctionObjArgs(hooks.ndarray, shape, *dtype, handle, NULL);
     Py_XDECREF(shape);
-    Py_DECREF(handle);
     return ndarray;
 }
 
-/* Also after a failure, so that no new array is left without an owner. */
-PyObject *call_take_results(struct call *call, struct session *session) {
-    size_t count = call->count - call->first_result;
-    PyObject *results = PyErr_Occurred() ? NULL : PyTuple_New((Py_ssize_t)count);
-    for (size_t i = 0; i < count; i++) {
+void call_adopt_results(struct call *call, struct session *session) {
+    for (size_t i = 0; i < call->made_count; i++) {
         gpuops_value *value = &call->values[call->first_result + i];
-        gpuops_array *array = value->kind != call->asked[i] ? value->as.array : NULL;
+        if (value->kind != call->asked[i])
+            call->made[i] = handle_new(session, (struct resource){.array = value->as.array});
         value->kind = call->asked[i];
-        gpuops_view view;
-        PyObject *result;
-        if (!array)
-            result = Py_NewRef(Py_None);
-        else if (results && value->kind == GPUOPS_NEW_HOST && !gpuops_array_view(array, &view))
-            result = ndarray_new(session, array, &view);
-        else
-            result = handle_new(session, (struct resource){.array = array});
-        if (!results)
-            Py_XDECREF(result);
-        else if (!result || PyTuple_SetItem(results, (Py_ssize_t)i, result))
+    }
+}
+
+static PyObject *result_new(gpuops_kind asked, PyObject *made) {
+    if (asked != GPUOPS_NEW_HOST && asked != GPUOPS_NEW_DEVICE)
+        return Py_NewRef(Py_None);
+    if (!made)
+        return PyErr_NoMemory();
+    /* The view of a host array does not use the connection. */
+    gpuops_view view;
+    if (asked == GPUOPS_NEW_HOST &&
+        gpuops_array_view(((struct handle *)made)->resource->array, &view) == GPUOPS_OK)
+        return ndarray_new(made, &view);
+    return Py_NewRef(made);
+}
+
+PyObject *call_results(const struct call *call) {
+    PyObject *results = PyErr_Occurred() ? NULL : PyTuple_New((Py_ssize_t)call->made_count);
+    for (size_t i = 0; results && i < call->made_count; i++) {
+        PyObject *result = result_new(call->asked[i], call->made[i]);
+        if (!result || PyTuple_SetItem(results, (Py_ssize_t)i, result))
             Py_CLEAR(results);
     }
     return results;
