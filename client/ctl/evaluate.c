@@ -19,6 +19,7 @@ static void evaluate(const char *expression, struct words variables) {
     size_t result_count = gpuops_program_result_count(program);
     gpuops_value *results = output_results(result_count);
     gpuops_value *args = input_variables(variables);
+    output_guard_names(results, result_count);
     check(gpuops_run(program, args, variables.count, results, result_count, &options));
     output_deliver(results, result_count);
 }
@@ -61,6 +62,7 @@ void verb_search(struct words operands) {
     gpuops_search_options options = search_options(words_after(operands, 2));
     gpuops_value rows = gpuops_named(NULL, input_name(operands.items[0]));
     gpuops_value queries = input_array(operands.items[1], GPUOPS_F32);
+    output_guard_names(results, 2);
     check(gpuops_search(connection(), &rows, &queries, k, results, &options));
     output_deliver(results, 2);
 }

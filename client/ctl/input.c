@@ -203,16 +203,50 @@ static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype
     return value;
 }
 
-gpuops_dtype input_named_dtype(const char *name) {
+struct description {
+    const char *name;
+    gpuops_dtype dtype;
+    uint64_t generation;
+    struct description *next;
+};
+
+static struct description *names_read;
+
+static struct description describe(const char *name) {
     gpuops_array *array = NULL;
     gpuops_status status = gpuops_array_open(connection(), name, &array);
     if (status == GPUOPS_NOT_FOUND)
-        return 0;
+        return (struct description){.name = name};
     check(status);
     gpuops_view view;
     check(gpuops_array_view(array, &view));
+    struct description description = {name, view.dtype, gpuops_array_generation(array), NULL};
     gpuops_array_free(array);
-    return view.dtype;
+    return description;
+}
+
+gpuops_dtype input_named_dtype(const char *name) {
+    return describe(name).dtype;
+}
+
+uint64_t input_generation(const char *name) {
+    return describe(name).generation;
+}
+
+uint64_t input_generation_read(const char *name) {
+    const struct description *read = names_read;
+    while (read && strcmp(read->name, name) != 0)
+        read = read->next;
+    return read ? read->generation : 0;
+}
+
+void input_note_read(const char *name) {
+    if (input_generation_read(name))
+        return;
+    struct description *read = allocate(1, sizeof *read);
+    *read = describe(name);
+    read->next = names_read;
+    names_read = read;
 }
 
 /* An expression that is true where an element of x, of dtype `from`, does not fit `to`. */
@@ -230,6 +264,7 @@ static const char *misfit_test(gpuops_dtype from, gpuops_dtype to) {
 static gpuops_value read_named(const char *name, gpuops_dtype dtype) {
     if (!dtype)
         return gpuops_named(NULL, name);
+    input_note_read(name);
     gpuops_value named = gpuops_named("x", name);
     gpuops_value results[] = {{.kind = GPUOPS_NEW_DEVICE}, {.kind = GPUOPS_NEW_DEVICE}};
     const char *expression = text_of("astype(x, %s), any(%s)", dtype_name(dtype),

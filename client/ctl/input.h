@@ -15,5 +15,11 @@ char *input_split_variable(char *word);
 const char *input_name(const char *word);
 /* 0 if there is no such name, which the request that uses it will report. */
 gpuops_dtype input_named_dtype(const char *name);
+/* A job guards the names that it reads and writes, but not those that reach it as a copy or whose
+ * new value is stored after it. These note such a name's generation, and give it, or 0. */
+void input_note_read(const char *name);
+uint64_t input_generation_read(const char *name);
+/* As it is now; 0 if there is no such name. */
+uint64_t input_generation(const char *name);
 
 gpuops_file input_file(const char *path);

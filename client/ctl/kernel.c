@@ -67,6 +67,8 @@ static gpuops_value out_argument(const char *spec, gpuops_value *result) {
 
 static gpuops_value inout_argument(gpuops_value input, gpuops_value *result) {
     input.name = "x";
+    if (input.kind == GPUOPS_NAMED)
+        input_note_read(input.as.named);
     if (input.kind == GPUOPS_ARRAY)
         *result = gpuops_use(result->name, input.as.array);
     else
@@ -80,6 +82,8 @@ static gpuops_value bytes_argument(const char *path) {
 }
 
 static gpuops_value read_only(gpuops_value value) {
+    if (value.kind == GPUOPS_NAMED)
+        input_note_read(value.as.named);
     value.access = GPUOPS_IN;
     return value;
 }

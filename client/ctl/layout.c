@@ -57,7 +57,7 @@ static size_t usual_width(const struct head *head) {
 }
 
 static bool is_heading(const struct row *row, size_t width) {
-    return row->filled >= width && row->filled && !row_has(row, cell_is_value);
+    return row->filled >= width && row_has(row, cell_is_word) && !row_has(row, cell_is_value);
 }
 
 static bool begins_with_word(const struct row *row) {
@@ -283,10 +283,11 @@ static bool is_unnamed(const char *name) {
     return !*name || !strncmp(name, "Unnamed: 0", strlen("Unnamed: 0"));
 }
 
-/* Row names only matter where no columns are picked. */
+/* Where columns are picked, row names only matter in that they make a short row the header. */
 static bool find_label_columns(const struct head *head, size_t *count) {
     const struct row *header = head->header, *first = head->data;
-    if (head->options->columns || head->options->row_names == ANSWER_NO || first == head->end)
+    if ((head->options->columns && !head->header_is_short) ||
+        head->options->row_names == ANSWER_NO || first == head->end)
         return true;
     bool in_doubt = false;
     if (head->header_is_short) {

@@ -32,6 +32,9 @@ static int64_t store(gpuops_store_mode mode, const gpuops_value *values, size_t 
                                     .rows = rows,
                                     .take = true,
                                     .if_generations = expected_generations(count)};
+    uint64_t read = input_generation_read(values->name);
+    if (mode == GPUOPS_PUT && read && !options.if_generations) /* put x f32:@x */
+        options.if_generations = &read;
     int64_t first_row = 0;
     check(gpuops_store(connection(), values, count, &options, &first_row));
     return first_row;

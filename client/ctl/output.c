@@ -1,6 +1,7 @@
 /* Streams arrays off the device, as .npy, CSV or JSON. */
 #include "client/ctl/output.h"
 
+#include "client/ctl/input.h"
 #include "client/ctl/number.h"
 #include "client/ctl/progress.h"
 #include "client/ctl/replace.h"
@@ -104,6 +105,12 @@ static void write_array(FILE *file, enum format format, const gpuops_value *resu
         fputs("]}", file);
 }
 
+void output_guard_names(gpuops_value *results, size_t count) {
+    for (gpuops_value *result = results; result < results + count; result++)
+        if (result->kind == GPUOPS_NAMED && input_generation_read(result->name + 1))
+            *result = (gpuops_value){.name = result->name, .kind = GPUOPS_NEW_DEVICE};
+}
+
 /* Those that the job has not stored itself. */
 static void store_arrays(const gpuops_value *results, size_t count) {
     gpuops_value *values = allocate(count, sizeof *values);
@@ -112,6 +119,12 @@ static void store_arrays(const gpuops_value *results, size_t count) {
         if (result->kind != GPUOPS_NAMED && *result->name == '@')
             values[stored++] = gpuops_use(result->name + 1, result->as.array);
     gpuops_store_options options = {.size = sizeof options, .take = true};
+    uint64_t *generations = allocate(stored, sizeof *generations);
+    for (size_t i = 0; i < stored; i++)
+        if ((generations[i] = input_generation_read(values[i].name)))
+            options.if_generations = generations;
+    for (size_t i = 0; i < stored && options.if_generations; i++)
+        generations[i] = generations[i] ? generations[i] : input_generation(values[i].name);
     if (stored)
         check(gpuops_store(connection(), values, stored, &options, NULL));
 }

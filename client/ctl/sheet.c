@@ -212,13 +212,14 @@ bool sheet_next(struct sheet *sheet, struct row *row) {
             after_comment = true;
             continue;
         }
+        bool is_blank = *sheet->at == '\n' || *sheet->at == '\r';
         if (!split_row(sheet, row))
             return false;
         /* A lone "" is how a single column says that a cell is empty. */
         if (row->count == 1 && row->first_quoted)
             row->filled = 1;
-        if (row->filled ||
-            (row->count ? sheet->keep_empty_rows : sheet->keep_blank_lines && !after_comment))
+        if (row->filled || (row->count && sheet->keep_empty_rows) ||
+            (is_blank && sheet->keep_blank_lines && !after_comment))
             return true;
     }
     return false;

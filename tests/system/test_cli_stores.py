@@ -1,8 +1,11 @@
 """gpuopsctl stores the values that it was given, and only over the generation that it was told."""
 
 import json
+import os
+import subprocess
 
 import pytest
+from harness import PREFIX
 
 
 def failure(daemon, *args, **options):
@@ -88,3 +91,20 @@ def test_a_store_may_name_the_generation_that_it_expects(start_daemon):
     assert failure(daemon, *append, "--if-generation", generation(daemon, "b") + 1)[0] == 4
     daemon.ctl(*append, "--if-generation", generation(daemon, "b"))
     assert (stored(daemon, "a"), stored(daemon, "b")) == (["3", "4"], ["1", "5"])
+
+
+def test_a_converted_name_is_not_written_over_a_later_change(start_daemon, tmp_path):
+    daemon = start_daemon()
+    daemon.ctl("put", "n", "1,")
+    os.mkfifo(tmp_path / "step")
+    job = ["eval", "n + step", "n=i32:@n", f"step={tmp_path / 'step'}", "-o", "@n"]
+    with (
+        subprocess.Popen([PREFIX / "bin/gpuopsctl", "--socket", daemon.socket, *job]) as slow,
+        open(tmp_path / "step", "w") as step,  # it has read n by the time that it opens this
+    ):
+        daemon.ctl("put", "n", "5,")
+        step.write("1\n")
+    assert (slow.returncode, stored(daemon, "n")) == (4, ["5"])
+    daemon.ctl("eval", "n + 1", "n=i32:@n", "-o", "@n")
+    daemon.ctl("put", "n", "f32:@n")
+    assert stored(daemon, "n") == ["6.0"]

@@ -139,6 +139,7 @@ def test_rows_that_only_look_special_are_data(daemon, text, expected):
     [
         ('who,n\n"Big Al,1\nBea,2\n"Cy",17\n', "line 2.*remove it"),
         ('who,n\nAl,1\n",2\n",17\n', "line 3.*stray"),
+        ("n\n2023;2024\n1;2\n", "line 2.*--row-names"),
         ("who,n\nAl,1\n# 2,2\nCy,17\n", "line 3.*comment or a row"),
         ("item,n\npen,4\nink,2\nTotal,6\n", "line 4.*--total-row"),
         ("item,n\npen,4\nink,2\n合計,6\n", "line 4.*--total-row"),
