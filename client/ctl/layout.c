@@ -290,7 +290,7 @@ static bool find_label_columns(const struct head *head, size_t *count) {
         head->options->row_names == ANSWER_NO || first == head->end)
         return true;
     bool in_doubt = false;
-    if (head->header_is_short) {
+    if (header && head->header_is_short) {
         *count = 1;
         in_doubt = !is_plainly_from_r(header);
     } else if (header) {
