@@ -255,8 +255,8 @@ typedef enum gpuops_metric {
 typedef struct gpuops_search_options {
     size_t size;
     gpuops_metric metric;
-    const char *where; /* a bool expression with one element for each row */
-    const gpuops_value *where_args;
+    const char *where;              /* a bool expression with one element for each row */
+    const gpuops_value *where_args; /* `where` must read each */
     size_t where_arg_count;
     const gpuops_job_options *job;
 } gpuops_search_options;

@@ -195,3 +195,10 @@ def test_bad_searches_are_refused(gpu, change, cause):
     args = {"rows": np.ones((9, 4), "f4"), "queries": np.ones(4), "k": 2, **change}
     with pytest.raises(gpuops.Error, match=cause):
         gpu.search(args.pop("rows"), args.pop("queries"), **args)
+
+
+def test_gpuopsctl_refuses_a_variable_that_the_filter_does_not_read(daemon, gpu):
+    gpu.put("unfiltered", np.eye(2, dtype="f4"))
+    where = ["--where", "t == 7", "t=7", "tenant=7"]
+    done = daemon.ctl("search", "unfiltered", "0,1", "-k1", *where, check=False)
+    assert done.returncode and "where does not read 'tenant'" in done.stderr
