@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from harness import BACKEND, PREFIX, Daemon, wait_until
 from keeper import KeptDaemon, handing_over
+from kernel_harness import KERNELS, ONE, kernel_daemon, refused
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
 from wire import HEADER, Wire, inline, messages, status_name, to_numpy
@@ -198,18 +199,22 @@ def test_a_connection_that_cannot_be_kept_gets_a_farewell_and_the_others_go_on(s
     assert "cannot keep a connection" in daemon.log()
 
 
-@pytest.mark.gpu
-def test_a_kernel_is_kept_and_its_symbols_are_never_silently_reset(start_daemon):
-    source = "__constant__ int step; __global__ void add(int *x) { x[threadIdx.x] += step; }"
-    daemon = start_daemon()
-    with daemon.connect() as gpu:
-        add, x = gpu.kernel(source, "add"), gpu.device(np.zeros(4, np.int32))
-        add(x, grid=1, block=4, symbols={"step": np.int32(2)})
-        sigusr2(daemon)
-        with pytest.raises(gpuops.Error, match="'step' lost its value"):
-            add(x, grid=1, block=4)
-        add(x, grid=1, block=4, symbols={"step": np.int32(3)})
-        assert x.numpy().tolist() == [5] * 4
+@pytest.mark.toolkit
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_kernel_is_kept_and_its_symbols_are_never_silently_reset(trusted):
+    options = {
+        "trusted_folder": KERNELS.parent,
+        "sections": f"[user {os.getuid()}]\ntrusted = yes\n",
+    }
+    with kernel_daemon(**options) as daemon, daemon.connect() as gpu:
+        scale = gpu.kernel(KERNELS.name if trusted else KERNELS, "scaled", trusted=trusted)
+        x = gpu.device(np.ones(1, np.float32))
+        for _ in range(2):
+            scale(x, symbols={"scale": 3}, **ONE)
+            sigusr2(daemon)
+            with refused("GONE", "'scale' lost its value"):
+                scale(x, **ONE)
+        assert x.numpy() == [9]
 
 
 def small_jobs(daemon, gpu, random, turn):
