@@ -35,7 +35,7 @@ typedef enum gpuops_status {
     GPUOPS_UNSUPPORTED = 7,      /* not on this backend, release or configuration */
     GPUOPS_NO_DAEMON = 8,        /* nothing ran */
     GPUOPS_OUTCOME_UNKNOWN = 9,  /* the daemon went away with the job in flight */
-    GPUOPS_GONE = 10,            /* the array did not survive a fork or a restart */
+    GPUOPS_GONE = 10,            /* the array did not survive a fork, a stop or a crash */
     GPUOPS_TIMEOUT = 11,         /* the wait ended; the job did not */
     GPUOPS_INTERRUPTED = 12,     /* keep_waiting said no */
     GPUOPS_DEADLINE = 13,        /* the job outran its deadline and was ended */

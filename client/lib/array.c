@@ -165,7 +165,7 @@ bool array_check_alive(gpuops_array *array) {
     gpuops_connection *connection = array->connection;
     if (array->place == GPUOPS_DEVICE && array->epoch != connection->epoch)
         return fail(&connection->error, GPUOPS_GONE, "the device array is gone: %s",
-                    array->epoch ? "only named arrays outlive a fork or a restart of the daemon"
+                    array->epoch ? "it does not outlive a fork, or a stop or crash of the daemon"
                                  : "a store took it");
     return true;
 }

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import time
 
-import gpuops
 import numpy as np
 import pytest
 from harness import BACKEND, PREFIX, Daemon, wait_until
@@ -200,7 +199,7 @@ def test_a_connection_that_cannot_be_kept_gets_a_farewell_and_the_others_go_on(s
 
 
 @pytest.mark.toolkit
-@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize("trusted", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_kernel_is_kept_and_its_symbols_are_never_silently_reset(trusted):
     options = {
         "trusted_folder": KERNELS.parent,

@@ -44,7 +44,7 @@ statuses! {
     NoDaemon = 8,
     /// The daemon went away with the job in flight.
     OutcomeUnknown = 9,
-    /// The array did not survive a fork or a restart.
+    /// The array did not survive a fork, a stop or a crash.
     Gone = 10,
     /// The wait ended; the job did not.
     Timeout = 11,
