@@ -12,7 +12,9 @@ enum resource {
     RESOURCE_PINNED, /* bytes */
     RESOURCE_NAMES,
     RESOURCE_CONNECTIONS,
+    RESOURCE_DESCRIPTORS,
     RESOURCE_COUNT,
+    QUOTA_COUNT = RESOURCE_DESCRIPTORS, /* those before it have a quota in the config */
 };
 
 #define UNLIMITED UINT64_MAX
@@ -30,8 +32,8 @@ enum {
 /* A [user NAME] section. */
 struct user_settings {
     uid_t uid;
-    uint64_t quota[RESOURCE_COUNT];
-    bool has_quota[RESOURCE_COUNT];
+    uint64_t quota[QUOTA_COUNT];
+    bool has_quota[QUOTA_COUNT];
     bool trusted; /* may launch trusted kernels */
 };
 
@@ -64,7 +66,7 @@ struct settings {
     uint64_t max_connections;
     uint64_t drain_seconds;
     uint64_t stuck_seconds;
-    uint64_t quota[RESOURCE_COUNT];
+    uint64_t quota[QUOTA_COUNT];
     struct user_settings users[MAX_CONFIG_SECTIONS];
     size_t user_count;
 

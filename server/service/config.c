@@ -4,6 +4,7 @@
 #include "proto/util.h"
 #include "server/base/users.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <ini.h>
 #include <inttypes.h>
@@ -15,11 +16,13 @@
 
 enum value_type {
     TEXT,
+    PATH,
     WORD,   /* one of the choices, kept as text */
     CHOICE, /* one of the choices, kept as its position */
     FLAG,
     COUNT,
-    AMOUNT, /* a count, or "unlimited" */
+    POSITIVE, /* a count of at least 1 */
+    AMOUNT,   /* a count, or "unlimited" */
     SIZE,
     MODE,
     USER,
@@ -43,13 +46,13 @@ struct key {
     }
 
 static const struct key top_keys[] = {
-    {"socket", TEXT, SETTING(socket), "", NULL},
+    {"socket", PATH, SETTING(socket), "", NULL},
     {"backend", WORD, SETTING(backend), "auto", "auto cuda cpu"},
     {"device", TEXT, SETTING(device), "", NULL},
     {"socket_mode", MODE, SETTING(socket_mode), "0660", NULL},
-    {"cache_folder", TEXT, SETTING(cache_folder), "", NULL},
+    {"cache_folder", PATH, SETTING(cache_folder), "", NULL},
     {"cache_size", SIZE, SETTING(cache_bytes), "256M", NULL},
-    {"compile_seconds", COUNT, SETTING(compile_seconds), "60", NULL},
+    {"compile_seconds", POSITIVE, SETTING(compile_seconds), "60", NULL},
     {"compile_memory", SIZE, SETTING(compile_bytes), "4G", NULL},
     {"log_level", CHOICE, SETTING(log_level), "info", "error warning notice info debug"},
     {"tier", CHOICE, SETTING(tier), "auto", "auto interpreter fused"},
@@ -58,13 +61,13 @@ static const struct key top_keys[] = {
     {"idle_slab_seconds", COUNT, SETTING(idle_slab_seconds), "10", NULL},
     {"max_connections", AMOUNT, SETTING(max_connections), "16384", NULL},
     {"drain_seconds", COUNT, SETTING(drain_seconds), "10", NULL},
-    {"stuck_seconds", COUNT, SETTING(stuck_seconds), "60", NULL},
+    {"stuck_seconds", POSITIVE, SETTING(stuck_seconds), "60", NULL},
     {"user_kernels", FLAG, SETTING(user_kernels), "yes", NULL},
     {"max_sandboxes", COUNT, SETTING(max_sandboxes), "8", NULL},
     {"sandbox_idle_seconds", COUNT, SETTING(sandbox_idle_seconds), "60", NULL},
-    {"kernel_deadline_ms", COUNT, SETTING(kernel_deadline_ms), "10000", NULL},
-    {"max_kernel_deadline_ms", COUNT, SETTING(max_kernel_deadline_ms), "600000", NULL},
-    {"trusted_folder", TEXT, SETTING(trusted_folder), "", NULL},
+    {"kernel_deadline_ms", POSITIVE, SETTING(kernel_deadline_ms), "10000", NULL},
+    {"max_kernel_deadline_ms", POSITIVE, SETTING(max_kernel_deadline_ms), "600000", NULL},
+    {"trusted_folder", PATH, SETTING(trusted_folder), "", NULL},
     QUOTA_KEYS(settings),
     {0},
 };
@@ -77,7 +80,7 @@ static const struct key user_keys[] = {
 };
 
 static const struct key array_keys[] = {
-    {"file", TEXT, FIELD(preload, file), NULL, NULL},
+    {"file", PATH, FIELD(preload, file), NULL, NULL},
     {"owner", USER, FIELD(preload, owner), NULL, NULL},
     {"share", TEXT, FIELD(preload, share), NULL, NULL},
     {0},
@@ -129,6 +132,7 @@ static const char *parse_value(const struct key *key, const char *text, void *fi
     }
     switch (key->type) {
     case TEXT:
+    case PATH:
     case WORD:
         return (size_t)snprintf(field, key->size, "%s", text) < key->size ? NULL : "shorter text";
     case CHOICE:
@@ -142,6 +146,10 @@ static const char *parse_value(const struct key *key, const char *text, void *fi
     case COUNT:
     case AMOUNT:
         return parse_count(text, 10, INT32_MAX, field) ? NULL : "a whole number";
+    case POSITIVE:
+        return parse_count(text, 10, INT32_MAX, field) && *(uint64_t *)field
+                   ? NULL
+                   : "a whole number of at least 1";
     case SIZE:
         return parse_size(text, field) ? NULL : "a size such as 512M or 1.5G, or unlimited";
     case MODE:
@@ -152,31 +160,38 @@ static const char *parse_value(const struct key *key, const char *text, void *fi
     return NULL;
 }
 
-/* Gives the key's position in its table, or -1. */
-static int set_key(const struct key *keys, void *section, const char *name, const char *value,
-                   struct error *error) {
-    for (const struct key *key = keys; key->name; key++) {
-        if (strcmp(key->name, name) != 0)
-            continue;
-        const char *wanted = parse_value(key, value, (char *)section + key->offset);
-        if (!wanted)
-            return (int)(key - keys);
-        error_format(error, GPUOPS_INVALID, "%s takes %s%s, not '%.100s'", name,
-                     key->choices ? "one of: " : "", wanted, value);
-        return -1;
-    }
+/* Null, with the error set, if there is none. */
+static const struct key *find_key(const struct key *keys, const char *name, struct error *error) {
+    for (const struct key *key = keys; key->name; key++)
+        if (!strcmp(key->name, name))
+            return key;
     error_format(error, GPUOPS_INVALID, "unknown key '%.64s'%s", name,
                  keys == top_keys ? "" : " in this section; general keys go above all sections");
-    return -1;
+    return NULL;
 }
 
-bool config_set(struct settings *settings, const char *key, const char *value,
+static bool set_key(const struct key *key, void *section, const char *value, struct error *error) {
+    const char *wanted = parse_value(key, value, (char *)section + key->offset);
+    return !wanted || fail(error, GPUOPS_INVALID, "%s takes %s%s, not '%.100s'", key->name,
+                           key->choices ? "one of: " : "", wanted, value);
+}
+
+bool config_set(struct settings *settings, const char *name, const char *value,
                 struct error *error) {
-    return set_key(top_keys, settings, key, value, error) >= 0;
+    const struct key *key = find_key(top_keys, name, error);
+    return key && set_key(key, settings, value, error);
 }
 
-static bool set_user_key(struct settings *settings, const char *who, const char *name,
-                         const char *value, struct error *error) {
+struct reading {
+    struct settings *settings;
+    const struct key *keys; /* of the current section */
+    void *section;          /* where their values go */
+    int line;
+    int preload_lines[MAX_CONFIG_SECTIONS];
+};
+
+static bool start_user(struct reading *reading, const char *who, struct error *error) {
+    struct settings *settings = reading->settings;
     uid_t uid;
     if (!user_parse(who, &uid))
         return fail(error, GPUOPS_INVALID, "there is no user '%s'", who);
@@ -186,80 +201,136 @@ static bool set_user_key(struct settings *settings, const char *who, const char 
     if (!user)
         user = &settings->users[settings->user_count++];
     user->uid = uid;
-    int position = set_key(user_keys, user, name, value, error);
-    if (position >= 0 && position < RESOURCE_COUNT)
-        user->has_quota[position] = true;
-    return position >= 0;
+    reading->keys = user_keys;
+    reading->section = user;
+    return true;
 }
 
-struct reading {
-    FILE *file;
-    struct settings *settings;
-    int line, error_line;
-    struct error error;
-    /* The parser cuts long section names short, and does not say when a section starts. */
-    char section[200];
-    bool section_is_new;
-    int preload_lines[MAX_CONFIG_SECTIONS];
+static bool start_array(struct reading *reading, const char *name, struct error *error) {
+    struct settings *settings = reading->settings;
+    if (settings->preload_count == MAX_CONFIG_SECTIONS)
+        return fail(error, GPUOPS_LIMIT, "more than %d arrays", MAX_CONFIG_SECTIONS);
+    reading->preload_lines[settings->preload_count] = reading->line;
+    struct preload *preload = &settings->preloads[settings->preload_count++];
+    *preload = (struct preload){.owner = geteuid(), .share = "none"};
+    if (strlen(name) >= sizeof preload->name)
+        return fail(error, GPUOPS_INVALID, "the name '%s' is too long", name);
+    memcpy(preload->name, name, strlen(name));
+    reading->keys = array_keys;
+    reading->section = preload;
+    return true;
+}
+
+/* What inih makes of one line. Both `section` and `name` are empty for a comment. */
+struct line {
+    char section[INI_MAX_LINE], name[INI_MAX_LINE], value[INI_MAX_LINE];
 };
 
-static bool set_array_key(struct reading *reading, const char *array, const char *name,
-                          const char *value) {
-    struct settings *settings = reading->settings;
-    struct error *error = &reading->error;
-    if (reading->section_is_new) {
-        if (settings->preload_count == MAX_CONFIG_SECTIONS)
-            return fail(error, GPUOPS_LIMIT, "more than %d arrays", MAX_CONFIG_SECTIONS);
-        reading->preload_lines[settings->preload_count] = reading->line;
-        struct preload *preload = &settings->preloads[settings->preload_count++];
-        *preload = (struct preload){.owner = geteuid(), .share = "none"};
-        if (strlen(array) >= sizeof preload->name)
-            return fail(error, GPUOPS_INVALID, "the name '%s' is too long", array);
-        memcpy(preload->name, array, strlen(array));
-    }
-    struct preload *preload = &settings->preloads[settings->preload_count - 1];
-    return set_key(array_keys, preload, name, value, error) >= 0;
+/* inih reports only keys, so this one follows each line and shows the section that it began. */
+#define END_KEY "\x01"
+
+static int on_key(void *context, const char *section, const char *name, const char *value) {
+    struct line *line = context;
+    snprintf(line->section, sizeof line->section, "%s", section);
+    if (!strcmp(name, END_KEY))
+        return true;
+    snprintf(line->name, sizeof line->name, "%s", name);
+    snprintf(line->value, sizeof line->value, "%s", value);
+    return *name != '\0';
 }
 
-static int on_key(void *context, const char *cut_section, const char *name, const char *value) {
-    struct reading *reading = context;
-    struct error *error = &reading->error;
-    const char *section = reading->section;
-    bool ok;
-    if (!*cut_section)
-        ok = config_set(reading->settings, name, value, error);
-    else if (!strncmp(section, "user ", 5))
-        ok = set_user_key(reading->settings, section + 5, name, value, error);
-    else if (!strncmp(section, "array ", 6))
-        ok = set_array_key(reading, section + 6, name, value);
-    else
-        ok = fail(error, GPUOPS_INVALID, "[%s] is neither [user NAME] nor [array NAME]", section);
-    reading->section_is_new = false;
-    if (!ok)
-        reading->error_line = reading->line;
-    return ok;
+static bool parse_line(const char *text, bool with_comments, struct line *line) {
+    char both[INI_MAX_LINE + 8];
+    snprintf(both, sizeof both, "%s\n" END_KEY "=", text);
+    ini_allow_inline_comments = with_comments;
+    ini_inline_comment_prefixes = ";#";
+    *line = (struct line){0};
+    if (ini_parse_string(both, on_key, line))
+        return false;
+    /* inih keeps only the start of a long heading. */
+    const char *heading = *line->section ? strchr(text, '[') + 1 : "";
+    snprintf(line->section, sizeof line->section, "%.*s", (int)strcspn(heading, "]"), heading);
+    return true;
 }
 
-/* Drops indentation, which the parser would take for the last value's continuation. */
-static char *read_line(char *line, int size, void *context) {
-    struct reading *reading = context;
-    if (reading->error_line || !fgets(line, size, reading->file))
-        return NULL;
-    reading->line++;
-    if (!strchr(line, '\n') && !feof(reading->file)) {
-        error_format(&reading->error, GPUOPS_LIMIT, "a line may have %d characters", size - 2);
-        reading->error_line = reading->line;
-        return NULL;
+/* After a space, '#' or ';' may start a comment or be part of the path. */
+static bool settle_path(const char *text, struct line *line, struct error *error) {
+    struct line whole;
+    if (!parse_line(text, false, &whole) || !strcmp(whole.value, line->value) || !*line->value)
+        return true;
+    if (!access(whole.value, F_OK)) {
+        *line = whole;
+        return true;
     }
-    size_t indent = reading->line == 1 && !strncmp(line, "\xef\xbb\xbf", 3) ? 3 : 0;
-    indent += strspn(line + indent, " \t");
-    memmove(line, line + indent, strlen(line + indent) + 1);
-    char *comment = strstr(line, " #");
-    if (comment)
-        *comment = '\0';
-    if (sscanf(line, "[%199[^]]", reading->section) == 1)
-        reading->section_is_new = true;
-    return line;
+    const char *mark = strpbrk(whole.value + strlen(line->value), "#;");
+    bool looks_like_path =
+        isdigit((unsigned char)mark[1]) || strcspn(mark, "/.") < strcspn(mark, " \t");
+    return !looks_like_path ||
+           fail(error, GPUOPS_INVALID,
+                "'%.100s' may be a comment or part of the path, and the whole path does not exist: "
+                "make it, or put a space after the '%c'",
+                mark, *mark);
+}
+
+static bool take_line(struct reading *reading, const char *text, struct error *error) {
+    struct line line;
+    if (!parse_line(text, true, &line))
+        return fail(error, GPUOPS_INVALID, "expected `key = value` or `[section]`");
+    if (!strncmp(line.section, "user ", 5))
+        return start_user(reading, line.section + 5, error);
+    if (!strncmp(line.section, "array ", 6))
+        return start_array(reading, line.section + 6, error);
+    if (*line.section)
+        return fail(error, GPUOPS_INVALID, "[%s] is neither [user NAME] nor [array NAME]",
+                    line.section);
+    if (!*line.name)
+        return true;
+    const struct key *key = find_key(reading->keys, line.name, error);
+    if (!key || (key->type == PATH && !settle_path(text, &line, error)))
+        return false;
+    if (reading->keys == user_keys && key - user_keys < QUOTA_COUNT)
+        ((struct user_settings *)reading->section)->has_quota[key - user_keys] = true;
+    return set_key(key, reading->section, line.value, error);
+}
+
+/* A line ends in LF, CR LF or CR. */
+static bool take_lines(struct reading *reading, FILE *file, struct error *error) {
+    char text[INI_MAX_LINE - 1];
+    size_t length = 0;
+    for (int previous = 0, next = 0; next != EOF; previous = next) {
+        next = getc(file);
+        if (next == '\n' && previous == '\r')
+            continue;
+        if (next == '\n' || next == '\r' || next == EOF) {
+            text[length] = '\0';
+            if (!take_line(reading, text, error))
+                return false;
+            length = 0;
+            reading->line++;
+        } else if (!next) {
+            return fail(error, GPUOPS_INVALID, "a NUL byte: save the file as UTF-8");
+        } else if (length == sizeof text - 1) {
+            return fail(error, GPUOPS_LIMIT, "a line may have %zu characters", length);
+        } else {
+            text[length++] = (char)next;
+        }
+    }
+    return true;
+}
+
+static bool check_arrays(struct reading *reading, struct error *error) {
+    const struct preload *preloads = reading->settings->preloads;
+    for (size_t i = 0; i < reading->settings->preload_count; i++) {
+        reading->line = reading->preload_lines[i];
+        if (!preloads[i].file[0])
+            return fail(error, GPUOPS_INVALID, "[array %s] needs a `file`", preloads[i].name);
+        for (size_t j = 0; j < i; j++)
+            if (preloads[j].owner == preloads[i].owner &&
+                !strcmp(preloads[j].name, preloads[i].name))
+                return fail(error, GPUOPS_INVALID, "[array %s] is on line %d already",
+                            preloads[i].name, reading->preload_lines[j]);
+    }
+    return true;
 }
 
 bool config_load(const char *path, struct settings *settings, struct error *error) {
@@ -276,25 +347,19 @@ bool config_load(const char *path, struct settings *settings, struct error *erro
     if (!path)
         return true;
 
-    struct reading reading = {.file = fopen(path, "re"), .settings = settings};
-    if (!reading.file)
+    FILE *file = fopen(path, "re");
+    if (!file)
         return fail(error, GPUOPS_NOT_FOUND, "cannot read %s: %s", path, strerror(errno));
-    int line = ini_parse_stream(read_line, &reading, on_key, &reading);
-    int read_error = ferror(reading.file) ? errno : line < 0 ? ENOMEM : 0;
-    fclose(reading.file);
+    struct reading reading = {
+        .settings = settings, .keys = top_keys, .section = settings, .line = 1};
+    struct error mistake;
+    bool is_right = take_lines(&reading, file, &mistake) && check_arrays(&reading, &mistake);
+    int read_error = ferror(file) ? errno : 0;
+    fclose(file);
     if (read_error)
         return fail(error, GPUOPS_INVALID, "cannot read %s: %s", path, strerror(read_error));
-    if (line && line != reading.error_line)
-        return fail(error, GPUOPS_INVALID, "%s, line %d: expected `key = value` or `[section]`",
-                    path, line);
-    if (reading.error_line)
-        return fail(error, GPUOPS_INVALID, "%s, line %d: %.300s", path, reading.error_line,
-                    reading.error.message);
-    for (size_t i = 0; i < settings->preload_count; i++)
-        if (!settings->preloads[i].file[0])
-            return fail(error, GPUOPS_INVALID, "%s, line %d: [array %s] needs a `file`", path,
-                        reading.preload_lines[i], settings->preloads[i].name);
-    return true;
+    return is_right ||
+           fail(error, GPUOPS_INVALID, "%s, line %d: %.300s", path, reading.line, mistake.message);
 }
 
 void config_reload(struct settings *settings, const struct settings *fresh) {
