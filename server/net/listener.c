@@ -29,6 +29,12 @@ static struct lock_path lock_path(const char *socket) {
     return path;
 }
 
+static struct sockaddr_un address_of(const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    return address;
+}
+
 static int new_socket(void) {
     return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 }
@@ -50,8 +56,7 @@ static bool remove_stale(const struct sockaddr_un *address, struct error *error)
 }
 
 bool listener_create(const char *path, mode_t mode, int *fd, struct error *error) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    struct sockaddr_un address = address_of(path);
     /* So that of two daemons that start together, one does not take the other's for stale. */
     CLEANUP(close_fd)
     int lock = open(lock_path(path).text, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
@@ -68,9 +73,37 @@ bool listener_create(const char *path, mode_t mode, int *fd, struct error *error
     return true;
 }
 
+/* A peer's pid is that of the process which called listen(), and a handover keeps the pid. */
+static bool leads_here(const char *path) {
+    struct sockaddr_un address = address_of(path);
+    struct ucred peer;
+    CLEANUP(close_fd) int probe = new_socket();
+    return !connect(probe, (struct sockaddr *)&address, sizeof address) &&
+           !getsockopt(probe, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
+           peer.pid == getpid();
+}
+
 void listener_remove(const char *path) {
-    unlink(path);
-    unlink(lock_path(path).text);
+    if (leads_here(path))
+        unlink(path);
+    if (access(path, F_OK))
+        unlink(lock_path(path).text);
+}
+
+void listener_renew(struct net *net) {
+    const char *path = net->server->socket;
+    if (net->paused || leads_here(path))
+        return;
+    struct error error;
+    CLEANUP(close_fd) int fresh = -1;
+    if (!listener_create(path, (mode_t)net->server->settings->socket_mode, &fresh, &error)) {
+        log_message(LOG_ERR, "the socket is lost: %s", error.message);
+        return;
+    }
+    event_del(net->listening);
+    dup3(fresh, event_get_fd(net->listening), O_CLOEXEC);
+    event_add(net->listening, NULL);
+    log_message(LOG_INFO, "made the socket %s again", path);
 }
 
 static void on_connection(evutil_socket_t listener, short what, void *context) {

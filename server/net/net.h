@@ -24,8 +24,10 @@ struct net {
 
 /* Makes the socket, replacing a stale one but never one that a daemon listens on. */
 bool listener_create(const char *path, mode_t mode, int *fd, struct error *error);
-/* Removes what listener_create left in the file system. */
+/* While the socket is still open: removes its files, unless they are another daemon's by now. */
 void listener_remove(const char *path);
+/* If the socket's file is gone, listens on a new one, under the same descriptor. */
+void listener_renew(struct net *net);
 
 /* Borrows `listener`, which may be -1. */
 bool net_open(struct net *net, struct server *server, int listener, struct error *error);

@@ -74,6 +74,8 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     (void)what;
     struct daemon *daemon = context;
     struct error error;
+    if (number == SIGHUP && daemon->handover.owns_socket)
+        listener_renew(&daemon->net);
     if (number == SIGHUP)
         reload(daemon);
     else if (number == SIGINT && handover_has_store())
