@@ -2,9 +2,11 @@
 #include "server/base/log.h"
 #include "server/service/startup.h"
 
+#include <fcntl.h>
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum {
     EXIT_USAGE = 2
@@ -33,7 +35,17 @@ static const struct option flags[] = {
     {"help", no_argument, NULL, 'h'},         {0},
 };
 
+/* Otherwise an array or a socket would get one of these numbers, and the log be written into it. */
+static bool open_standard_descriptors(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) != fd)
+            return false;
+    return true;
+}
+
 int main(int argc, char **argv) {
+    if (!open_standard_descriptors())
+        return EXIT_FAILURE;
     struct daemon_options options = {.argv = argv};
     bool only_check = false;
     for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {

@@ -96,6 +96,13 @@ static void print_clients(const json_t *topic) {
         {0},
     };
     listing_print(stdout, users, json_object_get(topic, "users"));
+    const json_t *totals = json_object_get(topic, "totals");
+    printf("all users: %s connections, %s device, %s pinned, %s names, %s GPU seconds\n",
+           field_text(totals, "connections", STYLE_COUNT).text,
+           field_text(totals, "device_bytes", STYLE_BYTES).text,
+           field_text(totals, "pinned_bytes", STYLE_BYTES).text,
+           field_text(totals, "names", STYLE_COUNT).text,
+           field_text(totals, "gpu_seconds", STYLE_REAL).text);
     putchar('\n');
     listing_print(stdout, clients, json_object_get(topic, "clients"));
 }

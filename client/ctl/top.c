@@ -50,23 +50,25 @@ static bool is_busier(const json_t *a, const json_t *b) {
 /* Takes the next sample. Gives its clients with their rates, the busiest first. */
 static json_t *advance(struct sample *last) {
     struct sample next = take_sample();
+    double seconds = (double)(next.time - last->time) / SECOND;
     json_t *sorted = json_array(), *clients = json_object_get(next.topic, "clients"), *client;
     size_t index;
     json_array_foreach (clients, index, client) {
-        add_rates(client, find_client(json_object_get(last->topic, "clients"), client),
-                  (double)(next.time - last->time) / SECOND);
+        add_rates(client, find_client(json_object_get(last->topic, "clients"), client), seconds);
         size_t place = index;
         while (place && is_busier(client, json_array_get(sorted, place - 1)))
             place--;
         if (json_array_insert(sorted, place, client) != 0)
             die(EXIT_FAILURE, "out of memory");
     }
+    add_rates(json_object_get(next.topic, "totals"), json_object_get(last->topic, "totals"),
+              seconds);
     json_decref(last->topic);
     *last = next;
     return sorted;
 }
 
-static void print_frame(FILE *file, const json_t *clients) {
+static void print_frame(FILE *file, const struct sample *sample, const json_t *clients) {
     static const struct column columns[] = {
         {"PID", "pid", STYLE_COUNT},
         {"UID", "uid", STYLE_COUNT},
@@ -80,30 +82,25 @@ static void print_frame(FILE *file, const json_t *clients) {
         {"LABEL", "label", STYLE_TEXT},
         {0},
     };
-    double rate = 0, gpu_percent = 0;
-    size_t index;
-    const json_t *client;
-    json_array_foreach (clients, index, client) {
-        rate += number_in(client, "rate");
-        gpu_percent += number_in(client, "gpu_percent");
-    }
+    const json_t *totals = json_object_get(sample->topic, "totals");
     json_auto_t *status = query("status");
     const json_t *memory = json_object_get(status, "memory");
-    fprintf(file, "%s: %s\n%zu clients, %.0f requests/s, GPU %.0f%%, memory %s of %s\n\n",
+    fprintf(file, "%s: %s\n%.0f clients, %.0f requests/s, GPU %.0f%%, memory %s of %s\n\n",
             field_text(status, "device", STYLE_TEXT).text,
-            field_text(status, "health", STYLE_TEXT).text, json_array_size(clients), rate,
-            gpu_percent, field_text(memory, "used", STYLE_BYTES).text,
+            field_text(status, "health", STYLE_TEXT).text, number_in(totals, "connections"),
+            number_in(totals, "rate"), number_in(totals, "gpu_percent"),
+            field_text(memory, "used", STYLE_BYTES).text,
             field_text(memory, "total", STYLE_BYTES).text);
     listing_print(file, columns, clients);
 }
 
-static void draw_frame(const json_t *clients) {
+static void draw_frame(const struct sample *sample, const json_t *clients) {
     CLEANUP(free_pointer) char *frame = NULL;
     size_t size;
     FILE *file = open_memstream(&frame, &size);
     if (!file)
         die(EXIT_FAILURE, "out of memory");
-    print_frame(file, clients);
+    print_frame(file, sample, clients);
     fclose(file);
     erase();
     char *rest = frame;
@@ -128,7 +125,7 @@ static void watch(struct sample *last, int interval_ms) {
     curs_set(0);
     for (timeout(MIN(interval_ms, 200)); getch() != 'q'; timeout(interval_ms)) {
         json_auto_t *clients = advance(last);
-        draw_frame(clients);
+        draw_frame(last, clients);
     }
     before_dying(NULL);
     endwin();
@@ -145,7 +142,7 @@ void verb_top(struct words operands) {
     } else {
         napms(interval_ms);
         json_auto_t *clients = advance(&last);
-        json ? print_json(clients) : print_frame(stdout, clients);
+        json ? print_json(clients) : print_frame(stdout, &last, clients);
     }
     json_decref(last.topic);
 }

@@ -1,9 +1,17 @@
 /* A client's life, and its table of handles. */
 #include "server/requests/client.h"
 
+#include "server/base/users.h"
 #include "server/requests/memo.h"
 
 #include <inttypes.h>
+
+enum {
+    /* Its socket, and one for its lane or for a source that waits for the compiler. */
+    CONNECTION_DESCRIPTORS = 2,
+    /* So that a uid which holds much can always come and free some. */
+    ESSENTIAL_CONNECTIONS = 4,
+};
 
 static const struct {
     const char *name;
@@ -16,20 +24,45 @@ static const struct {
     [HANDLE_KERNEL] = {"loaded kernel", MAX_PROGRAMS, GPUOPS_UNKNOWN_PROGRAM},
 };
 
+static bool charge_connection(struct account *account, struct error *error) {
+    bool is_essential = account->used[RESOURCE_CONNECTIONS] < ESSENTIAL_CONNECTIONS;
+    if (!account_charge(account, RESOURCE_CONNECTIONS, 1, error))
+        return false;
+    if ((is_essential ? account_charge_essential : account_charge)(account, RESOURCE_DESCRIPTORS,
+                                                                   CONNECTION_DESCRIPTORS, error))
+        return true;
+    account_refund(account, RESOURCE_CONNECTIONS, 1);
+    return false;
+}
+
+static void refund_connection(struct account *account) {
+    account_refund(account, RESOURCE_CONNECTIONS, 1);
+    account_refund(account, RESOURCE_DESCRIPTORS, CONNECTION_DESCRIPTORS);
+}
+
+static void forget_unmapped_groups(struct identity *who) {
+    if (gid_is_ambiguous(who->gid))
+        who->gid = (gid_t)-1;
+    for (size_t i = 0; i < who->group_count; i++)
+        if (gid_is_ambiguous(who->groups[i]))
+            who->groups[i] = (gid_t)-1;
+}
+
 bool client_open(struct server *server, const struct identity *who, struct transport *transport,
                  struct client **client, struct error *error) {
+    if (uid_is_ambiguous(who->uid))
+        return fail(error, GPUOPS_DENIED,
+                    "the daemon runs in a user namespace, where uid %u stands for every user that "
+                    "is not mapped: map your uid there, or run the daemon outside it",
+                    who->uid);
     struct account *account = store_account(&server->store, who->uid);
     if (!account)
         return fail_no_memory(error);
-    if (server->store.used[RESOURCE_CONNECTIONS] >= server->settings->max_connections &&
-        !server->store.is_restoring)
-        return fail(error, GPUOPS_LIMIT, "the daemon has its limit of %" PRIu64 " connections",
-                    server->settings->max_connections);
-    if (!account_charge(account, RESOURCE_CONNECTIONS, 1, error))
+    if (!charge_connection(account, error))
         return false;
     struct client *made = calloc(1, sizeof *made);
     if (!made || !job_queue_init(&made->queue, &server->engine, account)) {
-        account_refund(account, RESOURCE_CONNECTIONS, 1);
+        refund_connection(account);
         free(made);
         return fail_no_memory(error);
     }
@@ -37,6 +70,7 @@ bool client_open(struct server *server, const struct identity *who, struct trans
     made->transport = transport;
     made->id = ++server->last_client_id;
     made->who = *who;
+    forget_unmapped_groups(&made->who);
     made->account = account;
     list_append(&server->clients, &made->link);
     *client = made;
@@ -60,7 +94,7 @@ void client_settle(struct client *client) {
     if (client->transport || client->closing || client->queue.count)
         return;
     handles_release_all(client);
-    account_refund(client->account, RESOURCE_CONNECTIONS, 1);
+    refund_connection(client->account);
     list_remove(&client->link);
     free(client->who.groups);
     free(client);

@@ -129,6 +129,8 @@ static void finish(struct job *job) {
         request_clean_up(request);
         arena_free(&request->arena);
         close_later(&request->descriptor);
+        if (request->descriptor_is_charged)
+            account_refund(client->account, RESOURCE_DESCRIPTORS, 1);
     }
     if (server->spare_request_count < MAX_SPARE_REQUESTS) {
         /* At the front, where the next one is taken while it is still in the cache. */
@@ -161,6 +163,7 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->run = NULL;
     request->job.transaction = NULL;
     request->held = NULL;
+    request->descriptor_is_charged = false;
     request->over_quota = false;
     request->inline_bytes = 0;
     request->must_wait_for = NULL;
@@ -173,6 +176,25 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->queued_bytes = MAX(size, size + UNPACK_BYTES - arena->allowance);
     arena->allowance = HANDLER_BYTES;
     request->arena_at_start = *arena;
+}
+
+static enum job_state refuse_descriptor(struct job *job) {
+    return job_fail(job, GPUOPS_LIMIT,
+                    "out of descriptors (ulimit -n): the daemon could not keep this request's");
+}
+
+/* A descriptor that waits behind other requests may stay open for long. */
+static job_stage *charge_descriptor(struct request *request) {
+    struct client *client = request->client;
+    struct error unused;
+    if (request->descriptor < 0 || !client->queue.count)
+        return request_dispatch;
+    request->descriptor_is_charged =
+        account_charge(client->account, RESOURCE_DESCRIPTORS, 1, &unused);
+    if (request->descriptor_is_charged)
+        return request_dispatch;
+    close_later(&request->descriptor);
+    return refuse_descriptor;
 }
 
 bool client_request(struct client *client, uint32_t id, int route, const uint8_t *message,
@@ -214,6 +236,6 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
     }
     uint64_t deadline_ns = deadline_ms ? request->arrived_ns + deadline_ms * MILLISECOND : 0;
     job_submit(&client->queue, &request->job, deadline_ns,
-               request->memo ? memo_run : request_dispatch, finish);
+               request->memo ? memo_run : charge_descriptor(request), finish);
     return true;
 }

@@ -93,15 +93,30 @@ static json_t *describe_client(const struct client *client) {
         INTEGER(client->pinned_bytes));
 }
 
+static json_t *totals(const struct store *store) {
+    uint64_t gpu_ns = 0;
+    for (const struct account *account = store->accounts; account; account = account->hh.next)
+        gpu_ns += account->gpu_ns;
+    return json_pack(
+        "{sI sI sI sI sf sI}", "connections", INTEGER(store->used[RESOURCE_CONNECTIONS]),
+        "device_bytes", INTEGER(store->used[RESOURCE_DEVICE]), "pinned_bytes",
+        INTEGER(store->used[RESOURCE_PINNED]), "names", INTEGER(store->used[RESOURCE_NAMES]),
+        "gpu_seconds", seconds(gpu_ns), "requests", INTEGER(counters.requests));
+}
+
 static json_t *clients(const struct client *asking) {
     struct server *server = asking->server;
+    bool sees_all = asking->who.uid == 0 || asking->who.uid == geteuid();
     json_t *users = json_array(), *list = json_array();
     for (const struct account *account = server->store.accounts; account;
          account = account->hh.next)
-        users = appended(users, describe_user(account));
+        if (sees_all || account == asking->account)
+            users = appended(users, describe_user(account));
     LIST_FOR_EACH (struct client, client, &server->clients, link)
-        list = appended(list, describe_client(client));
-    return with(with(json_object(), "users", users), "clients", list);
+        if (sees_all || client->account == asking->account)
+            list = appended(list, describe_client(client));
+    json_t *topic = with(with(json_object(), "users", users), "clients", list);
+    return with(topic, "totals", totals(&server->store));
 }
 
 static json_t *metric(json_t *group, const char *name, const char *help, uint64_t value) {

@@ -11,6 +11,7 @@ struct request {
     uint32_t id;
     int route;
     int descriptor; /* that came with it, or -1; closed at the end unless taken */
+    bool descriptor_is_charged;
     uint64_t arrived_ns;
     size_t queued_bytes; /* its part of the client's */
     struct memo *memo;   /* if set, it answers, and the fields below are unused */

@@ -5,7 +5,6 @@
 #include "server/base/log.h"
 #include "server/base/timer.h"
 #include "server/sandbox/process.h"
-#include "server/store/pool.h"
 
 #include <errno.h>
 #include <string.h>
@@ -86,10 +85,6 @@ static bool charge_context(struct sandbox *sandbox, uint32_t stack_bytes, struct
                         &refusal))
         return fail(error, refusal.status, "a sandbox takes %s of device memory: %.400s",
                     size_text(bytes).text, refusal.message);
-    /* The driver knows nothing of the pool's idle slabs. */
-    while (backend->ops->free_bytes(backend) < bytes - sandbox->context_bytes &&
-           pool_trim_one(sandbox->sandboxes->store, NULL))
-        continue;
     sandbox->context_bytes = bytes;
     return true;
 }

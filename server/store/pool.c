@@ -100,6 +100,14 @@ static struct pool_slab *find_whole(struct link *slabs, enum purpose purpose, ui
     return best;
 }
 
+static bool new_span(struct account *owner, enum purpose purpose, uint64_t size, struct span **span,
+                     struct error *error) {
+    if (!span_new(owner, size, span, error))
+        return false;
+    (*span)->is_scratch = purpose == PURPOSE_SCRATCH;
+    return span_grow(*span, size, error);
+}
+
 static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, uint64_t size,
                                   struct error *error) {
     struct pool_slab *slab = calloc(1, sizeof *slab);
@@ -108,8 +116,7 @@ static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, u
         return NULL;
     }
     slab->span = pool_revive(owner, size);
-    if (!slab->span &&
-        (!span_new(owner, size, &slab->span, error) || !span_grow(slab->span, size, error))) {
+    if (!slab->span && !new_span(owner, purpose, size, &slab->span, error)) {
         span_drop(slab->span);
         free(slab);
         return NULL;

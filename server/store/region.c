@@ -77,6 +77,10 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
                     MAX_REGIONS_OF_A_UID);
     if (!account_charge(owner, RESOURCE_PINNED, size, error))
         return false;
+    if (!account_charge(owner, RESOURCE_DESCRIPTORS, 1, error)) {
+        account_refund(owner, RESOURCE_PINNED, size);
+        return false;
+    }
     struct region *region = malloc(sizeof *region);
     uint64_t address = region ? (uintptr_t)map_in_pieces(*fd, size) : 0;
     if (!address) {
@@ -84,6 +88,7 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
                      "cannot map a region of %s for writing: %s", size_text(size).text,
                      strerror(errno));
         account_refund(owner, RESOURCE_PINNED, size);
+        account_refund(owner, RESOURCE_DESCRIPTORS, 1);
         free(region);
         return false;
     }
@@ -143,6 +148,7 @@ void region_reclaim_piece(struct store *store) {
         return;
     span->owner->returning--;
     span->owner->region_count--;
+    account_refund(span->owner, RESOURCE_DESCRIPTORS, 1);
     list_remove(&span->link);
     close_later(&region->memfd.fd);
     free(region);

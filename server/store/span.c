@@ -5,7 +5,11 @@
 #include "server/store/pool.h"
 
 enum {
-    PLENTY_BYTES = 256 << 20
+    PLENTY_BYTES = 256 << 20,
+    /* A backend's handle of a slab may be a descriptor. */
+    SLAB_DESCRIPTORS = 1,
+    /* The exported one, and the copy that the next daemon holds while it restores the slab. */
+    EXPORT_DESCRIPTORS = 2,
 };
 
 static bool refuse_size(struct backend *backend, uint64_t size, struct error *error) {
@@ -76,13 +80,24 @@ static bool has_room(const struct span *span, uint64_t size, struct error *error
                 size_text(span->reserved).text);
 }
 
+static bool charge(struct span *span, enum resource resource, uint64_t amount,
+                   struct error *error) {
+    return (span->is_scratch ? account_charge_essential : account_charge)(span->owner, resource,
+                                                                          amount, error);
+}
+
 bool span_grow(struct span *span, uint64_t size, struct error *error) {
-    if (!has_room(span, size, error) || !account_charge(span->owner, RESOURCE_DEVICE, size, error))
+    if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
         return false;
     uint64_t handle = 0;
-    if (create_slab(span->owner->store, size, &handle, error) &&
-        attach(span, handle, size, true, error))
-        return true;
+    if (charge(span, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS, error)) {
+        if (create_slab(span->owner->store, size, &handle, error) &&
+            attach(span, handle, size, true, error)) {
+            span->descriptors += SLAB_DESCRIPTORS;
+            return true;
+        }
+        account_refund(span->owner, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS);
+    }
     account_refund(span->owner, RESOURCE_DEVICE, size);
     return false;
 }
@@ -94,6 +109,8 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
         !attach(span, handle, size, false, error))
         return false;
     account_force(span->owner, RESOURCE_DEVICE, size);
+    account_force(span->owner, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS + EXPORT_DESCRIPTORS);
+    span->descriptors += SLAB_DESCRIPTORS + EXPORT_DESCRIPTORS;
     span->exposed = true;
     return true;
 }
@@ -101,8 +118,15 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     struct backend *backend = span->owner->store->backend;
     struct slab *wanted = &span->slabs[slab];
-    if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
-        return false;
+    if (wanted->fd < 0) {
+        if (!charge(span, RESOURCE_DESCRIPTORS, EXPORT_DESCRIPTORS, error))
+            return false;
+        if (!backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error)) {
+            account_refund(span->owner, RESOURCE_DESCRIPTORS, EXPORT_DESCRIPTORS);
+            return false;
+        }
+        span->descriptors += EXPORT_DESCRIPTORS;
+    }
     *fd = wanted->fd;
     return true;
 }
@@ -124,6 +148,7 @@ static void destroy(struct span *span) {
     }
     backend->ops->unreserve(backend, span->address, span->reserved);
     account_refund(span->owner, RESOURCE_DEVICE, span->size);
+    account_refund(span->owner, RESOURCE_DESCRIPTORS, span->descriptors);
     span->owner->returning--;
     free(span->slabs);
     free(span);

@@ -45,6 +45,7 @@ struct store {
     struct backend *backend;
     struct account *accounts;
     uint64_t used[RESOURCE_COUNT];
+    uint64_t max_descriptors, max_pinned_bytes; /* for all accounts together */
     uint64_t last_span_id;
     bool is_restoring; /* what the last daemon had granted, so no quota applies */
 
@@ -66,9 +67,14 @@ bool store_close(struct store *store);
 
 /* Null if memory ran out. */
 struct account *store_account(struct store *store, uid_t uid);
-/* Checks the quota, and for device memory the pool's cap, trimming the pool before it refuses. */
+/* Checks the quota, and that some of what all uids share stays free for the others. For device
+ * memory it trims the pool before it refuses. */
 bool account_charge(struct account *account, enum resource resource, uint64_t amount,
                     struct error *error);
+/* For what a uid needs to work at all, such as scratch: less has to stay free, so that a uid which
+ * holds much is not locked out when another fills the rest. */
+bool account_charge_essential(struct account *account, enum resource resource, uint64_t amount,
+                              struct error *error);
 /* For what exists already, such as restored arrays: may leave the account over its quota. */
 void account_force(struct account *account, enum resource resource, uint64_t amount);
 void account_refund(struct account *account, enum resource resource, uint64_t amount);

@@ -398,7 +398,7 @@ def test_others_cannot_change_a_shared_array(daemon, gpu):
 
 @pytest.mark.root
 def test_a_fresh_array_holds_none_of_another_users_bytes(start_daemon):
-    daemon = start_daemon(pool_memory="8M")
+    daemon = start_daemon(pool_memory="10M")
     with connect_as(daemon, ALICE) as alice, connect_as(daemon, BOB) as bob:
         alice.call(store={"values": [inline(np.full(3 * MIB, 0xAB, np.uint8), "secret")]})
         alice.call(remove={"named": "secret"})
