@@ -7,7 +7,7 @@
 #include <inttypes.h>
 
 enum {
-    /* Its socket, and one for its lane or for a source that waits for the compiler. */
+    /* Its socket and its lane. */
     CONNECTION_DESCRIPTORS = 2,
     /* So that a uid which holds much can always come and free some. */
     ESSENTIAL_CONNECTIONS = 4,

@@ -128,6 +128,7 @@ static void abandon(struct job *job) {
 
 static void end_loading(struct request *request) {
     const struct loading *loading = request->state;
+    account_refund(request->client->account, RESOURCE_DESCRIPTORS, 1);
     if (loading->kernel)
         drop_kernel(loading->kernel);
 }
@@ -136,7 +137,9 @@ static enum job_state compile(struct request *request, struct compile_request *o
                               compile_callback *done, job_stage *then) {
     struct server *server = request->client->server;
     struct loading *loading = request->state = request_alloc(request, 1, sizeof *loading);
-    if (!loading)
+    /* The source waits for a compiler in a memfd. */
+    if (!loading ||
+        !account_charge(request->client->account, RESOURCE_DESCRIPTORS, 1, &request->job.error))
         return JOB_DONE;
     request->cleanup = end_loading;
     order->uid = request->client->who.uid;

@@ -5,11 +5,7 @@
 #include "server/store/pool.h"
 
 enum {
-    PLENTY_BYTES = 256 << 20,
-    /* A backend's handle of a slab may be a descriptor. */
-    SLAB_DESCRIPTORS = 1,
-    /* The exported one, and the copy that the next daemon holds while it restores the slab. */
-    EXPORT_DESCRIPTORS = 2,
+    PLENTY_BYTES = 256 << 20
 };
 
 static bool refuse_size(struct backend *backend, uint64_t size, struct error *error) {
@@ -80,6 +76,12 @@ static bool has_room(const struct span *span, uint64_t size, struct error *error
                 size_text(span->reserved).text);
 }
 
+/* A backend's handle of a slab may be a descriptor. An array's slab is also exported, at the latest
+ * by a handover, and the next daemon holds a third while it restores the slab. */
+static uint64_t slab_descriptors(const struct span *span) {
+    return span->is_scratch ? 1 : 3;
+}
+
 static bool charge(struct span *span, enum resource resource, uint64_t amount,
                    struct error *error) {
     return (span->is_scratch ? account_charge_essential : account_charge)(span->owner, resource,
@@ -90,13 +92,11 @@ bool span_grow(struct span *span, uint64_t size, struct error *error) {
     if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
         return false;
     uint64_t handle = 0;
-    if (charge(span, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS, error)) {
+    if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
         if (create_slab(span->owner->store, size, &handle, error) &&
-            attach(span, handle, size, true, error)) {
-            span->descriptors += SLAB_DESCRIPTORS;
+            attach(span, handle, size, true, error))
             return true;
-        }
-        account_refund(span->owner, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS);
+        account_refund(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
     }
     account_refund(span->owner, RESOURCE_DEVICE, size);
     return false;
@@ -109,8 +109,7 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
         !attach(span, handle, size, false, error))
         return false;
     account_force(span->owner, RESOURCE_DEVICE, size);
-    account_force(span->owner, RESOURCE_DESCRIPTORS, SLAB_DESCRIPTORS + EXPORT_DESCRIPTORS);
-    span->descriptors += SLAB_DESCRIPTORS + EXPORT_DESCRIPTORS;
+    account_force(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
     span->exposed = true;
     return true;
 }
@@ -118,15 +117,8 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     struct backend *backend = span->owner->store->backend;
     struct slab *wanted = &span->slabs[slab];
-    if (wanted->fd < 0) {
-        if (!charge(span, RESOURCE_DESCRIPTORS, EXPORT_DESCRIPTORS, error))
-            return false;
-        if (!backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error)) {
-            account_refund(span->owner, RESOURCE_DESCRIPTORS, EXPORT_DESCRIPTORS);
-            return false;
-        }
-        span->descriptors += EXPORT_DESCRIPTORS;
-    }
+    if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
+        return false;
     *fd = wanted->fd;
     return true;
 }
@@ -148,7 +140,7 @@ static void destroy(struct span *span) {
     }
     backend->ops->unreserve(backend, span->address, span->reserved);
     account_refund(span->owner, RESOURCE_DEVICE, span->size);
-    account_refund(span->owner, RESOURCE_DESCRIPTORS, span->descriptors);
+    account_refund(span->owner, RESOURCE_DESCRIPTORS, span->slab_count * slab_descriptors(span));
     span->owner->returning--;
     free(span->slabs);
     free(span);

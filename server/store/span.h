@@ -14,12 +14,11 @@ struct span {
     struct account *owner;
     uint64_t id; /* never reused */
     bool on_host;
-    bool exposed; /* a sandbox may have had its slabs, and may have kept a descriptor */
-    bool is_scratch;
+    bool exposed;    /* a sandbox may have had its slabs, and may have kept a descriptor */
+    bool is_scratch; /* set before it grows, and then it is never exported */
     uint32_t references, loans;
     struct borrower *borrowers;
     bool borrowers_pay;
-    uint32_t descriptors; /* that the owner is charged for */
     uint64_t address, reserved;
     uint64_t size; /* of its slabs; on the host, how much is registered */
     struct slab *slabs;

@@ -123,14 +123,16 @@ def test_descriptors_of_waiting_requests_count(start_daemon):
         assert len(os.listdir(f"/proc/{daemon.process.pid}/fd")) < 950
 
 
-def test_every_name_that_was_accepted_is_restored(start_daemon):
+def test_every_array_that_was_accepted_is_restored(start_daemon):
     daemon = start_daemon(wrapper=FEW_FILES, names=1000)
     with daemon.connect() as gpu:
+        private = [gpu.device(np.full(2 << 20, i, np.uint8)) for i in range(40)]
         count = len(until_refused(lambda i: gpu.put(f"n{i}", np.int32([i]))))
-        assert count > 200
+        assert count > 150
         daemon.process.send_signal(signal.SIGUSR2)
         wait_until(lambda: daemon.log().count(" serves ") == 2)
         assert [gpu.get(f"n{i}")[0] for i in range(count)] == list(range(count))
+        assert [array.numpy()[-1] for array in private] == list(range(40))
 
 
 @pytest.mark.root
