@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import os
 import pickle
 import signal
 import threading
@@ -118,6 +119,25 @@ def test_dtype_text_that_numpy_reads_otherwise_is_refused(gpu, text, advice):
             make(1, text)
 
 
+def test_narrowing_stops_at_a_dtypes_ends(gpu):
+    gpu.put_all({"halves": np.float16([1]), "bytes": np.uint8([1]), "longs": [1]})
+    for name, value in (("halves", 70000), ("halves", -7e4), ("bytes", 256), ("longs", 2**63)):
+        with raises(Status.INVALID, name):
+            gpu.append({name: [value]})
+        with raises(Status.INVALID, name):
+            gpu.set(name, 0, value)
+    gpu.append({"halves": [65504, np.inf]})
+    assert gpu.get("halves").tolist() == [1, 65504, np.inf]
+
+
+def test_a_search_refuses_a_variable_that_its_filter_does_not_read(gpu):
+    for where in (None, "keep"):
+        with raises(Status.INVALID, "tenant"):
+            gpu.search(
+                GRID, GRID[0], 2, where=where, tenant=7, **({where: [True] * 4} if where else {})
+            )
+
+
 def test_a_variable_is_given_once(gpu):
     with raises(Status.INVALID, "'x' is given both"):
         gpu.eval("x", {"x": 1}, x=2)
@@ -125,14 +145,15 @@ def test_a_variable_is_given_once(gpu):
 
 def test_a_job_that_is_sent_again_has_the_inputs_that_it_was_given(start_daemon):
     daemon = start_daemon()
-    gpu, x, jobs = daemon.connect(), np.zeros(4), []
+    gpu, x = daemon.connect(), np.zeros(4)
     program = gpu.prepare("x + 1")
-    for n in range(300):
-        if n == 100:
-            daemon.process.send_signal(signal.SIGUSR2)
-        x[:] = n
-        jobs.append(program.submit(x=x))
-    assert [job.wait()[0] for job in jobs] == list(range(1, 301))
+    daemon.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
+    job = program.submit(x=x)
+    x[:] = 7
+    daemon.kill()
+    daemon.start()
+    same(job.wait(), np.ones(4))
 
 
 def test_what_get_gives_has_a_generation_and_is_otherwise_plain(gpu):
