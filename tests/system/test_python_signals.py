@@ -1,6 +1,7 @@
 """Signal handlers and finalizers that interrupt the Python package, and raise or call back in."""
 
 import contextlib
+import faulthandler
 import gc
 import os
 import random
@@ -26,12 +27,14 @@ class InterruptError(Exception):
 
 @pytest.fixture
 def on_alarm():
-    """Gives a function that sets the handler. The test's own time limit is put back afterwards."""
+    """Gives a function that sets the handler. pytest's time limit needs the same timer."""
+    faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
     handler, timer = signal.getsignal(signal.SIGALRM), signal.setitimer(signal.ITIMER_REAL, 0)
     yield lambda action: signal.signal(signal.SIGALRM, lambda *_: action())
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, *timer)
+    faulthandler.cancel_dump_traceback_later()
 
 
 @contextlib.contextmanager

@@ -39,6 +39,10 @@ def job_options(priority: Priority, deadline: float | None) -> tuple[int, int] |
     )
 
 
+def _slice_ms(seconds: float) -> int:
+    return _WAIT_SLICE_MS if seconds * 1e3 >= _WAIT_SLICE_MS else math.ceil(max(seconds, 0) * 1e3)
+
+
 def outputs(out: Outputs) -> tuple[Output | None, ...]:
     return out if isinstance(out, tuple) else (out,)
 
@@ -51,12 +55,12 @@ def add_variables(args: dict[str, Any], variables: Mapping[str, Any]) -> None:
 
 def private_copy(connection: Connection, value: object) -> object:
     """A job that a restart cuts off is sent again, when the caller may have reused its input."""
-    if isinstance(value, (int, float, DeviceArray, Named, str)):
+    if type(value) is not np.ndarray and isinstance(value, (int, float, DeviceArray, Named, str)):
         return value
     if connection._writers:
         connection._follow_writers((value,), copying=True)
-    array = plain(value)
-    return array if is_shared(array) else array.copy()
+    array = value if type(value) is np.ndarray else plain(value)
+    return array if array.base is not None and is_shared(array) else array.copy()
 
 
 class Writes:
@@ -137,10 +141,9 @@ class Job:
     def _ends_within(self, seconds: float) -> bool:
         end = time.monotonic() + seconds
         while self._process == os.getpid():
-            slice_ms = math.ceil(min(max(end - time.monotonic(), 0) * 1e3, _WAIT_SLICE_MS))
-            if self._handle.poll(slice_ms, self._writes.copies):
+            if self._handle.poll(_slice_ms(seconds), self._writes.copies):
                 break
-            if time.monotonic() >= end:
+            if (seconds := end - time.monotonic()) <= 0:
                 return False
         self._connection._writers.pop(self, None)
         return True

@@ -33,6 +33,7 @@ NAMES = (
     "f64",
 )
 _CODES = ("", "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "", "f4", "f8")
+_NUMBERS = {np.dtype(code): number for number, code in enumerate(_CODES) if code}
 
 
 def numpy_dtype(number: int) -> np.dtype[Any]:
@@ -49,6 +50,8 @@ def numpy_dtype(number: int) -> np.dtype[Any]:
 
 def dtype_number(dtype: DTypeLike) -> int:
     """Text is a dtype's name in an expression, or else NumPy's name for it."""
+    if isinstance(dtype, np.dtype) and (number := _NUMBERS.get(dtype)):
+        return number
     if isinstance(dtype, str) and dtype in ("i8", "u8"):
         stem = "int" if dtype == "i8" else "uint"
         advice = f"write '{stem}8' or '{stem}64'"
@@ -78,7 +81,9 @@ def is_shared(array: NDArray[Any]) -> bool:
 
 def is_sequence(values: object) -> bool:
     """Whether NumPy would find the dtype by looking at the items."""
-    return isinstance(values, Sequence) and not isinstance(values, (str, bytes, memoryview))
+    return type(values) is list or (
+        isinstance(values, Sequence) and not isinstance(values, (str, bytes, memoryview))
+    )
 
 
 def refuse_mask(values: object) -> None:
@@ -95,7 +100,7 @@ def _kinds(items: Any, depth: int = 1) -> set[str]:
         return {_PYTHON_KINDS[known] for known in types}
     kinds = set()
     for item in items:
-        if type(item) is list or is_sequence(item):
+        if is_sequence(item):
             kinds |= _kinds(item, depth + 1)
         else:
             refuse_mask(item)
@@ -107,7 +112,7 @@ def _from_sequence(items: Any) -> NDArray[Any]:
     """NumPy makes f64 of integers that stand beside floats, or that mix i64 and u64."""
     kinds = _kinds(items)
     array = np.asarray(items)
-    if array.dtype != np.float64 or kinds.isdisjoint("iu"):
+    if kinds.isdisjoint("iu") or array.dtype != np.float64:
         return array
     if kinds.issubset("biu"):
         integers = [int(item) for item in np.array(items, object).flat]
