@@ -12,6 +12,7 @@ import gpuops
 import numpy as np
 import pytest
 from gpuops import Status
+from kernel_harness import KERNELS, ONE, kernel_daemon
 from test_python import GRID, raises, same
 
 IDS = [2**63 + 5, 12345678901234567]
@@ -239,13 +240,15 @@ def test_a_generation_is_that_of_the_values_read(gpu, daemon, length):
     assert all(written[generation] == n for generation, n in [*read, (x.generation, x[0])])
 
 
-@pytest.mark.gpu
-def test_a_kernel_refuses_what_it_would_misread(gpu):
-    source = "__constant__ float c[2]; __global__ void f(float *x) { x[0] = c[0] + c[1]; }"
-    kernel, x = gpu.kernel(source, "f"), np.zeros(1, np.float32)
-    with raises(Status.INVALID, "list has no dtype"):
-        kernel(x, symbols={"c": [1.0]}, grid=1, block=1)
-    with raises(Status.INVALID, "mask"):
-        kernel(gpuops.In(MASKED.astype(np.float32)), grid=1, block=1)
-    kernel.submit(x, symbols={"c": np.float32([1, 2])}, grid=1, block=1).wait()
-    assert x[0] == 3
+@pytest.mark.toolkit
+def test_a_kernel_refuses_what_it_would_misread():
+    with kernel_daemon() as daemon, daemon.connect() as gpu:
+        kernel, x = gpu.kernel(KERNELS, "scaled"), np.ones(1, np.float32)
+        with raises(Status.INVALID, "list has no dtype"):
+            kernel(x, symbols={"scale": [1.0]}, **ONE)
+        with raises(Status.INVALID, "mask"):
+            kernel(gpuops.In(MASKED.astype(np.float32)), **ONE)
+        with pytest.raises(TypeError, match="Kernel"):
+            copy.copy(kernel)
+        kernel.submit(x, symbols={"scale": np.float32([3])}, **ONE).wait()
+        assert x[0] == 3
