@@ -9,11 +9,14 @@ enum {
     MAX_PARAMETER_BYTES = 32764,
 };
 
-/* One kernel, in a module of its own, so with its own copy of the image's variables. */
+/* One kernel of a loaded image. */
 struct user_kernel;
 
 struct kernel_image {
     const void *cubin;
+    /* If not null, the kernel is found in this one's image instead, and shares its variables. It
+     * cannot be launched once this one is unloaded. */
+    struct user_kernel *holder;
     const char *symbol;
     const uint32_t *parameter_sizes; /* `load` fails unless the driver agrees */
     uint32_t parameter_count;

@@ -14,6 +14,7 @@ enum {
     MAX_PROGRAMS = 1024,
     MAX_REGIONS = 1024,
     MAX_ARGUMENTS = 64,
+    MAX_VARIABLES = 1024, /* of a kernel's source */
     MAX_RESULTS = 16,
     MAX_EXPRESSION_BYTES = 16 << 10,
     MAX_EXPRESSION_DEPTH = 64,

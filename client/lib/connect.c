@@ -3,6 +3,7 @@
 #include "client/lib/descriptors.h"
 #include "client/lib/fork.h"
 #include "client/lib/job.h"
+#include "client/lib/variables.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -135,6 +136,7 @@ void gpuops_close(gpuops_connection *connection) {
     descriptor_close(&connection->watch.event);
     fork_forget(connection);
     gpuops__reply__free_unpacked(connection->reply, NULL);
+    variables_forget_all(connection);
     free(connection->unwanted);
     free(connection->output);
     free(connection->long_message);

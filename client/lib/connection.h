@@ -43,6 +43,7 @@ struct gpuops_connection {
 
     struct link arrays, shared_arrays;
     struct link programs, recent_programs;
+    struct changed_variables *changed_variables;
     size_t recent_program_count;
     struct link jobs, ended_jobs; /* the first in order of submission */
     size_t downloading_jobs;

@@ -1,6 +1,7 @@
 /* Preparing expressions, and loading and compiling kernels. */
 #include "client/lib/program.h"
 
+#include "client/lib/variables.h"
 #include "proto/arena.h"
 #include "proto/dtype.h"
 
@@ -64,11 +65,22 @@ static gpuops_program *program_new(gpuops_connection *connection, const Gpuops__
     return program;
 }
 
+static const Gpuops__Reply *load_again(const gpuops_program *program) {
+    gpuops_connection *connection = program->connection;
+    if (!program_is_kernel(program))
+        return connection_exchange(connection, program->source, -1, false);
+    Gpuops__LoadKernel load = *program->source->load_kernel;
+    return variables_recall(connection, &load)
+               ? connection_exchange(connection, REQUEST(LOAD_KERNEL, load_kernel, &load), -1,
+                                     false)
+               : NULL;
+}
+
 bool program_make_ready(gpuops_program *program) {
     gpuops_connection *connection = program->connection;
     if (program->epoch == connection->epoch)
         return true;
-    const Gpuops__Reply *reply = connection_exchange(connection, program->source, -1, false);
+    const Gpuops__Reply *reply = load_again(program);
     if (!reply)
         return false;
     program->handle = reply->handle;
@@ -164,7 +176,7 @@ gpuops_status gpuops_kernel_load(gpuops_connection *connection, const gpuops_sou
     load.source = &code;
     load.kernel = (char *)kernel;
     gpuops_program *made = NULL;
-    if (source_message(connection, source, &arena, &code) &&
+    if (source_message(connection, source, &arena, &code) && variables_recall(connection, &load) &&
         (made = program_new(connection, REQUEST(LOAD_KERNEL, load_kernel, &load))))
         *program = made;
     connection_set_output(connection, made ? made->description->text : NULL);

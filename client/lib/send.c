@@ -1,6 +1,7 @@
 /* The request that does a job's work, and its reply. */
 #include "client/lib/job.h"
 
+#include "client/lib/variables.h"
 #include <string.h>
 
 enum {
@@ -103,6 +104,11 @@ static void job_answered(gpuops_connection *connection, const struct pending *pe
         job->output = strdup(reply->text);
     if (reply->status != GPUOPS__STATUS__OK) {
         job_end(job, (gpuops_status)reply->status, reply->message);
+        return;
+    }
+    if (job->kind == JOB_LAUNCH && reply->n_variables &&
+        !variables_note(connection, job->program->source->load_kernel, reply)) {
+        job_end(job, GPUOPS_NO_MEMORY, "out of host memory");
         return;
     }
     struct error error;

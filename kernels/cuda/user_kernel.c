@@ -20,7 +20,7 @@ enum {
 struct user_kernel {
     CUmodule module;
     CUfunction function;
-    bool cooperative;
+    bool owns_module, cooperative;
     int max_threads, max_shared_bytes;
     uint32_t parameter_count;
     uint32_t parameter_sizes[MAX_ARGUMENTS];
@@ -34,7 +34,7 @@ static uint64_t context_bytes(struct backend *backend, uint32_t stack_bytes) {
 
 static void unload(struct backend *backend, struct user_kernel *kernel) {
     (void)backend;
-    if (kernel->module)
+    if (kernel->owns_module)
         cuModuleUnload(kernel->module);
     free(kernel);
 }
@@ -91,7 +91,11 @@ static bool load(struct backend *backend, const struct kernel_image *image,
     kernel->parameter_count = image->parameter_count;
     memcpy(kernel->parameter_sizes, image->parameter_sizes,
            image->parameter_count * sizeof *image->parameter_sizes);
-    if (!load_module(backend, image->cubin, &kernel->module, error) ||
+    if (image->holder)
+        kernel->module = image->holder->module;
+    else
+        kernel->owns_module = load_module(backend, image->cubin, &kernel->module, error);
+    if (!(image->holder || kernel->owns_module) ||
         !driver_ok(cuModuleGetFunction(&kernel->function, kernel->module, image->symbol),
                    "find the kernel", error) ||
         !find_limits(cuda_of(backend), kernel, error) || !check_parameters(kernel, error)) {
@@ -149,11 +153,12 @@ static bool apply_setting(CUmodule module, const struct kernel_setting *setting,
 static bool start(struct cuda_backend *cuda, const struct kernel_launch *launch, CUstream stream,
                   struct error *error) {
     const struct user_kernel *kernel = launch->kernel;
-    if (!check_geometry(&cuda->properties, launch, error))
-        return false;
+    /* First, since the daemon takes them for set even if the launch is refused. */
     for (uint32_t i = 0; i < launch->setting_count; i++)
         if (!apply_setting(kernel->module, &launch->settings[i], stream, error))
             return false;
+    if (!check_geometry(&cuda->properties, launch, error))
+        return false;
     void *parameters[MAX_ARGUMENTS];
     for (uint32_t i = 0, at = 0; i < kernel->parameter_count; at += kernel->parameter_sizes[i++])
         parameters[i] = (void *)(launch->parameters + at);

@@ -123,6 +123,7 @@ void connection_close(struct connection *connection, const struct error *why) {
     lane_detach(connection);
     if (client) {
         client->account->buffered_bytes -= connection->buffered_bytes;
+        account_refund(client->account, RESOURCE_DESCRIPTORS, connection->charged_descriptors);
         client_close(client);
     }
     list_remove(&connection->in_active);
@@ -219,6 +220,21 @@ void connection_update_hold(struct connection *connection) {
                        (holding == HOLDING_LONG && connection->had_long_job));
 }
 
+/* Those that came ahead of the rest of their frame. */
+static bool account_for_descriptors(struct connection *connection) {
+    size_t count = connection->reader.descriptor_count;
+    if (count == connection->charged_descriptors)
+        return true;
+    struct account *account = connection->client->account;
+    struct error why;
+    account_refund(account, RESOURCE_DESCRIPTORS, connection->charged_descriptors);
+    connection->charged_descriptors = 0;
+    if (count && !account_charge(account, RESOURCE_DESCRIPTORS, count, &why))
+        return refuse(connection, &why);
+    connection->charged_descriptors = (uint32_t)count;
+    return true;
+}
+
 bool connection_attend(struct connection *connection) {
     connection->must_attend = false;
     if (connection->doomed)
@@ -235,7 +251,7 @@ bool connection_attend(struct connection *connection) {
             return refuse(connection, NULL);
         lane_wake_up(connection);
     }
-    return account_for_buffers(connection);
+    return account_for_buffers(connection) && account_for_descriptors(connection);
 }
 
 static void stir(struct net *net) {

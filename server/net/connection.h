@@ -32,6 +32,7 @@ struct connection {
     struct client *client;
     struct net *net;
     struct link link;
+    uint32_t charged_descriptors; /* of the reader's */
     int fd;
     int lane_fd;       /* with a lane: kept for a handover */
     bool had_long_job; /* while a handover waited */

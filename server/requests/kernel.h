@@ -12,12 +12,23 @@ struct kernels {
     uint32_t launch_count; /* in sandboxes */
 };
 
+/* A client's kernels of one source share their variables, by running in the image of the first of
+ * them: their holder. */
 struct kernel {
     struct guest guest;
-    struct account *account; /* charged for the image, as pinned memory */
-    uint64_t image_bytes;
+    struct client *client; /* charged for the image and the source, as pinned memory */
+    uint64_t pinned_bytes;
     struct trusted *trusted; /* null for a kernel that runs in a sandbox */
+    uint32_t references;     /* its handle, and the kernels that it holds */
+
+    /* Only of a holder that has variables. */
+    struct kernel *next_holder;
+    ProtobufCBinaryData source; /* packed */
 };
+
+static inline struct kernel *holder_of(const struct kernel *kernel) {
+    return CONTAINER_OF(kernel->guest.holder, struct kernel, guest);
+}
 
 /* A kernel in the daemon's own context. */
 struct trusted {
@@ -47,4 +58,4 @@ struct bound_launch {
 };
 
 /* Checks a Launch against the kernel's signature, and binds its arrays. See request_failed. */
-bool launch_bind(struct request *request, const struct module *module, struct bound_launch *bound);
+bool launch_bind(struct request *request, const struct guest *guest, struct bound_launch *bound);

@@ -9,6 +9,11 @@
 /* Where there is no GPU to ask. PTX for it runs on every GPU that the toolkit supports. */
 #define OLDEST_ARCH "sm_75"
 
+enum {
+    /* Changed variables outlive their kernels' handles, as the next kernel may be loaded later. */
+    MAX_RELEASED_HOLDERS = 8
+};
+
 struct loading {
     struct compilation *compilation;
     struct kernel *kernel; /* until the client has it */
@@ -87,17 +92,45 @@ bool kernel_is_permitted(const struct client *client, bool trusted, struct error
     return server->kernels || fail(error, GPUOPS_UNSUPPORTED, "the daemon is handing over");
 }
 
-static void drop_kernel(void *object) {
-    struct kernel *kernel = object;
+static uint64_t device_bytes(const struct kernel *kernel) {
+    return holder_of(kernel) == kernel ? module_device_bytes(&kernel->guest.module) : 0;
+}
+
+static void free_kernel(struct kernel *kernel) {
+    struct client *client = kernel->client;
     if (kernel->trusted) {
-        account_refund(kernel->account, RESOURCE_DEVICE,
-                       module_device_bytes(&kernel->guest.module));
+        account_refund(client->account, RESOURCE_DEVICE, device_bytes(kernel));
         kernel->trusted->next_released = released;
         released = kernel->trusted;
     }
-    account_refund(kernel->account, RESOURCE_PINNED, kernel->image_bytes);
+    account_refund(client->account, RESOURCE_PINNED, kernel->pinned_bytes);
     guest_release(&kernel->guest);
+    free(kernel->source.data);
     free(kernel);
+}
+
+void kernels_release_holders(struct client *client, size_t keep) {
+    for (struct kernel **link = &client->holders, *holder; (holder = *link);) {
+        bool is_kept =
+            !holder->references && keep && variables_have_changed(&holder->guest.variables);
+        keep -= is_kept;
+        if (holder->references || is_kept) {
+            link = &holder->next_holder;
+        } else {
+            *link = holder->next_holder;
+            free_kernel(holder);
+        }
+    }
+}
+
+static void drop_kernel(void *object) {
+    struct kernel *kernel = object, *holder = holder_of(kernel);
+    bool is_shared = holder->source.data;
+    holder->references--;
+    if (kernel != holder || !is_shared)
+        free_kernel(kernel);
+    if (is_shared)
+        kernels_release_holders(holder->client, MAX_RELEASED_HOLDERS);
 }
 
 static void *request_copy(struct request *request, const void *bytes, size_t size) {
@@ -178,25 +211,84 @@ enum job_state handle_compile(struct job *job) {
     return compile(request, &order, take_image, job_succeed);
 }
 
+static bool charge_pinned(struct kernel *kernel, uint64_t bytes, struct error *error) {
+    if (!account_charge(kernel->client->account, RESOURCE_PINNED, bytes, error))
+        return false;
+    kernel->pinned_bytes += bytes;
+    return true;
+}
+
+static bool can_hold(const struct kernel *holder, const struct kernel *kernel) {
+    const struct module *theirs = &holder->guest.module, *own = &kernel->guest.module;
+    return module_signature(theirs)->folder_changed_ns ==
+               module_signature(own)->folder_changed_ns &&
+           module_symbol_in(own, theirs);
+}
+
+/* Finds the kernel a holder, or else makes it one. */
+static bool share_variables(struct kernel *kernel, ProtobufCBinaryData source,
+                            struct error *error) {
+    const Gpuops__Signature *signature = module_signature(&kernel->guest.module);
+    struct variables *variables = &kernel->guest.variables, *copy = NULL;
+    if (!signature->n_variables || !source.len)
+        return variables_init(variables, signature, NULL, error);
+    for (struct kernel *holder = kernel->client->holders; holder; holder = holder->next_holder) {
+        if (holder->source.len != source.len ||
+            memcmp(holder->source.data, source.data, source.len) != 0)
+            continue;
+        copy = &holder->guest.variables;
+        if (can_hold(holder, kernel)) {
+            kernel->guest.holder = &holder->guest;
+            holder->references++;
+            variables_accept_loss(copy);
+            return true;
+        }
+    }
+    if (!charge_pinned(kernel, source.len, error) ||
+        !variables_init(variables, signature, copy, error))
+        return false;
+    if (!(kernel->source.data = malloc(source.len)))
+        return fail_no_memory(error);
+    memcpy(kernel->source.data, source.data, source.len);
+    kernel->source.len = source.len;
+    kernel->next_holder = kernel->client->holders;
+    kernel->client->holders = kernel;
+    return true;
+}
+
 /* Also when it fails, *result may be set, and is then to be dropped. */
-static bool unpack_kernel(struct account *account, const void *outcome, size_t size,
-                          struct kernel **result, struct error *error) {
-    struct kernel *kernel = *result = calloc(1, sizeof *kernel);
+static bool unpack_kernel(struct client *client, const void *outcome, size_t size,
+                          ProtobufCBinaryData source, struct kernel **result, struct error *error) {
+    struct kernel *kernel = *result = malloc(sizeof *kernel);
     if (!kernel)
         return fail_no_memory(error);
-    kernel->account = account;
-    if (!account_charge(account, RESOURCE_PINNED, size, error))
-        return false;
-    kernel->image_bytes = size;
-    return module_unpack(&kernel->guest.module, outcome, size, error);
+    *kernel = (struct kernel){.guest.holder = &kernel->guest, .client = client, .references = 1};
+    return charge_pinned(kernel, size, error) &&
+           module_unpack(&kernel->guest.module, outcome, size, error) &&
+           share_variables(kernel, source, error);
 }
 
 static void take_kernel(void *context, const struct compiled *compiled) {
     struct request *request = context;
     struct loading *loading = request->state;
-    if (take_messages(request, compiled))
-        unpack_kernel(request->client->account, compiled->packed, compiled->packed_size,
-                      &loading->kernel, &request->job.error);
+    const Gpuops__LoadKernel *wanted = request->message->load_kernel;
+    if (!take_messages(request, compiled))
+        return;
+    CLEANUP(free_pointer)
+    uint8_t *packed = malloc(gpuops__source__get_packed_size(wanted->source) + 1);
+    if (!packed) {
+        (void)fail_no_memory(&request->job.error);
+        return;
+    }
+    ProtobufCBinaryData source = {gpuops__source__pack(wanted->source, packed), packed};
+    if (!unpack_kernel(request->client, compiled->packed, compiled->packed_size, source,
+                       &loading->kernel, &request->job.error))
+        return;
+    /* A holder that was there knows better. How much of each had changed is not known. */
+    for (size_t i = 0; loading->kernel->source.data &&
+                       i < MIN(wanted->n_changed_variables, (size_t)MAX_VARIABLES);
+         i++)
+        variables_lose_earlier(&loading->kernel->guest.variables, wanted->changed_variables[i], 1);
 }
 
 static enum job_state give_kernel(struct job *job) {
@@ -215,28 +307,38 @@ static enum job_state give_kernel(struct job *job) {
     return JOB_DONE;
 }
 
-static bool load_into_daemon(struct backend *backend, struct kernel *kernel, struct error *error) {
-    const struct module *module = &kernel->guest.module;
-    unload_released(backend);
-    if (!account_charge(kernel->account, RESOURCE_DEVICE, module_device_bytes(module), error))
+static bool load_here(struct backend *backend, struct kernel *kernel, struct error *error) {
+    struct account *account = kernel->client->account;
+    const struct kernel *holder = holder_of(kernel);
+    struct kernel_image image = kernel->guest.module.image;
+    if (holder != kernel) {
+        image.holder = holder->trusted->loaded;
+        image.symbol = module_symbol_in(&kernel->guest.module, &holder->guest.module);
+    }
+    if (!account_charge(account, RESOURCE_DEVICE, device_bytes(kernel), error))
         return false;
     struct trusted *trusted = malloc(sizeof *trusted);
-    if (trusted ? backend->ops->user_kernel->load(backend, &module->image, &trusted->loaded, error)
+    if (trusted ? backend->ops->user_kernel->load(backend, &image, &trusted->loaded, error)
                 : fail_no_memory(error)) {
         kernel->trusted = trusted;
         return true;
     }
     free(trusted);
-    account_refund(kernel->account, RESOURCE_DEVICE, module_device_bytes(module));
+    account_refund(account, RESOURCE_DEVICE, device_bytes(kernel));
     return false;
 }
 
+static bool load_into_daemon(struct kernel *kernel, struct error *error) {
+    struct backend *backend = kernel->client->server->backend;
+    unload_released(backend);
+    /* A holder is kept even if its own load failed or was cancelled. */
+    return (holder_of(kernel)->trusted || load_here(backend, holder_of(kernel), error)) &&
+           (kernel->trusted || load_here(backend, kernel, error));
+}
+
 static enum job_state load_trusted(struct job *job) {
-    struct request *request = request_of(job);
-    struct kernel *kernel = ((struct loading *)request->state)->kernel;
-    return load_into_daemon(request->client->server->backend, kernel, &job->error)
-               ? give_kernel(job)
-               : JOB_DONE;
+    struct kernel *kernel = ((struct loading *)request_of(job)->state)->kernel;
+    return load_into_daemon(kernel, &job->error) ? give_kernel(job) : JOB_DONE;
 }
 
 static enum job_state await_drain(struct job *job) {
@@ -258,15 +360,17 @@ enum job_state handle_load_kernel(struct job *job) {
 bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, struct error *error) {
     struct kernel *kernel;
     uint64_t handle;
-    if (!unpack_kernel(client->account, saved->outcome.data, saved->outcome.len, &kernel, error) ||
-        (saved->trusted && !load_into_daemon(client->server->backend, kernel, error)) ||
+    if (!unpack_kernel(client, saved->outcome.data, saved->outcome.len, saved->source, &kernel,
+                       error) ||
+        (saved->trusted && !load_into_daemon(kernel, error)) ||
         !handle_add(client, HANDLE_KERNEL, kernel, drop_kernel, &handle, error)) {
         if (kernel)
             drop_kernel(kernel);
         return false;
     }
-    struct guest *guest = &kernel->guest;
-    for (size_t i = 0; i < MIN(saved->n_set_variables, COUNT_OF(guest->set)); i++)
-        guest->lost[i] = guest->set[i] = saved->set_variables[i];
+    const Gpuops__Signature *signature = module_signature(&kernel->guest.module);
+    for (size_t i = 0; i < MIN(saved->n_changed_bytes, signature->n_variables); i++)
+        variables_lose_earlier(&kernel->guest.holder->variables, signature->variables[i]->spelling,
+                               saved->changed_bytes[i]);
     return true;
 }

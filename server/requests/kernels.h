@@ -8,3 +8,7 @@ bool kernels_open(struct server *server, struct error *error);
 /* Ends and reaps every sandbox and returns its loans. Also called before the daemon's `exec`. */
 void kernels_close(struct server *server);
 size_t kernels_sandbox_count(const struct server *server);
+
+struct client;
+/* Frees what is left of kernels that the client has released, but for the `keep` newest. */
+void kernels_release_holders(struct client *client, size_t keep);

@@ -69,16 +69,36 @@ static enum job_state download(struct job *job) {
     return copy(job, launching->bound.block, launching->staging, size, give_results);
 }
 
+/* The client remembers them, for a daemon that no longer does. */
+static enum job_state report_changes(struct job *job) {
+    struct request *request = request_of(job);
+    Gpuops__Reply *reply = &request->reply;
+    struct variables *variables = &launching_of(job)->kernel->guest.holder->variables;
+    size_t count = variables->signature->n_variables;
+    for (size_t i = 0; i < count; i++) {
+        struct variable *variable = &variables->each[i];
+        if (!variable->changed_bytes || variable->is_reported)
+            continue;
+        if (!reply->variables &&
+            !(reply->variables = request_alloc(request, count, sizeof(char *))))
+            return JOB_DONE;
+        reply->variables[reply->n_variables++] = variables->signature->variables[i]->spelling;
+        variable->is_reported = true;
+    }
+    return download(job);
+}
+
 static enum job_state run_trusted(struct job *job) {
     struct launching *launching = launching_of(job);
     const struct arguments *arguments = &launching->bound.arguments;
-    const Gpuops__Signature *signature = module_signature(&launching->kernel->guest.module);
+    struct variables *variables = &launching->kernel->guest.holder->variables;
+    const Gpuops__Signature *signature = variables->signature;
     struct {
         struct step step;
         struct kernel_launch launch;
         struct kernel_setting settings[MAX_ARGUMENTS];
     } *run = request_alloc(launching->request, 1, sizeof *run);
-    if (!run || !guest_note_settings(&launching->kernel->guest, arguments, &job->error))
+    if (!run || !variables_note_launch(variables, arguments, &job->error))
         return JOB_DONE;
     run->launch = (struct kernel_launch){launching->kernel->trusted->loaded, arguments->geometry,
                                          arguments->parameters, run->settings, 0};
@@ -93,7 +113,7 @@ static enum job_state run_trusted(struct job *job) {
     }
     run->step.kind = STEP_LAUNCH;
     run->step.launch = &run->launch;
-    return job_run_steps(job, &run->step, 1, launching->copy_ends, download);
+    return job_run_steps(job, &run->step, 1, launching->copy_ends, report_changes);
 }
 
 static bool may_read(struct sandbox_launch *launch, const char *name, const struct span *span) {
@@ -140,7 +160,7 @@ static enum job_state run_in_sandbox(struct job *job) {
     launch->done = on_done;
     kernels->launch_count++;
     kernels->poller.shares_device = true;
-    enum job_state parked = job_park(job, "sandbox", interrupt, download);
+    enum job_state parked = job_park(job, "sandbox", interrupt, report_changes);
     sandboxes_launch(kernels->sandboxes, job->queue->account, launch);
     return parked;
 }
@@ -172,7 +192,7 @@ static enum job_state upload(struct job *job) {
 
 static enum job_state bind_and_launch(struct job *job) {
     struct launching *launching = launching_of(job);
-    if (!launch_bind(launching->request, &launching->kernel->guest.module, &launching->bound))
+    if (!launch_bind(launching->request, &launching->kernel->guest, &launching->bound))
         return request_failed(launching->request);
     if (job->transaction && !transaction_write_in_place(job->transaction))
         return JOB_DONE;

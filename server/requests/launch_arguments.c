@@ -3,6 +3,7 @@
 #include "server/requests/kernel.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,7 +43,8 @@ __attribute__((format(printf, 2, 3))) static bool refuse(const struct argument *
 static bool check_dtype(const struct argument *argument, gpuops_dtype given) {
     gpuops_dtype wanted = (gpuops_dtype)argument->slot->dtype;
     /* Plain char is C's byte, whatever its sign. */
-    bool is_byte = given == GPUOPS_U8 && !strncmp(argument->slot->spelling, "char", 4);
+    bool is_byte =
+        given == GPUOPS_U8 && (!argument->number || !strncmp(argument->slot->spelling, "char", 4));
     if (wanted && given != wanted && !(wanted == GPUOPS_I8 && is_byte))
         return refuse(argument, "takes %s, not %s", dtype_name(wanted), dtype_name(given));
     return true;
@@ -189,9 +191,13 @@ static bool bind_number(const struct argument *argument) {
     uint64_t *bytes = request_alloc(argument->request, 1, sizeof *bytes);
     if (!bytes)
         return false;
-    if (dtype_is_float(wanted))
-        scalar_store(wanted, bytes, 0, scalar_cast(wanted, given, number));
-    else if (given == GPUOPS_F64)
+    if (dtype_is_float(wanted)) {
+        union scalar narrow = scalar_cast(wanted, given, number);
+        double asked = scalar_cast(GPUOPS_F64, given, number).d;
+        if (isfinite(asked) && isinf(scalar_cast(GPUOPS_F64, wanted, narrow).d))
+            return refuse(argument, "cannot hold %g", asked);
+        scalar_store(wanted, bytes, 0, narrow);
+    } else if (given == GPUOPS_F64)
         return refuse(argument, "takes an integer, not %g", value->real);
     else if (integer_fits(number, given == GPUOPS_I64, wanted, slot->size))
         *bytes = number.u;
@@ -276,7 +282,8 @@ static bool make_block(struct request *request, struct bound_launch *bound) {
     return true;
 }
 
-bool launch_bind(struct request *request, const struct module *module, struct bound_launch *bound) {
+bool launch_bind(struct request *request, const struct guest *guest, struct bound_launch *bound) {
+    const struct module *module = &guest->module;
     const Gpuops__Launch *launch = request->message->launch;
     const Gpuops__Signature *signature = module_signature(module);
     struct arguments *arguments = &bound->arguments;
@@ -299,7 +306,7 @@ bool launch_bind(struct request *request, const struct module *module, struct bo
             argument.number = ++number;
             argument.target = offset;
             offset += (uint32_t)argument.slot->size;
-        } else if (!find_variable(signature, &argument)) {
+        } else if (!find_variable(module_signature(&guest->holder->module), &argument)) {
             return false;
         }
         if (!bind_argument(&argument))

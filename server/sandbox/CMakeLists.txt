@@ -12,7 +12,7 @@ add_library(gpuops_process STATIC "${generated}.c" module.c process.c)
 target_include_directories(gpuops_process SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(gpuops_process PUBLIC gpuops_wire gpuops_kernels)
 
-add_library(gpuops_sandbox STATIC child.c compiler.c loans.c sandbox.c sandboxes.c)
+add_library(gpuops_sandbox STATIC child.c compiler.c loans.c sandbox.c sandboxes.c variables.c)
 target_link_libraries(gpuops_sandbox PUBLIC gpuops_process gpuops_store)
 
 if(GPUOPS_HAVE_CUDA)

@@ -2,6 +2,7 @@
 #include "server/sandbox/module.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool slot_is_sound(const Gpuops__Slot *slot) {
     if (slot->dtype && !dtype_is_valid(slot->dtype))
@@ -58,4 +59,17 @@ void module_free(struct module *module) {
     if (module->outcome)
         gpuops__outcome__free_unpacked(module->outcome, NULL);
     module->outcome = NULL;
+}
+
+/* By spelling, since the symbols of an anonymous namespace differ between compilations. */
+const char *module_symbol_in(const struct module *module, const struct module *other) {
+    const Gpuops__Signature *own = module_signature(module), *theirs = module_signature(other);
+    const char *spelling = NULL;
+    for (size_t i = 0; i < own->n_kernels; i++)
+        if (!strcmp(own->kernels[i]->symbol, own->symbol))
+            spelling = own->kernels[i]->spelling;
+    for (size_t i = 0; spelling && i < theirs->n_kernels; i++)
+        if (!strcmp(theirs->kernels[i]->spelling, spelling))
+            return theirs->kernels[i]->symbol;
+    return NULL;
 }

@@ -6,10 +6,6 @@
 
 #include <compile.pb-c.h>
 
-enum {
-    MAX_VARIABLES = 1024
-};
-
 struct module {
     Gpuops__Outcome *outcome; /* its image and its signature, which has been checked */
     struct kernel_image image;
@@ -20,6 +16,8 @@ struct module {
 /* From a packed Outcome, which is not trusted. */
 bool module_unpack(struct module *module, const void *bytes, size_t size, struct error *error);
 void module_free(struct module *module);
+/* The symbol of `module`'s kernel in another image of the same source. Null if that lacks it. */
+const char *module_symbol_in(const struct module *module, const struct module *other);
 
 static inline const Gpuops__Signature *module_signature(const struct module *module) {
     return module->outcome->signature;

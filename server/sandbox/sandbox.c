@@ -55,8 +55,7 @@ static void end_residence(struct residence *residence) {
     struct guest *guest = residence->guest;
     if (guest) {
         guest->residence = NULL;
-        for (size_t i = 0; i < COUNT_OF(guest->set); i++)
-            guest->lost[i] = guest->set[i];
+        variables_lose_all(&guest->variables);
     }
     account_refund(residence->sandbox->account, RESOURCE_DEVICE, residence->charged_bytes);
     list_remove(&residence->link);
@@ -71,6 +70,7 @@ void guest_release(struct guest *guest) {
         list_append(&residence->sandbox->evicted, &residence->link);
         sandboxes_review_soon(residence->sandbox->sandboxes);
     }
+    variables_free(&guest->variables);
     module_free(&guest->module);
 }
 
@@ -89,13 +89,13 @@ static bool charge_context(struct sandbox *sandbox, uint32_t stack_bytes, struct
     return true;
 }
 
-static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    struct guest *guest = launch->guest;
+static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch, struct guest *guest) {
+    uint64_t holder = guest->holder == guest ? 0 : guest->holder->residence->id;
     CLEANUP(close_fd) int fd = memfd_create("gpuops-module", MFD_CLOEXEC);
     if (fd < 0 || !message_write(fd, &guest->module.outcome->base))
         return fail(&launch->error, GPUOPS_NO_MEMORY, "cannot pass the kernel to the sandbox: %s",
                     strerror(errno));
-    uint64_t bytes = module_device_bytes(&guest->module);
+    uint64_t bytes = holder ? 0 : module_device_bytes(&guest->module);
     if (!charge_context(sandbox, module_signature(&guest->module)->stack_bytes, &launch->error) ||
         !account_charge(sandbox->account, RESOURCE_DEVICE, bytes, &launch->error))
         return false;
@@ -109,7 +109,8 @@ static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch) {
                                     .id = ++sandbox->sandboxes->last_module_id,
                                     .charged_bytes = bytes};
     list_append(&sandbox->residents, &residence->link);
-    post(sandbox, launch, (struct command){.kind = COMMAND_LOAD, .id = residence->id}, fd);
+    post(sandbox, launch,
+         (struct command){.kind = COMMAND_LOAD, .id = residence->id, .holder = holder}, fd);
     return true;
 }
 
@@ -129,33 +130,9 @@ static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
     return true;
 }
 
-/* Running with a variable back at its first value would be a wrong answer, and a silent one. */
-bool guest_note_settings(struct guest *guest, const struct arguments *arguments,
-                         struct error *error) {
-    uint64_t given[COUNT_OF(guest->set)] = {0};
-    for (uint32_t i = 0; i < arguments->binding_count; i++) {
-        const struct binding *binding = &arguments->bindings[i];
-        if (binding->is_setting)
-            given[binding->target / 64] |= 1ULL << binding->target % 64;
-    }
-    const Gpuops__Signature *signature = module_signature(&guest->module);
-    size_t words = divide_up(signature->n_variables, 64);
-    for (size_t i = 0; i < words; i++)
-        if (guest->lost[i] & ~given[i])
-            return fail(error, GPUOPS_GONE,
-                        "the symbol '%.200s' lost its value when the sandbox or the daemon ended: "
-                        "set it again",
-                        signature->variables[i * 64 + __builtin_ctzll(guest->lost[i] & ~given[i])]
-                            ->spelling);
-    for (size_t i = 0; i < words; i++) {
-        guest->set[i] |= given[i];
-        guest->lost[i] = 0;
-    }
-    return true;
-}
-
 static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    if (!guest_note_settings(launch->guest, launch->arguments, &launch->error))
+    if (!variables_note_launch(&launch->guest->holder->variables, launch->arguments,
+                               &launch->error))
         return false;
     const struct arguments *arguments = launch->arguments;
     struct reference *references = (struct reference *)sandbox->child.channel->payload;
@@ -209,8 +186,10 @@ static bool serve(struct sandbox *sandbox, struct sandbox_launch *launch) {
     withdraw_unshared(sandbox, launch);
     if (post_removal(sandbox))
         return true;
+    if (!launch->guest->holder->residence)
+        return post_load(sandbox, launch, launch->guest->holder);
     if (!launch->guest->residence)
-        return post_load(sandbox, launch);
+        return post_load(sandbox, launch, launch->guest);
     for (uint32_t i = 0; i < launch->arguments->binding_count; i++) {
         const struct binding *binding = &launch->arguments->bindings[i];
         struct loan *loan = loans_find(&sandbox->loans, binding->buffer->span->id);

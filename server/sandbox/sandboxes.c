@@ -15,6 +15,13 @@ static bool is_leaving(const struct sandbox *sandbox) {
     return sandbox->child.killed || sandbox->must_yield;
 }
 
+static bool holds_values(struct sandbox *sandbox) {
+    LIST_FOR_EACH (struct residence, residence, &sandbox->residents, link)
+        if (variables_have_changed(&residence->guest->variables))
+            return true;
+    return false;
+}
+
 static void review_process(struct sandbox *sandbox, uint64_t now) {
     const struct settings *settings = sandbox->sandboxes->store->settings;
     if (sandbox->child.killed)
@@ -28,7 +35,8 @@ static void review_process(struct sandbox *sandbox, uint64_t now) {
         child_kill(&sandbox->child);
     } else if (is_idle(sandbox) &&
                (!settings->user_kernels ||
-                (now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds)) {
+                ((now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds &&
+                 !holds_values(sandbox)))) {
         child_kill(&sandbox->child);
     }
 }

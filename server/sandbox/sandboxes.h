@@ -1,7 +1,7 @@
 /* Sandboxes: one for each uid, started on demand, that runs one launch at a time. */
 #pragma once
 
-#include "server/sandbox/module.h"
+#include "server/sandbox/variables.h"
 #include "server/store/array.h"
 #include "server/store/store.h"
 
@@ -11,8 +11,9 @@ struct sandboxes;
 struct guest {
     struct module module;
     struct residence *residence; /* null while no sandbox has it */
-    /* A bit for each variable that a launch has set, since the module was last loaded or before. */
-    uint64_t set[MAX_VARIABLES / 64], lost[MAX_VARIABLES / 64];
+    /* In whose image its kernel runs: itself, or an earlier one of the same source. */
+    struct guest *holder;
+    struct variables variables; /* of a holder */
 };
 
 /* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
@@ -61,8 +62,5 @@ void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
                       struct sandbox_launch *launch);
 /* Ends it soon, with this error. A kernel that keeps running costs its sandbox. */
 void sandbox_launch_stop(struct sandbox_launch *launch, const struct error *why);
-/* Notes the variables that a launch sets. Fails if it leaves out one that has lost its value. */
-bool guest_note_settings(struct guest *guest, const struct arguments *arguments,
-                         struct error *error);
-/* With no launch of it left. Also frees its module. */
+/* With no launch of it left, and after every guest that it holds. Also frees its module. */
 void guest_release(struct guest *guest);

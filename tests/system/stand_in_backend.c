@@ -1,5 +1,6 @@
 /* Stands in for the CUDA backend, so that sandboxes are tested without a GPU. It is the CPU
- * backend, with a twin in C of each kernel of kernels.cu. The tests copy it to a tree of their own.
+ * backend, with a twin in C of each kernel that tests launch. The tests copy it to a tree of their
+ * own.
  */
 #include "kernels/user_kernel.h"
 #include "proto/util.h"
@@ -27,8 +28,10 @@ enum {
 };
 
 struct user_kernel {
-    char name[32];
+    char name[256];
+    struct user_kernel *holder; /* of the variables */
     float scale;
+    int count;
 };
 
 /* The next parameter. */
@@ -79,14 +82,18 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
     (void)backend, (void)spin_ns;
     struct user_kernel *kernel = launch->kernel;
     const uint8_t *at = launch->parameters;
+    struct user_kernel *holder = kernel->holder;
     if (launch->setting_count)
-        memcpy(&kernel->scale, (void *)(uintptr_t)launch->settings->address, sizeof kernel->scale);
+        memcpy(strcmp(launch->settings->symbol, "count") ? (void *)&holder->scale : &holder->count,
+               (void *)(uintptr_t)launch->settings->address, sizeof holder->scale);
     if (!strcmp(kernel->name, "twice")) {
         int *x = TAKE(int *);
         for (int n = TAKE(int); n--;)
             x[n] *= 2;
-    } else if (!strcmp(kernel->name, "scaled")) {
-        *TAKE(float *) *= kernel->scale;
+    } else if (strstr(kernel->name, "scaled")) {
+        *TAKE(float *) *= holder->scale;
+    } else if (strstr(kernel->name, "counted")) {
+        *TAKE(int *) = ++holder->count;
     } else if (!strcmp(kernel->name, "widen")) {
         double wide[5];
         wide[0] = TAKE(signed char), wide[1] = TAKE(unsigned short);
@@ -115,9 +122,10 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
 static bool load(struct backend *backend, const struct kernel_image *image,
                  struct user_kernel **kernel, struct error *error) {
     (void)backend;
-    if (!(*kernel = malloc(sizeof **kernel)))
+    if (!(*kernel = calloc(1, sizeof **kernel)))
         return fail_no_memory(error);
     snprintf((*kernel)->name, sizeof(*kernel)->name, "%s", image->symbol);
+    (*kernel)->holder = image->holder ? image->holder : *kernel;
     (*kernel)->scale = 1;
     return true;
 }

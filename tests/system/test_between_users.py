@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -121,6 +122,20 @@ def test_descriptors_of_waiting_requests_count(start_daemon):
                 wire.send(fd=memory.fileno(), add_region={})
         wait_until(lambda: sum(c["jobs"] for c in daemon.query("clients")["clients"]) > 1100)
         assert len(os.listdir(f"/proc/{daemon.process.pid}/fd")) < 950
+
+
+def test_descriptors_of_unfinished_frames_count(start_daemon):
+    daemon = start_daemon(wrapper=FEW_FILES)
+    memory, _ = sealed_memory(4096)
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            peer = stack.enter_context(socket.socket(socket.AF_UNIX))
+            peer.connect(daemon.socket)
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(peer, [b"\0"], [memory.fileno()] * 4)
+        wait_until(lambda: "kept for other users" in daemon.log())
+    wait_until(lambda: len(os.listdir(f"/proc/{daemon.process.pid}/fd")) < 160)
+    assert "cannot take a connection" not in daemon.log()
 
 
 def test_every_array_that_was_accepted_is_restored(start_daemon):

@@ -39,7 +39,9 @@ enum {
 static const char *cache_path;
 static uint64_t cache_bytes, memory_bytes;
 static struct error toolkit_error;
-static struct digest key; /* global, because nftw passes no context */
+/* Global, because nftw passes no context. */
+static struct digest key;
+static uint64_t folder_changed_ns;
 
 static bool limit_resources(struct error *error) {
     const struct rlimit file = {MAX_SCRATCH_FILE_BYTES, MAX_SCRATCH_FILE_BYTES};
@@ -81,6 +83,8 @@ _Noreturn static void run_confined(const Gpuops__Order *order, const char *scrat
         outcome.image.len = 0;
         outcome.signature = NULL;
     }
+    if (outcome.signature)
+        outcome.signature->folder_changed_ns = folder_changed_ns;
     if (!message_write(OUTCOME_FD, &outcome.base))
         _exit(EXIT_FAILURE);
     _exit(compiled ? EXIT_COMPILED : EXIT_REFUSED);
@@ -134,6 +138,8 @@ static int add_to_key(const char *path, const struct stat *status, int type, str
         digest_add(&key, &status->st_ino, sizeof status->st_ino);
         digest_add(&key, &status->st_size, sizeof status->st_size);
         digest_add(&key, &status->st_ctim, sizeof status->st_ctim);
+        folder_changed_ns = MAX(folder_changed_ns, (uint64_t)status->st_ctim.tv_sec * SECOND +
+                                                       (uint64_t)status->st_ctim.tv_nsec);
     }
     return 0;
 }
@@ -183,6 +189,8 @@ int main(int argc, char **argv) {
     if (!toolkit_load(&toolkit_error))
         fprintf(stderr, "gpuops-compiler: %s\n", toolkit_error.message);
     digest_add(&key, GPUOPS_RELEASE, sizeof GPUOPS_RELEASE);
+    /* Outcomes that were cached with fewer fields must not be served. */
+    digest_add(&key, &gpuops__signature__descriptor.n_fields, sizeof(unsigned));
     digest_add(&key, toolkit_version(), strlen(toolkit_version()));
 
     signal(SIGCHLD, SIG_IGN);

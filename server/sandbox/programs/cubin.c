@@ -25,12 +25,17 @@ static bool is_inside(const struct cubin *cubin, uint64_t offset, uint64_t size)
     return offset <= cubin->size && size <= cubin->size - offset;
 }
 
-/* Empty if there is no such section, or its bytes are not in the file. */
-static Elf64_Shdr section_at(const struct cubin *cubin, size_t index) {
+static Elf64_Shdr section_header(const struct cubin *cubin, size_t index) {
     Elf64_Shdr section = {0};
     if (index < cubin->header.e_shnum)
         memcpy(&section, cubin->bytes + cubin->header.e_shoff + index * sizeof section,
                sizeof section);
+    return section;
+}
+
+/* Empty if there is no such section, or its bytes are not in the file. */
+static Elf64_Shdr section_at(const struct cubin *cubin, size_t index) {
+    Elf64_Shdr section = section_header(cubin, index);
     return is_inside(cubin, section.sh_offset, section.sh_size) ? section : (Elf64_Shdr){0};
 }
 
@@ -69,11 +74,14 @@ struct cubin_symbol cubin_symbol(const struct cubin *cubin, size_t index) {
     Elf64_Sym symbol;
     memcpy(&symbol, cubin->bytes + cubin->symbols.sh_offset + index * sizeof symbol, sizeof symbol);
     unsigned type = symbol.st_shndx == SHN_UNDEF ? STT_NOTYPE : ELF64_ST_TYPE(symbol.st_info);
+    const char *section =
+        string_at(cubin, cubin->header.e_shstrndx, section_header(cubin, symbol.st_shndx).sh_name);
     return (struct cubin_symbol){
         .name = string_at(cubin, cubin->symbols.sh_link, symbol.st_name),
         .size = symbol.st_size,
         .is_kernel = type == STT_FUNC && symbol.st_other & SYMBOL_IS_KERNEL,
         .is_variable = type == STT_OBJECT || type == SYMBOL_TYPE_VARIABLE,
+        .is_global = !strncmp(section, ".nv.global", strlen(".nv.global")),
     };
 }
 

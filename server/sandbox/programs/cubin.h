@@ -17,6 +17,7 @@ struct cubin_symbol {
     const char *name;
     uint64_t size;
     bool is_kernel, is_variable;
+    bool is_global; /* in global memory: __device__, and not __constant__ */
 };
 
 bool cubin_open(struct cubin *cubin, const void *bytes, size_t size, struct error *error);

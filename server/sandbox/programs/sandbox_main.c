@@ -30,6 +30,7 @@ struct loaded {
     uint64_t id;
     struct module module;
     struct user_kernel *kernel;
+    const struct loaded *holder; /* of its variables: itself, or one that is unloaded later */
     UT_hash_handle hh;
 };
 
@@ -126,7 +127,23 @@ static void answer(uint32_t number, const struct error *error) {
         send(DAEMON_SOCKET, "", 1, MSG_NOSIGNAL);
 }
 
-static bool load(uint64_t id, struct error *error) {
+static struct loaded *find_module(uint64_t id) {
+    struct loaded *loaded;
+    HASH_FIND(hh, modules, &id, sizeof id, loaded);
+    return loaded;
+}
+
+static bool load_kernel(struct loaded *loaded, const struct loaded *holder, struct error *error) {
+    struct kernel_image image = loaded->module.image;
+    loaded->holder = holder ? holder : loaded;
+    if (holder) {
+        image.holder = holder->kernel;
+        image.symbol = module_symbol_in(&loaded->module, &holder->module);
+    }
+    return backend->ops->user_kernel->load(backend, &image, &loaded->kernel, error);
+}
+
+static bool load(const struct command *command, struct error *error) {
     CLEANUP(close_fd) int fd = take_descriptor();
     size_t size;
     CLEANUP(free_pointer) char *bytes = read_all(fd, SIZE_MAX, &size);
@@ -134,20 +151,14 @@ static bool load(uint64_t id, struct error *error) {
     if (!loaded)
         return fail_no_memory(error);
     if (!module_unpack(&loaded->module, bytes, size, error) ||
-        !backend->ops->user_kernel->load(backend, &loaded->module.image, &loaded->kernel, error)) {
+        !load_kernel(loaded, find_module(command->holder), error)) {
         module_free(&loaded->module);
         free(loaded);
         return false;
     }
-    loaded->id = id;
-    HASH_ADD(hh, modules, id, sizeof id, loaded);
+    loaded->id = command->id;
+    HASH_ADD(hh, modules, id, sizeof loaded->id, loaded);
     return true;
-}
-
-static struct loaded *find_module(uint64_t id) {
-    struct loaded *loaded;
-    HASH_FIND(hh, modules, &id, sizeof id, loaded);
-    return loaded;
 }
 
 static void unload(uint64_t id) {
@@ -172,8 +183,8 @@ static bool run(const struct command *command, struct error *error) {
         uint64_t address = mapping_address(reference->span) + reference->offset;
         if (reference->is_setting)
             settings[launch.setting_count++] = (struct kernel_setting){
-                module_signature(&loaded->module)->variables[reference->target]->symbol, address,
-                reference->size};
+                module_signature(&loaded->holder->module)->variables[reference->target]->symbol,
+                address, reference->size};
         else
             memcpy(parameters + reference->target, &address, sizeof address);
     }
@@ -191,7 +202,7 @@ static bool obey(const struct command *command, struct error *error) {
         mapping_remove(backend, command->id);
         return true;
     case COMMAND_LOAD:
-        return load(command->id, error);
+        return load(command, error);
     case COMMAND_UNLOAD:
         unload(command->id);
         return true;

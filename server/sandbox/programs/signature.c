@@ -11,6 +11,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define VARIABLE_PROBE "gpuops_probe_variable"
+
 /* From the C++ runtime, whose header is not for C. */
 char *__cxa_demangle(const char *mangled, char *buffer, size_t *length, int *status);
 
@@ -128,6 +130,8 @@ static void apply_declaration(Gpuops__Slot *slot, const char *start, size_t leng
         return;
     if (strchr(text, '[')) {
         slot->form = GPUOPS__SLOT__FORM__BYTES;
+        if (strstr(text, ".f32") || strstr(text, ".f64"))
+            slot->dtype = strstr(text, ".f32") ? GPUOPS__DTYPE__F32 : GPUOPS__DTYPE__F64;
     } else if (strstr(text, ".ptr")) {
         slot->form = GPUOPS__SLOT__FORM__POINTER;
     } else if (strstr(text, ".f32") || strstr(text, ".f64")) {
@@ -164,8 +168,11 @@ static void apply_ptx(Gpuops__Signature *signature, const char *ptx) {
     for (size_t i = 0; i < signature->n_variables; i++) {
         Gpuops__Slot *variable = signature->variables[i];
         if ((at = find_declaration(ptx, ".const ", variable->symbol, &line)) ||
-            (at = find_declaration(ptx, ".global ", variable->symbol, &line)))
+            (at = find_declaration(ptx, ".global ", variable->symbol, &line))) {
             apply_declaration(variable, line, (size_t)(at - line) + 1);
+            /* Headers declare many that no code uses. */
+            variable->writable = variable->writable && strstr(at, variable->symbol);
+        }
     }
     /* That is how a kernel finds the memory that a grid synchronises through. */
     signature->cooperative = strstr(ptx, "%envreg") != NULL;
@@ -228,6 +235,28 @@ static void add_slot(Gpuops__Slot **list, size_t *count, uint64_t size) {
     slot->size = size;
 }
 
+/* Such as the text of an assert, the tables of sin(), and virtual tables. */
+static bool is_compilers_own(const char *symbol) {
+    return !strncmp(symbol, "__", 2) || !strncmp(symbol, "_ZT", 3);
+}
+
+static bool list_kernels(const struct cubin *cubin, Gpuops__Signature *signature) {
+    if (!(signature->kernels = calloc(cubin->symbol_count, sizeof(Gpuops__Slot *))))
+        return false;
+    for (size_t i = 0; i < cubin->symbol_count; i++) {
+        struct cubin_symbol symbol = cubin_symbol(cubin, i);
+        if (!is_users_kernel(symbol))
+            continue;
+        Gpuops__Slot *slot = signature->kernels[signature->n_kernels++] = malloc(sizeof *slot);
+        if (!slot)
+            return false;
+        gpuops__slot__init(slot);
+        slot->symbol = (char *)symbol.name;
+        slot->spelling = demangle(symbol.name);
+    }
+    return true;
+}
+
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error) {
     static Gpuops__Slot *parameters[MAX_ARGUMENTS], *variables[MAX_VARIABLES];
@@ -264,7 +293,11 @@ bool describe_kernel(const char *name, const char *probed, const char *ptx,
         add_slot(variables, &signature.n_variables, symbol.size);
         variables[signature.n_variables - 1]->symbol = (char *)symbol.name;
         variables[signature.n_variables - 1]->spelling = demangle(symbol.name);
+        variables[signature.n_variables - 1]->writable =
+            symbol.is_global && !is_compilers_own(symbol.name);
     }
+    if (signature.n_variables && !list_kernels(&cubin, &signature))
+        return fail_no_memory(error);
     if (ptx)
         apply_ptx(&signature, ptx);
     char *demangled = demangle(typed);
@@ -274,4 +307,58 @@ bool describe_kernel(const char *name, const char *probed, const char *ptx,
     apply_types(&signature, demangled);
     outcome->signature = &signature;
     return true;
+}
+
+/* How the end of the source can name a variable. Null if it cannot, as for a function's own. */
+static const char *name_in_source(const Gpuops__Slot *variable) {
+    const char *name = variable->spelling, *scope;
+    /* The compiler puts static variables in a namespace of its own. */
+    while ((!strncmp(name, "_INTERNAL_", strlen("_INTERNAL_")) || *name == '(') &&
+           (scope = strstr(name, "::")))
+        name = scope + 2;
+    return is_compilers_own(variable->symbol) || strpbrk(name, "($.") ? NULL : name;
+}
+
+char *variable_probe(const Gpuops__Signature *signature) {
+    char *text = NULL;
+    size_t size, count = 0;
+    FILE *stream = open_memstream(&text, &size);
+    if (!stream)
+        return NULL;
+    fputs("template <int, class> __global__ void " VARIABLE_PROBE "() {}\n", stream);
+    for (size_t i = 0; i < signature->n_variables; i++) {
+        const Gpuops__Slot *variable = signature->variables[i];
+        const char *name = name_in_source(variable);
+        /* The toolkit's headers have many empty objects, of one byte. */
+        bool is_array = variable->form == GPUOPS__SLOT__FORM__BYTES && variable->size > 1;
+        if (!name || !(is_array || variable->writable))
+            continue;
+        fprintf(stream, "template __global__ void " VARIABLE_PROBE "<%zu, decltype(&%s)>();\n", i,
+                name);
+        count++;
+    }
+    if (!fclose(stream) && count)
+        return text;
+    free(text);
+    return NULL;
+}
+
+void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
+    for (const char *at = ptx; (at = strstr(at, ".entry "));) {
+        at += strlen(".entry ");
+        char *symbol = strndup(at, strcspn(at, "( \t\r\n")), *type;
+        /* "void gpuops_probe_variable<3, float const (*) [2]>()" */
+        const char *probe = symbol ? strstr(demangle(symbol), VARIABLE_PROBE "<") : NULL;
+        if (!probe)
+            continue;
+        size_t index = strtoul(probe + strlen(VARIABLE_PROBE "<"), &type, 10);
+        if (index >= signature->n_variables || strncmp(type, ", ", 2) != 0 ||
+            strchr(type, '*') != strrchr(type, '*') || strchr(type, '<'))
+            continue;
+        Gpuops__Slot *variable = signature->variables[index];
+        if (strstr(type, " const*") || strstr(type, " const ("))
+            variable->writable = false;
+        if (variable->form == GPUOPS__SLOT__FORM__BYTES)
+            variable->dtype = (Gpuops__Dtype)element_dtype(type + 2);
+    }
 }

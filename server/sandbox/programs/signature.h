@@ -16,3 +16,8 @@ char *take_probe(char *ptx);
 /* Sets the signature of an outcome whose image is a cubin. `probed` and `ptx` may be null. */
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error);
+
+/* PTX declares every array as bytes, so the types of variables take a second compilation, with
+ * these lines after the source. Null if there is nothing to learn. */
+char *variable_probe(const Gpuops__Signature *signature);
+void apply_variable_probe(Gpuops__Signature *signature, const char *ptx);

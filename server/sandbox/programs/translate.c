@@ -38,6 +38,7 @@ struct translation {
     char *name; /* the source's, fit for a #line */
     char arch[16];
     char *log;
+    const char *epilogue; /* lines to follow the code */
 };
 
 static char *read_file(const char *path, size_t limit, size_t *size) {
@@ -102,7 +103,7 @@ static char *source_text(const struct translation *t, bool with_defines, bool wi
         fprintf(stream, "#define %.*s %s\n", (int)(equals - define), define,
                 *equals ? equals + 1 : "1");
     }
-    fprintf(stream, "#line 1 \"%s\"\n%s\n", t->name, t->code);
+    fprintf(stream, "#line 1 \"%s\"\n%s\n\n%s", t->name, t->code, t->epilogue);
     if (with_probe)
         fprintf(stream,
                 "\n#line 1 \"the kernel's name\"\n"
@@ -196,6 +197,17 @@ static bool make_cubin(struct translation *t, const char *ptx, ProtobufCBinaryDa
     return cubin->data || fail_no_memory(error);
 }
 
+/* Where the probe does not compile, the types stay unknown, as they are in a cubin. */
+static void find_variable_types(struct translation *t, Gpuops__Signature *signature) {
+    CLEANUP(free_pointer) char *probe = variable_probe(signature);
+    struct translation again = *t;
+    struct error unused;
+    char *ptx;
+    again.epilogue = probe;
+    if (probe && with_either(&again, false, &ptx, &unused))
+        apply_variable_probe(signature, ptx);
+}
+
 static bool is_ptx(const char *text) {
     for (;;) {
         text += strspn(text, " \t\r\n");
@@ -259,13 +271,17 @@ static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct e
     }
     if (ptx != t->code)
         probed = take_probe(ptx);
-    return make_cubin(t, ptx, &outcome->image, error) &&
-           (!*order->kernel || describe_kernel(order->kernel, probed, ptx, outcome, error));
+    if (!make_cubin(t, ptx, &outcome->image, error) ||
+        (*order->kernel && !describe_kernel(order->kernel, probed, ptx, outcome, error)))
+        return false;
+    if (*order->kernel && ptx != t->code)
+        find_variable_types(t, outcome->signature);
+    return true;
 }
 
 bool translate(const Gpuops__Order *order, Gpuops__Outcome *outcome, struct error *error) {
     static struct translation t;
-    t = (struct translation){.order = order, .log = ""};
+    t = (struct translation){.order = order, .log = "", .epilogue = ""};
     snprintf(t.arch, sizeof t.arch, "%s", order->arch);
     bool done = read_code(&t, error) && make_image(&t, outcome, error);
     outcome->log = t.log;
