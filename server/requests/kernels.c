@@ -274,15 +274,16 @@ static void take_kernel(void *context, const struct compiled *compiled) {
     const Gpuops__LoadKernel *wanted = request->message->load_kernel;
     if (!take_messages(request, compiled))
         return;
-    CLEANUP(free_pointer)
     uint8_t *packed = malloc(gpuops__source__get_packed_size(wanted->source) + 1);
     if (!packed) {
         (void)fail_no_memory(&request->job.error);
         return;
     }
     ProtobufCBinaryData source = {gpuops__source__pack(wanted->source, packed), packed};
-    if (!unpack_kernel(request->client, compiled->packed, compiled->packed_size, source,
-                       &loading->kernel, &request->job.error))
+    bool unpacked = unpack_kernel(request->client, compiled->packed, compiled->packed_size, source,
+                                  &loading->kernel, &request->job.error);
+    free(packed);
+    if (!unpacked)
         return;
     /* A holder that was there knows better. How much of each had changed is not known. */
     for (size_t i = 0; loading->kernel->source.data &&

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import gpuops
 import pytest
@@ -19,7 +20,9 @@ BEHAVE, OUT_OF_BOUNDS, ASSERT, TRAP, DAWDLE = range(5)
 @contextlib.contextmanager
 def kernel_daemon(stand_in=BACKEND != "cuda", uid=None, **options):
     """Runs from a tree of its own, which any uid can reach."""
-    daemon = Daemon(backend="cuda", **options)
+    # Clients refuse another user's daemon under /tmp.
+    with mock.patch("tempfile.tempdir", tempfile.tempdir if uid is None else "/run"):
+        daemon = Daemon(backend="cuda", **options)
     with tempfile.TemporaryDirectory(prefix="gpuops-tree-") as tree:
         private = Path(tree, "lib/gpuops")
         private.mkdir(parents=True)

@@ -132,7 +132,8 @@ def test_descriptors_of_unfinished_frames_count(start_daemon):
             peer = stack.enter_context(socket.socket(socket.AF_UNIX))
             peer.connect(daemon.socket)
             with contextlib.suppress(ConnectionError):
-                socket.send_fds(peer, [b"\0"], [memory.fileno()] * 4)
+                for _ in range(4):
+                    socket.send_fds(peer, [b"\0"], [memory.fileno()])
         wait_until(lambda: "kept for other users" in daemon.log())
     wait_until(lambda: len(os.listdir(f"/proc/{daemon.process.pid}/fd")) < 160)
     assert "cannot take a connection" not in daemon.log()

@@ -352,3 +352,5 @@ def test_a_daemon_with_no_privilege_serves_a_user_with_none():
     with kernel_daemon(uid=ALICE) as daemon, connect_as(daemon, BOB) as gpu:
         assert doubles(gpu)
         assert b".entry" in gpu.compile("#include <stdio.h>\n__global__ void k() {}")
+        with connect_as(daemon, ALICE) as operator:
+            assert BOB in [client["uid"] for client in operator.query("clients")["clients"]]

@@ -346,9 +346,10 @@ char *variable_probe(const Gpuops__Signature *signature) {
 void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
     for (const char *at = ptx; (at = strstr(at, ".entry "));) {
         at += strlen(".entry ");
-        char *symbol = strndup(at, strcspn(at, "( \t\r\n")), *type;
+        char symbol[1024], *type;
+        snprintf(symbol, sizeof symbol, "%.*s", (int)strcspn(at, "( \t\r\n"), at);
         /* "void gpuops_probe_variable<3, float const (*) [2]>()" */
-        const char *probe = symbol ? strstr(demangle(symbol), VARIABLE_PROBE "<") : NULL;
+        const char *probe = strstr(demangle(symbol), VARIABLE_PROBE "<");
         if (!probe)
             continue;
         size_t index = strtoul(probe + strlen(VARIABLE_PROBE "<"), &type, 10);
