@@ -173,9 +173,11 @@ static bool post_removal(struct sandbox *sandbox) {
         command =
             (struct command){.kind = COMMAND_UNMAP,
                              .id = LIST_FIRST(&sandbox->loans.withdrawn, struct loan, link)->id};
+    // NOLINTBEGIN(clang-analyzer-unix.Malloc): it does not see list_remove change the list's head
     else if (!list_is_empty(&sandbox->evicted))
         command = (struct command){.kind = COMMAND_UNLOAD,
                                    .id = LIST_FIRST(&sandbox->evicted, struct residence, link)->id};
+    // NOLINTEND(clang-analyzer-unix.Malloc)
     else
         return false;
     post(sandbox, NULL, command, -1);
