@@ -85,14 +85,17 @@ typedef struct gpuops_connect_options {
      * and cancels the job of a blocking call. It must not use the connection. */
     bool (*keep_waiting)(void *context);
     void *context;
+    bool lazy; /* leave connecting to the first call that needs the daemon */
 } gpuops_connect_options;
 
 /* Sets *connection on failure too (unless memory ran out), for its message. Close it either way. */
 GPUOPS_API gpuops_status gpuops_connect(const gpuops_connect_options *options,
                                         gpuops_connection **connection);
-/* Also frees the connection's arrays, programs and jobs. */
+/* Waits for the submitted jobs that change a name or a shared array, freed or not, as a blocking
+ * call would. Then frees the connection's arrays, programs and jobs. */
 GPUOPS_API void gpuops_close(gpuops_connection *connection);
-/* Hangs up as a restart would, but frees nothing: host and shared arrays keep their memory. */
+/* Waits and hangs up like gpuops_close, but frees nothing: host and shared arrays keep their
+ * memory, and the next call connects anew. */
 GPUOPS_API void gpuops_disconnect(gpuops_connection *connection);
 /* The absolute path of the socket in use, or that could not be reached. */
 GPUOPS_API const char *gpuops_socket_path(const gpuops_connection *connection);
@@ -103,9 +106,13 @@ GPUOPS_API const char *gpuops_output(const gpuops_connection *connection);
 /* For an event loop: readable when gpuops_process has work. The same across reconnects, but a
  * forked child asks again. -1 on failure. */
 GPUOPS_API int gpuops_fd(gpuops_connection *connection);
-/* Takes in replies, blocking only to resend jobs after a restart. Then ask each job, with a
- * timeout of 0. */
+/* Moves every job on, and never blocks. Then ask each job, with a timeout of 0. */
 GPUOPS_API gpuops_status gpuops_process(gpuops_connection *connection);
+/* Keeps the connection's next call that returns a status from blocking. If that call succeeds and
+ * has work left, it sets *job, which is otherwise null. A wait for the job gives the call's status
+ * and sets its outputs. Those, and the memory of its values, are borrowed until the job is freed.
+ * gpuops_submit sets only its own `job`. */
+GPUOPS_API void gpuops_defer(gpuops_connection *connection, gpuops_job **job);
 /* Topics: status, ops, arrays, all-arrays, clients, metrics. Valid until the next call. */
 GPUOPS_API gpuops_status gpuops_query(gpuops_connection *connection, const char *topic,
                                       const char **json);
@@ -222,8 +229,9 @@ GPUOPS_API void gpuops_program_free(gpuops_program *program);
 
 /* An expression's arguments go by name; a result that the caller supplies must have the result's
  * dtype and shape. A kernel has no results: its arguments without a name are its parameters, in
- * order, and the others set symbols. This returns once the daemon has the job. `results` is
- * borrowed until the job is freed: a wait that succeeds puts the new arrays there. */
+ * order, and the others set symbols. This returns once the daemon has the job, or at once while it
+ * is away. `results` is borrowed until the job is freed: a wait that succeeds puts the new arrays
+ * there. */
 GPUOPS_API gpuops_status gpuops_submit(gpuops_program *program, const gpuops_value *args,
                                        size_t arg_count, gpuops_value *results, size_t result_count,
                                        const gpuops_job_options *options, gpuops_job **job);
@@ -231,7 +239,8 @@ GPUOPS_API gpuops_status gpuops_submit(gpuops_program *program, const gpuops_val
 GPUOPS_API gpuops_status gpuops_job_wait(gpuops_job *job, int timeout_ms);
 /* Asks for the job to end early. gpuops_job_wait tells whether it did. */
 GPUOPS_API gpuops_status gpuops_job_cancel(gpuops_job *job);
-/* An unfinished job goes on, but touches none of the caller's memory again, save shared arrays. */
+/* An unfinished job still runs, and writes the arrays and names that it was given. It does not
+ * touch the caller's own memory again. */
 GPUOPS_API void gpuops_job_free(gpuops_job *job);
 
 /* Submit, wait and free. */

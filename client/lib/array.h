@@ -17,7 +17,6 @@ struct gpuops_array {
     size_t mapped_bytes;    /* 0 where the data is part of this allocation */
     uint64_t handle, epoch; /* a device array, or a shared one's region */
     uint64_t revision, generation;
-    bool orphaned_job; /* one that was freed may still be at work on this shared array */
     struct array_type type;
     char tail[]; /* a name, or a small host array's data */
 };
@@ -25,11 +24,15 @@ struct gpuops_array {
 /* Its data is not zeroed. */
 gpuops_array *array_new_on_host(gpuops_connection *connection, const struct array_type *type,
                                 struct error *error);
+/* The daemon learns of it when a job needs it. */
+gpuops_array *array_new_shared(gpuops_connection *connection, const struct array_type *type,
+                               struct error *error);
+/* Its type is not known yet. */
+gpuops_array *array_new_named(gpuops_connection *connection, const char *name, struct error *error);
 gpuops_array *array_adopt(gpuops_connection *connection, const struct array_type *type,
                           uint64_t handle, struct error *error);
 gpuops_array *array_find_shared(gpuops_connection *connection, const void *data, size_t size);
-/* Fails for an array that is gone. Registers a shared one again after a restart. Null is fine. */
-bool array_make_ready(gpuops_array *array);
-bool array_check_alive(gpuops_array *array);
+/* Fails for a device array that is gone. */
+bool array_check_alive(const gpuops_array *array, struct error *error);
 void array_drop(gpuops_array *array);
 void array_destroy(gpuops_array *array);

@@ -308,16 +308,12 @@ bool channel_expect_on_socket(struct channel *channel) {
     return !has_work(channel);
 }
 
-static struct timespec duration(uint64_t nanoseconds) {
-    return (struct timespec){(time_t)(nanoseconds / SECOND), (long)(nanoseconds % SECOND)};
-}
-
 static bool sleep_on_socket(struct channel *channel, uint64_t nanoseconds) {
-    if (!channel_expect_on_socket(channel))
+    if (channel->socket >= 0 && !channel_expect_on_socket(channel))
         return true;
     struct pollfd entry = {channel->socket, channel_is_flushed(channel) ? POLLIN : POLLIN | POLLOUT,
                            0};
-    struct timespec timeout = duration(nanoseconds);
+    struct timespec timeout = timespec_of(nanoseconds);
     int ready = ppoll(&entry, 1, &timeout, NULL);
     channel->readable = entry.revents & ~POLLOUT;
     return ready >= 0;
@@ -325,7 +321,7 @@ static bool sleep_on_socket(struct channel *channel, uint64_t nanoseconds) {
 
 static bool sleep_on_futex(struct channel *channel, uint64_t nanoseconds) {
     _Atomic uint32_t *word = &channel->lane->client_asleep;
-    struct timespec timeout = duration(nanoseconds);
+    struct timespec timeout = timespec_of(nanoseconds);
     int cause = 0;
     atomic_store(word, LANE_ON_FUTEX);
     if (!has_work(channel) && syscall(SYS_futex, word, FUTEX_WAIT, LANE_ON_FUTEX, &timeout) < 0)

@@ -11,22 +11,23 @@
 #define LANE_MAPPED_BYTES round_up(sizeof(struct lane), 4096)
 
 struct pending;
-typedef void reply_handler(gpuops_connection *, const struct pending *, const Gpuops__Reply *);
+typedef void reply_handler(gpuops_connection *, const struct pending *, Gpuops__Reply *);
 
 /* A request that has had no reply yet. */
 struct pending {
     uint32_t id;
     bool in_lane;
     uint16_t new_arrays;    /* a bit for each value of the reply that may be a new device array */
+    bool keep_reply;        /* the handler is to own the reply, and free it */
     reply_handler *handler; /* null once nobody wants the reply */
     void *owner;
+    void *subject;        /* what the reply is about, for the handler */
     uint64_t staging_end; /* the reply frees the staging ring up to here, unless 0 */
     struct {
-        void *to;
+        uint64_t offset;
         const void *from; /* null: the reply's data */
         size_t size;
-        uint64_t total; /* of all the chunks */
-    } chunk;            /* of a download */
+    } chunk; /* of a download */
 };
 
 /* A request's place among those sent. */
@@ -71,6 +72,10 @@ enum connect_result channel_open(struct channel *channel, const struct address *
                                  struct error *error);
 void channel_close(struct channel *channel);
 
+static inline struct timespec timespec_of(uint64_t nanoseconds) {
+    return (struct timespec){(time_t)(nanoseconds / SECOND), (long)(nanoseconds % SECOND)};
+}
+
 /* One place is kept free, so that the daemon always reads a Cancel. */
 static inline bool channel_has_room(const struct channel *channel) {
     return channel->count < MAX_JOBS_IN_FLIGHT - 1;
@@ -97,7 +102,7 @@ bool channel_cancel(struct channel *channel, uint32_t id, struct error *error);
 
 /* Gives the oldest request's reply. FRAME_CLOSED comes only after the last reply. */
 enum frame_result channel_receive(struct channel *channel, struct answer *answer);
-/* Returns when channel_receive may have work, or at `until`. False if a signal came. */
+/* Returns when channel_receive may have work, or at `until`, also if closed. False on a signal. */
 bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool spin);
 /* Has the daemon ring the socket for the next reply. False if there is work already. */
 bool channel_expect_on_socket(struct channel *channel);

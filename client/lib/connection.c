@@ -1,45 +1,8 @@
-/* Calls, waits and replies on a connection. */
+/* A connection's messages to its caller, and its dealings with the daemon outside any job. */
 #include "client/lib/connection.h"
 
-#include "client/lib/job.h"
-
 #include <string.h>
-
-#define QUESTION_INTERVAL (100 * MILLISECOND)
-/* After such a silence the socket is read before the lane is trusted: the daemon may be dead. */
-#define QUIET_TIME MILLISECOND
-
-enum {
-    RELEASE_PATIENCE_MS = 50,
-};
-
-void call_set_timeout(gpuops_connection *connection, int64_t milliseconds) {
-    connection->deadline =
-        milliseconds < 0 ? UINT64_MAX : connection->now + (uint64_t)milliseconds * MILLISECOND;
-}
-
-void call_begin(gpuops_connection *connection) {
-    connection->now = now_ns();
-    connection->next_question = connection->now + QUESTION_INTERVAL;
-    uint32_t timeout_ms = connection->options.timeout_ms;
-    call_set_timeout(connection, timeout_ms ? (int64_t)timeout_ms : -1);
-    if (connection->forked) {
-        connection_hang_up(connection);
-    } else if (connection->channel.lane && connection->now - connection->last_heard > QUIET_TIME) {
-        connection->channel.readable = true;
-        connection_pump(connection);
-    }
-}
-
-gpuops_status call_end(gpuops_connection *connection, bool succeeded) {
-    if (connection->unwanted_count)
-        connection_send_releases(connection);
-    if (connection->watch.epoll >= 0)
-        watch_update(connection);
-    if (succeeded)
-        return GPUOPS_OK;
-    return connection->error.status == START_OVER ? GPUOPS_NO_DAEMON : connection->error.status;
-}
+#include <sys/mman.h>
 
 bool options_read(gpuops_connection *connection, const void *options, void *copy, size_t size) {
     memset(copy, 0, size);
@@ -84,6 +47,137 @@ const char *gpuops_output(const gpuops_connection *connection) {
     return connection->output ? connection->output : "";
 }
 
+Gpuops__Request *request_copy(const Gpuops__Request *request) {
+    uint8_t *packed = malloc(gpuops__request__get_packed_size(request));
+    if (!packed)
+        return NULL;
+    Gpuops__Request *copy =
+        gpuops__request__unpack(NULL, gpuops__request__pack(request, packed), packed);
+    free(packed);
+    return copy;
+}
+
+/* Opening and closing */
+
+static void hello_answered(gpuops_connection *connection, const struct pending *pending,
+                           Gpuops__Reply *reply) {
+    (void)pending;
+    if (reply->status != GPUOPS__STATUS__OK) {
+        error_format(&connection->channel.ending, (gpuops_status)reply->status, "%s",
+                     reply->message);
+        return;
+    }
+    connection->greeted = true;
+    connection->away = false;
+}
+
+enum connect_result connection_open(gpuops_connection *connection, struct error *error) {
+    if (!connection->address.path) {
+        error_format(error, GPUOPS_INVALID, "gpuops_connect failed: connect anew");
+        return CONNECT_FAILED;
+    }
+    enum connect_result result = channel_open(&connection->channel, &connection->address, error);
+    if (result != CONNECT_DONE)
+        return result;
+    Gpuops__Hello hello = GPUOPS__HELLO__INIT;
+    hello.protocol = PROTOCOL_VERSION;
+    hello.label = connection->label;
+    struct pending *pending =
+        channel_post(&connection->channel, REQUEST(HELLO, hello, &hello), -1, error);
+    if (!pending) {
+        channel_close(&connection->channel);
+        return CONNECT_FAILED;
+    }
+    pending->handler = hello_answered;
+    return CONNECT_DONE;
+}
+
+void connection_close_channel(gpuops_connection *connection) {
+    watch_forget_socket(&connection->watch, &connection->channel);
+    channel_close(&connection->channel);
+    staging_free(&connection->staging);
+    if (connection->offered_lane)
+        munmap(connection->offered_lane, LANE_MAPPED_BYTES);
+    connection->offered_lane = NULL;
+    connection->lane_tried = connection->greeted = false;
+    connection->jobs_sent = 0;
+    connection->epoch++;
+}
+
+/* Offering shared memory */
+
+static void *offer(gpuops_connection *connection, const Gpuops__Request *request, size_t size,
+                   reply_handler *handler) {
+    struct error ignored;
+    int memfd;
+    void *memory = shared_memory_new(size, &memfd, &ignored);
+    if (!memory)
+        return NULL;
+    madvise(memory, size, MADV_DONTFORK);
+    struct pending *pending = channel_post(&connection->channel, request, memfd, &ignored);
+    close(memfd);
+    if (!pending) {
+        munmap(memory, size);
+        return NULL;
+    }
+    pending->handler = handler;
+    return memory;
+}
+
+static void lane_answered(gpuops_connection *connection, const struct pending *pending,
+                          Gpuops__Reply *reply) {
+    (void)pending;
+    if (reply->status == GPUOPS__STATUS__OK)
+        connection->channel.lane = connection->offered_lane;
+    else
+        munmap(connection->offered_lane, LANE_MAPPED_BYTES);
+    connection->offered_lane = NULL;
+}
+
+void connection_offer_lane(gpuops_connection *connection) {
+    if (connection->lane_tried || !connection_can_post(connection))
+        return;
+    Gpuops__OpenLane open_lane = GPUOPS__OPEN_LANE__INIT;
+    open_lane.layout = LANE_LAYOUT;
+    connection->lane_tried = true;
+    connection->offered_lane = offer(connection, REQUEST(OPEN_LANE, open_lane, &open_lane),
+                                     LANE_MAPPED_BYTES, lane_answered);
+}
+
+static void staging_answered(gpuops_connection *connection, const struct pending *pending,
+                             Gpuops__Reply *reply) {
+    (void)pending;
+    struct staging *staging = &connection->staging;
+    if (reply->status == GPUOPS__STATUS__OK) {
+        if (staging->memory) {
+            connection_release(connection, staging->region);
+            munmap(staging->memory, staging->size);
+        }
+        staging->memory = staging->offered;
+        staging->size = staging->offered_size;
+        staging->region = reply->handle;
+    } else {
+        munmap(staging->offered, staging->offered_size);
+        staging->refused = true;
+    }
+    staging->offered = NULL;
+}
+
+void connection_grow_staging(gpuops_connection *connection, size_t size) {
+    struct staging *staging = &connection->staging;
+    staging->wanted = MIN(MAX(staging->wanted, size), (size_t)MAX_STAGING_BYTES);
+    if (staging->wanted <= staging->size || staging->refused || staging->offered || staging->head ||
+        !connection_can_post(connection))
+        return;
+    for (size = MIN_STAGING_BYTES; size < staging->wanted;)
+        size *= 2;
+    Gpuops__AddRegion add_region = GPUOPS__ADD_REGION__INIT;
+    staging->offered_size = size;
+    staging->offered =
+        offer(connection, REQUEST(ADD_REGION, add_region, &add_region), size, staging_answered);
+    staging->refused = !staging->offered;
+}
+
 /* Giving up handles */
 
 void connection_release(gpuops_connection *connection, uint64_t handle) {
@@ -98,7 +192,7 @@ void connection_release(gpuops_connection *connection, uint64_t handle) {
     connection->unwanted[connection->unwanted_count++] = handle;
 }
 
-static void post_releases(gpuops_connection *connection) {
+void connection_post_releases(gpuops_connection *connection) {
     if (!connection->unwanted_count || !channel_has_room(&connection->channel))
         return;
     Gpuops__Release release = GPUOPS__RELEASE__INIT;
@@ -107,18 +201,6 @@ static void post_releases(gpuops_connection *connection) {
     struct error ignored;
     if (channel_post(&connection->channel, REQUEST(RELEASE, release, &release), -1, &ignored))
         connection->unwanted_count = 0;
-}
-
-void connection_send_releases(gpuops_connection *connection) {
-    /* With no job under way, only a burst of frees fills the channel, and those pass quickly. */
-    if (!channel_has_room(&connection->channel) && list_is_empty(&connection->jobs)) {
-        struct error error = connection->error;
-        uint64_t now = now_ns();
-        channel_sleep(&connection->channel, now, now + RELEASE_PATIENCE_MS * MILLISECOND, false);
-        connection_pump(connection);
-        connection->error = error;
-    }
-    post_releases(connection);
 }
 
 void connection_abandon(gpuops_connection *connection, const void *owner) {
@@ -141,145 +223,30 @@ static void discard(gpuops_connection *connection, const struct pending *pending
             connection_release(connection, reply->values[i]->array);
 }
 
-static bool deliver(gpuops_connection *connection, const struct answer *answer) {
-    const struct pending *pending = &answer->pending;
-    if (pending->owner == connection) {
-        connection->reply = gpuops__reply__unpack(NULL, answer->size, answer->message);
-        return connection->replied = connection->reply != NULL;
-    }
+enum frame_result connection_receive(gpuops_connection *connection) {
+    struct channel *channel = &connection->channel;
+    struct answer answer;
+    enum frame_result result = channel_receive(channel, &answer);
+    if (result != FRAME_READY)
+        return result;
+    const struct pending *pending = &answer.pending;
+    bool kept = pending->handler && pending->keep_reply;
     Gpuops__Reply *unpacked = NULL;
-    const Gpuops__Reply *reply = memo_unpack(&connection->memo, answer->message, answer->size);
-    if (!reply && !(reply = unpacked = gpuops__reply__unpack(NULL, answer->size, answer->message)))
-        return false;
-    (pending->handler ? pending->handler : discard)(connection, pending, reply);
+    Gpuops__Reply *reply =
+        kept ? NULL : memo_unpack(&connection->memo, answer.message, answer.size);
+    if (!reply && !(reply = unpacked = gpuops__reply__unpack(NULL, answer.size, answer.message))) {
+        error_format(&channel->ending, GPUOPS_PROTOCOL,
+                     "a reply is malformed, or there is no memory to read it");
+        return FRAME_BROKEN;
+    }
+    if (pending->handler)
+        pending->handler(connection, pending, reply);
+    else
+        discard(connection, pending, reply);
     if (pending->staging_end)
         staging_release(&connection->staging, pending->staging_end);
-    if (unpacked)
+    if (unpacked && !kept)
         gpuops__reply__free_unpacked(unpacked, NULL);
-    return true;
-}
-
-static bool lose(gpuops_connection *connection) {
-    const struct error *ending = &connection->channel.ending;
-    connection_hang_up(connection);
-    return fail(&connection->error, START_OVER, "gpuopsd at %s went away%s%s",
-                connection->address.text, ending->status ? ": " : "", ending->message);
-}
-
-bool connection_pump(gpuops_connection *connection) {
-    struct channel *channel = &connection->channel;
-    /* Bounded, so that a long download can still time out or be interrupted. */
-    for (int turn = 0; turn < MAX_JOBS_IN_FLIGHT && channel->socket >= 0; turn++) {
-        struct answer answer;
-        enum frame_result result = channel_receive(channel, &answer);
-        if (result == FRAME_NONE)
-            break;
-        if (result != FRAME_READY)
-            return lose(connection);
-        if (!deliver(connection, &answer)) {
-            error_format(&channel->ending, GPUOPS_PROTOCOL,
-                         "a reply is malformed, or there is no memory to read it");
-            return lose(connection);
-        }
-        connection->last_heard = connection->now;
-        post_releases(connection);
-        if (connection->downloading_jobs)
-            downloads_advance(connection);
-        if (!channel->count)
-            break;
-    }
-    return true;
-}
-
-/* Waiting */
-
-bool connection_may_wait(gpuops_connection *connection, bool signalled) {
-    connection->now = now_ns();
-    if (signalled || connection->now >= connection->next_question) {
-        connection->next_question = connection->now + QUESTION_INTERVAL;
-        if (connection->options.keep_waiting &&
-            !connection->options.keep_waiting(connection->options.context))
-            return fail(&connection->error, GPUOPS_INTERRUPTED, "the wait was interrupted");
-    }
-    if (connection->now >= connection->deadline)
-        return fail(&connection->error, GPUOPS_TIMEOUT, "timed out waiting for gpuopsd at %s",
-                    connection->address.text);
-    return true;
-}
-
-bool connection_wait(gpuops_connection *connection) {
-    if (!connection_may_wait(connection, false))
-        return false;
-    uint64_t until = MIN(connection->deadline, connection->next_question);
-    if (!channel_sleep(&connection->channel, connection->now, until, connection->spin) &&
-        !connection_may_wait(connection, true))
-        return false;
-    return connection_pump(connection);
-}
-
-/* Also until the socket has taken what is queued, which bounds the outbox. */
-bool connection_wait_for_room(gpuops_connection *connection) {
-    post_releases(connection);
-    while (!channel_has_room(&connection->channel) || !channel_is_flushed(&connection->channel))
-        if (!connection_wait(connection))
-            return false;
-    return true;
-}
-
-/* Requests with one reply */
-
-const Gpuops__Reply *connection_exchange(gpuops_connection *connection,
-                                         const Gpuops__Request *request, int descriptor,
-                                         bool changes) {
-    if (!connection_wait_for_room(connection))
-        return NULL;
-    struct channel *channel = &connection->channel;
-    struct pending *pending = channel_post(channel, request, descriptor, &connection->error);
-    if (!pending)
-        return NULL;
-    pending->owner = connection;
-    struct mark mark = channel->mark;
-    uint64_t epoch = connection->epoch;
-    gpuops__reply__free_unpacked(connection->reply, NULL);
-    connection->reply = NULL;
-    connection->replied = false;
-    while (!connection->replied && connection_wait(connection))
-        continue;
-
-    const Gpuops__Reply *reply = connection->reply;
-    if (!reply) {
-        connection_abandon(connection, connection);
-        if (epoch != connection->epoch && changes && channel_may_have_run(channel, mark))
-            connection->error.status = GPUOPS_OUTCOME_UNKNOWN;
-    } else if (reply->status != GPUOPS__STATUS__OK) {
-        connection_fail(connection, (gpuops_status)reply->status, reply->message);
-    } else if (epoch == connection->epoch || changes) {
-        return reply;
-    }
-    return NULL;
-}
-
-const Gpuops__Reply *connection_call(gpuops_connection *connection, const Gpuops__Request *request,
-                                     int descriptor, bool changes) {
-    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
-        if (!jobs_send(connection))
-            return NULL;
-        const Gpuops__Reply *reply = NULL;
-        if (connection_open(connection))
-            reply = connection_exchange(connection, request, descriptor, changes);
-        if (reply || connection->error.status != START_OVER)
-            return reply;
-    }
-    return NULL;
-}
-
-gpuops_status gpuops_query(gpuops_connection *connection, const char *topic, const char **json) {
-    call_begin(connection);
-    Gpuops__Query query = GPUOPS__QUERY__INIT;
-    query.topic = (char *)topic;
-    const Gpuops__Reply *reply =
-        connection_call(connection, REQUEST(QUERY, query, &query), -1, false);
-    if (reply)
-        *json = reply->text;
-    return call_end(connection, reply);
+    connection->last_heard = connection->now;
+    return connection->greeted ? FRAME_READY : FRAME_CLOSED;
 }

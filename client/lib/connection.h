@@ -1,32 +1,22 @@
-/* A connection: its state, the frame around each public call, and waiting for replies. */
+/* A connection's state, and the requests and replies that belong to no one job. Nothing here
+ * blocks. */
 #pragma once
 
 #include "client/lib/channel.h"
 #include "client/lib/memo.h"
 #include "client/lib/staging.h"
+#include "client/lib/watch.h"
 #include "proto/list.h"
-
-/* Never reaches the caller: the daemon went away, and what was under way may start over. */
-#define START_OVER ((gpuops_status)31)
 
 #define REQUEST(KIND, member, message)                                         \
     (&(Gpuops__Request){PROTOBUF_C_MESSAGE_INIT(&gpuops__request__descriptor), \
                         .kind_case = GPUOPS__REQUEST__KIND_##KIND, .member = (message)})
 
 enum {
-    /* How often one call starts over before it gives up. */
+    /* How often work starts over before it gives up. */
     MAX_ATTEMPTS = 8,
     /* A connection gets its lane and its staging ring at this job. */
     BUSY_JOBS = 6,
-};
-
-/* The descriptor for event loops. */
-struct watch {
-    int epoll, event;
-    uint64_t epoch; /* of the socket in the epoll set */
-    uint32_t events;
-    bool news; /* a job has ended, or must be resent, since gpuops_process */
-    bool raised;
 };
 
 struct gpuops_connection {
@@ -36,16 +26,23 @@ struct gpuops_connection {
     bool forked;
     bool spin;
     bool lane_tried;
+    bool greeted; /* the daemon has accepted the Hello */
+    bool away;    /* the daemon went away or was absent, and none has answered since */
+    int losses;   /* how often it went away since a job last ended */
     uint64_t jobs_sent;
     uint64_t now, deadline, next_question, last_heard;
     uint64_t retry_until; /* how long an absent daemon is waited for */
+    uint64_t retry_at, retry_pause, connected_at;
     gpuops_connect_options options;
+    gpuops_job **deferred; /* where the next call leaves its job, instead of waiting for it */
 
     struct link arrays, shared_arrays;
     struct link programs, recent_programs;
     struct changed_variables *changed_variables;
     size_t recent_program_count;
-    struct link jobs, ended_jobs; /* the first in order of submission */
+    struct link jobs; /* in order of submission, so that the unsent ones come last */
+    struct link ended_jobs, ended_freed_jobs;
+    gpuops_job *first_unsent;
     size_t downloading_jobs;
     uint64_t *unwanted;
     size_t unwanted_count, unwanted_capacity;
@@ -56,8 +53,7 @@ struct gpuops_connection {
     struct channel channel;
     struct reply_memo memo;
 
-    Gpuops__Reply *reply; /* to the last exchange */
-    bool replied;
+    Gpuops__Reply *reply; /* the last that a blocking call's outputs point into */
     char *output;
     char *long_message; /* stands in for an empty error.message */
     struct error error;
@@ -65,43 +61,33 @@ struct gpuops_connection {
     char label[MAX_LABEL_LENGTH + 1];
 };
 
-/* Every public call that may reach the daemon lies between these. */
-void call_begin(gpuops_connection *connection);
-gpuops_status call_end(gpuops_connection *connection, bool succeeded);
-void call_set_timeout(gpuops_connection *connection, int64_t milliseconds);
-
 /* Copies a struct that starts with its size, and that may be an older or a newer release's. */
 bool options_read(gpuops_connection *connection, const void *options, void *copy, size_t size);
 /* Like fail, for a message of any length. */
 bool connection_fail(gpuops_connection *connection, gpuops_status status, const char *message);
 void connection_set_output(gpuops_connection *connection, const char *text);
+/* A copy that owns all that it points to, or null. */
+Gpuops__Request *request_copy(const Gpuops__Request *request);
 
-/* Connects, unless it is connected. */
-bool connection_open(gpuops_connection *connection);
-void connection_hang_up(gpuops_connection *connection);
+/* Connects and sends the Hello. */
+enum connect_result connection_open(gpuops_connection *connection, struct error *error);
+/* Closes the socket and starts a new epoch. The channel still tells how it ended. */
+void connection_close_channel(gpuops_connection *connection);
+/* Hands one reply to its handler. Anything but FRAME_READY and FRAME_NONE means the end. */
+enum frame_result connection_receive(gpuops_connection *connection);
 
-/* Takes in replies and sends what they allow. False, with START_OVER, if it had to hang up. */
-bool connection_pump(gpuops_connection *connection);
-/* False once the call has timed out or been interrupted. */
-bool connection_may_wait(gpuops_connection *connection, bool signalled);
-/* Sleeps, then pumps: `while (!condition) if (!connection_wait(connection)) return false;` */
-bool connection_wait(gpuops_connection *connection);
-bool connection_wait_for_room(gpuops_connection *connection);
+/* Also asks that the socket has taken what is queued, which bounds the outbox. */
+static inline bool connection_can_post(const gpuops_connection *connection) {
+    return channel_has_room(&connection->channel) && channel_is_flushed(&connection->channel);
+}
 
-/* One request on an open connection. The reply lasts until the next exchange. It fails with
- * START_OVER if the daemon goes away, unless the request `changes` something and may have run. */
-const Gpuops__Reply *connection_exchange(gpuops_connection *connection,
-                                         const Gpuops__Request *request, int descriptor,
-                                         bool changes);
-/* An exchange that follows all submitted jobs, and that connects and starts over as needed. */
-const Gpuops__Reply *connection_call(gpuops_connection *connection, const Gpuops__Request *request,
-                                     int descriptor, bool changes);
+/* These offer shared memory to the daemon, if the time is right. A refusal only costs speed. */
+void connection_offer_lane(gpuops_connection *connection);
+void connection_grow_staging(gpuops_connection *connection, size_t size);
+
 /* Nobody wants the replies to this owner's requests any more. */
 void connection_abandon(gpuops_connection *connection, const void *owner);
 /* Queues a handle for the next Release. */
 void connection_release(gpuops_connection *connection, uint64_t handle);
-/* Sends the queued handles now, since the caller may never call again. */
-void connection_send_releases(gpuops_connection *connection);
-
-void watch_update(gpuops_connection *connection);
-void watch_forget_socket(gpuops_connection *connection);
+/* Sends the queued handles, if there is room. */
+void connection_post_releases(gpuops_connection *connection);

@@ -14,8 +14,7 @@ static void disown(gpuops_connection *connection) {
     connection->forked = true;
     close_fd(&connection->channel.socket);
     close_fd(&connection->channel.outbox_descriptor);
-    close_fd(&connection->watch.epoll);
-    close_fd(&connection->watch.event);
+    watch_close(&connection->watch);
     /* These were not inherited. Shared arrays were, and are registered again when a job uses them.
      */
     connection->channel.lane = connection->offered_lane = NULL;

@@ -1,4 +1,4 @@
-/* A job: uploads, one request that does the work, and downloads. */
+/* A job: one call's work, from its first request to its last reply. */
 #pragma once
 
 #include "client/lib/array.h"
@@ -24,20 +24,26 @@ struct operand {
     gpuops_array *array; /* held: the one given, or the shared one that the memory lies in */
     uint64_t size;       /* of the memory */
     bool read, written;
+    bool discarded; /* the job was freed, so what it writes here goes nowhere */
+    uint8_t alias;  /* unless 0: the kernel was given the same memory this many operands earlier */
     enum route route;
     const uint8_t *staged;
     uint64_t room;
     uint64_t temporary;
-    uint64_t requested; /* of a download */
-    gpuops_array *made; /* a new result, until the caller has it */
+    uint64_t uploaded, requested; /* bytes whose chunks have been posted, each way */
+    gpuops_array *made;           /* a new result, until the caller has it */
 };
 
 enum job_kind {
     JOB_RUN,
     JOB_LAUNCH,
     JOB_STORE,
-    JOB_READ,
+    JOB_READ, /* a range of an array on the device */
     JOB_WRITE,
+    JOB_HOST_READ, /* a range of a host or shared array, after the jobs that use it */
+    JOB_HOST_WRITE,
+    JOB_REQUEST, /* one request, as it is */
+    JOB_SET_UP,  /* only what any job starts with: the connection, its program and its array */
 };
 
 enum job_state {
@@ -50,18 +56,31 @@ enum job_state {
 struct gpuops_job {
     struct link link;
     gpuops_connection *connection;
-    gpuops_program *program;
+    gpuops_program *program; /* held */
+    gpuops_array *array;     /* held: the one that the job makes, describes, reads or writes */
     enum job_kind kind;
     enum job_state state;
-    bool submitted; /* the caller has a handle on it */
+    bool submitted; /* it outlives the call that made it, and has copies of that call's structs */
+    bool freed;
+    bool abandoned; /* freed, and never to be sent again */
     bool cancelled;
+    bool started; /* sending has begun, in this epoch */
     bool send_names;
     int attempts;
     struct mark mark;
-    size_t chunks; /* in flight */
+    size_t awaited; /* replies to chunks, and to requests that set the job up */
 
     gpuops_status status;
     char *message, *output;
+    Gpuops__Reply *reply; /* of a JOB_REQUEST */
+
+    /* What is particular to the call that made the job. Each may be null. `check` runs before the
+     * job is sent, once its program is described; `accept` when a JOB_REQUEST has succeeded; and
+     * `deliver` in the first wait that finds the job ended, whatever its status. */
+    bool (*check)(const gpuops_job *job, struct error *error);
+    bool (*accept)(gpuops_job *job, struct error *error);
+    void (*deliver)(gpuops_job *job);
+    void *outputs[2]; /* the caller's pointers, for `deliver` */
 
     gpuops_job_options options;
     gpuops_value *results;
@@ -74,9 +93,13 @@ struct gpuops_job {
             int64_t first_row;
         } store;
         struct {
-            gpuops_array *array;
-            uint64_t offset;
+            uint64_t offset, revision;
         } transfer;
+        struct {
+            Gpuops__Request *message; /* the job's own once it is submitted */
+            bool changes;             /* running it twice would show */
+        } request;
+        unsigned filter_lines; /* of a search */
     };
     size_t arg_count, count;
     struct operand operands[]; /* the arguments, then the results */
@@ -86,46 +109,29 @@ static inline void *operand_data(const struct operand *operand) {
     return operand->made ? operand->made->data : operand->value.as.memory.data;
 }
 
-/* job.c */
+static inline bool operand_is_new(const struct operand *operand) {
+    return operand->value.kind == GPUOPS_NEW_HOST || operand->value.kind == GPUOPS_NEW_DEVICE;
+}
 
-gpuops_job *job_new(gpuops_connection *connection, enum job_kind kind, size_t count);
-gpuops_job *job_new_transfer(gpuops_array *array, uint64_t offset, void *data, size_t size,
-                             enum job_kind kind);
-/* Sends the job and waits for it. */
-bool job_finish(gpuops_job *job);
-/* Likewise, and destroys it. Null stands for a failure to make it. */
-bool job_run(gpuops_job *job);
-bool job_run_program(gpuops_program *program, const gpuops_value *args, size_t arg_count,
-                     gpuops_value *results, size_t result_count, const gpuops_job_options *options);
+static inline bool job_needs_daemon(const gpuops_job *job) {
+    return job->kind != JOB_HOST_READ && job->kind != JOB_HOST_WRITE;
+}
+
+/* The job that was submitted after this unfinished one, or null. */
+static inline gpuops_job *job_next(const gpuops_job *job) {
+    return list_after(&job->connection->jobs, &job->link, offsetof(gpuops_job, link));
+}
+
+/* Queues a job with room for `count` operands. Null, with the connection's error set, on failure.
+ * The job holds the program and the array, which may be null. */
+gpuops_job *job_new(gpuops_connection *connection, enum job_kind kind, gpuops_program *program,
+                    gpuops_array *array, size_t count);
+/* Takes the first unsent job, or one that was sent already, to a later state. */
+void job_set_state(gpuops_job *job, enum job_state state);
+/* Undoes an attempt at sending. Every later job must be unsent, or be reset before it is used. */
+void job_reset(gpuops_job *job);
 void job_end(gpuops_job *job, gpuops_status status, const char *message);
 void job_destroy(gpuops_job *job);
-/* Sends every job that is unsent, in order. Fails only by a timeout or an interruption. */
-bool jobs_send(gpuops_connection *connection);
-/* Until no job, freed or not, can touch this host or shared array. */
-bool jobs_wait_for_array(gpuops_array *array);
-/* After a hang-up: each job either starts over or ends. */
-void jobs_lost(gpuops_connection *connection);
 void jobs_end_all(gpuops_connection *connection, gpuops_status status, const char *message);
-/* Undoes an attempt at sending. */
-void job_reset(gpuops_job *job);
-
-/* operand.c */
-
-bool job_add_argument(gpuops_job *job, const gpuops_value *value);
-bool job_add_result(gpuops_job *job, const gpuops_value *value);
-bool job_copy_values(gpuops_job *job);
-/* Whether `job` must not touch its memory before `earlier` has ended. */
-bool job_depends_on(const gpuops_job *job, const gpuops_job *earlier);
-/* Whether nobody could tell if it ran twice. */
-bool job_is_repeatable(const gpuops_job *job);
-
-/* send.c */
-
-bool job_send(gpuops_job *job);
-
-/* transfer.c */
-
-/* Returns once the daemon has answered every chunk, or the job has ended. */
-bool job_upload(gpuops_job *job, const struct operand *operand, uint64_t array, uint64_t offset);
-void job_start_downloads(gpuops_job *job);
-void downloads_advance(gpuops_connection *connection);
+/* Whether an unfinished job before `job`, or any if that is null, can touch the array. */
+bool jobs_use_array(const gpuops_array *array, const gpuops_job *job);

@@ -69,7 +69,7 @@ bool memo_pack(struct request_memo *memo, const Gpuops__Request *request) {
     return true;
 }
 
-const Gpuops__Reply *memo_unpack(struct reply_memo *memo, const uint8_t *message, size_t size) {
+Gpuops__Reply *memo_unpack(struct reply_memo *memo, const uint8_t *message, size_t size) {
     if (size > sizeof memo->message)
         return NULL;
     if (!memo->reply || size != memo->size || memcmp(message, memo->message, size) != 0) {

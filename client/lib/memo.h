@@ -27,4 +27,4 @@ struct reply_memo {
 /* Leaves a Run request packed in the memo. False for one that is long or carries data. */
 bool memo_pack(struct request_memo *memo, const Gpuops__Request *request);
 /* Null for a reply that is long or malformed. */
-const Gpuops__Reply *memo_unpack(struct reply_memo *memo, const uint8_t *message, size_t size);
+Gpuops__Reply *memo_unpack(struct reply_memo *memo, const uint8_t *message, size_t size);

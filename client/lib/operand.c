@@ -1,5 +1,5 @@
 /* Checking a job's values, and choosing how the caller's memory travels. */
-#include "client/lib/job.h"
+#include "client/lib/operand.h"
 
 #include <string.h>
 
@@ -57,6 +57,39 @@ static void choose_route(gpuops_job *job, struct operand *operand, bool is_resul
     operand->route = direct <= DIRECT_BYTES ? ROUTE_DIRECT : ROUTE_CHUNKS;
 }
 
+static bool overlap(const struct operand *a, const struct operand *b) {
+    uintptr_t a_start = (uintptr_t)operand_data(a), b_start = (uintptr_t)operand_data(b);
+    return a->value.kind == GPUOPS_MEMORY && b->value.kind == GPUOPS_MEMORY && a->size && b->size &&
+           a_start < b_start + b->size && b_start < a_start + a->size;
+}
+
+/* Copying two versions of the same memory back would lose what was written to one. */
+static bool check_overlaps(gpuops_job *job, struct operand *operand) {
+    for (struct operand *other = job->operands; other < operand; other++) {
+        if (!other->written || !overlap(operand, other))
+            continue;
+        if (job->kind == JOB_RUN)
+            return fail(&job->connection->error, GPUOPS_INVALID,
+                        "two results overlap in memory, so one would be lost");
+        if (operand->route == ROUTE_IN_PLACE && other->route == ROUTE_IN_PLACE)
+            continue;
+        if (operand->route == ROUTE_IN_PLACE || other->route == ROUTE_IN_PLACE ||
+            operand_data(operand) != operand_data(other) || operand->size != other->size ||
+            operand->value.as.memory.dtype != other->value.as.memory.dtype)
+            return fail(&job->connection->error, GPUOPS_INVALID,
+                        "two of the kernel's parameters overlap in memory, and it may write both: "
+                        "mark one that it only reads as an input");
+        /* The kernel gets one device array for both. */
+        other->route = ROUTE_CHUNKS;
+        other->read |= operand->read;
+        operand->alias = (uint8_t)(operand - other);
+        operand->route = ROUTE_NONE;
+        operand->read = operand->written = false;
+        break;
+    }
+    return true;
+}
+
 static struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
     struct operand *operand = &job->operands[job->count++];
     *operand = (struct operand){.value = *value};
@@ -91,7 +124,7 @@ bool job_add_argument(gpuops_job *job, const gpuops_value *value) {
         operand->written = operand->value.access != GPUOPS_IN;
         choose_route(job, operand, false);
     }
-    return true;
+    return !operand->written || check_overlaps(job, operand);
 }
 
 bool job_add_result(gpuops_job *job, const gpuops_value *value) {
@@ -107,7 +140,7 @@ bool job_add_result(gpuops_job *job, const gpuops_value *value) {
     } else if (value->kind == GPUOPS_NEW_HOST) {
         operand->route = ROUTE_DIRECT;
     }
-    return true;
+    return !operand->written || check_overlaps(job, operand);
 }
 
 static const void *copy(gpuops_job *job, const void *data, size_t size, bool *failed) {
@@ -116,7 +149,6 @@ static const void *copy(gpuops_job *job, const void *data, size_t size, bool *fa
     return kept ? memcpy(kept, data, size) : NULL;
 }
 
-/* A submitted job may be sent again when the caller's structs are long gone. */
 bool job_copy_values(gpuops_job *job) {
     enum {
         FIRST_BYTES = 256
@@ -137,19 +169,45 @@ bool job_copy_values(gpuops_job *job) {
         else if (value->kind == GPUOPS_BYTES)
             value->as.bytes.data = copy(job, value->as.bytes.data, value->as.bytes.size, &failed);
     }
+    if (job->kind == JOB_STORE && job->store.if_generations)
+        job->store.if_generations =
+            copy(job, job->store.if_generations,
+                 (job->count - job->store.has_rows) * sizeof(uint64_t), &failed);
+    if (job->kind == JOB_REQUEST && !failed)
+        failed = !(job->request.message = request_copy(job->request.message));
     return !failed || fail_no_memory(&job->connection->error);
 }
 
-static bool overlap(const struct operand *a, const struct operand *b) {
-    uintptr_t a_start = (uintptr_t)operand_data(a), b_start = (uintptr_t)operand_data(b);
-    return a->value.kind == GPUOPS_MEMORY && b->value.kind == GPUOPS_MEMORY &&
-           a_start < b_start + b->size && b_start < a_start + a->size;
+static bool is_callers_memory(const struct operand *operand) {
+    return operand->value.kind == GPUOPS_MEMORY && !operand->array;
+}
+
+bool job_copy_inputs(gpuops_job *job) {
+    const void *kept[MAX_ARGUMENTS + MAX_RESULTS] = {0};
+    bool failed = false;
+    for (size_t i = 0; job->state <= JOB_SENT && i < job->count; i++) {
+        struct operand *operand = &job->operands[i];
+        if (operand->read && is_callers_memory(operand))
+            kept[i] = copy(job, operand_data(operand), operand->size, &failed);
+    }
+    /* All or none, since a job that goes on as it was still copies its results back. */
+    for (size_t i = 0; !failed && i < job->count; i++)
+        if (kept[i])
+            job->operands[i].value.as.memory.data = (void *)kept[i];
+    return !failed;
+}
+
+void job_discard_results(gpuops_job *job, bool all) {
+    for (size_t i = 0; i < job->count; i++) {
+        struct operand *operand = &job->operands[i];
+        operand->discarded = all ? operand->route != ROUTE_IN_PLACE : !operand->array;
+    }
 }
 
 bool job_depends_on(const gpuops_job *job, const gpuops_job *earlier) {
     for (size_t i = 0; i < earlier->count; i++) {
         const struct operand *theirs = &earlier->operands[i];
-        for (size_t j = 0; theirs->written && j < job->count; j++) {
+        for (size_t j = 0; theirs->written && !theirs->discarded && j < job->count; j++) {
             const struct operand *mine = &job->operands[j];
             /* The daemon keeps the order of what is in place, and replies keep that of results. */
             bool ordered =
@@ -160,6 +218,40 @@ bool job_depends_on(const gpuops_job *job, const gpuops_job *earlier) {
         }
     }
     return false;
+}
+
+bool job_awaits_callers_memory(const gpuops_job *job, const gpuops_job *earlier) {
+    for (size_t i = 0; job->state == JOB_UNSENT && i < earlier->count; i++) {
+        const struct operand *theirs = &earlier->operands[i];
+        for (size_t j = 0; theirs->written && !theirs->discarded && j < job->count; j++) {
+            const struct operand *mine = &job->operands[j];
+            if (mine->read && overlap(mine, theirs) &&
+                (is_callers_memory(mine) || is_callers_memory(theirs)))
+                return true;
+        }
+    }
+    return false;
+}
+
+static enum effect effect_of_writing(const gpuops_array *array) {
+    if (!array)
+        return EFFECT_NONE;
+    return array->place == GPUOPS_SHARED ? EFFECT_LASTING : EFFECT_PRIVATE;
+}
+
+enum effect job_effect(const gpuops_job *job) {
+    if (job->kind == JOB_STORE || (job->kind == JOB_REQUEST && job->request.changes))
+        return EFFECT_LASTING;
+    if (job->kind == JOB_WRITE || job->kind == JOB_HOST_WRITE)
+        return effect_of_writing(job->array);
+    /* A kernel can write its source's variables, and any array that it is given. */
+    enum effect effect = job->kind == JOB_LAUNCH ? EFFECT_PRIVATE : EFFECT_NONE;
+    for (size_t i = job->kind == JOB_LAUNCH ? 0 : job->arg_count; i < job->count; i++) {
+        if (job->operands[i].value.kind == GPUOPS_NAMED)
+            return EFFECT_LASTING;
+        effect = MAX(effect, effect_of_writing(job->operands[i].array));
+    }
+    return effect;
 }
 
 bool job_is_repeatable(const gpuops_job *job) {

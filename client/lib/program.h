@@ -9,7 +9,7 @@ struct gpuops_program {
     size_t references; /* the caller's or the list of recent texts', and one for each job */
     uint64_t handle, epoch;
     Gpuops__Request *source;     /* Prepare or LoadKernel */
-    Gpuops__Reply *description;  /* the first reply to it */
+    Gpuops__Reply *description;  /* the first reply to it; null until then */
     uint32_t rooms[MAX_RESULTS]; /* what each result is expected to need */
     struct request_memo memo;
 };
@@ -18,8 +18,10 @@ static inline bool program_is_kernel(const gpuops_program *program) {
     return program->source->kind_case == GPUOPS__REQUEST__KIND_LOAD_KERNEL;
 }
 
+/* These give null, and set the connection's error, when out of memory. */
+gpuops_program *program_new(gpuops_connection *connection, const Gpuops__Request *source);
+gpuops_program *program_new_expression(gpuops_connection *connection, const char *expression);
 /* Borrowed until the next such call. */
 gpuops_program *program_for_text(gpuops_connection *connection, const char *expression);
-bool program_make_ready(gpuops_program *program);
 void program_drop(gpuops_program *program);
 void program_destroy(gpuops_program *program);

@@ -1,5 +1,5 @@
 /* A search, as the expression that calls the language's `search` after the caller's filter. */
-#include "client/lib/job.h"
+#include "client/lib/call.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -8,40 +8,44 @@
 #define ROWS "search_rows"
 #define QUERIES "search_queries"
 
-static bool reads(const gpuops_program *filter, const char *name) {
-    for (size_t i = 0; filter && i < filter->description->n_variables; i++)
-        if (!strcmp(filter->description->variables[i], name))
+static bool reads(const gpuops_program *program, const char *name) {
+    for (size_t i = 0; i < program->description->n_variables; i++)
+        if (!strcmp(program->description->variables[i], name))
             return true;
     return false;
 }
 
 /* A variable that the filter does not read was meant to narrow the search, and would not. */
-static bool check_filter(gpuops_connection *connection, const gpuops_search_options *options) {
-    const gpuops_program *filter = NULL;
-    if (options->where && !(filter = program_for_text(connection, options->where)))
-        return false;
-    for (size_t i = 0; i < options->where_arg_count; i++) {
-        const char *name = options->where_args[i].name ? options->where_args[i].name : "";
-        if (!reads(filter, name))
-            return fail(&connection->error, GPUOPS_INVALID,
+static bool check_variables(const gpuops_job *job, struct error *error) {
+    for (size_t i = 0; job->send_names && i < job->arg_count; i++) {
+        const char *name = job->operands[i].value.name ? job->operands[i].value.name : "";
+        if (!reads(job->program, name))
+            return fail(error, GPUOPS_INVALID,
                         "where does not read '%s'%s, so it would filter nothing", name,
-                        filter ? "" : ": there is no where");
+                        job->filter_lines ? "" : ": there is no where");
     }
     return true;
 }
 
+/* Alone, an unfinished filter gets a better message than when it runs into the line after it. */
+static bool check_filter(gpuops_connection *connection, const char *where) {
+    if (connection->deferred)
+        return true;
+    gpuops_program *filter = program_for_text(connection, where);
+    return filter &&
+           (filter->description || call_run(job_new(connection, JOB_SET_UP, filter, NULL, 0)));
+}
+
 /* The library's own text is the last line. A position there would mean nothing to the caller. */
-static void drop_own_position(struct error *error, const char *where) {
+static void drop_own_position(gpuops_job *job) {
+    if (!job->message)
+        return;
     char position[32] = "column ";
-    if (where) {
-        unsigned line = 2;
-        for (const char *next = where; *next; next++)
-            line += *next == '\n';
-        snprintf(position, sizeof position, "line %u, column ", line);
-    }
-    const char *cause = strstr(error->message, ": ");
-    if (cause && !strncmp(error->message, position, strlen(position)))
-        memmove(error->message, cause + 2, strlen(cause + 2) + 1);
+    if (job->filter_lines)
+        snprintf(position, sizeof position, "line %u, column ", job->filter_lines + 1);
+    const char *cause = strstr(job->message, ": ");
+    if (cause && !strncmp(job->message, position, strlen(position)))
+        memmove(job->message, cause + 2, strlen(cause + 2) + 1);
 }
 
 static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
@@ -53,7 +57,7 @@ static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
                      (int)options->metric);
         return NULL;
     }
-    if (!check_filter(connection, options))
+    if (options->where && !check_filter(connection, options->where))
         return NULL;
     /* The filter comes first, so that a mistake in it has its own line and column. */
     const char *where = options->where;
@@ -85,11 +89,16 @@ static bool search(gpuops_connection *connection, const gpuops_value *rows,
     args[1].name = QUERIES;
     for (size_t i = 0; i < options.where_arg_count; i++)
         args[2 + i] = options.where_args[i];
-    if (job_run_program(search_program(connection, k, &options), args, 2 + options.where_arg_count,
-                        results, 2, options.job))
-        return true;
-    drop_own_position(&connection->error, options.where);
-    return false;
+    gpuops_job *job = call_program(search_program(connection, k, &options), args,
+                                   2 + options.where_arg_count, results, 2, options.job);
+    if (!job)
+        return false;
+    job->check = check_variables;
+    job->deliver = drop_own_position;
+    job->filter_lines = options.where != NULL;
+    for (const char *next = options.where; next && *next; next++)
+        job->filter_lines += *next == '\n';
+    return call_run(job);
 }
 
 gpuops_status gpuops_search(gpuops_connection *connection, const gpuops_value *rows,

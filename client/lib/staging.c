@@ -1,17 +1,13 @@
-/* Making shared memory, and offering it to the daemon. */
+/* Making shared memory, and taking room in the staging ring. */
 #include "client/lib/staging.h"
 
-#include "client/lib/connection.h"
 #include "client/lib/descriptors.h"
+#include "proto/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-
-enum {
-    MIN_STAGING_BYTES = 32 << 10,
-};
 
 void *shared_memory_new(size_t size, int *memfd, struct error *error) {
     /* Touching more than the machine has would end in the OOM killer, not in an error. */
@@ -36,82 +32,6 @@ void *shared_memory_new(size_t size, int *memfd, struct error *error) {
     }
     *memfd = descriptor;
     return memory;
-}
-
-static bool can_offer(const gpuops_connection *connection) {
-    return channel_has_room(&connection->channel) && channel_is_flushed(&connection->channel);
-}
-
-static void *offer(gpuops_connection *connection, const Gpuops__Request *request, size_t size,
-                   reply_handler *handler) {
-    struct error ignored;
-    int memfd;
-    void *memory = shared_memory_new(size, &memfd, &ignored);
-    if (!memory)
-        return NULL;
-    madvise(memory, size, MADV_DONTFORK);
-    struct pending *pending = channel_post(&connection->channel, request, memfd, &ignored);
-    close(memfd);
-    if (!pending) {
-        munmap(memory, size);
-        return NULL;
-    }
-    pending->handler = handler;
-    return memory;
-}
-
-static void lane_answered(gpuops_connection *connection, const struct pending *pending,
-                          const Gpuops__Reply *reply) {
-    (void)pending;
-    if (reply->status == GPUOPS__STATUS__OK)
-        connection->channel.lane = connection->offered_lane;
-    else
-        munmap(connection->offered_lane, LANE_MAPPED_BYTES);
-    connection->offered_lane = NULL;
-}
-
-void lane_offer(gpuops_connection *connection) {
-    if (connection->lane_tried || !can_offer(connection))
-        return;
-    Gpuops__OpenLane open_lane = GPUOPS__OPEN_LANE__INIT;
-    open_lane.layout = LANE_LAYOUT;
-    connection->lane_tried = true;
-    connection->offered_lane = offer(connection, REQUEST(OPEN_LANE, open_lane, &open_lane),
-                                     LANE_MAPPED_BYTES, lane_answered);
-}
-
-static void staging_answered(gpuops_connection *connection, const struct pending *pending,
-                             const Gpuops__Reply *reply) {
-    (void)pending;
-    struct staging *staging = &connection->staging;
-    if (reply->status == GPUOPS__STATUS__OK) {
-        if (staging->memory) {
-            connection_release(connection, staging->region);
-            munmap(staging->memory, staging->size);
-        }
-        staging->memory = staging->offered;
-        staging->size = staging->offered_size;
-        staging->region = reply->handle;
-    } else {
-        munmap(staging->offered, staging->offered_size);
-        staging->refused = true;
-    }
-    staging->offered = NULL;
-}
-
-void staging_grow(gpuops_connection *connection, size_t size) {
-    struct staging *staging = &connection->staging;
-    staging->wanted = MIN(MAX(staging->wanted, size), (size_t)MAX_STAGING_BYTES);
-    if (staging->wanted <= staging->size || staging->refused || staging->offered || staging->head ||
-        !can_offer(connection))
-        return;
-    for (size = MIN_STAGING_BYTES; size < staging->wanted;)
-        size *= 2;
-    Gpuops__AddRegion add_region = GPUOPS__ADD_REGION__INIT;
-    staging->offered_size = size;
-    staging->offered =
-        offer(connection, REQUEST(ADD_REGION, add_region, &add_region), size, staging_answered);
-    staging->refused = !staging->offered;
 }
 
 bool staging_find(const struct staging *staging, size_t size, struct staging_block *block) {

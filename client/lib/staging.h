@@ -1,9 +1,10 @@
-/* Shared memory: the lane, and a ring through which the caller's own memory reaches the daemon. */
+/* Shared memory, and the ring through which the caller's own memory reaches the daemon. */
 #pragma once
 
 #include "proto/error.h"
 
 enum {
+    MIN_STAGING_BYTES = 32 << 10,
     MAX_STAGING_BYTES = 4 << 20,
 };
 
@@ -26,10 +27,6 @@ struct staging_block {
 
 /* Sealed, touched and mapped. *memfd is set only on success. */
 void *shared_memory_new(size_t size, int *memfd, struct error *error);
-
-/* These ask the daemon without waiting, if the time is right. A refusal only costs speed. */
-void lane_offer(gpuops_connection *connection);
-void staging_grow(gpuops_connection *connection, size_t size);
 
 bool staging_find(const struct staging *staging, size_t size, struct staging_block *block);
 void staging_release(struct staging *staging, uint64_t end);

@@ -1,6 +1,7 @@
 /* Moving large memory in chunks. Several are in flight, so that this side's copy, which is the
  * slowest part, never waits for the daemon's. */
-#include "client/lib/job.h"
+#include "client/lib/transfer.h"
+
 #include "client/lib/stream.h"
 
 #include <string.h>
@@ -35,8 +36,8 @@ static bool find_way(gpuops_job *job, uint64_t total, size_t size, struct stagin
     gpuops_connection *connection = job->connection;
     struct staging *staging = &connection->staging;
     if (total >= WORTH_A_RING_BYTES || connection->jobs_sent >= BUSY_JOBS)
-        staging_grow(connection, total);
-    if (staging->offered || job->chunks == MAX_CHUNKS || !channel_has_room(&connection->channel))
+        connection_grow_staging(connection, total);
+    if (staging->offered || job->awaited == MAX_CHUNKS || !channel_has_room(&connection->channel))
         return false;
     if (size <= staging->size)
         return staging_find(staging, round_up(size, CACHE_LINE), block);
@@ -45,26 +46,29 @@ static bool find_way(gpuops_job *job, uint64_t total, size_t size, struct stagin
 }
 
 static void chunk_answered(gpuops_connection *connection, const struct pending *pending,
-                           const Gpuops__Reply *reply) {
+                           Gpuops__Reply *reply) {
     (void)connection;
     gpuops_job *job = pending->owner;
-    job->chunks--;
-    if (reply->status != GPUOPS__STATUS__OK)
+    const struct operand *operand = pending->subject; /* null for an upload */
+    job->awaited--;
+    if (reply->status != GPUOPS__STATUS__OK) {
         job_end(job, (gpuops_status)reply->status, reply->message);
-    else if (pending->chunk.from)
-        copy_chunk(pending->chunk.to, pending->chunk.from, pending->chunk.size,
-                   pending->chunk.total);
-    else if (pending->chunk.to && reply->n_values == 1 &&
-             reply->values[0]->place_case == GPUOPS__VALUE__PLACE_DATA &&
+        return;
+    }
+    if (!operand || operand->discarded)
+        return;
+    uint8_t *to = (uint8_t *)operand_data(operand) + pending->chunk.offset;
+    if (pending->chunk.from)
+        copy_chunk(to, pending->chunk.from, pending->chunk.size, operand->size);
+    else if (reply->n_values == 1 && reply->values[0]->place_case == GPUOPS__VALUE__PLACE_DATA &&
              reply->values[0]->data.len == pending->chunk.size)
-        memcpy(pending->chunk.to, reply->values[0]->data.data, pending->chunk.size);
-    else if (pending->chunk.to)
+        memcpy(to, reply->values[0]->data.data, pending->chunk.size);
+    else
         job_end(job, GPUOPS_PROTOCOL, "gpuopsd did not send the bytes that were asked for");
 }
 
 static struct pending *post_copy(gpuops_job *job, Gpuops__Value *source, Gpuops__Value *target,
-                                 size_t size, const struct staging_block *block,
-                                 struct error *error) {
+                                 size_t size, const struct staging_block *block) {
     gpuops_connection *connection = job->connection;
     Gpuops__Copy copy = GPUOPS__COPY__INIT;
     copy.source = source;
@@ -72,29 +76,30 @@ static struct pending *post_copy(gpuops_job *job, Gpuops__Value *source, Gpuops_
     copy.size = size;
     Gpuops__Request *request = REQUEST(COPY, copy, &copy);
     request->priority = (Gpuops__Request__Priority)job->options.priority;
-    struct pending *pending = channel_post(&connection->channel, request, -1, error);
-    if (!pending)
+    struct error error;
+    struct pending *pending = channel_post(&connection->channel, request, -1, &error);
+    if (!pending) {
+        job_end(job, error.status, error.message);
         return NULL;
+    }
     pending->handler = chunk_answered;
     pending->owner = job;
-    job->chunks++;
+    job->awaited++;
     if (block->end)
         pending->staging_end = connection->staging.head = block->end;
     return pending;
 }
 
-bool job_upload(gpuops_job *job, const struct operand *operand, uint64_t array, uint64_t offset) {
+bool job_upload(gpuops_job *job, struct operand *operand, uint64_t array, uint64_t offset) {
     gpuops_connection *connection = job->connection;
     const struct staging *staging = &connection->staging;
-    for (uint64_t done = 0; job->state != JOB_ENDED && (done < operand->size || job->chunks);) {
+    while (operand->uploaded < operand->size) {
+        uint64_t done = operand->uploaded;
         size_t size = MIN(operand->size - done, (uint64_t)CHUNK_BYTES);
         struct staging_block block;
-        if (!size || !channel_is_flushed(&connection->channel) ||
-            !find_way(job, operand->size, size, &block)) {
-            if (!connection_wait(connection))
-                return false;
-            continue;
-        }
+        if (!channel_is_flushed(&connection->channel) ||
+            !find_way(job, operand->size, size, &block))
+            return false;
         uint8_t *data = (uint8_t *)operand_data(operand) + done;
         Gpuops__Value source = place(GPUOPS__VALUE__PLACE_DATA, 0, 0);
         Gpuops__Value target = place(GPUOPS__VALUE__PLACE_ARRAY, array, offset + done);
@@ -104,9 +109,9 @@ bool job_upload(gpuops_job *job, const struct operand *operand, uint64_t array, 
         } else {
             source.data = (ProtobufCBinaryData){size, data};
         }
-        if (!post_copy(job, &source, &target, size, &block, &connection->error))
+        if (!post_copy(job, &source, &target, size, &block))
             return false;
-        done += size;
+        operand->uploaded += size;
     }
     return true;
 }
@@ -114,19 +119,18 @@ bool job_upload(gpuops_job *job, const struct operand *operand, uint64_t array, 
 static Gpuops__Value download_source(const gpuops_job *job, const struct operand *operand) {
     if (job->kind != JOB_READ)
         return place(GPUOPS__VALUE__PLACE_ARRAY, operand->temporary, operand->requested);
-    gpuops_array *array = job->transfer.array;
+    gpuops_array *array = job->array;
     Gpuops__Value source =
         place(GPUOPS__VALUE__PLACE_ARRAY, array->handle, job->transfer.offset + operand->requested);
     if (array->place == PLACE_NAMED) {
         source.place_case = GPUOPS__VALUE__PLACE_NAMED;
         source.named = array->tail;
-        source.revision = array->revision;
+        source.revision = job->transfer.revision;
     }
     return source;
 }
 
-/* True once every chunk has been asked for. */
-static bool request_chunks(gpuops_job *job, struct operand *operand) {
+bool job_download(gpuops_job *job, struct operand *operand) {
     const struct staging *staging = &job->connection->staging;
     while (operand->requested < operand->size) {
         size_t size = MIN(operand->size - operand->requested, (uint64_t)CHUNK_BYTES);
@@ -135,17 +139,13 @@ static bool request_chunks(gpuops_job *job, struct operand *operand) {
             return false;
         Gpuops__Value source = download_source(job, operand);
         Gpuops__Value target = place(GPUOPS__VALUE__PLACE_REGION, staging->region, block.offset);
-        struct error error;
-        struct pending *pending =
-            post_copy(job, &source, block.end ? &target : NULL, size, &block, &error);
-        if (!pending) {
-            job_end(job, error.status, error.message);
+        struct pending *pending = post_copy(job, &source, block.end ? &target : NULL, size, &block);
+        if (!pending)
             return false;
-        }
-        pending->chunk.to = (uint8_t *)operand_data(operand) + operand->requested;
+        pending->subject = operand;
+        pending->chunk.offset = operand->requested;
         pending->chunk.from = block.end ? staging->memory + block.offset : NULL;
         pending->chunk.size = size;
-        pending->chunk.total = operand->size;
         operand->requested += size;
     }
     return true;
@@ -154,10 +154,10 @@ static bool request_chunks(gpuops_job *job, struct operand *operand) {
 static void advance(gpuops_job *job) {
     for (size_t i = 0; i < job->count; i++) {
         struct operand *operand = &job->operands[i];
-        if ((operand->temporary || job->kind == JOB_READ) && !request_chunks(job, operand))
+        if (operand->temporary && !operand->discarded && !job_download(job, operand))
             return;
     }
-    if (!job->chunks)
+    if (!job->awaited)
         job_end(job, GPUOPS_OK, NULL);
 }
 
@@ -165,10 +165,4 @@ void downloads_advance(gpuops_connection *connection) {
     LIST_FOR_EACH (gpuops_job, job, &connection->jobs, link)
         if (job->state == JOB_DOWNLOADING)
             advance(job);
-}
-
-/* The pump asks for the chunks, once the reply in hand has freed its part of the ring. */
-void job_start_downloads(gpuops_job *job) {
-    job->state = JOB_DOWNLOADING;
-    job->connection->downloading_jobs++;
 }

@@ -9,7 +9,7 @@
 struct changed_variables {
     struct changed_variables *next;
     uint64_t source_hash;
-    char *names[MAX_VARIABLES]; /* in place, since a reply may add one during a load */
+    char *names[MAX_VARIABLES]; /* as a LoadKernel takes them */
     size_t count;
 };
 
@@ -35,7 +35,7 @@ static struct changed_variables *find(const gpuops_connection *connection, uint6
 bool variables_recall(gpuops_connection *connection, Gpuops__LoadKernel *load) {
     uint64_t hash = 0;
     if (connection->changed_variables && !hash_source(load->source, &hash))
-        return fail_no_memory(&connection->error);
+        return false;
     struct changed_variables *changed = find(connection, hash);
     load->changed_variables = changed ? changed->names : NULL;
     load->n_changed_variables = changed ? changed->count : 0;

@@ -4,6 +4,8 @@
 
 #include "client/lib/connection.h"
 
+/* These two are false if memory ran out. */
+
 /* Points the request at the names, which last as long as the connection. */
 bool variables_recall(gpuops_connection *connection, Gpuops__LoadKernel *load);
 /* Takes the names in a launch's reply. */

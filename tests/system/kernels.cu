@@ -14,6 +14,10 @@ extern "C" __global__ void twice(int *x, int n) {
         x[i] *= 2;
 }
 
+extern "C" __global__ void double_into(int *to, int *from) {
+    *to = 2 * *from;
+}
+
 extern "C" __global__ void scaled(float *x) {
     *x *= scale;
 }

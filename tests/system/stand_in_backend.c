@@ -90,6 +90,9 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
         int *x = TAKE(int *);
         for (int n = TAKE(int); n--;)
             x[n] *= 2;
+    } else if (!strcmp(kernel->name, "double_into")) {
+        int *to = TAKE(int *);
+        *to = 2 * *TAKE(int *);
     } else if (strstr(kernel->name, "scaled")) {
         *TAKE(float *) *= holder->scale;
     } else if (strstr(kernel->name, "counted")) {

@@ -80,6 +80,18 @@ def test_arrays_in_every_place(gpu, count):
     gpu.remove("x")
 
 
+def test_memory_that_is_passed_twice_loses_no_write(gpu):
+    double_into = gpu.kernel(KERNELS, "double_into")
+    for x in (np.zeros(3, np.int32), np.zeros(1 << 20, np.int32), gpu.shared(3, "i32")):
+        x[:2] = 3, 5
+        double_into(x, x, **ONE)
+        assert x[0] == 6
+        with pytest.raises(gpuops.Error, match="overlap"):
+            double_into(x[:2], x[1:], **ONE)
+        double_into(x[:2], gpuops.In(x[1:]), **ONE)
+        assert x[0] == 10
+
+
 def test_in_is_not_copied_back_and_out_starts_zeroed(gpu):
     twice, x = gpu.kernel(KERNELS, "twice"), np.ones(3, np.int32)
     twice(gpuops.In(x), 3, **ONE)

@@ -40,10 +40,19 @@ static void release_gil(struct session *session) {
 static void take_gil(struct session *session) {
     atomic_fetch_sub(&threads_in_library, 1);
     PyEval_RestoreThread(session->thread);
+    session->thread = NULL;
 }
 
 static bool keep_waiting(void *context) {
     struct session *session = context;
+    /* Freeing and closing wait with the GIL held, where no handler may run. Ctrl-C still ends the
+     * wait, and is raised afterwards. */
+    if (!session->thread) {
+        if (!PyOS_InterruptOccurred())
+            return true;
+        PyErr_SetInterrupt();
+        return false;
+    }
     uint64_t now = now_ns();
     if (!session->handlers_due)
         session->handlers_due = now + HANDLER_DELAY;
@@ -60,6 +69,7 @@ static bool try_lock(struct session *session) {
         session->forks = forks;
         session->busy = false;
         session->waiters = 0;
+        session->thread = NULL;
         sem_init(&session->turn, 0, 0);
     }
     if (session->busy)

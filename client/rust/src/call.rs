@@ -182,7 +182,7 @@ impl<'c, 'a> Call<'c, 'a> {
     }
 }
 
-/// A submitted job. If it is dropped it goes on, but writes only to shared and device arrays.
+/// A submitted job. If it is dropped it still runs, and writes the arrays and names it was given.
 pub struct Job<'c> {
     connection: &'c Connection,
     raw: *mut ffi::Job,

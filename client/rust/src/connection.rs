@@ -31,7 +31,8 @@ pub struct Options {
     pub interrupt: Option<Arc<AtomicBool>>,
 }
 
-/// A connection to gpuopsd. After a restart of the daemon it connects anew by itself.
+/// A connection to gpuopsd. After a restart of the daemon it connects anew by itself. Dropping it
+/// waits for the submitted jobs that change a name or a shared array.
 pub struct Connection {
     pub(crate) raw: *mut ffi::Connection,
     /// The addresses of each shared array.
@@ -134,7 +135,7 @@ impl Connection {
         Ok(unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
-    /// Takes in replies.
+    /// Moves every job on, and never blocks.
     pub fn process(&self) -> Result<()> {
         // SAFETY: the connection is open.
         self.check(unsafe { ffi::gpuops_process(self.raw) })

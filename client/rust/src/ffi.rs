@@ -138,6 +138,8 @@ extern "C" {
     pub fn gpuops_output(c: *const Connection) -> *const c_char;
     pub fn gpuops_fd(c: *mut Connection) -> c_int;
     pub fn gpuops_process(c: *mut Connection) -> u32;
+    #[allow(dead_code)]
+    pub fn gpuops_defer(c: *mut Connection, job: *mut *mut Job);
     pub fn gpuops_query(c: *mut Connection, topic: *const c_char, json: *mut *const c_char) -> u32;
 
     pub fn gpuops_array_new(

@@ -215,6 +215,10 @@ static void mistakes(void) {
     EXPECT(GPUOPS_INVALID,
            gpuops_eval(gpu, "x + 1", &good, 1, results, 1, &(gpuops_job_options){0}));
 
+    gpuops_value same[] = {good, good};
+    EXPECT(GPUOPS_INVALID, gpuops_eval(gpu, "x + 1, x + 2", &good, 1, same, 2, NULL));
+    CHECK(strstr(gpuops_error_message(gpu), "overlap"));
+
     struct {
         gpuops_job_options known;
         uint64_t later;

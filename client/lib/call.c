@@ -1,0 +1,229 @@
+/* The frame around each public call, waiting, and a job's way from its call and back. */
+#include "client/lib/call.h"
+
+#include "client/lib/operand.h"
+#include "client/lib/progress.h"
+
+#include <string.h>
+
+#define QUESTION_INTERVAL (100 * MILLISECOND)
+/* After such a silence the socket is read before the lane is trusted: the daemon may be dead. */
+#define QUIET_TIME MILLISECOND
+#define RELEASE_PATIENCE (50 * MILLISECOND)
+
+void call_set_timeout(gpuops_connection *connection, int64_t milliseconds) {
+    connection->deadline =
+        milliseconds < 0 ? UINT64_MAX : connection->now + (uint64_t)milliseconds * MILLISECOND;
+}
+
+void call_begin(gpuops_connection *connection) {
+    connection->now = now_ns();
+    connection->next_question = connection->now + QUESTION_INTERVAL;
+    uint32_t timeout_ms = connection->options.timeout_ms;
+    call_set_timeout(connection, timeout_ms ? (int64_t)timeout_ms : -1);
+    if (connection->forked) {
+        progress_hang_up(connection, GPUOPS_GONE,
+                         "the job belongs to the process that submitted it");
+    } else if (connection->channel.lane && connection->now - connection->last_heard > QUIET_TIME) {
+        connection->channel.readable = true;
+        progress_advance(connection);
+    }
+}
+
+/* With no job under way, only a burst of frees fills the channel, and those pass quickly. The
+ * caller may never call again, unless it runs an event loop. */
+static void make_room_for_releases(gpuops_connection *connection) {
+    if (channel_has_room(&connection->channel) || !list_is_empty(&connection->jobs) ||
+        connection->watch.epoll >= 0)
+        return;
+    uint64_t now = now_ns();
+    channel_sleep(&connection->channel, now, now + RELEASE_PATIENCE, false);
+    progress_advance(connection);
+}
+
+void call_leave(gpuops_connection *connection) {
+    if (connection->first_unsent)
+        progress_send(connection);
+    LIST_FOR_EACH (gpuops_job, job, &connection->ended_freed_jobs, link)
+        job_destroy(job);
+    if (connection->unwanted_count) {
+        make_room_for_releases(connection);
+        connection_post_releases(connection);
+    }
+    if (connection->watch.epoll >= 0)
+        watch_update(&connection->watch, &connection->channel, progress_next_attempt(connection));
+}
+
+gpuops_status call_end(gpuops_connection *connection, bool succeeded) {
+    connection->deferred = NULL;
+    call_leave(connection);
+    return succeeded ? GPUOPS_OK : connection->error.status;
+}
+
+/* Waiting */
+
+static bool may_wait(gpuops_connection *connection, bool signalled) {
+    connection->now = now_ns();
+    if (signalled || connection->now >= connection->next_question) {
+        connection->next_question = connection->now + QUESTION_INTERVAL;
+        if (connection->options.keep_waiting &&
+            !connection->options.keep_waiting(connection->options.context))
+            return fail(&connection->error, GPUOPS_INTERRUPTED, "the wait was interrupted");
+    }
+    if (connection->now >= connection->deadline)
+        return fail(&connection->error, GPUOPS_TIMEOUT, "timed out waiting for gpuopsd at %s",
+                    connection->address.text);
+    return true;
+}
+
+bool call_wait(gpuops_connection *connection, uint64_t until) {
+    if (!may_wait(connection, false))
+        return false;
+    until = MIN(until, MIN(connection->deadline, connection->next_question));
+    if (connection->channel.socket < 0)
+        until = MIN(until, progress_next_attempt(connection));
+    until = MAX(until, connection->now);
+    if (!channel_sleep(&connection->channel, connection->now, until, connection->spin) &&
+        !may_wait(connection, true))
+        return false;
+    progress_advance(connection);
+    return true;
+}
+
+/* A job and its caller */
+
+static bool report(gpuops_job *job) {
+    if (job->deliver)
+        job->deliver(job);
+    job->deliver = NULL;
+    connection_set_output(job->connection, job->output);
+    if (job->status != GPUOPS_OK)
+        return connection_fail(job->connection, job->status,
+                               job->message ? job->message : "out of host memory for the cause");
+    for (size_t i = job->arg_count; i < job->count; i++) {
+        struct operand *operand = &job->operands[i];
+        if (!operand->made)
+            continue;
+        job->results[i - job->arg_count].kind = GPUOPS_ARRAY;
+        job->results[i - job->arg_count].as.array = operand->made;
+        operand->made = NULL;
+    }
+    return true;
+}
+
+bool call_finish(gpuops_job *job) {
+    progress_send(job->connection);
+    while (job->state != JOB_ENDED)
+        if (!call_wait(job->connection, UINT64_MAX))
+            return false;
+    return report(job);
+}
+
+/* A read or a write must wait while a job may use a shared array, and a launch's reply says which
+ * variables it changed. */
+static bool needs_its_reply(const gpuops_job *job) {
+    for (size_t i = 0; i < job->count; i++)
+        if (job->operands[i].route == ROUTE_IN_PLACE)
+            return true;
+    return job->kind == JOB_LAUNCH;
+}
+
+void call_abandon(gpuops_job *job) {
+    if (job->state != JOB_SENT || !needs_its_reply(job)) {
+        job_destroy(job);
+        return;
+    }
+    job->freed = job->abandoned = true;
+    job_discard_results(job, true);
+}
+
+bool call_submit(gpuops_job *job) {
+    if (!job_copy_values(job)) {
+        job_destroy(job);
+        return false;
+    }
+    job->submitted = true;
+    progress_send(job->connection);
+    return true;
+}
+
+bool call_run(gpuops_job *job) {
+    if (!job)
+        return false;
+    gpuops_connection *connection = job->connection;
+    if (connection->deferred) {
+        if (!call_submit(job))
+            return false;
+        *connection->deferred = job;
+        return true;
+    }
+    bool succeeded = call_finish(job);
+    if (job->state == JOB_SENT && connection->error.status == GPUOPS_INTERRUPTED)
+        channel_cancel(&connection->channel, job->mark.id, &(struct error){0});
+    if (job->reply) {
+        gpuops__reply__free_unpacked(connection->reply, NULL);
+        connection->reply = job->reply;
+        job->reply = NULL;
+    }
+    call_abandon(job);
+    return succeeded;
+}
+
+/* Making jobs */
+
+gpuops_job *call_request(gpuops_connection *connection, Gpuops__Request *request,
+                         gpuops_array *array) {
+    gpuops_job *job = job_new(connection, JOB_REQUEST, NULL, array, 0);
+    if (job)
+        job->request.message = request;
+    return job;
+}
+
+/* Puts named arguments in the order of the variables, which keeps names out of the request. If they
+ * do not match, they go as they are, and the daemon says what is wrong. */
+static bool match_variables(const gpuops_program *program, const gpuops_value *args, size_t count,
+                            uint8_t *order) {
+    if (program_is_kernel(program) || !program->description ||
+        count != program->description->n_variables)
+        return false;
+    for (size_t variable = 0; variable < count; variable++) {
+        const char *name = program->description->variables[variable];
+        size_t i = 0;
+        while (i < count && !(args[i].name && !strcmp(args[i].name, name)))
+            i++;
+        if (i == count)
+            return false;
+        order[variable] = (uint8_t)i;
+    }
+    return true;
+}
+
+gpuops_job *call_program(gpuops_program *program, const gpuops_value *args, size_t arg_count,
+                         gpuops_value *results, size_t result_count,
+                         const gpuops_job_options *options) {
+    if (!program)
+        return NULL;
+    gpuops_connection *connection = program->connection;
+    if (arg_count > MAX_ARGUMENTS || result_count > MAX_RESULTS) {
+        error_format(&connection->error, GPUOPS_LIMIT,
+                     "a job has at most %d arguments and %d results", MAX_ARGUMENTS, MAX_RESULTS);
+        return NULL;
+    }
+    gpuops_job *job = job_new(connection, program_is_kernel(program) ? JOB_LAUNCH : JOB_RUN,
+                              program, NULL, arg_count + result_count);
+    if (!job)
+        return NULL;
+    job->results = results;
+    uint8_t order[MAX_ARGUMENTS];
+    bool matched = match_variables(program, args, arg_count, order);
+    job->send_names = !matched;
+    bool good = !options || options_read(connection, options, &job->options, sizeof job->options);
+    for (size_t i = 0; good && i < arg_count; i++)
+        good = job_add_argument(job, &args[matched ? order[i] : i]);
+    for (size_t i = 0; good && i < result_count; i++)
+        good = job_add_result(job, &results[i]);
+    if (good)
+        return job;
+    job_destroy(job);
+    return NULL;
+}

@@ -1,0 +1,254 @@
+/* Building and posting the request that does a job's work. */
+#include "client/lib/post.h"
+
+#include "client/lib/reply.h"
+
+#include <string.h>
+
+enum {
+    MAX_OPERANDS = MAX_ARGUMENTS + MAX_RESULTS,
+};
+
+static void set_memory(const gpuops_job *job, const struct operand *operand, bool is_result,
+                       Gpuops__Value *message) {
+    const struct staging *staging = &job->connection->staging;
+    const gpuops_view *view = &operand->value.as.memory;
+    if (operand->temporary) {
+        message->place_case = GPUOPS__VALUE__PLACE_ARRAY;
+        message->array = operand->temporary;
+        return;
+    }
+    message->dtype = (Gpuops__Dtype)view->dtype;
+    message->n_shape = view->rank;
+    message->shape = (int64_t *)view->shape;
+    if (operand->route == ROUTE_IN_PLACE) {
+        message->place_case = GPUOPS__VALUE__PLACE_REGION;
+        message->region = operand->array->handle;
+        message->offset = (uintptr_t)view->data - (uintptr_t)operand->array->data;
+    } else if (operand->route == ROUTE_CHUNKS) {
+        message->place_case = GPUOPS__VALUE__PLACE_NEW_ARRAY;
+        message->new_array = true;
+    } else if (operand->staged) {
+        message->place_case = GPUOPS__VALUE__PLACE_REGION;
+        message->region = staging->region;
+        message->offset = (uint64_t)(operand->staged - staging->memory);
+    } else if (!is_result) {
+        message->place_case = GPUOPS__VALUE__PLACE_DATA;
+        message->data = (ProtobufCBinaryData){operand->read ? operand->size : 0, view->data};
+        if (job->kind == JOB_LAUNCH)
+            message->access = (Gpuops__Value__Access)operand->value.access;
+    }
+}
+
+static void set_value(const gpuops_job *job, size_t index, Gpuops__Value *message) {
+    const struct staging *staging = &job->connection->staging;
+    const struct operand *operand = &job->operands[index];
+    const gpuops_value *value = &operand->value;
+    gpuops__value__init(message);
+    if (job->send_names && value->name)
+        message->name = (char *)value->name;
+    switch (value->kind) {
+    case GPUOPS_NEW_HOST:
+        if (operand->staged) {
+            message->place_case = GPUOPS__VALUE__PLACE_REGION;
+            message->region = staging->region;
+            message->offset = (uint64_t)(operand->staged - staging->memory);
+            message->room = operand->room;
+        }
+        break;
+    case GPUOPS_NEW_DEVICE:
+        message->place_case = GPUOPS__VALUE__PLACE_NEW_ARRAY;
+        message->new_array = true;
+        break;
+    case GPUOPS_ARRAY:
+        message->place_case = GPUOPS__VALUE__PLACE_ARRAY;
+        message->array = operand->array->handle;
+        break;
+    case GPUOPS_MEMORY:
+        set_memory(job, operand - operand->alias, index >= job->arg_count, message);
+        break;
+    case GPUOPS_NAMED:
+        message->place_case = GPUOPS__VALUE__PLACE_NAMED;
+        message->named = (char *)value->as.named;
+        break;
+    case GPUOPS_INT:
+        message->place_case = GPUOPS__VALUE__PLACE_INTEGER;
+        message->integer = value->as.integer;
+        break;
+    case GPUOPS_UINT:
+        message->place_case = GPUOPS__VALUE__PLACE_NATURAL;
+        message->natural = value->as.natural;
+        break;
+    case GPUOPS_FLOAT:
+        message->place_case = GPUOPS__VALUE__PLACE_REAL;
+        message->real = value->as.real;
+        break;
+    case GPUOPS_TRUTH:
+        message->place_case = GPUOPS__VALUE__PLACE_TRUTH;
+        message->truth = value->as.truth;
+        break;
+    case GPUOPS_BYTES:
+        message->place_case = GPUOPS__VALUE__PLACE_PARAMETER;
+        message->parameter =
+            (ProtobufCBinaryData){value->as.bytes.size, (uint8_t *)value->as.bytes.data};
+        message->dtype = (Gpuops__Dtype)value->as.bytes.dtype;
+        break;
+    }
+}
+
+static struct pending *post_run(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    gpuops_connection *connection = job->connection;
+    struct request_memo *memo = &job->program->memo;
+    Gpuops__Run run = GPUOPS__RUN__INIT;
+    run.what_case = GPUOPS__RUN__WHAT_PROGRAM;
+    run.program = job->program->handle;
+    run.n_args = job->arg_count;
+    run.args = values;
+    run.n_results = job->count - job->arg_count;
+    run.results = values + job->arg_count;
+    Gpuops__Request *request = REQUEST(RUN, run, &run);
+    request->priority = (Gpuops__Request__Priority)job->options.priority;
+    request->deadline_ms = job->options.deadline_ms;
+    struct pending *pending =
+        memo_pack(memo, request)
+            ? channel_post_packed(&connection->channel, memo->message, memo->size, error)
+            : channel_post(&connection->channel, request, -1, error);
+    for (size_t i = 0; pending && i < run.n_results; i++) {
+        const struct operand *result = &job->operands[job->arg_count + i];
+        if (operand_is_new(result) || result->route >= ROUTE_DIRECT)
+            pending->new_arrays |= 1U << i;
+    }
+    return pending;
+}
+
+static struct pending *post_launch(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    gpuops_job_options *options = &job->options;
+    for (size_t axis = 1; axis < 3; axis++) {
+        options->grid[axis] = MAX(options->grid[axis], 1U);
+        options->block[axis] = MAX(options->block[axis], 1U);
+    }
+    Gpuops__Launch launch = GPUOPS__LAUNCH__INIT;
+    launch.program = job->program->handle;
+    launch.n_args = job->count;
+    launch.args = values;
+    launch.n_grid = launch.n_block = 3;
+    launch.grid = options->grid;
+    launch.block = options->block;
+    launch.shared_bytes = options->shared_bytes;
+    Gpuops__Request *request = REQUEST(LAUNCH, launch, &launch);
+    request->priority = (Gpuops__Request__Priority)options->priority;
+    request->deadline_ms = options->deadline_ms;
+    return channel_post(&job->connection->channel, request, -1, error);
+}
+
+static struct pending *post_store(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    Gpuops__Store store = GPUOPS__STORE__INIT;
+    store.mode = (Gpuops__Store__Mode)job->store.mode;
+    store.n_values = job->count - job->store.has_rows;
+    store.values = values;
+    store.rows = job->store.has_rows ? values[store.n_values] : NULL;
+    store.if_generations = (uint64_t *)job->store.if_generations;
+    store.n_if_generations = store.if_generations ? store.n_values : 0;
+    /* Temporary arrays are given up too, unless that would take the caller's with them. */
+    bool has_temporaries = false, has_callers = false;
+    for (size_t i = 0; i < store.n_values; i++) {
+        has_temporaries |= job->operands[i].temporary != 0;
+        has_callers |= job->operands[i].value.kind == GPUOPS_ARRAY;
+    }
+    store.take = job->store.take || (has_temporaries && !has_callers);
+    return channel_post(&job->connection->channel, REQUEST(STORE, store, &store), -1, error);
+}
+
+static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    if (job->kind == JOB_RUN)
+        return post_run(job, values, error);
+    if (job->kind == JOB_LAUNCH)
+        return post_launch(job, values, error);
+    if (job->kind == JOB_STORE)
+        return post_store(job, values, error);
+    struct pending *pending =
+        channel_post(&job->connection->channel, job->request.message, -1, error);
+    if (pending)
+        pending->keep_reply = true;
+    return pending;
+}
+
+/* Sets each operand's room in the ring, and returns their sum. */
+static size_t measure_rooms(gpuops_job *job) {
+    size_t total = 0, largest_argument = 0, for_new_results = 0;
+    for (size_t i = 0; i < job->count; i++) {
+        struct operand *operand = &job->operands[i];
+        if (operand->route != ROUTE_DIRECT)
+            continue;
+        operand->room = round_up(operand->size, CACHE_LINE);
+        if (i < job->arg_count) {
+            largest_argument = MAX(largest_argument, operand->size);
+        } else if (operand_is_new(operand)) {
+            uint32_t expected = job->program->rooms[i - job->arg_count];
+            operand->room = expected ? expected : room_for(largest_argument);
+            if (for_new_results + operand->room > DIRECT_BYTES)
+                operand->room = MIN_ROOM_BYTES;
+            for_new_results += operand->room;
+        }
+        total += operand->room;
+    }
+    return total;
+}
+
+/* Puts what fits in the ring. Returns the end of the block, or 0 to leave all in the message. */
+static uint64_t stage(gpuops_job *job, size_t size) {
+    struct staging *staging = &job->connection->staging;
+    struct staging_block block;
+    if (!staging_find(staging, size, &block)) {
+        if (size <= staging->size && !staging->offered)
+            staging->wanted = MAX(staging->wanted, 2 * staging->size);
+        return 0;
+    }
+    uint8_t *next = staging->memory + block.offset;
+    for (size_t i = 0; i < job->count; i++) {
+        struct operand *operand = &job->operands[i];
+        if (!operand->room)
+            continue;
+        if (operand->read)
+            memcpy(next, operand_data(operand), operand->size);
+        operand->staged = next;
+        next += operand->room;
+    }
+    return block.end;
+}
+
+void job_post(gpuops_job *job) {
+    gpuops_connection *connection = job->connection;
+    /* A kernel's small arguments go in the message, so that it finds them in device memory. */
+    size_t staged_bytes = job->kind == JOB_LAUNCH ? 0 : measure_rooms(job);
+    if (staged_bytes && connection->jobs_sent >= BUSY_JOBS)
+        connection_grow_staging(connection, staged_bytes);
+    if (!connection_can_post(connection))
+        return;
+    uint64_t staging_end = staged_bytes ? stage(job, staged_bytes) : 0;
+
+    Gpuops__Value messages[MAX_OPERANDS], *values[MAX_OPERANDS];
+    for (size_t i = 0; i < job->count; i++)
+        set_value(job, i, values[i] = &messages[i]);
+    struct error error;
+    struct pending *pending = post_request(job, values, &error);
+    if (!pending) {
+        job_end(job, error.status, error.message);
+        return;
+    }
+    pending->handler = job_answered;
+    pending->owner = job;
+    if (staging_end)
+        pending->staging_end = connection->staging.head = staging_end;
+    job->mark = connection->channel.mark;
+    job_set_state(job, JOB_SENT);
+
+    /* The daemon keeps the order, so what was only needed as input can go already. */
+    for (size_t i = 0; i < job->arg_count; i++) {
+        struct operand *operand = &job->operands[i];
+        if (operand->temporary && !operand->written) {
+            connection_release(connection, operand->temporary);
+            operand->temporary = 0;
+        }
+    }
+}
