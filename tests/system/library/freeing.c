@@ -67,7 +67,7 @@ static void closing_waits_for_jobs_that_others_can_see(void) {
         reconnect((gpuops_connect_options){0});
         CHECK(name_counts_from("late", counting(SMALL), SMALL, 1));
     }
-    /* It would take minutes, and nobody could see its result. */
+    /* It takes long, and nobody could see its result. */
     OK(gpuops_prepare(gpu, "sum(sin(arange(n)[:, None] + arange(n)))", &slow));
     OK(gpuops_submit(slow, &endless, 1, &ignored, 1, NULL, &job));
 }

@@ -78,9 +78,9 @@ static void the_next_call_after_a_restart_connects_anew(void) {
 
 static void a_job_in_flight_at_a_crash_is_not_run_again(void) {
     gpuops_program *slow;
-    OK(gpuops_prepare(gpu, "sum(sin(arange(n)[:, None] + arange(n)))", &slow));
+    OK(gpuops_prepare(gpu, "sum(sin(arange(n)[:, None] + arange(n)), axis=1)", &slow));
     for (int by_lane = 0; by_lane < 2; by_lane++) {
-        gpuops_value n = gpuops_int("n", 1 << 18), result = {0};
+        gpuops_value n = gpuops_int("n", 1 << 20), result = {0};
         gpuops_job *job;
         get_busy();
         if (!by_lane)

@@ -118,7 +118,7 @@ static void run(const struct scenario *scenario) {
 /* With no argument, it lists the scenarios. */
 int main(int argc, char **argv) {
     const struct scenario *const tables[] = {job_scenarios, lifetime_scenarios, freeing_scenarios,
-                                             deferring_scenarios};
+                                             deferring_scenarios, history_scenarios};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         for (const struct scenario *scenario = tables[i]; scenario->name; scenario++) {
             if (argc < 2) {

@@ -22,7 +22,7 @@ struct scenario {
 #define SCENARIO(function) \
     { #function, function }
 extern const struct scenario job_scenarios[], lifetime_scenarios[], freeing_scenarios[],
-    deferring_scenarios[];
+    deferring_scenarios[], history_scenarios[];
 
 /* Connected before each scenario, and closed after it. */
 extern gpuops_connection *gpu;
