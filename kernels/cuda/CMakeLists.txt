@@ -1,13 +1,14 @@
 # The CUDA backend's module. Only this folder sees CUDA's headers.
-file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.c formula/*.c formula/*.cu express/*.c express/*.cu
+     families/*.c families/*.cu search/*.c search/*.cu)
 
 set(skeleton "${CMAKE_CURRENT_BINARY_DIR}/fused_skeleton.c")
+file(GLOB skeleton_parts CONFIGURE_DEPENDS formula/*.h formula/*.cuh ../*.h ../*.def)
 add_custom_command(
     OUTPUT "${skeleton}"
     COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DOUTPUT=${skeleton}" -P embed.cmake
-    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
-    DEPENDS embed.cmake fused.cuh map.cuh reduce.cuh packs.cuh work.h
-            ../scalar.h ../formula.h ../operations.def
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/formula"
+    DEPENDS formula/embed.cmake ${skeleton_parts}
     VERBATIM)
 
 add_library(gpuops-cuda MODULE ${sources} "${skeleton}")

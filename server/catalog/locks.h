@@ -1,7 +1,7 @@
 /* Locks on names, granted in order of arrival. A name need not exist to be locked. */
 #pragma once
 
-#include "server/store/catalog.h"
+#include "server/catalog/catalog.h"
 
 struct lock_request {
     struct name_key key;

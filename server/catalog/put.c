@@ -1,6 +1,6 @@
 /* Put: a new version, in memory that no reader sees before the commit. */
 #include "server/catalog/transaction.h"
-#include "server/store/pool.h"
+#include "server/memory/pool.h"
 
 /* A slab goes to one name at most. */
 static bool may_adopt(const struct transaction *transaction, size_t index) {

@@ -2,7 +2,7 @@
 #include "server/catalog/transaction.h"
 
 #include "server/engine/engine.h"
-#include "server/store/pool.h"
+#include "server/memory/pool.h"
 
 #include <inttypes.h>
 #include <string.h>

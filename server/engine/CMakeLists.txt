@@ -1,1 +1,1 @@
-gpuops_server_layer(engine gpuops_store gpuops_sandbox)
+gpuops_server_layer(engine gpuops_memory gpuops_compiler gpuops_sandbox)

@@ -1,7 +1,7 @@
 /* The engine's turn, and its watch on the device's health. */
 #include "server/base/log.h"
+#include "server/engine/executors/search.h"
 #include "server/engine/internal.h"
-#include "server/engine/scan.h"
 
 #include <inttypes.h>
 #include <stdio.h>

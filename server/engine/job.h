@@ -3,9 +3,9 @@
 #pragma once
 
 #include "proto/list.h"
-#include "server/engine/routine.h"
-#include "server/store/array.h"
-#include "server/store/store.h"
+#include "server/engine/executable.h"
+#include "server/memory/allocator.h"
+#include "server/memory/array.h"
 
 struct job;
 struct transaction;

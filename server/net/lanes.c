@@ -1,8 +1,8 @@
 /* The daemon's side of lanes, and the turn that looks at every active connection. */
 #include "server/base/counters.h"
-#include "server/engine/scan.h"
+#include "server/engine/executors/search.h"
+#include "server/memory/region.h"
 #include "server/net/connection.h"
-#include "server/store/region.h"
 
 #include <errno.h>
 #include <linux/futex.h>

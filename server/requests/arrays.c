@@ -1,6 +1,6 @@
 /* Requests that make device arrays and regions, and move bytes between them. */
+#include "server/memory/region.h"
 #include "server/requests/request.h"
-#include "server/store/region.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* LoadKernel and Compile, and the daemon's state for users' kernels. */
 #include "server/requests/kernels.h"
 
+#include "server/compiler/compiler.h"
 #include "server/requests/kernel.h"
-#include "server/sandbox/compiler.h"
 
 #include <string.h>
 

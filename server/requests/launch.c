@@ -1,8 +1,8 @@
 /* Launch: moves the message's data to the device, runs the kernel, and brings results back. */
 #include "server/base/counters.h"
+#include "server/memory/staging.h"
 #include "server/requests/kernel.h"
 #include "server/requests/named.h"
-#include "server/store/staging.h"
 
 #include <inttypes.h>
 #include <string.h>

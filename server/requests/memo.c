@@ -2,7 +2,7 @@
 #include "server/requests/memo.h"
 
 #include "server/base/counters.h"
-#include "server/store/pool.h"
+#include "server/memory/pool.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * checking, planning and packing. It holds until the connection releases any handle. */
 #pragma once
 
-#include "server/requests/plans.h"
+#include "server/plan/plans.h"
 #include "server/requests/request.h"
 
 enum {

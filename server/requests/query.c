@@ -1,10 +1,10 @@
 /* Query: what the daemon is doing, as JSON. */
 #include "server/base/counters.h"
 #include "server/base/users.h"
-#include "server/expr/expr.h"
+#include "server/catalog/catalog.h"
+#include "server/plan/language/expr.h"
 #include "server/requests/kernels.h"
 #include "server/requests/named.h"
-#include "server/store/catalog.h"
 
 #include <string.h>
 

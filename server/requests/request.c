@@ -2,9 +2,9 @@
 #include "server/requests/request.h"
 
 #include "server/catalog/transaction.h"
+#include "server/memory/pool.h"
+#include "server/memory/staging.h"
 #include "server/requests/run.h"
-#include "server/store/pool.h"
-#include "server/store/staging.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Prepare and Run: binds an expression's arguments, plans, probes where needed, and runs. */
 #include "server/requests/run.h"
 
-#include "server/expr/nearest.h"
+#include "server/plan/language/nearest.h"
 #include "server/requests/memo.h"
 
 #include <string.h>

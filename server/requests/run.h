@@ -1,7 +1,7 @@
 /* The state of a Run, which run.c takes through its stages and results.c finds places for. */
 #pragma once
 
-#include "server/requests/plans.h"
+#include "server/plan/plans.h"
 #include "server/requests/request.h"
 
 enum destination {

@@ -1,11 +1,11 @@
 /* Saves a client's handles and waiting requests, and makes them again in the next daemon. */
 #include "server/requests/saved.h"
 
+#include "server/memory/pool.h"
+#include "server/memory/region.h"
+#include "server/plan/plans.h"
 #include "server/requests/kernel.h"
 #include "server/requests/memo.h"
-#include "server/requests/plans.h"
-#include "server/store/pool.h"
-#include "server/store/region.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,11 +1,11 @@
 /* Opens and closes the parts that handlers use, in order. */
 #include "server/requests/server.h"
 
+#include "server/catalog/catalog.h"
+#include "server/compiler/compiler.h"
+#include "server/plan/plans.h"
 #include "server/requests/kernels.h"
-#include "server/requests/plans.h"
 #include "server/requests/request.h"
-#include "server/sandbox/compiler.h"
-#include "server/store/catalog.h"
 
 bool server_open(struct server *server, struct error *error) {
     const struct settings *settings = server->settings;

@@ -4,7 +4,7 @@
 #include "proto/frame.h"
 #include "proto/util.h"
 #include "server/base/log.h"
-#include "server/sandbox/process.h"
+#include "server/process/process.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* The daemon's record of the spans that one sandbox maps. */
 #pragma once
 
-#include "server/store/borrower.h"
+#include "server/memory/borrower.h"
 
 struct loan {
     uint64_t id;

@@ -1,9 +1,9 @@
 /* Sandboxes: one for each uid, started on demand, that runs one launch at a time. */
 #pragma once
 
+#include "server/memory/allocator.h"
+#include "server/memory/array.h"
 #include "server/sandbox/variables.h"
-#include "server/store/array.h"
-#include "server/store/store.h"
 
 struct sandboxes;
 

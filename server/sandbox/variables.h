@@ -3,7 +3,7 @@
 #pragma once
 
 #include "proto/list.h"
-#include "server/sandbox/module.h"
+#include "server/compiler/module.h"
 
 struct arguments;
 

@@ -2,8 +2,8 @@
 #include "server/service/handover.h"
 
 #include "server/base/log.h"
-#include "server/service/handover_arrays.h"
 #include "server/service/handover_connections.h"
+#include "server/service/startup_arrays.h"
 
 #include <errno.h>
 #include <fcntl.h>

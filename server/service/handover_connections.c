@@ -4,7 +4,7 @@
 
 #include "server/base/closer.h"
 #include "server/base/log.h"
-#include "server/sandbox/process.h"
+#include "server/process/process.h"
 
 #include <errno.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Any bytes as a stored catalog. Reading must change none, what is accepted must describe only
  * memory that it lists, and a commit to it must count wholly or not at all. */
 #include "proto/util.h"
-#include "server/store/catalog_file.h"
+#include "server/catalog/catalog_file.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

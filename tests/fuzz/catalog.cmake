@@ -1,1 +1,1 @@
-gpuops_fuzz_target(catalog SOURCES fuzz/catalog.c LIBRARIES gpuops_store)
+gpuops_fuzz_target(catalog SOURCES fuzz/catalog.c LIBRARIES gpuops_catalog)

@@ -1,7 +1,7 @@
 /* Fuzzes what reads a user's image: the cubin reader, and the daemon's check of a signature. */
-#include "server/sandbox/programs/cubin.h"
+#include "server/compiler/program/cubin.h"
 
-#include "server/sandbox/module.h"
+#include "server/compiler/module.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

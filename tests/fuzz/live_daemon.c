@@ -4,11 +4,11 @@
 #include "proto/frame.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
+#include "server/catalog/catalog.h"
 #include "server/net/net.h"
 #include "server/requests/request.h"
 #include "server/service/config.h"
 #include "server/service/startup.h"
-#include "server/store/catalog.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <fcntl.h>

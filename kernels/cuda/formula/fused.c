@@ -1,0 +1,171 @@
+/* The fused tier on the host: a step's source, and the bounded set of loaded kernels. */
+#include "kernels/cuda/formula/formulas.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    MAX_MODULES = 256,
+    /* Bytes that a thread should have in flight, and instructions worth repeating for that. */
+    UNROLLED_BYTES = 64,
+    UNROLLED_INSTRUCTIONS = 32,
+    MAX_UNROLL = 8,
+};
+
+/* fused.cuh with all that it includes, made by embed.cmake. */
+extern const char fused_skeleton[];
+
+/* What follows the skeleton in a source: numbers only, and none of them a size or a constant. */
+struct recipe {
+    char text[256 + FORMULA_MAX_LENGTH * sizeof "{255,255,255,255,255,255},"];
+};
+
+struct fused_module {
+    char *recipe;
+    CUmodule module;
+    struct fused_kernels kernels;
+    uint64_t last_use;
+};
+
+struct fused {
+    uint64_t generation, uses;
+    struct fused_module modules[MAX_MODULES]; /* free where there is no recipe */
+};
+
+uint32_t map_vector_length(const struct map_step *map) {
+    size_t widest = dtype_size(map->output.at.dtype);
+    for (uint32_t i = 0; i < map->elements.formula.input_count; i++)
+        widest = MAX(widest, dtype_size(map->elements.inputs[i].at.dtype));
+    return VECTOR_BYTES / widest;
+}
+
+static uint32_t choose_unroll(const struct elements *elements) {
+    uint32_t unroll = MAX_UNROLL;
+    while (unroll > 1 && (unroll * PACK_LENGTH * input_bytes(elements) > UNROLLED_BYTES ||
+                          unroll * elements->formula.length > UNROLLED_INSTRUCTIONS))
+        unroll /= 2;
+    return unroll;
+}
+
+static void write_recipe(const struct step *step, struct recipe *recipe) {
+    bool is_map = step->kind == STEP_MAP;
+    const struct elements *elements = is_map ? &step->map.elements : &step->reduce.elements;
+    char *end = recipe->text;
+    end += sprintf(end,
+                   "struct F {\n"
+                   "static constexpr int dtype = %d, unroll = %u, vector_length = %u;\n"
+                   "static constexpr instruction code[] = {",
+                   elements->formula.result_dtype, choose_unroll(elements),
+                   is_map ? map_vector_length(&step->map) : 0);
+    for (uint32_t at = 0; at < elements->formula.length; at++) {
+        const struct instruction *op = &elements->formula.code[at];
+        end += sprintf(end, "{%d,%d,%d,%d,%d,%d},", op->opcode, op->dtype, op->target, op->a, op->b,
+                       op->c);
+    }
+    if (is_map)
+        sprintf(end, "};\n};\nMAP_KERNELS\n");
+    else
+        sprintf(end, "};\n};\nREDUCE_KERNEL(%d)\n", step->reduce.reducer);
+}
+
+static struct fused_module *find_recipe(struct fused *fused, const char *recipe) {
+    for (struct fused_module *module = fused->modules; module < fused->modules + MAX_MODULES;
+         module++)
+        if (module->recipe && !strcmp(module->recipe, recipe))
+            return module;
+    return NULL;
+}
+
+const struct fused_kernels *fused_find(struct cuda_backend *cuda,
+                                       struct prepared_formula *prepared) {
+    struct fused *fused = cuda->fused;
+    if (!fused)
+        return NULL;
+    if (prepared->generation != fused->generation) {
+        struct recipe recipe;
+        write_recipe(prepared->base.base.step, &recipe);
+        prepared->module = find_recipe(fused, recipe.text);
+        prepared->generation = fused->generation;
+    }
+    if (!prepared->module)
+        return NULL;
+    prepared->module->last_use = ++fused->uses;
+    return &prepared->module->kernels;
+}
+
+bool fused_is_loaded(struct backend *backend, const struct prepared *prepared) {
+    return prepared->fusable && fused_find(cuda_of(backend), (struct prepared_formula *)prepared);
+}
+
+char *fused_source(struct backend *backend, const struct prepared *prepared) {
+    (void)backend;
+    struct recipe recipe;
+    write_recipe(prepared->step, &recipe);
+    char *source;
+    return asprintf(&source, "%s%s", fused_skeleton, recipe.text) < 0 ? NULL : source;
+}
+
+static void unload(struct fused_module *module) {
+    if (module->module)
+        cuModuleUnload(module->module);
+    free(module->recipe);
+    *module = (struct fused_module){0};
+}
+
+/* A free one has never been used. */
+static struct fused_module *least_recently_used(struct fused *fused) {
+    struct fused_module *oldest = fused->modules;
+    for (struct fused_module *module = oldest; module < fused->modules + MAX_MODULES; module++)
+        if (module->last_use < oldest->last_use)
+            oldest = module;
+    return oldest;
+}
+
+static bool load_kernel(CUmodule module, const char *name, CUfunction *kernel,
+                        struct error *error) {
+    return driver_ok(cuModuleGetFunction(kernel, module, name), "find a fused kernel", error) &&
+           driver_ok(cuFuncLoad(*kernel), "load a fused kernel", error);
+}
+
+bool fused_load(struct backend *backend, const char *source, const void *cubin, size_t size,
+                struct error *error) {
+    struct cuda_backend *cuda = cuda_of(backend);
+    size_t skeleton_length = strlen(fused_skeleton);
+    if (!size || strncmp(source, fused_skeleton, skeleton_length) != 0)
+        return fail(error, GPUOPS_INVALID, "that is no fused kernel of this release");
+    const char *recipe = source + skeleton_length;
+    if (!cuda->fused && !(cuda->fused = calloc(1, sizeof *cuda->fused)))
+        return fail_no_memory(error);
+    struct fused *fused = cuda->fused;
+    if (find_recipe(fused, recipe))
+        return true;
+
+    struct fused_module made = {.recipe = strdup(recipe), .last_use = ++fused->uses};
+    if (!made.recipe)
+        return fail_no_memory(error);
+    if (!driver_ok(cuModuleLoadData(&made.module, cubin), "load a fused kernel", error) ||
+        !load_kernel(made.module, "general", &made.kernels.general, error) ||
+        (strstr(recipe, "MAP_KERNELS") &&
+         !load_kernel(made.module, "plain", &made.kernels.plain, error))) {
+        unload(&made);
+        return false;
+    }
+    struct fused_module *place = least_recently_used(fused);
+    unload(place);
+    *place = made;
+    fused->generation++;
+    return true;
+}
+
+bool fused_launch(CUfunction kernel, uint64_t blocks, void *work, cudaStream_t stream,
+                  struct error *error) {
+    return driver_ok(
+        cuLaunchKernel(kernel, (unsigned)blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, &work, NULL),
+        "launch a fused kernel", error);
+}
+
+void fused_close(struct cuda_backend *cuda) {
+    for (int i = 0; cuda->fused && i < MAX_MODULES; i++)
+        unload(&cuda->fused->modules[i]);
+    free(cuda->fused);
+}

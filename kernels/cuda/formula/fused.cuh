@@ -1,0 +1,132 @@
+/* The fused tier: a formula known at compile time, as straight code. Only NVRTC compiles this file,
+ * followed by a struct F (see fused.c) and one of the macros at the end. */
+#pragma once
+
+#include "kernels/cuda/formula/map.cuh"
+#include "kernels/cuda/formula/reduce.cuh"
+
+template <class F> struct Fused {
+    static constexpr int UNROLL = F::unroll;
+    static constexpr bool HAS_PLAIN_LOADS = true;
+    static constexpr int LENGTH = sizeof F::code / sizeof F::code[0];
+
+    const layout &operands;
+
+    struct Loaded {
+        Pack packs[FORMULA_MAX_INPUTS];
+    };
+
+    /* Loads COUNT elements of every input. Unless PLAIN, they are a pack of which `count` exist. */
+    template <bool PLAIN, int COUNT, int AT = 0>
+    DEVICE void load_inputs(Loaded &loaded, uint64_t index, int count) const {
+        if constexpr (AT < LENGTH) {
+            constexpr instruction op = F::code[AT];
+            if constexpr (op.opcode == OP_INPUT) {
+                constexpr int SIZE = size_of(op.dtype), INPUT = op.a;
+                const walk &input = operands.inputs[INPUT];
+                loaded.packs[INPUT] = {};
+                if constexpr (PLAIN)
+                    load_bytes<COUNT * SIZE>(loaded.packs[INPUT], 0, input.address + index * SIZE);
+                else
+                    loaded.packs[INPUT] = load_pack<SIZE>(locate(operands, input, index, count));
+            }
+            load_inputs<PLAIN, COUNT, AT + 1>(loaded, index, count);
+        }
+    }
+
+    template <bool PLAIN, int COUNT = PACK_LENGTH>
+    DEVICE Loaded load(uint64_t index, int count) const {
+        Loaded loaded;
+        load_inputs<PLAIN, COUNT>(loaded, index, count);
+        return loaded;
+    }
+
+    template <int AT = 0>
+    DEVICE scalar run(scalar *registers, const Loaded &loaded, uint64_t index, int element) const {
+        constexpr instruction op = F::code[AT];
+        constexpr int OPCODE = op.opcode, DTYPE = op.dtype, A = op.a, B = op.b, C = op.c;
+        constexpr int TARGET = op.target;
+        scalar result;
+        if constexpr (OPCODE == OP_INPUT)
+            result = loaded.packs[A].template get<DTYPE>(element);
+        else if constexpr (OPCODE == OP_CONSTANT)
+            result = scalar_u64(operands.constants[A]);
+        else if constexpr (OPCODE == OP_INDEX)
+            result = scalar_u64(index + element);
+        else if constexpr (OPCODE == OP_CAST)
+            result = scalar_cast(DTYPE, B, registers[A]);
+        else if constexpr (OPCODE == OP_WHERE)
+            result = scalar_u64(registers[A].u ? registers[B].u : registers[C].u);
+        else
+            result = apply<OPCODE>(DTYPE, registers[A], registers[B]);
+        registers[TARGET] = result;
+        if constexpr (AT + 1 < LENGTH)
+            return run<AT + 1>(registers, loaded, index, element);
+        else
+            return result;
+    }
+
+    DEVICE scalar value(const Loaded &loaded, uint64_t index, int element) const {
+        scalar registers[FORMULA_MAX_REGISTERS] = {};
+        return run(registers, loaded, index, element);
+    }
+
+    DEVICE void evaluate(const Loaded &loaded, uint64_t index, int,
+                         scalar (&values)[PACK_LENGTH]) const {
+#pragma unroll
+        for (int element = 0; element < PACK_LENGTH; element++)
+            values[element] = value(loaded, index, element);
+    }
+
+    DEVICE void store(const Spot &spot, const scalar (&values)[PACK_LENGTH]) const {
+        store_pack<F::dtype>(spot, values);
+    }
+
+    /* A map with a plain layout, in which the widest operand moves in whole vectors. */
+    DEVICE void map_plain_block(const map_work &work) const {
+        constexpr int COUNT = F::vector_length, STEP = BLOCK_THREADS * COUNT;
+        constexpr int TILE = MAP_VECTORS * STEP;
+        const uint64_t tile = work.first + (uint64_t)blockIdx.x * TILE;
+        if (tile + TILE > work.end) {
+#pragma unroll 1
+            for (uint64_t index = tile + threadIdx.x; index < work.end; index += BLOCK_THREADS)
+                store_plain<1>(work, load<true, 1>(index, 1), index);
+            return;
+        }
+        const uint64_t first = tile + threadIdx.x * COUNT;
+        Loaded loaded[MAP_VECTORS];
+#pragma unroll
+        for (int i = 0; i < MAP_VECTORS; i++)
+            loaded[i] = load<true, COUNT>(first + i * STEP, COUNT);
+#pragma unroll
+        for (int i = 0; i < MAP_VECTORS; i++)
+            store_plain<COUNT>(work, loaded[i], first + i * STEP);
+    }
+
+    template <int COUNT>
+    DEVICE void store_plain(const map_work &work, const Loaded &loaded, uint64_t index) const {
+        constexpr int SIZE = size_of(F::dtype);
+        Pack pack = {};
+#pragma unroll
+        for (int element = 0; element < COUNT; element++)
+            pack.put<F::dtype>(element, value(loaded, index, element));
+        store_bytes<COUNT * SIZE>(pack, 0, work.output.address + index * SIZE);
+    }
+};
+
+#define KERNEL(name, type)                                      \
+    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) \
+        name(const __grid_constant__ type work)
+
+#define MAP_KERNELS                                  \
+    KERNEL(general, map_work) {                      \
+        map_block(Fused<F>{work.layout}, work);      \
+    }                                                \
+    KERNEL(plain, map_work) {                        \
+        Fused<F>{work.layout}.map_plain_block(work); \
+    }
+
+#define REDUCE_KERNEL(fold)                                                   \
+    KERNEL(general, reduce_work) {                                            \
+        reduce_block(Fused<F>{work.layout}, {fold, widened(F::dtype)}, work); \
+    }

@@ -1,0 +1,62 @@
+/* STEP_MAP: cuts it into slices, and launches each in the best tier that is ready. */
+#include "kernels/cuda/formula/formulas.h"
+
+/* A multiple of what a block of any map kernel takes. */
+enum {
+    SLICE_GRAIN = BLOCK_THREADS * MAP_VECTORS * VECTOR_BYTES
+};
+
+struct prepared_map {
+    struct prepared_formula formula;
+    struct slicing elements;
+    uint32_t vector_length;
+    struct map_work work;
+};
+
+static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct error *error) {
+    (void)error;
+    struct prepared_map *made = (struct prepared_map *)prepared;
+    const struct map_step *map = &prepared->step->map;
+    const struct elements *elements = &map->elements;
+    made->formula.register_count =
+        encode_program(&elements->formula, elements->constants, &made->formula.program);
+    layout_init(&made->work.layout, elements, 0);
+    walk_init(&made->work.output, elements, &map->output, 0);
+    made->work.pack_length = map_pack_length(map);
+    made->vector_length = map_vector_length(map);
+    uint64_t count = element_count(elements, 0, elements->rank);
+    made->elements = cut_slices(prepared, formula_ns(cuda, elements, &map->output.at, count), count,
+                                SLICE_GRAIN);
+    prepared->fusable = true;
+    return true;
+}
+
+static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,
+                         const struct launch *launch, cudaStream_t stream, struct error *error) {
+    struct prepared_map *made = (struct prepared_map *)prepared;
+    const struct map_step *map = &prepared->step->map;
+    struct map_work *work = &made->work;
+    struct range range = slice_range(made->elements, launch->slice);
+    work->first = range.first;
+    work->end = range.first + range.count;
+    bool plain = layout_bind(&work->layout, &map->elements, launch->buffers);
+    plain &= walk_bind(&work->output, &map->output.at, launch->buffers);
+
+    const struct fused_kernels *fused = fused_find(cuda, &made->formula);
+    if (fused && plain) {
+        uint64_t tile = BLOCK_THREADS * MAP_VECTORS * made->vector_length;
+        return fused_launch(fused->plain, divide_up(range.count, tile), work, stream, error);
+    }
+    uint64_t blocks = divide_up(range.count, BLOCK_THREADS * MAP_PACKS * work->pack_length);
+    if (fused)
+        return fused_launch(fused->general, blocks, work, stream, error);
+    interpret_map(&made->formula, work, blocks, stream);
+    return true;
+}
+
+const struct family map_family = {
+    .prepared_size = sizeof(struct prepared_map),
+    .warm_up = interpreter_warm_up,
+    .prepare = prepare,
+    .launch = launch_slice,
+};

@@ -1,0 +1,157 @@
+/* STEP_REDUCE: lays threads over it, from the step alone, and launches it in the best ready tier.
+ */
+#include "kernels/cuda/formula/formulas.h"
+
+_Static_assert((int)FOLD_SUM == REDUCE_SUM && (int)FOLD_PROD == REDUCE_PROD &&
+                   (int)FOLD_MIN == REDUCE_MIN && (int)FOLD_MAX == REDUCE_MAX &&
+                   (int)FOLD_ARGMIN == REDUCE_ARGMIN && (int)FOLD_ARGMAX == REDUCE_ARGMAX,
+               "a fold is a reducer");
+
+enum {
+    /* Packs for each thread: enough to outweigh joining threads, and at most what a block reads in
+     * some tens of microseconds. */
+    LEAST_DEPTH = 4,
+    SMALL_DEPTH = 8,
+    MOST_DEPTH = 32,
+    THREAD_BYTES = 512,
+    BLOCKS_TO_FILL_DEVICE = 1024,
+    /* Wider rows leave a block fewer of them, and so make more parts to write and join. */
+    WIDEST_ROW_ACROSS = 16,
+    MOST_PARTIALS = 1 << 24,
+};
+
+static const uint64_t LONGEST_SLICE_NS = SECOND / 2;
+
+struct prepared_reduce {
+    struct prepared_formula formula;
+    struct slicing blocks;
+    uint64_t part_count;
+    bool rows_are_aligned;
+    struct reduce_work work;
+};
+
+static uint32_t log2_down(uint64_t value) {
+    return 63 - __builtin_clzll(value | 1);
+}
+
+/* The bytes that a step along the axis makes the inputs fetch. */
+static uint64_t axis_cost(const struct elements *elements, uint32_t axis) {
+    const uint64_t line = 128;
+    uint64_t cost = 0;
+    for (uint32_t i = 0; i < elements->formula.input_count; i++) {
+        const struct strided *input = &elements->inputs[i];
+        cost += MIN((uint64_t)llabs(input->stride[axis]) * dtype_size(input->at.dtype), line);
+    }
+    return cost;
+}
+
+static bool goes_across(const struct reduce_step *reduce, uint64_t reduced) {
+    const struct elements *elements = &reduce->elements;
+    if (reduce->kept_rank == 0)
+        return false;
+    return reduced < PACK_LENGTH ||
+           axis_cost(elements, reduce->kept_rank - 1) < axis_cost(elements, elements->rank - 1);
+}
+
+static uint32_t choose_row_shift(const struct elements *elements, const struct reduce_work *work) {
+    const uint32_t block_shift = log2_down(BLOCK_THREADS);
+    if (!work->across)
+        return MIN(log2_down(work->reduced / (PACK_LENGTH * LEAST_DEPTH)), block_shift);
+    /* Small elements need more threads to fill a cache line. */
+    uint64_t widest = WIDEST_ROW_ACROSS * (input_bytes(elements) < sizeof(float) ? 2 : 1);
+    uint64_t packs = MIN(divide_up(work->kept, PACK_LENGTH), widest);
+    uint32_t rows_shift = MIN(log2_down(work->reduced / LEAST_DEPTH), block_shift);
+    return MAX(log2_down(2 * packs - 1), block_shift - rows_shift);
+}
+
+static uint64_t choose_depth(const struct elements *elements, uint64_t count) {
+    uint64_t to_fill = count / (BLOCKS_TO_FILL_DEVICE * BLOCK_THREADS * PACK_LENGTH);
+    uint64_t to_be_brief = THREAD_BYTES / (PACK_LENGTH * MAX(input_bytes(elements), 1));
+    uint64_t depth = MIN(MIN(to_fill, to_be_brief), MOST_DEPTH);
+    return 1ULL << log2_down(MAX(depth, SMALL_DEPTH));
+}
+
+static gpuops_dtype partial_dtype(const struct reduce_step *reduce) {
+    static const gpuops_dtype widest[] = {[CLASS_I64] = GPUOPS_I64,
+                                          [CLASS_U64] = GPUOPS_U64,
+                                          [CLASS_F32] = GPUOPS_F32,
+                                          [CLASS_F64] = GPUOPS_F64};
+    return widest[class_of(reduce->elements.formula.result_dtype)];
+}
+
+static uint64_t positions_bytes(const struct prepared_reduce *made) {
+    bool has_positions = made->formula.base.base.step->reduce.reducer >= REDUCE_ARGMIN;
+    return has_positions ? made->part_count * made->work.kept * sizeof(int64_t) : 0;
+}
+
+static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct error *error) {
+    struct prepared_reduce *made = (struct prepared_reduce *)prepared;
+    const struct reduce_step *reduce = &prepared->step->reduce;
+    const struct elements *elements = &reduce->elements;
+    struct reduce_work *work = &made->work;
+    made->formula.register_count =
+        encode_program(&elements->formula, elements->constants, &made->formula.program);
+    work->kept = element_count(elements, 0, reduce->kept_rank);
+    work->reduced = element_count(elements, reduce->kept_rank, elements->rank);
+    work->across = goes_across(reduce, work->reduced);
+    work->row_shift = choose_row_shift(elements, work);
+    layout_init(&work->layout, elements, work->across ? reduce->kept_rank : 0);
+    made->rows_are_aligned =
+        work->kept == 1 || (work->across ? work->kept : work->reduced) % PACK_LENGTH == 0;
+
+    /* What a block covers at once, along each direction. */
+    uint64_t along_row = PACK_LENGTH << work->row_shift, rows = BLOCK_THREADS >> work->row_shift;
+    uint64_t tiles = divide_up(work->kept, work->across ? along_row : rows);
+    uint64_t stride = work->across ? rows : along_row;
+    uint64_t depth = choose_depth(elements, work->kept * work->reduced);
+    uint64_t parts =
+        MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, work->kept));
+    work->span = round_up(divide_up(work->reduced, parts), stride * SMALL_DEPTH);
+    made->part_count = divide_up(work->reduced, work->span);
+    work->blocks_in_row = make_divisor(work->across ? tiles : made->part_count);
+
+    if (made->part_count > 1)
+        prepared->scratch_bytes = positions_bytes(made) +
+                                  made->part_count * work->kept * dtype_size(partial_dtype(reduce));
+    made->blocks = cut_slices(prepared, formula_ns(cuda, elements, &reduce->output, work->kept),
+                              tiles * made->part_count, BLOCKS_TO_FILL_DEVICE);
+    prepared->fusable = true;
+    /* Broadcasting can make even the least slice so long that the device would seem stuck. */
+    return prepared->estimate_ns / prepared->slice_count <= LONGEST_SLICE_NS ||
+           fail(error, GPUOPS_LIMIT,
+                "the reduction is too long to share the GPU: reduce it in pieces");
+}
+
+static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,
+                         const struct launch *launch, cudaStream_t stream, struct error *error) {
+    struct prepared_reduce *made = (struct prepared_reduce *)prepared;
+    const struct reduce_step *reduce = &prepared->step->reduce;
+    struct reduce_work *work = &made->work;
+    struct results output = {.dtype = reduce->output.dtype};
+    *(reduce->reducer >= REDUCE_ARGMIN ? &output.positions : &output.values) =
+        (uintptr_t)operand_pointer(&reduce->output, launch->buffers);
+    struct results parts = {.values = launch->scratch + positions_bytes(made),
+                            .positions = launch->scratch,
+                            .dtype = partial_dtype(reduce)};
+    struct range blocks = slice_range(made->blocks, launch->slice);
+    work->first_block = blocks.first;
+    work->results = made->part_count > 1 ? parts : output;
+    work->layout.plain =
+        layout_bind(&work->layout, &reduce->elements, launch->buffers) && made->rows_are_aligned;
+
+    const struct fused_kernels *fused = fused_find(cuda, &made->formula);
+    if (!fused)
+        interpret_reduce(&made->formula, work, blocks.count, stream);
+    else if (!fused_launch(fused->general, blocks.count, work, stream, error))
+        return false;
+    if (made->part_count > 1 && launch->slice + 1 == prepared->slice_count)
+        join_parts((enum fold)reduce->reducer, parts, made->part_count, work->kept, output, stream);
+    return true;
+}
+
+const struct family reduce_family = {
+    .prepared_size = sizeof(struct prepared_reduce),
+    .warm_up = parts_warm_up,
+    .prepare = prepare,
+    .launch = launch_slice,
+};

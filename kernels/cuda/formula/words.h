@@ -1,0 +1,42 @@
+/* A formula as the interpreter reads it: each instruction is one word, fetched with one load. */
+#pragma once
+
+#include "kernels/cuda/formula/work.h"
+
+struct __attribute__((aligned(16))) word {
+    uint64_t value; /* of a constant; in express also an operand's address */
+    union {
+        int16_t stride[2]; /* of an input in express: along a row, and between rows */
+        uint16_t shape[2]; /* in an express header: the length of a row, and of all rows */
+    };
+    uint32_t code;
+};
+
+/* Where each field of `code` starts; all but the opcode have four bits. They are an instruction's,
+ * except that an operation of the table has its result's dtype in C. */
+enum {
+    CODE_DTYPE = 8,
+    CODE_TARGET = 12,
+    CODE_A = 16,
+    CODE_B = 20,
+    CODE_C = 24,
+    CODE_LAP = 28, /* see express.h */
+};
+
+/* What precedes the instructions. In express it stands in a word's `code`. */
+struct summary {
+    uint32_t length : 7;
+    uint32_t second_input : 7; /* the instruction that loads it, or 0 */
+    uint32_t dtype : 4;
+    uint32_t pack_length : 3;
+};
+
+struct program {
+    struct summary summary;
+    struct word words[FORMULA_MAX_LENGTH];
+};
+
+/* The shared memory that one register takes in each thread. */
+enum {
+    REGISTER_BYTES = PACK_LENGTH * sizeof(uint64_t)
+};

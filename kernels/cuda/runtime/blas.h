@@ -1,0 +1,36 @@
+/* Float matrix products through cuBLASLt, accumulated in f32 or wider and never in TF32. */
+#pragma once
+
+#include "kernels/cuda/runtime/device.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct blas_matrix {
+    const void *start;
+    bool transposed;
+    int64_t lead, batch_stride; /* as in struct matrix */
+};
+
+/* Lengths and leads are at most INT32_MAX. */
+struct blas_product {
+    gpuops_dtype dtype, output_dtype; /* the same, or f32 from a 16-bit float */
+    struct blas_matrix a, b, output;
+    int64_t batch, m, n, k;
+    bool adds; /* to what the output holds */
+    void *workspace;
+    size_t workspace_bytes;
+};
+
+enum {
+    BLAS_WORKSPACE_BYTES = 32 << 20
+};
+
+bool blas_open(struct cuda_backend *cuda, struct error *error);
+void blas_close(struct cuda_backend *cuda);
+bool blas_multiply(const struct blas_product *product, cudaStream_t stream, struct error *error);
+
+#ifdef __cplusplus
+}
+#endif

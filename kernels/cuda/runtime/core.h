@@ -1,0 +1,62 @@
+/* The parts of the backend's table that backend.c does not define itself. */
+#pragma once
+
+#include "kernels/cuda/runtime/device.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* memory.c */
+uint64_t memory_free_bytes(struct backend *backend);
+bool memory_reserve(struct backend *backend, uint64_t size, uint64_t *address, struct error *error);
+void memory_unreserve(struct backend *backend, uint64_t address, uint64_t size);
+bool memory_slab_create(struct backend *backend, uint64_t size, uint64_t *slab,
+                        struct error *error);
+bool memory_slab_export(struct backend *backend, uint64_t slab, int *fd, struct error *error);
+bool memory_slab_import(struct backend *backend, int fd, uint64_t *slab, struct error *error);
+void memory_slab_destroy(struct backend *backend, uint64_t slab);
+bool memory_map(struct backend *backend, uint64_t address, uint64_t size, uint64_t slab,
+                bool writable, struct error *error);
+void memory_unmap(struct backend *backend, uint64_t address, uint64_t size);
+bool memory_clear(struct backend *backend, uint64_t address, uint64_t size, struct error *error);
+bool memory_host_register(struct backend *backend, void *memory, size_t size, struct error *error);
+void memory_host_unregister(struct backend *backend, void *memory);
+
+/* queues.c */
+enum urgency {
+    URGENCY_EXPRESS,
+    URGENCY_QUICK,
+    URGENCY_LOW,
+};
+bool stream_create(enum urgency urgency, cudaStream_t *stream, struct error *error);
+bool queues_open(struct cuda_backend *cuda, struct error *error);
+void queues_close(struct cuda_backend *cuda);
+uint64_t queues_mark(struct backend *backend, enum queue queue);
+uint64_t queues_passed(struct backend *backend, enum queue queue);
+bool queues_check(struct backend *backend, struct error *error);
+
+/* copy.cu */
+void launch_zeroing(uint64_t address, uint64_t size, cudaStream_t stream);
+
+/* express.c */
+bool express_open(struct cuda_backend *cuda, struct error *error);
+void express_close(struct cuda_backend *cuda);
+bool express_post(struct backend *backend, struct prepared *prepared, const uint64_t *buffers,
+                  void *cookie);
+size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size_t capacity);
+bool express_stop(struct backend *backend);
+
+/* encode.c: null if the step is not small and simple enough, or there is no memory. */
+struct packet *encode_packet(const struct step *step);
+
+/* fused.c */
+void fused_close(struct cuda_backend *cuda);
+bool fused_is_loaded(struct backend *backend, const struct prepared *prepared);
+char *fused_source(struct backend *backend, const struct prepared *prepared);
+bool fused_load(struct backend *backend, const char *source, const void *cubin, size_t size,
+                struct error *error);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,311 @@
+/* After the pass over a slice: scores the rows whose bounds reach a query's best k, and keeps the
+ * best. The likeliest rows go first, so that the threshold rises before the others are looked at.
+ */
+#include "kernels/cuda/search/search.cuh"
+
+namespace {
+
+constexpr uint32_t THREADS = 512, WARPS = THREADS / 32;
+constexpr uint32_t LISTED_GROUPS = 8192;
+constexpr uint32_t MAX_BLOCKS_FOR_A_QUERY = 32;
+
+/* By a whole warp. Each lane sums its own columns, whatever the row's alignment. */
+__device__ float exact_merit(const rows_layout &rows, rider *state, uint32_t number) {
+    constexpr int IN_FLIGHT = 12;
+    const char *row = rows.data + number * rows.row_bytes;
+    const double *query = rows.exact(state);
+    int metric = state->filter.metric;
+    double sum = 0, square = 0;
+#pragma unroll 1
+    for (int64_t first = threadIdx.x % 32; first < rows.width; first += IN_FLIGHT * 32) {
+        int left = min(rows.width - first, (int64_t)IN_FLIGHT * 32);
+        auto each = [](auto action) {
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                action(i);
+        };
+        uint32_t bits[IN_FLIGHT];
+        double wanted[IN_FLIGHT], elements[IN_FLIGHT];
+        each([&](int i) { wanted[i] = i * 32 < left ? __ldca(query + first + i * 32) : 0; });
+        if (rows.dtype == GPUOPS_F32)
+            each([&](int i) {
+                bits[i] = i * 32 < left ? __ldg((const uint32_t *)row + first + i * 32) : 0;
+            });
+        else
+            each([&](int i) {
+                bits[i] = i * 32 < left ? __ldg((const uint16_t *)row + first + i * 32) : 0;
+            });
+        each([&](int i) {
+            elements[i] = rows.dtype == GPUOPS_F16
+                              ? f16_to_float(bits[i])
+                              : __uint_as_float(bits[i] << (rows.dtype == GPUOPS_BF16 ? 16 : 0));
+        });
+        if (metric == GPUOPS_L2)
+            each([&](int i) { sum = fma(elements[i] - wanted[i], elements[i] - wanted[i], sum); });
+        else
+            each([&](int i) { sum = fma(elements[i], wanted[i], sum); });
+        if (metric == GPUOPS_COSINE)
+            each([&](int i) { square = fma(elements[i], elements[i], square); });
+    }
+    for (int distance = 16; distance; distance /= 2) {
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        square += __shfl_xor_sync(ALL_LANES, square, distance);
+    }
+    return search_merit(metric, sum, square, state->square);
+}
+
+/* How many of the descending keys are greater than `key`. */
+__device__ uint32_t count_above(const uint64_t *keys, uint32_t count, uint64_t key) {
+    uint32_t low = 0;
+    while (low < count) {
+        uint32_t middle = (low + count) / 2;
+        if (keys[middle] > key)
+            low = middle + 1;
+        else
+            count = middle;
+    }
+    return low;
+}
+
+/* A rank that a little over n of the threads' ranks reach; 1 if there are not that many. */
+__device__ uint32_t cut_at(uint32_t rank, uint32_t n) {
+    uint32_t cut = 0, reaching = __syncthreads_count(rank);
+    for (uint32_t bit = 1U << 31; bit && reaching > n + n / 4; bit /= 2) {
+        uint32_t count = __syncthreads_count(rank >= (cut | bit));
+        if (count >= n) {
+            cut |= bit;
+            reaching = count;
+        }
+    }
+    return max(cut, 1);
+}
+
+/* Keys on their way into a list. Each round of offers adds at most one for each thread. */
+__shared__ uint64_t pending[2 * THREADS];
+__shared__ uint32_t pending_count;
+__shared__ uint16_t listed[LISTED_GROUPS];
+__shared__ uint32_t listed_count;
+
+/* One block's best k. All its threads make each call together. */
+struct selection {
+    const pass &slice;
+    rider *state;
+    uint64_t *best;
+    uint32_t k;
+    uint64_t threshold;
+
+    /* True once the pending keys leave no room for another round. */
+    __device__ bool offer(uint64_t key) {
+        uint32_t count = 0;
+        if (key > threshold) {
+            count = atomicAdd(&pending_count, 1);
+            pending[count++] = key;
+        }
+        return __syncthreads_or(count > THREADS);
+    }
+
+    /* Replaces the bound in each pending key by the row's merit. */
+    __device__ void score_pending() {
+        const rows_layout &rows = slice.rows;
+        uint32_t count = pending_count, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+        auto fetch = [&](uint32_t i) {
+            if (uint32_t byte = threadIdx.x % 32 * 64; i < count && byte < rows.row_bytes)
+                prefetch(rows.data + ~(uint32_t)pending[i] * rows.row_bytes + byte);
+        };
+        fetch(warp);
+        for (uint32_t i = warp; i < count; i += WARPS) {
+            fetch(i + WARPS);
+            uint32_t row = ~(uint32_t)pending[i];
+            float merit = exact_merit(rows, state, row);
+            __syncwarp();
+            if (threadIdx.x % 32 == 0)
+                pending[i] = search_key(search_rank(merit), row);
+        }
+        __syncthreads();
+    }
+
+    /* A bitonic network whose comparisons all point one way, so any count will do. */
+    __device__ static void sort_pending(uint32_t count) {
+        for (uint32_t run = 1; run < count; run *= 2)
+            for (uint32_t gap = run; gap; gap /= 2) {
+                uint32_t low = threadIdx.x + (threadIdx.x & ~(gap - 1));
+                uint32_t high = low ^ (gap == run ? 2 * gap - 1 : gap);
+                if (high < count && pending[low] < pending[high]) {
+                    uint64_t lesser = pending[low];
+                    pending[low] = pending[high];
+                    pending[high] = lesser;
+                }
+                __syncthreads();
+            }
+    }
+
+    __device__ void merge_pending() {
+        uint32_t count = pending_count, second = threadIdx.x + THREADS;
+        bool gain = __syncthreads_or((threadIdx.x < count && pending[threadIdx.x] > threshold) ||
+                                     (second < count && pending[second] > threshold));
+        if (threadIdx.x == 0)
+            pending_count = 0;
+        if (gain) {
+            sort_pending(count);
+            count = min(count_above(pending, count, threshold), k);
+            auto place_of = [&](uint32_t i) {
+                return i < count ? i + count_above(best, k, pending[i]) : k;
+            };
+            uint32_t places[] = {place_of(threadIdx.x), place_of(second)};
+            /* Old keys only move back, so in place they go from the back. */
+#pragma unroll 1
+            for (int first = (k - 1) / THREADS * THREADS; first >= 0; first -= THREADS) {
+                uint32_t i = first + threadIdx.x;
+                uint64_t key = i < k ? best[i] : 0;
+                uint32_t place = i < k ? i + count_above(pending, count, key) : k;
+                __syncthreads();
+                if (place < k)
+                    best[place] = key;
+            }
+            if (places[0] < k)
+                best[places[0]] = pending[threadIdx.x];
+            if (places[1] < k)
+                best[places[1]] = pending[second];
+        }
+        __syncthreads();
+        if (gain)
+            threshold = max(threshold, best[k - 1]);
+    }
+
+    /* The group's peak, or 0 if none of its rows can win. Only then may its bounds be unwritten. */
+    __device__ uint32_t live_peak(uint32_t group) const {
+        uint32_t peak = slice.peaks[blockIdx.x * slice.groups + group];
+        return search_key(peak, slice.begin + group * SEARCH_GROUP) > threshold ? peak : 0;
+    }
+
+    __device__ uint32_t rank_of_bound(uint32_t offset) const {
+        return search_rank(slice.bounds[blockIdx.x * slice.groups * SEARCH_GROUP + offset]);
+    }
+
+    /* Takes in the rows of these groups whose bounds have a rank from `low` to `high`. */
+    __device__ void sweep(uint32_t begin, uint32_t end, uint32_t low, uint32_t high) {
+        for (; begin < end; begin += LISTED_GROUPS) {
+#pragma unroll 4
+            for (uint32_t group = begin + threadIdx.x; group < min(begin + LISTED_GROUPS, end);
+                 group += THREADS)
+                if (live_peak(group) >= low)
+                    listed[atomicAdd(&listed_count, 1)] = group - begin;
+            __syncthreads();
+            uint32_t count = listed_count;
+            for (uint32_t first = 0; first < count; first += WARPS) {
+                uint64_t key = 0;
+                if (uint32_t i = first + threadIdx.x / 32; i < count) {
+                    uint32_t offset = (begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32,
+                             rank = rank_of_bound(offset);
+                    key = search_key(rank >= low && rank <= high ? rank : 0, slice.begin + offset);
+                }
+                if (offer(key) || first + WARPS >= count) {
+                    score_pending();
+                    merge_pending();
+                }
+            }
+            if (threadIdx.x == 0 && count)
+                listed_count = 0;
+            __syncthreads();
+        }
+    }
+
+    /* A rank that not many more than k bounds reach. Only the speed depends on it. */
+    __device__ uint32_t likely_cut(uint32_t begin, uint32_t end) const {
+        uint32_t peak = 0;
+        const uint32_t *peaks = slice.peaks + blockIdx.x * slice.groups;
+#pragma unroll 1
+        for (uint32_t first = begin + threadIdx.x; first < end; first += 16 * THREADS)
+#pragma unroll
+            for (uint32_t i = 0; i < 16 * THREADS; i += THREADS)
+                peak = max(peak, first + i < end ? peaks[first + i] : 0);
+        /* A few spare candidates mostly save the second sweep. */
+        uint32_t cut = cut_at(peak >= threshold >> 32 ? peak : 0, k + 3);
+        if (k <= SEARCH_GROUP && end - begin > 2 * (k + 3))
+            return cut;
+        /* The peaks are too few for this k, but a sample of the bounds will do. */
+        uint32_t rows = (end - begin) * SEARCH_GROUP;
+        uint32_t offset = begin * SEARCH_GROUP + (uint64_t)threadIdx.x * rows / THREADS;
+        uint32_t sample = live_peak(offset / SEARCH_GROUP) ? rank_of_bound(offset) : 0;
+        return max(cut, cut_at(sample, (k + k / 8) * THREADS / rows + 4));
+    }
+
+    __device__ void take_groups(uint32_t begin, uint32_t end) {
+#pragma unroll 1
+        for (uint32_t low = likely_cut(begin, end), high = UINT32_MAX;; high = low - 1, low = 1) {
+            sweep(begin, end, low, high);
+            if (low <= max((uint32_t)(threshold >> 32), 1))
+                break;
+        }
+    }
+
+    /* Takes in other blocks' lists, the heads of all of them first. */
+    __device__ void take_lists(const uint64_t *lists, uint32_t count) {
+        for (uint32_t first = 0; first < count * k; first += THREADS) {
+            uint32_t i = first + threadIdx.x;
+            uint64_t key = i < count * k ? __ldcg(lists + i % count * k + i / count) : 0;
+            if (offer(key) || first + THREADS >= count * k)
+                merge_pending();
+        }
+    }
+};
+
+__device__ bool is_last_to_arrive(rider *state) {
+    __threadfence();
+    __syncthreads();
+    bool last = threadIdx.x == 0 && atomicInc(&state->arrivals, gridDim.y - 1) == gridDim.y - 1;
+    __threadfence();
+    return __syncthreads_or(last);
+}
+
+/* blockIdx.x is the query, and blockIdx.y its share of the slice. */
+__global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ pass pass) {
+    rider *state = pass.riders[blockIdx.x];
+    /* The pass has pushed the state out of the cache. */
+    if (const char *line = (const char *)state + threadIdx.x * 64;
+        line <= (const char *)pass.rows.best(state))
+        prefetch(line);
+    wait_for_last_kernel();
+    admit_next_kernel();
+    uint32_t k = state->k;
+    uint64_t threshold = state->filter.threshold, *best = pass.rows.best(state);
+    uint64_t *lists = pass.lists + blockIdx.x * MAX_SPLIT_KEYS;
+    bool split = gridDim.y > 1;
+    selection selection = {pass, state, split ? lists + blockIdx.y * k : best, k, threshold};
+    if (threadIdx.x == 0)
+        pending_count = listed_count = 0;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; split && i < k; i += THREADS)
+        selection.best[i] = 0;
+    selection.take_groups(blockIdx.y * pass.groups / gridDim.y,
+                          (blockIdx.y + 1) * pass.groups / gridDim.y);
+    if (split) {
+        if (!is_last_to_arrive(state))
+            return;
+        selection.best = best;
+        /* This block's own kth key is still to be taken in. */
+        selection.threshold = selection.threshold > threshold ? selection.threshold - 1 : threshold;
+        selection.take_lists(lists, gridDim.y);
+    }
+    if (threadIdx.x == 0)
+        state->filter.threshold = selection.threshold;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS)
+        search_write_result(state->filter.metric, best[i], state->scores + i, state->found + i);
+}
+
+} // namespace
+
+bool search_select_warm_up(error *error) {
+    return load_kernels_beside((const void *)select_best, error);
+}
+
+bool search_select(cuda_backend *cuda, const pass &pass, uint32_t greatest_k, error *error) {
+    /* Idle multiprocessors share the work, which matters when masses of rows nearly tie. */
+    uint32_t shares = MIN(search_blocks(cuda) / pass.count, MAX_BLOCKS_FOR_A_QUERY);
+    shares = MIN(shares, MIN(MAX_SPLIT_KEYS / greatest_k, pass.groups / 64));
+    if (pass.count > MAX_SPLIT_QUERIES || !shares)
+        shares = 1;
+    return search_launch(cuda, (const void *)select_best, {pass.count, shares}, THREADS, 0, &pass,
+                         error);
+}

@@ -1,0 +1,100 @@
+/* The catalog: names, and the version of an array that each points to. */
+#pragma once
+
+#include "server/base/users.h"
+#include "server/catalog/version.h"
+
+/* Someone who has, or has had, a name. */
+struct owner {
+    struct owner *next;
+    struct account *account;
+    struct user_name name; /* looked up once, since that can mean a network */
+};
+
+struct name_key {
+    uid_t uid;
+    char name[MAX_NAME_LENGTH + 4]; /* padded with zeroes */
+};
+
+/* What a name stands for. */
+struct contents {
+    struct version *version; /* null where there is no such array */
+    struct array_type type;
+    struct audience audience;
+    uint64_t revision, generation;
+    struct version *redo; /* the rows of a `set` that is committed and perhaps not yet applied */
+    uint64_t redo_rows;
+};
+
+struct entry {
+    struct name_key key;
+    const struct owner *owner;
+    uint32_t slot;
+    bool held; /* new readers wait */
+    struct contents contents;
+    UT_hash_handle hh;
+};
+
+struct catalog {
+    struct store *store;
+    struct catalog_file file;
+    struct entry *entries;
+    struct owner *owners;
+    size_t slab_count; /* with the keeper */
+    bool slot_is_taken[MAX_NAMES];
+    struct name_lock *locks; /* see catalog/locks.h */
+    /* Has a status if the stored catalog could not be restored. Every name is refused then. */
+    struct error trouble;
+};
+
+/* The catalog has no file until catalog_restore. */
+bool catalog_open(struct store *store, struct catalog **catalog, struct error *error);
+/* Lets go of the memory without removing a name: whoever holds the descriptors keeps it all. */
+void catalog_close(struct catalog *catalog);
+
+/* Reading. `name` is "name" or "owner/name", where the owner is a user's name or number. */
+
+/* Null, with the error set, unless the array exists and `who` may read it. */
+const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
+                                          const char *name, struct error *error);
+bool entry_is_readable(const struct entry *entry, const struct identity *who);
+
+/* Changing, for transactions. */
+
+/* A name that is `who`'s to change, whether or not it exists. */
+bool catalog_own_key(struct catalog *catalog, const struct identity *who, const char *name,
+                     bool anyones, struct name_key *key, struct error *error);
+/* Null, with the error set, unless the array exists. */
+struct entry *catalog_find(const struct catalog *catalog, const struct name_key *key,
+                           struct error *error);
+/* The entry for a put, which is made, empty, if there is none. */
+struct entry *catalog_claim(struct catalog *catalog, const struct name_key *key,
+                            struct error *error);
+/* Frees the entry if it is empty, as after a put that failed, or a removal. */
+void catalog_release(struct catalog *catalog, struct entry *entry);
+bool audience_parse(const char *text, struct audience *audience, struct error *error);
+
+struct update {
+    struct entry *entry;
+    struct contents next; /* a revision or a generation of 0 stands for this commit's number */
+};
+
+/* Makes all the updates at once, and discards the versions that they replace. */
+void catalog_commit(struct catalog *catalog, const struct update *updates, size_t count);
+
+/* The step that applies a redo, with the array as buffer 0 and the redo as buffer 1. */
+struct step redo_step(const struct array_type *type, uint64_t rows);
+
+/* Handover (catalog_restore.c) */
+
+/* Restores the catalog among `kept`, or starts one if there is none, and removes the orphans. It
+ * then closes the descriptors. On failure it sets `trouble`, and leaves all that as it was. */
+bool catalog_restore(struct catalog *catalog, struct kept *kept, size_t count);
+/* All that catalog_restore needs. The descriptors stay the catalog's; the caller frees the list. */
+struct kept *catalog_descriptors(const struct catalog *catalog, size_t *count);
+
+/* For catalog_restore.c: adds an empty entry, whatever the quota, or removes all and their memory.
+ */
+struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, uint32_t slot,
+                          struct error *error);
+void catalog_forget_all(struct catalog *catalog);

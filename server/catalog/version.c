@@ -1,0 +1,256 @@
+/* The memory of named arrays. */
+#include "server/catalog/version.h"
+
+#include "server/catalog/catalog.h"
+#include "server/memory/borrower.h"
+#include "server/memory/pool.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+
+enum {
+    /* An array that grows gains this fraction of its size: 96 such slabs pass any device's memory.
+     */
+    GROWTH_DIVISOR = 4,
+    /* Addresses are reserved for this many times an array's size. */
+    ROOM_TO_GROW = 16,
+    /* Freeing a slab this large takes milliseconds. */
+    SLOW_TO_FREE_BYTES = 64 << 20,
+};
+
+static uint64_t addresses_for(const struct catalog *catalog, uint64_t bytes) {
+    uint64_t device = catalog->store->backend->device.memory_bytes;
+    return round_up(MAX(MAX(bytes, 1), MIN(ROOM_TO_GROW * bytes, device)), SLAB_GRAIN);
+}
+
+static void destroy(struct buffer *buffer) {
+    struct version *version = CONTAINER_OF(buffer, struct version, buffer),
+                   *next = version->successor;
+    /* version_move took this charge away, so that the slabs were not paid for twice. */
+    if (next) {
+        account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
+        borrowers_take_over(buffer->span);
+        span_drop(buffer->span);
+    } else if (version->is_redo || buffer->span->size >= SLOW_TO_FREE_BYTES) {
+        pool_retire(buffer->span);
+    } else {
+        span_drop(buffer->span);
+    }
+    free(version);
+    if (next)
+        buffer_drop(&next->buffer);
+}
+
+/* Takes the reference on the span, also when it fails. */
+static bool wrap_span(struct catalog *catalog, struct span *span, struct version **result,
+                      struct error *error) {
+    struct version *version = calloc(1, sizeof *version);
+    if (!version) {
+        span_drop(span);
+        return fail_no_memory(error);
+    }
+    version->catalog = catalog;
+    version->buffer = (struct buffer){.references = 1,
+                                      .address = span->address,
+                                      .size = span->size,
+                                      .span = span,
+                                      .destroy = destroy};
+    *result = version;
+    return true;
+}
+
+/* Sends the keeper each slab that it does not have yet. */
+static bool store_slabs(struct version *version, struct error *error) {
+    struct catalog *catalog = version->catalog;
+    struct span *span = version->buffer.span;
+    for (size_t i = version->settled; i < span->slab_count; i++) {
+        if (version->ids[i])
+            continue;
+        if (catalog->slab_count >= MAX_STORED_SLABS)
+            return fail(error, GPUOPS_LIMIT, "the catalog is full: its arrays have %d slabs",
+                        MAX_STORED_SLABS);
+        int fd;
+        uint64_t id = ++catalog->file.image->last_slab_id;
+        if (!span_export(span, i, &fd, error) || !keeper_store(id, fd, error))
+            return false;
+        version->ids[i] = id;
+        catalog->slab_count++;
+    }
+    version->buffer.size = span->size;
+    return true;
+}
+
+static bool finish_new(struct version *version, bool succeeded, struct version **result) {
+    if (succeeded)
+        *result = version;
+    else
+        version_discard(version);
+    return succeeded;
+}
+
+bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                 struct version **result, struct error *error) {
+    struct span *span;
+    struct version *version;
+    if (!span_new(owner, addresses_for(catalog, bytes), &span, error) ||
+        !wrap_span(catalog, span, &version, error))
+        return false;
+    bool has_room = !bytes || span_grow(span, round_up(bytes, SLAB_GRAIN), error);
+    return finish_new(version, has_room && store_slabs(version, error), result);
+}
+
+bool version_adopt(struct catalog *catalog, struct span *span, struct version **result,
+                   struct error *error) {
+    struct version *version;
+    return wrap_span(catalog, span, &version, error) &&
+           finish_new(version, store_slabs(version, error), result);
+}
+
+/* Making and freeing a slab would be most of a small set's time. */
+bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                      struct version **redo, struct error *error) {
+    struct span *used = pool_revive(owner, round_up(bytes, SLAB_GRAIN));
+    if (!(used ? version_adopt(catalog, used, redo, error)
+               : version_new(catalog, owner, bytes, redo, error)))
+        return false;
+    (*redo)->is_redo = true;
+    return true;
+}
+
+/* The span gets a copy of the descriptor, because the driver does not export what it imported. */
+static bool import_slab(struct span *span, int fd, uint64_t size, struct error *error) {
+    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0)
+        return fail(error, GPUOPS_NO_MEMORY, "no descriptor is left for a slab: %s",
+                    strerror(errno));
+    if (!span_import(span, fd, size, error)) {
+        close(copy);
+        return false;
+    }
+    span->slabs[span->slab_count - 1].fd = copy;
+    return true;
+}
+
+static bool import_all(struct catalog *catalog, struct account *owner, uint64_t reserved,
+                       const struct slab_record *slabs, const int *fds, size_t count,
+                       struct version **version, struct error *error) {
+    struct span *span;
+    if (!span_new(owner, reserved, &span, error))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (!import_slab(span, fds[i], slabs[i].size, error)) {
+            span_drop(span);
+            return false;
+        }
+    if (!wrap_span(catalog, span, version, error))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        (*version)->ids[i] = slabs[i].id;
+    return true;
+}
+
+bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
+                    const int *fds, size_t count, struct version **version, struct error *error) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += slabs[i].size;
+    if (!import_all(catalog, owner, addresses_for(catalog, bytes), slabs, fds, count, version,
+                    error))
+        return false;
+    (*version)->settled = count;
+    catalog->slab_count += count;
+    return true;
+}
+
+/* Maps the slabs anew, with more addresses to grow into. */
+static bool version_move(struct version **version, uint64_t reserved, struct error *error) {
+    struct version *old = *version;
+    struct span *span = old->buffer.span;
+    struct slab_record slabs[MAX_VERSION_SLABS];
+    int fds[MAX_VERSION_SLABS];
+    for (size_t i = 0; i < span->slab_count; i++) {
+        slabs[i] = (struct slab_record){old->ids[i], span->slabs[i].size};
+        if (!span_export(span, i, &fds[i], error))
+            return false;
+    }
+    if (!import_all(old->catalog, span->owner, reserved, slabs, fds, span->slab_count, version,
+                    error))
+        return false;
+    if (!borrowers_extend(span, (*version)->buffer.span)) {
+        buffer_drop(&(*version)->buffer);
+        *version = old;
+        return fail_no_memory(error);
+    }
+    (*version)->settled = old->settled;
+    old->successor = *version;
+    buffer_hold(&old->successor->buffer);
+    account_refund(span->owner, RESOURCE_DEVICE, span->size);
+    buffer_drop(&old->buffer);
+    return true;
+}
+
+/* Near a quota or the end of the memory, less than the usual growth will do. */
+static bool add_slab(struct version **version, uint64_t needed, struct error *error) {
+    struct span *span = (*version)->buffer.span;
+    if (span->slab_count == MAX_VERSION_SLABS)
+        return fail(error, GPUOPS_LIMIT, "an array may have %d slabs: put it anew to make them one",
+                    MAX_VERSION_SLABS);
+    uint64_t wanted = MAX(needed, round_up(span->size / GROWTH_DIVISOR, SLAB_GRAIN));
+    if (span->size + wanted > span->reserved &&
+        !version_move(version, addresses_for((*version)->catalog, span->size + wanted), error))
+        return false;
+    for (; wanted > needed; wanted = MAX(needed, wanted / 2 / SLAB_GRAIN * SLAB_GRAIN)) {
+        struct error attempt;
+        if (span_grow((*version)->buffer.span, wanted, &attempt))
+            return true;
+    }
+    return span_grow((*version)->buffer.span, needed, error);
+}
+
+bool version_grow(struct version **version, uint64_t bytes, struct error *error) {
+    uint64_t size = (*version)->buffer.span->size;
+    return (bytes <= size || add_slab(version, round_up(bytes - size, SLAB_GRAIN), error)) &&
+           store_slabs(*version, error);
+}
+
+void version_discard(struct version *version) {
+    if (!version)
+        return;
+    for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++) {
+        keeper_remove(version->ids[i]);
+        version->catalog->slab_count--;
+    }
+    borrowers_take_over(version->buffer.span);
+    buffer_drop(&version->buffer);
+}
+
+/* Another uid's reference to a version. */
+struct borrowed {
+    struct buffer buffer;
+    struct version *version;
+    struct borrower *borrower;
+};
+
+static void end_borrowing(struct buffer *buffer) {
+    struct borrowed *borrowed = CONTAINER_OF(buffer, struct borrowed, buffer);
+    borrower_drop(borrowed->borrower);
+    buffer_drop(&borrowed->version->buffer);
+    free(borrowed);
+}
+
+struct buffer *version_read(struct version *version, struct account *reader) {
+    struct span *span = version->buffer.span;
+    if (reader == span->owner)
+        return buffer_hold(&version->buffer);
+    struct borrowed *borrowed = malloc(sizeof *borrowed);
+    struct borrower *borrower = borrowed ? borrower_hold(span, reader) : NULL;
+    if (!borrower) {
+        free(borrowed);
+        return NULL;
+    }
+    *borrowed = (struct borrowed){*buffer_hold(&version->buffer), version, borrower};
+    borrowed->buffer.references = 1;
+    borrowed->buffer.destroy = end_borrowing;
+    return &borrowed->buffer;
+}

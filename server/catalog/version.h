@@ -1,0 +1,49 @@
+/* A version: the memory of a named array, as slabs of its own that the keeper holds too.
+ *
+ * Readers hold `buffer`. Dropping it frees the daemon's mapping; only version_discard also lets
+ * the keeper's descriptors go. */
+#pragma once
+
+#include "server/catalog/catalog_file.h"
+#include "server/catalog/descriptor_store.h"
+#include "server/memory/array.h"
+#include "server/memory/span.h"
+
+struct catalog;
+
+struct version {
+    struct buffer buffer;
+    struct catalog *catalog;
+    /* The same slabs at another address. It is held, so that its count includes these readers. */
+    struct version *successor;
+    size_t settled; /* the slabs known to be with the keeper, which alone a record may list */
+    bool is_redo;
+    uint64_t ids[MAX_VERSION_SLABS];
+};
+
+/* With room for `bytes`. */
+bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                 struct version **version, struct error *error);
+/* Takes a reference on a span from the pool, also when it fails. */
+bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
+                   struct error *error);
+/* For the rows of a set. Its slab may hold the owner's earlier bytes, and idles afterwards. */
+bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                      struct version **redo, struct error *error);
+/* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */
+bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
+                    const int *fds, size_t count, struct version **version, struct error *error);
+
+/* Makes room for `bytes` in all, without copying. It may put a successor in *version, also when it
+ * fails. */
+bool version_grow(struct version **version, uint64_t bytes, struct error *error);
+
+/* Takes a version that no record lists, or null. */
+void version_discard(struct version *version);
+
+/* A reference for a reader, or null if memory ran out. */
+struct buffer *version_read(struct version *version, struct account *reader);
+
+static inline bool version_has_readers(const struct version *version) {
+    return version->buffer.references > 1;
+}

@@ -1,0 +1,294 @@
+/* CUDA C to PTX, and PTX to cubin. NVRTC is quick, and nvcc takes what it refuses: host code, and
+ * the C library's headers. */
+#include "server/compiler/program/translate.h"
+
+#include "kernels/cuda/compile/toolkit.h"
+#include "proto/util.h"
+#include "server/compiler/compiler.h"
+#include "server/compiler/program/signature.h"
+#include "server/process/process.h"
+
+#include <ctype.h>
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+/* Deep enough for headers that are included as "../../common/helper.h". */
+#define WORK_FOLDER "_/_/_/_/_/_/_/_/"
+#define SOURCE_FILE "gpuops-source.cu"
+#define PTX_FILE "kernel.ptx"
+#define CUBIN_FILE "kernel.cubin"
+#define LOG_FILE "gpuops-messages"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+enum {
+    MAX_PTX_BYTES = 128 << 20
+};
+
+struct translation {
+    const Gpuops__Order *order;
+    char *code;
+    size_t code_size;
+    char *name; /* the source's, fit for a #line */
+    char arch[16];
+    char *log;
+    const char *epilogue; /* lines to follow the code */
+};
+
+static char *read_file(const char *path, size_t limit, size_t *size) {
+    CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    return read_all(fd, limit, size);
+}
+
+static bool write_file(char *path, const void *bytes, size_t size, struct error *error) {
+    for (char *slash = path; (slash = strchr(slash, '/')); *slash++ = '/') {
+        *slash = '\0';
+        mkdir(path, 0700);
+    }
+    CLEANUP(close_fd) int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    if (fd < 0 || !write_all(fd, bytes, size))
+        return fail(error, errno == ENOSPC ? GPUOPS_LIMIT : GPUOPS_INVALID,
+                    "cannot put '%.200s' in the compiler's folder: %s", path, strerror(errno));
+    return true;
+}
+
+static char *terminated(const ProtobufCBinaryData *content) {
+    char *text = calloc(content->len + 1, 1);
+    return text && content->len ? memcpy(text, content->data, content->len) : text;
+}
+
+/* Runs one of the toolkit's programs, and adds what it prints to the log. */
+static bool run_tool(struct translation *t, const char *argv[], struct error *error) {
+    static char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/bin/%s", toolkit_root(), argv[0]);
+    const char *tool = argv[0];
+    argv[0] = path;
+    char *environment[] = {"PATH=/usr/bin:/bin", "TMPDIR=.", "LC_ALL=C", NULL};
+    CLEANUP(close_fd) int log = open(LOG_FILE, O_RDWR | O_CREAT | O_TRUNC, 0600);
+    if (dup2(log, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0)
+        return fail(error, GPUOPS_LIMIT, "cannot write the compiler's folder: %s", strerror(errno));
+    pid_t pid;
+    int status, problem = posix_spawn(&pid, path, NULL, NULL, (char **)argv, environment);
+    if (problem)
+        return fail(error, GPUOPS_UNSUPPORTED, "cannot run %.300s: %s", path, strerror(problem));
+    bool succeeded = waitpid(pid, &status, 0) == pid && !status;
+
+    static char printed[MAX_COMPILER_LOG_BYTES];
+    int length = (int)MAX(pread(log, printed, sizeof printed, 0), 0);
+    char *both;
+    if (asprintf(&both, "%s%.*s", t->log, length, printed) < 0)
+        return fail_no_memory(error);
+    t->log = both;
+    return succeeded ||
+           fail(error, GPUOPS_COMPILE_FAILED, "%s cannot compile %.200s", tool, t->name);
+}
+
+/* The code, and after it lines that make the compiler show which kernel a name means and what its
+ * type is: see signature.h. */
+static char *source_text(const struct translation *t, bool with_defines, bool with_probe) {
+    char *text = NULL;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    if (!stream)
+        return NULL;
+    /* Not as options, which nvcc would split at commas and hand to a shell. */
+    for (size_t i = 0; with_defines && i < t->order->source->n_defines; i++) {
+        const char *define = t->order->source->defines[i], *equals = strchrnul(define, '=');
+        fprintf(stream, "#define %.*s %s\n", (int)(equals - define), define,
+                *equals ? equals + 1 : "1");
+    }
+    fprintf(stream, "#line 1 \"%s\"\n%s\n\n%s", t->name, t->code, t->epilogue);
+    if (with_probe)
+        fprintf(stream,
+                "\n#line 1 \"the kernel's name\"\n"
+                "__device__ auto " PROBE_VARIABLE " = &%s;\n"
+                "template <class> __global__ void " PROBE_KERNEL "() {}\n"
+                "template __global__ void " PROBE_KERNEL "<decltype(" PROBE_VARIABLE ")>();\n",
+                t->order->kernel);
+    return fclose(stream) ? NULL : text;
+}
+
+static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
+    const Gpuops__Source *source = t->order->source;
+    const char **names = calloc(2 * source->n_headers + 1, sizeof *names);
+    struct nvrtc_job job = {
+        .name = t->name,
+        .source = source_text(t, false, with_probe),
+        .arch = t->arch,
+        .header_names = names,
+        .headers = names + source->n_headers,
+        .header_count = source->n_headers,
+        .defines = (const char *const *)source->defines,
+        .define_count = source->n_defines,
+        .include_folder = t->order->trusted_folder,
+    };
+    bool whole = names && job.source;
+    for (size_t i = 0; whole && i < source->n_headers; i++) {
+        names[i] = source->headers[i]->name;
+        whole = (names[source->n_headers + i] = terminated(&source->headers[i]->content));
+    }
+    size_t size;
+    bool done = whole ? nvrtc_compile(&job, ptx, &size, &t->log, error) : fail_no_memory(error);
+    free(names);
+    return done;
+}
+
+static bool with_nvcc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
+    const Gpuops__Source *source = t->order->source;
+    for (size_t i = 0; i < source->n_headers; i++) {
+        const Gpuops__File *header = source->headers[i];
+        if (!write_file(header->name, header->content.data, header->content.len, error))
+            return false;
+    }
+    CLEANUP(free_pointer) char *text = source_text(t, true, with_probe);
+    if (!text)
+        return fail_no_memory(error);
+    const char *folder = *t->order->trusted_folder ? t->order->trusted_folder : ".";
+    const char *argv[] = {"nvcc", "-ptx", "-arch",  t->arch,     "-I",
+                          folder, "-o",   PTX_FILE, SOURCE_FILE, NULL};
+    t->log = "";
+    if (!write_file(SOURCE_FILE, text, strlen(text), error) || !run_tool(t, argv, error))
+        return false;
+    size_t size;
+    *ptx = read_file(PTX_FILE, MAX_PTX_BYTES, &size);
+    return *ptx || fail(error, GPUOPS_LIMIT, "the PTX is over %s", size_text(MAX_PTX_BYTES).text);
+}
+
+static bool with_either(struct translation *t, bool with_probe, char **ptx, struct error *error) {
+    if (with_nvrtc(t, with_probe, ptx, error))
+        return true;
+    if (access("/usr/bin/g++", X_OK))
+        return fail(error, GPUOPS_COMPILE_FAILED,
+                    "NVRTC cannot compile %.200s (host code and the C library's headers need g++ "
+                    "on the daemon's machine)",
+                    t->name);
+    return with_nvcc(t, with_probe, ptx, error);
+}
+
+static bool make_ptx(struct translation *t, char **ptx, struct error *error) {
+    const char *kernel = t->order->kernel;
+    /* So that the instructions that only this very GPU has can be used. */
+    if (*kernel && strtol(t->arch + 3, NULL, 10) >= 90 && isdigit(t->arch[strlen(t->arch) - 1]))
+        snprintf(t->arch, sizeof t->arch, "%sa", t->order->arch);
+    bool plain = *kernel && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
+    if (plain && strchr(kernel, '<'))
+        return with_either(t, true, ptx, error);
+    /* The name of such a kernel says nothing of its types. */
+    if (plain && strstr(t->code, "extern \"C\"") && with_either(t, true, ptx, error))
+        return true;
+    return with_either(t, false, ptx, error);
+}
+
+static bool make_cubin(struct translation *t, const char *ptx, ProtobufCBinaryData *cubin,
+                       struct error *error) {
+    char specific[32];
+    snprintf(specific, sizeof specific, ".target %sa", t->order->arch);
+    const char *arch = strstr(ptx, specific) ? specific + strlen(".target ") : t->order->arch;
+    const char *argv[] = {"ptxas", "-arch", arch, "-o", CUBIN_FILE, PTX_FILE, NULL};
+    if (!write_file(PTX_FILE, ptx, strlen(ptx), error) || !run_tool(t, argv, error))
+        return false;
+    cubin->data = (uint8_t *)read_file(CUBIN_FILE, SIZE_MAX, &cubin->len);
+    return cubin->data || fail_no_memory(error);
+}
+
+/* Where the probe does not compile, the types stay unknown, as they are in a cubin. */
+static void find_variable_types(struct translation *t, Gpuops__Signature *signature) {
+    CLEANUP(free_pointer) char *probe = variable_probe(signature);
+    struct translation again = *t;
+    struct error unused;
+    char *ptx;
+    again.epilogue = probe;
+    if (probe && with_either(&again, false, &ptx, &unused))
+        apply_variable_probe(signature, ptx);
+}
+
+static bool is_ptx(const char *text) {
+    for (;;) {
+        text += strspn(text, " \t\r\n");
+        if (!strncmp(text, "//", 2))
+            text = strchrnul(text, '\n');
+        else if (!strncmp(text, "/*", 2) && strstr(text + 2, "*/"))
+            text = strstr(text + 2, "*/") + 2;
+        else
+            return !strncmp(text, ".version", strlen(".version"));
+    }
+}
+
+static bool read_code(struct translation *t, struct error *error) {
+    const Gpuops__File *file = t->order->source->code;
+    t->name = strdup(*file->name ? file->name : "kernel.cu");
+    if (!t->name)
+        return fail_no_memory(error);
+    for (char *c = t->name; (c = strpbrk(c, "\"\\"));)
+        *c = '_';
+    if (!t->order->source->trusted) {
+        t->code_size = file->content.len;
+        return (t->code = terminated(&file->content)) || fail_no_memory(error);
+    }
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", t->order->trusted_folder, file->name);
+    t->code = read_file(path, MAX_IMAGE_BYTES, &t->code_size);
+    return t->code || fail(error, GPUOPS_NOT_FOUND,
+                           "the folder of trusted kernels has no readable file '%.200s'", t->name);
+}
+
+static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct error *error) {
+    const Gpuops__Order *order = t->order;
+    if (order->fused) {
+        struct nvrtc_job job = {.name = t->name, .source = t->code, .arch = t->arch, .exact = true};
+        return nvrtc_compile(&job, (char **)&outcome->image.data, &outcome->image.len, &t->log,
+                             error);
+    }
+    if (!strncmp(t->code, ELFMAG, SELFMAG)) {
+        outcome->image = (ProtobufCBinaryData){t->code_size, (uint8_t *)t->code};
+        if (!*order->kernel)
+            return fail(error, GPUOPS_INVALID, "%.200s is compiled already", t->name);
+        return describe_kernel(order->kernel, NULL, NULL, outcome, error);
+    }
+    if (strlen(t->code) + 1 < t->code_size)
+        return fail(error, GPUOPS_INVALID, "%.200s is not CUDA C, PTX or a cubin: it has NUL bytes",
+                    t->name);
+    if (!strncmp(t->code, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
+        t->code += strlen(BYTE_ORDER_MARK);
+    char folder[] = WORK_FOLDER LOG_FILE;
+    if (!write_file(folder, "", 0, error) || chdir(WORK_FOLDER))
+        return fail(error, GPUOPS_LIMIT, "cannot write the compiler's folder: %s", strerror(errno));
+
+    char *ptx = t->code, *probed = NULL;
+    if (is_ptx(ptx) && !order->cubin)
+        return fail(error, GPUOPS_INVALID, "%.200s is PTX already", t->name);
+    if (!is_ptx(ptx) && !make_ptx(t, &ptx, error))
+        return false;
+    if (!order->cubin) {
+        outcome->image = (ProtobufCBinaryData){strlen(ptx), (uint8_t *)ptx};
+        return true;
+    }
+    if (ptx != t->code)
+        probed = take_probe(ptx);
+    if (!make_cubin(t, ptx, &outcome->image, error) ||
+        (*order->kernel && !describe_kernel(order->kernel, probed, ptx, outcome, error)))
+        return false;
+    if (*order->kernel && ptx != t->code)
+        find_variable_types(t, outcome->signature);
+    return true;
+}
+
+bool translate(const Gpuops__Order *order, Gpuops__Outcome *outcome, struct error *error) {
+    static struct translation t;
+    t = (struct translation){.order = order, .log = "", .epilogue = ""};
+    snprintf(t.arch, sizeof t.arch, "%s", order->arch);
+    bool done = read_code(&t, error) && make_image(&t, outcome, error);
+    outcome->log = t.log;
+    if (strlen(t.log) > MAX_COMPILER_LOG_BYTES)
+        t.log[MAX_COMPILER_LOG_BYTES] = '\0';
+    if (done && outcome->image.len > MAX_IMAGE_BYTES)
+        return fail(error, GPUOPS_LIMIT, "the image has %s, over the limit of %s",
+                    size_text(outcome->image.len).text, size_text(MAX_IMAGE_BYTES).text);
+    return done;
+}

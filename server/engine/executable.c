@@ -1,0 +1,44 @@
+/* Preparing steps for the backend. */
+#include "server/engine/executable.h"
+
+#include "proto/util.h"
+
+/* Past this, a stream's back-to-back launches beat a round trip for each step. */
+enum {
+    MAX_EXPRESS_STEPS = 3
+};
+
+bool routine_new(struct backend *backend, const struct step *steps, size_t count,
+                 struct routine **routine, struct error *error) {
+    struct routine *made = calloc(1, sizeof *made + count * sizeof made->prepared[0]);
+    if (!made)
+        return fail_no_memory(error);
+    made->backend = backend;
+    made->steps = steps;
+    made->count = (uint32_t)count;
+    made->express = count <= MAX_EXPRESS_STEPS;
+    for (size_t i = 0; i < count; i++) {
+        if (steps[i].kind == STEP_SEARCH)
+            continue;
+        if (!backend->ops->prepare(backend, &steps[i], &made->prepared[i], error)) {
+            made->prepared[i] = NULL;
+            routine_free(made);
+            return false;
+        }
+        const struct prepared *prepared = made->prepared[i];
+        made->express &= prepared->express;
+        made->fusable |= prepared->fusable;
+        made->reports |= steps[i].kind == STEP_GATHER;
+        made->scratch_bytes = MAX(made->scratch_bytes, prepared->scratch_bytes);
+        made->estimate_ns += prepared->estimate_ns;
+    }
+    *routine = made;
+    return true;
+}
+
+void routine_free(struct routine *routine) {
+    for (size_t i = 0; routine && i < routine->count; i++)
+        if (routine->prepared[i])
+            routine->backend->ops->forget(routine->backend, routine->prepared[i]);
+    free(routine);
+}

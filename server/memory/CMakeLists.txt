@@ -1,0 +1,1 @@
+gpuops_server_layer(memory gpuops_base gpuops_kernels)

@@ -1,0 +1,72 @@
+/* Who pays for the old versions of shared arrays. */
+#include "server/memory/borrower.h"
+
+struct borrower {
+    struct borrower *next;
+    struct span *span;
+    struct account *account;
+    uint32_t references;
+    struct borrower *extension; /* held: of the same slabs at another address */
+};
+
+/* Only between accounts: the device's total counts the span once. */
+static void bill(struct borrower *borrower) {
+    borrower->account->used[RESOURCE_DEVICE] += borrower->span->size;
+    borrower->account->returning++;
+}
+
+struct borrower *borrower_hold(struct span *span, struct account *account) {
+    struct borrower *borrower = span->borrowers;
+    while (borrower && borrower->account != account)
+        borrower = borrower->next;
+    if (!borrower) {
+        if (!(borrower = malloc(sizeof *borrower)))
+            return NULL;
+        *borrower = (struct borrower){.next = span->borrowers, .span = span, .account = account};
+        span->borrowers = borrower;
+        span->loans++;
+        if (span->borrowers_pay)
+            bill(borrower);
+    }
+    borrower->references++;
+    return borrower;
+}
+
+void borrower_drop(struct borrower *borrower) {
+    while (borrower && !--borrower->references) {
+        struct span *span = borrower->span;
+        struct borrower **place = &span->borrowers, *extension = borrower->extension;
+        while (*place != borrower)
+            place = &(*place)->next;
+        *place = borrower->next;
+        if (span->borrowers_pay) {
+            borrower->account->used[RESOURCE_DEVICE] -= span->size;
+            borrower->account->returning--;
+        }
+        if (span->borrowers_pay && !span->borrowers) {
+            span->borrowers_pay = false;
+            span->owner->used[RESOURCE_DEVICE] += span->size;
+        }
+        free(borrower);
+        span_return(span);
+        borrower = extension;
+    }
+}
+
+bool borrowers_extend(struct span *old, struct span *new) {
+    for (struct borrower *borrower = old->borrowers; borrower; borrower = borrower->next) {
+        borrower_drop(borrower->extension);
+        if (!(borrower->extension = borrower_hold(new, borrower->account)))
+            return false;
+    }
+    return true;
+}
+
+void borrowers_take_over(struct span *span) {
+    if (!span->borrowers)
+        return;
+    span->borrowers_pay = true;
+    span->owner->used[RESOURCE_DEVICE] -= span->size;
+    for (struct borrower *borrower = span->borrowers; borrower; borrower = borrower->next)
+        bill(borrower);
+}

@@ -1,0 +1,247 @@
+/* The device pool. Small buffers share slabs of one grain; a large one has a slab to itself. */
+#include "server/memory/pool.h"
+
+#include "server/base/timer.h"
+#include "server/memory/blocks.h"
+#include "server/memory/span.h"
+
+enum {
+    SHARED_BLOCKS = SLAB_GRAIN / BLOCK_BYTES,
+    LARGEST_SHARED_BYTES = SLAB_GRAIN / 2,
+};
+
+struct pool_slab {
+    struct link in_account, in_idle;
+    struct span *span;
+    uint64_t idle_since_ns;
+    uint64_t used_bytes;
+    bool shared, forsaken, retired;
+    uint64_t taken[SHARED_BLOCKS / 64];
+};
+
+struct pooled {
+    struct buffer buffer;
+    struct pool_slab *slab;
+};
+
+static size_t blocks_for(uint64_t size) {
+    return divide_up(MAX(size, 1), BLOCK_BYTES);
+}
+
+static void stop_idling(struct store *store, struct pool_slab *slab) {
+    if (!list_is_empty(&slab->in_idle))
+        store->idle_bytes -= slab->span->size;
+    list_remove(&slab->in_idle);
+}
+
+static void free_slab(struct store *store, struct pool_slab *slab) {
+    stop_idling(store, slab);
+    list_remove(&slab->in_account);
+    span_drop(slab->span);
+    free(slab);
+}
+
+/* One slab at a time, so that requests are served in between. */
+static void trim_oldest(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what;
+    struct store *store = context;
+    if (list_is_empty(&store->idle_slabs))
+        return;
+    struct pool_slab *oldest = LIST_FIRST(&store->idle_slabs, struct pool_slab, in_idle);
+    uint64_t due = oldest->idle_since_ns + store->settings->idle_slab_seconds * SECOND;
+    uint64_t now = now_ns();
+    if (now >= due)
+        free_slab(store, oldest);
+    timer_set(store->trim_timer, now >= due ? MILLISECOND : due - now);
+}
+
+static void start_idling(struct store *store, struct pool_slab *slab) {
+    slab->idle_since_ns = now_ns();
+    store->idle_bytes += slab->span->size;
+    list_append(&store->idle_slabs, &slab->in_idle);
+    if (!evtimer_pending(store->trim_timer, NULL))
+        timer_set(store->trim_timer, store->settings->idle_slab_seconds * SECOND);
+}
+
+static void give_back(struct buffer *buffer) {
+    struct pooled *pooled = CONTAINER_OF(buffer, struct pooled, buffer);
+    struct pool_slab *slab = pooled->slab;
+    struct store *store = slab->span->owner->store;
+    size_t blocks = blocks_for(buffer->size);
+    if (slab->shared)
+        blocks_flip(slab->taken, (buffer->address - slab->span->address) / BLOCK_BYTES, blocks);
+    slab->used_bytes -= blocks * BLOCK_BYTES;
+    free(pooled);
+
+    if (slab->forsaken)
+        free_slab(store, slab);
+    else if (!slab->used_bytes)
+        start_idling(store, slab);
+}
+
+static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
+    LIST_FOR_EACH (struct pool_slab, slab, slabs, in_account)
+        if (slab->shared && slab->used_bytes + blocks * BLOCK_BYTES <= SLAB_GRAIN &&
+            blocks_find(slab->taken, SHARED_BLOCKS, blocks, first))
+            return slab;
+    return NULL;
+}
+
+/* An array may live long, so it does not take a slab that is much too large. */
+static struct pool_slab *find_whole(struct link *slabs, enum purpose purpose, uint64_t size) {
+    uint64_t largest = purpose == PURPOSE_ARRAY ? size + size / 8 : UINT64_MAX;
+    struct pool_slab *best = NULL;
+    LIST_FOR_EACH (struct pool_slab, slab, slabs, in_account)
+        if (!slab->shared && !slab->used_bytes && slab->span->size >= size &&
+            slab->span->size <= largest) {
+            best = slab;
+            largest = slab->span->size - 1;
+        }
+    return best;
+}
+
+static bool new_span(struct account *owner, enum purpose purpose, uint64_t size, struct span **span,
+                     struct error *error) {
+    if (!span_new(owner, size, span, error))
+        return false;
+    (*span)->is_scratch = purpose == PURPOSE_SCRATCH;
+    return span_grow(*span, size, error);
+}
+
+static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, uint64_t size,
+                                  struct error *error) {
+    struct pool_slab *slab = calloc(1, sizeof *slab);
+    if (!slab) {
+        (void)fail_no_memory(error);
+        return NULL;
+    }
+    slab->span = pool_revive(owner, size);
+    if (!slab->span && !new_span(owner, purpose, size, &slab->span, error)) {
+        span_drop(slab->span);
+        free(slab);
+        return NULL;
+    }
+    list_init(&slab->in_idle);
+    /* At the front, where the next search for room starts. */
+    list_append(owner->pooled[purpose].next, &slab->in_account);
+    return slab;
+}
+
+static struct buffer *cut(struct pool_slab *slab, size_t first, uint64_t size,
+                          struct pooled *pooled) {
+    size_t blocks = blocks_for(size);
+    stop_idling(slab->span->owner->store, slab);
+    slab->shared = size <= LARGEST_SHARED_BYTES;
+    slab->used_bytes += blocks * BLOCK_BYTES;
+    if (slab->shared)
+        blocks_flip(slab->taken, first, blocks);
+    *pooled = (struct pooled){.buffer = {.references = 1,
+                                         .address = slab->span->address + first * BLOCK_BYTES,
+                                         .size = size,
+                                         .span = slab->span,
+                                         .destroy = give_back},
+                              .slab = slab};
+    return &pooled->buffer;
+}
+
+bool pool_alloc(struct account *owner, enum purpose purpose, uint64_t size, struct buffer **buffer,
+                struct error *error) {
+    struct pooled *pooled = malloc(sizeof *pooled);
+    if (!pooled)
+        return fail_no_memory(error);
+    size_t first = 0;
+    uint64_t slab_size = round_up(MAX(size, 1), SLAB_GRAIN);
+    struct pool_slab *slab = size <= LARGEST_SHARED_BYTES
+                                 ? find_shared(&owner->pooled[purpose], blocks_for(size), &first)
+                                 : find_whole(&owner->pooled[purpose], purpose, slab_size);
+    if (!slab && !(slab = new_slab(owner, purpose, slab_size, error))) {
+        free(pooled);
+        return false;
+    }
+    *buffer = cut(slab, first, size, pooled);
+    return true;
+}
+
+bool pool_import(struct account *owner, int *fd, uint64_t size, struct pool_slab **result,
+                 struct error *error) {
+    struct pool_slab *slab = calloc(1, sizeof *slab);
+    if (!slab)
+        return fail_no_memory(error);
+    if (!span_new(owner, size, &slab->span, error) || !span_import(slab->span, *fd, size, error)) {
+        span_drop(slab->span);
+        free(slab);
+        return false;
+    }
+    /* The span keeps it, because the driver does not export what it imported. */
+    slab->span->slabs[0].fd = *fd;
+    *fd = -1;
+    list_append(&owner->pooled[PURPOSE_ARRAY], &slab->in_account);
+    start_idling(owner->store, slab);
+    *result = slab;
+    return true;
+}
+
+bool pool_cut(struct pool_slab *slab, uint64_t offset, uint64_t size, struct buffer **buffer,
+              struct error *error) {
+    struct pooled *pooled = malloc(sizeof *pooled);
+    if (!pooled)
+        return fail_no_memory(error);
+    *buffer = cut(slab, offset / BLOCK_BYTES, size, pooled);
+    return true;
+}
+
+bool pool_is_whole(const struct buffer *buffer) {
+    return buffer->destroy == give_back && buffer->size > LARGEST_SHARED_BYTES;
+}
+
+void pool_forsake(struct buffer *buffer) {
+    CONTAINER_OF(buffer, struct pooled, buffer)->slab->forsaken = true;
+}
+
+void pool_retire(struct span *span) {
+    bool is_reusable = span->references == 1 && span->slab_count == 1 && !span->exposed;
+    struct pool_slab *slab = is_reusable ? calloc(1, sizeof *slab) : NULL;
+    if (!slab) {
+        span_drop(span);
+        return;
+    }
+    /* It is in no account's list, so no buffer is cut from it. */
+    slab->span = span;
+    slab->retired = true;
+    list_init(&slab->in_account);
+    start_idling(span->owner->store, slab);
+}
+
+struct span *pool_revive(struct account *owner, uint64_t size) {
+    LIST_FOR_EACH (struct pool_slab, slab, &owner->store->idle_slabs, in_idle) {
+        struct span *span = slab->span;
+        if (slab->retired && span->owner == owner && span->size == size) {
+            span_hold(span);
+            free_slab(owner->store, slab);
+            return span;
+        }
+    }
+    return NULL;
+}
+
+bool pool_trim_one(struct store *store, const struct account *owner) {
+    LIST_FOR_EACH (struct pool_slab, slab, &store->idle_slabs, in_idle)
+        if (!owner || slab->span->owner == owner) {
+            free_slab(store, slab);
+            return true;
+        }
+    return false;
+}
+
+bool pool_open(struct store *store, struct event_base *events, struct error *error) {
+    list_init(&store->idle_slabs);
+    store->trim_timer = evtimer_new(events, trim_oldest, store);
+    return store->trim_timer || fail_no_memory(error);
+}
+
+void pool_close(struct store *store) {
+    LIST_FOR_EACH (struct pool_slab, slab, &store->idle_slabs, in_idle)
+        free_slab(store, slab);
+    if (store->trim_timer)
+        event_free(store->trim_timer);
+}

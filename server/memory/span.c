@@ -1,0 +1,163 @@
+/* Spans of slabs, and the end of every span's life. */
+#include "server/memory/span.h"
+
+#include "server/base/counters.h"
+#include "server/memory/pool.h"
+
+enum {
+    PLENTY_BYTES = 256 << 20
+};
+
+static bool refuse_size(struct backend *backend, uint64_t size, struct error *error) {
+    return fail(error, GPUOPS_NO_MEMORY,
+                "out of device memory: %s was asked for, and %s of the device's %s is free",
+                size_text(size).text, size_text(backend->ops->free_bytes(backend)).text,
+                size_text(backend->device.memory_bytes).text);
+}
+
+bool span_new(struct account *owner, uint64_t reserved, struct span **span, struct error *error) {
+    struct backend *backend = owner->store->backend;
+    struct span *made = malloc(sizeof *made);
+    if (!made)
+        return fail_no_memory(error);
+    *made = (struct span){
+        .owner = owner, .id = ++owner->store->last_span_id, .references = 1, .reserved = reserved};
+    if (!backend->ops->reserve(backend, reserved, &made->address, error)) {
+        free(made);
+        return reserved > backend->device.memory_bytes && refuse_size(backend, reserved, error);
+    }
+    *span = made;
+    return true;
+}
+
+/* Takes the slab, also when it fails. */
+static bool attach(struct span *span, uint64_t handle, uint64_t size, bool fresh,
+                   struct error *error) {
+    struct backend *backend = span->owner->store->backend;
+    uint64_t address = span->address + span->size;
+    struct slab *slabs = reallocarray(span->slabs, span->slab_count + 1, sizeof *slabs);
+    if (slabs)
+        span->slabs = slabs;
+    bool mapped = slabs ? backend->ops->map(backend, address, size, handle, true, error)
+                        : fail_no_memory(error);
+    if (mapped && (!fresh || backend->ops->clear(backend, address, size, error))) {
+        span->slabs[span->slab_count++] = (struct slab){handle, size, -1};
+        span->size += size;
+        return true;
+    }
+    if (mapped)
+        backend->ops->unmap(backend, address, size);
+    backend->ops->slab_destroy(backend, handle);
+    return false;
+}
+
+static bool create_slab(struct store *store, uint64_t size, uint64_t *handle, struct error *error) {
+    struct backend *backend = store->backend;
+    struct error attempt;
+    if (size > backend->device.memory_bytes)
+        return refuse_size(backend, size, error);
+    while (!backend->ops->slab_create(backend, size, handle, &attempt)) {
+        bool is_full = attempt.status == GPUOPS_NO_MEMORY;
+        if (is_full && pool_trim_one(store, NULL))
+            continue;
+        /* With plenty free, something else has run out, such as descriptors. */
+        if (is_full && size + PLENTY_BYTES > backend->ops->free_bytes(backend))
+            return refuse_size(backend, size, error);
+        *error = attempt;
+        return false;
+    }
+    counters.slabs_created++;
+    return true;
+}
+
+static bool has_room(const struct span *span, uint64_t size, struct error *error) {
+    return size <= span->reserved - span->size ||
+           fail(error, GPUOPS_NO_MEMORY, "an array cannot grow past %s",
+                size_text(span->reserved).text);
+}
+
+/* A backend's handle of a slab may be a descriptor. An array's slab is also exported, at the latest
+ * by a handover, and the next daemon holds a third while it restores the slab. */
+static uint64_t slab_descriptors(const struct span *span) {
+    return span->is_scratch ? 1 : 3;
+}
+
+static bool charge(struct span *span, enum resource resource, uint64_t amount,
+                   struct error *error) {
+    return (span->is_scratch ? account_charge_essential : account_charge)(span->owner, resource,
+                                                                          amount, error);
+}
+
+bool span_grow(struct span *span, uint64_t size, struct error *error) {
+    if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
+        return false;
+    uint64_t handle = 0;
+    if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
+        if (create_slab(span->owner->store, size, &handle, error) &&
+            attach(span, handle, size, true, error))
+            return true;
+        account_refund(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
+    }
+    account_refund(span->owner, RESOURCE_DEVICE, size);
+    return false;
+}
+
+bool span_import(struct span *span, int fd, uint64_t size, struct error *error) {
+    struct backend *backend = span->owner->store->backend;
+    uint64_t handle;
+    if (!has_room(span, size, error) || !backend->ops->slab_import(backend, fd, &handle, error) ||
+        !attach(span, handle, size, false, error))
+        return false;
+    account_force(span->owner, RESOURCE_DEVICE, size);
+    account_force(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
+    span->exposed = true;
+    return true;
+}
+
+bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
+    struct backend *backend = span->owner->store->backend;
+    struct slab *wanted = &span->slabs[slab];
+    if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
+        return false;
+    *fd = wanted->fd;
+    return true;
+}
+
+static void destroy(struct span *span) {
+    struct store *store = span->owner->store;
+    if (span->on_host) {
+        list_append(&store->dying_regions, &span->link);
+        return;
+    }
+    struct backend *backend = store->backend;
+    uint64_t address = span->address;
+    for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
+        backend->ops->unmap(backend, address, slab->size);
+        backend->ops->slab_destroy(backend, slab->handle);
+        close_fd(&slab->fd);
+        address += slab->size;
+        counters.slabs_destroyed++;
+    }
+    backend->ops->unreserve(backend, span->address, span->reserved);
+    account_refund(span->owner, RESOURCE_DEVICE, span->size);
+    account_refund(span->owner, RESOURCE_DESCRIPTORS, span->slab_count * slab_descriptors(span));
+    span->owner->returning--;
+    free(span->slabs);
+    free(span);
+}
+
+void span_drop(struct span *span) {
+    if (!span || --span->references)
+        return;
+    struct store *store = span->owner->store;
+    span->owner->returning++;
+    /* The extra loan keeps the span alive while the borrower returns the real ones. */
+    if (span->loans++)
+        store->recall(store->recall_context, span);
+    span_return(span);
+}
+
+void span_return(struct span *span) {
+    if (!--span->loans && !span->references)
+        destroy(span);
+}

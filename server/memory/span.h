@@ -1,0 +1,50 @@
+/* A span: addresses backed by memory that descriptors can share, and that never changes uid. On the
+ * device that is slabs, end to end; on the host it is one client's memfd (see region.h). */
+#pragma once
+
+#include "server/memory/allocator.h"
+
+struct slab {
+    uint64_t handle; /* the backend's */
+    uint64_t size;
+    int fd; /* -1 until exported */
+};
+
+struct span {
+    struct account *owner;
+    uint64_t id; /* never reused */
+    bool on_host;
+    bool exposed;    /* a sandbox may have had its slabs, and may have kept a descriptor */
+    bool is_scratch; /* set before it grows, and then it is never exported */
+    uint32_t references, loans;
+    struct borrower *borrowers;
+    bool borrowers_pay;
+    uint64_t address, reserved;
+    uint64_t size; /* of its slabs; on the host, how much is registered */
+    struct slab *slabs;
+    size_t slab_count;
+    struct link link; /* among the dying regions */
+};
+
+/* Sizes are multiples of SLAB_GRAIN. The span starts with no slab and one reference. */
+bool span_new(struct account *owner, uint64_t reserved, struct span **span, struct error *error);
+/* Adds a zeroed slab at the end, charged to the owner. */
+bool span_grow(struct span *span, uint64_t size, struct error *error);
+/* Adds an existing slab at the end, whatever the quota. Leaves `fd` open. */
+bool span_import(struct span *span, int fd, uint64_t size, struct error *error);
+/* Gives a descriptor that the span keeps. */
+bool span_export(struct span *span, size_t slab, int *fd, struct error *error);
+
+static inline struct span *span_hold(struct span *span) {
+    span->references++;
+    return span;
+}
+void span_drop(struct span *span);
+
+/* A loan is a mapping in another process. Once the last reference is gone the store recalls its
+ * loans, and the memory stays charged until all are returned. */
+static inline void span_lend(struct span *span) {
+    span->loans++;
+    span->exposed = true;
+}
+void span_return(struct span *span);

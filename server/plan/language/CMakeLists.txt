@@ -1,0 +1,1 @@
+gpuops_server_layer(language gpuops_kernels gpuops_wire)

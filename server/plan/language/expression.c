@@ -1,0 +1,63 @@
+/* What a caller may ask of a parsed expression. */
+#include "proto/util.h"
+#include "server/plan/language/lexer.h"
+#include "server/plan/language/syntax.h"
+
+#include <math.h>
+
+const double *named_constant(const char *name, size_t length) {
+    static const struct {
+        const char *name;
+        double value;
+    } constants[] = {{"pi", M_PI}, {"e", M_E}, {"nan", NAN}, {"inf", INFINITY}};
+    for (size_t i = 0; i < COUNT_OF(constants); i++)
+        if (word_is((struct word){name, (int)length}, constants[i].name))
+            return &constants[i].value;
+    return NULL;
+}
+
+void expression_free(struct expression *expression) {
+    if (!expression)
+        return;
+    /* The expression lies in its own arena. */
+    struct arena arena = expression->arena;
+    arena_free(&arena);
+}
+
+size_t expression_variable_count(const struct expression *expression) {
+    return expression->variable_count;
+}
+
+size_t expression_required_count(const struct expression *expression) {
+    return expression->required_count;
+}
+
+const char *expression_variable(const struct expression *expression, size_t index) {
+    return expression->variables[index];
+}
+
+bool expression_variable_default(const struct expression *expression, size_t index,
+                                 struct argument *argument) {
+    const char *name = expression->variables[index];
+    const double *constant = named_constant(name, strlen(name));
+    if (constant)
+        *argument = (struct argument){.kind = ARGUMENT_FLOAT, .real = *constant};
+    return constant;
+}
+
+bool expression_check_spare(const struct expression *expression, const char *name,
+                            struct error *error) {
+    for (size_t i = 0; i < expression->variable_count; i++)
+        if (!strcmp(expression->variables[i], name))
+            return true;
+    for (size_t i = 0; i < expression->default_count; i++)
+        if (word_is(expression->defaults[i].parameter, name))
+            return fail(error, GPUOPS_INVALID,
+                        "the expression does not read '%s'; write %s(..., %s=%s) in its text", name,
+                        expression->defaults[i].function, name, name);
+    return true;
+}
+
+size_t expression_result_count(const struct expression *expression) {
+    return expression->result_count;
+}

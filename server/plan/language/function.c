@@ -1,0 +1,55 @@
+/* Finds functions by name, and lists them. */
+#include "server/plan/language/function.h"
+
+#include "proto/util.h"
+#include "server/plan/language/expr.h"
+
+static const struct function *const families[] = {
+    elementwise_functions, reduction_functions, ordering_functions,
+    product_functions,     indexing_functions,  counting_functions,
+    shaping_functions,     creation_functions,  stored_functions,
+};
+
+static const char *const aliases[][2] = {
+    {"absolute", "abs"},       {"acos", "arccos"},
+    {"amax", "max"},           {"amin", "min"},
+    {"around", "round"},       {"asarray", "array"},
+    {"asin", "arcsin"},        {"atan", "arctan"},
+    {"atan2", "arctan2"},      {"bitwise_not", "invert"},
+    {"concat", "concatenate"}, {"copy", "array"},
+    {"fix", "trunc"},          {"flatten", "ravel"},
+    {"mod", "remainder"},      {"permute_dims", "transpose"},
+    {"pow", "power"},          {"true_divide", "divide"},
+};
+
+const struct function *function_find(struct word name) {
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        for (const struct function *function = families[i]; function->name; function++)
+            if (word_is(name, function->name))
+                return function;
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        if (word_is(name, aliases[i][0]))
+            return function_find(word_of(aliases[i][1]));
+    return NULL;
+}
+
+struct nearest_hint function_hint(struct word name) {
+    struct nearest nearest = nearest_start(name.start, (size_t)name.length);
+    struct function_help help;
+    for (size_t i = 0; expression_function(i, &help); i++)
+        nearest_offer(&nearest, help.name);
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        nearest_offer(&nearest, aliases[i][0]);
+    return nearest_hint(&nearest);
+}
+
+bool expression_function(size_t index, struct function_help *help) {
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        for (const struct function *function = families[i]; function->name; function++)
+            if (!index--) {
+                *help =
+                    (struct function_help){function->name, function->signature, function->summary};
+                return true;
+            }
+    return false;
+}

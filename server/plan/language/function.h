@@ -1,0 +1,35 @@
+/* The functions of the language. Each file in functions/ has one family, with its table. */
+#pragma once
+
+#include "server/plan/language/lexer.h"
+#include "server/plan/language/nearest.h"
+
+struct graph;
+
+enum {
+    MAX_PARAMETERS = 6
+};
+
+struct function {
+    const char *name, *signature, *summary;
+    /* Either this, which gets a value for each parameter, and the row's `variant`; */
+    struct value (*build)(struct graph *graph, const struct value *args, int variant);
+    const char *text; /* or an expression in the parameters */
+    int variant;
+    uint8_t width; /* if it gives a tuple of a fixed length */
+    bool spreads;  /* x.f(1, 2) means f(x, (1, 2)) */
+};
+
+/* A table's row. The parser reads the parameters and their defaults from the signature. */
+#define FUNCTION(name_, parameters, summary_, ...) \
+    { .name = name_, .signature = name_ "(" parameters ")", .summary = summary_, __VA_ARGS__ }
+
+/* Each ends with an empty row. */
+extern const struct function elementwise_functions[], reduction_functions[], ordering_functions[],
+    product_functions[], indexing_functions[], counting_functions[], shaping_functions[],
+    creation_functions[], stored_functions[];
+
+const struct function *function_find(struct word name);
+struct nearest_hint function_hint(struct word name);
+/* Whether NumPy has this function, and the language does not. */
+bool function_is_unsupported(struct word name);

@@ -1,0 +1,64 @@
+/* What the families of functions share, and what the planner asks of them. */
+#pragma once
+
+#include "proto/util.h"
+#include "server/plan/language/function.h"
+#include "server/plan/language/graph.h"
+
+#include <inttypes.h>
+
+/* arguments.c: each of these refuses a value of the wrong sort. `what` names it in the message. */
+
+/* Like "an array of f32 with shape (2, 3)". Use: describe(value).text */
+struct description {
+    char text[sizeof(struct shape_text) + 32];
+};
+struct description describe(struct value value);
+struct value sequence_new(struct graph *graph, enum value_kind kind, size_t count);
+struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b);
+int64_t length_of(struct graph *graph, struct value value);
+const struct lazy *to_array(struct graph *graph, struct value value);
+/* A weak scalar as it is, and anything else as an array. */
+struct value to_operand(struct graph *graph, struct value value);
+/* The dtype that operands promote to. */
+gpuops_dtype common_dtype(const struct value *operands, size_t count);
+const struct lazy *to_array_of(struct graph *graph, struct value value, gpuops_dtype dtype);
+/* An array of rank 0 costs a probe. */
+wide_int to_wide_integer(struct graph *graph, struct value value, const char *what);
+/* Likewise, but saturates, far beyond any length. */
+int64_t to_integer(struct graph *graph, struct value value, const char *what);
+double to_real(struct graph *graph, struct value value, const char *what);
+bool to_flag(struct graph *graph, struct value value, const char *what);
+/* None gives `fallback`. */
+gpuops_dtype to_dtype(struct graph *graph, struct value value, gpuops_dtype fallback);
+/* One integer or a sequence of them. Gives their count, which is at most GPUOPS_MAX_RANK. */
+uint32_t to_integers(struct graph *graph, struct value value, const char *what, int64_t *integers);
+/* An axis of `x`, once `added` more have been inserted. */
+uint32_t checked_axis(struct graph *graph, int64_t axis, const struct lazy *x, uint32_t added);
+uint32_t to_axis(struct graph *graph, struct value value, const struct lazy *x);
+/* Likewise, but None flattens the array. */
+uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struct lazy **x);
+/* A bit for each axis named; None names all. */
+uint32_t to_axes(struct graph *graph, struct value value, const struct lazy *x);
+
+/* elementwise.c */
+struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args);
+
+/* reductions.c: the sum of all elements, with rank 0 */
+const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
+
+/* indexing.c */
+struct value subscript(struct graph *graph, struct value whole, struct value index);
+
+/* counting.c: where the flattened array is not zero. This costs a probe, which may be asked early.
+ */
+size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
+const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
+
+/* shaping.c: joins arrays along an axis, which is a new one if `stacks`. */
+const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
+                             int64_t axis, bool stacks);
+
+/* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
+const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
+                                 const struct lazy *stop, int64_t count, bool endpoint);

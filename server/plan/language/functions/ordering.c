@@ -1,0 +1,115 @@
+/* Functions that work along one axis: cumsum, sort, argsort, topk and softmax. */
+#include "server/plan/language/functions/families.h"
+
+static struct value build_cumsum(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
+    gpuops_dtype own = x->type.dtype;
+    gpuops_dtype dtype = to_dtype(graph, args[2], dtype_is_float(own) ? own : dtype_class(own));
+    x = lazy_cast(graph, x, dtype);
+    if (!lazy_count(x))
+        return array_value(x);
+    x = lazy_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
+    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    const struct lazy *sums = lazy_output(graph, x->type);
+    step_add(graph, STEP_SCAN)->scan =
+        (struct scan_step){.input = input,
+                           .output = operand_of(graph, sums->node),
+                           .outer = lazy_span(x, 0, axis),
+                           .length = x->type.shape[axis],
+                           .inner = lazy_span(x, axis + 1, x->type.rank)};
+    return array_value(lazy_cast(graph, sums, dtype));
+}
+
+/* Completes `step`, which has its kind, k and direction. Gives each output that is asked for. */
+static void order(struct graph *graph, const struct lazy *x, uint32_t axis, enum step_kind kind,
+                  struct order_step step, const struct lazy **values, const struct lazy **indices) {
+    uint32_t last = x->type.rank - 1;
+    x = lazy_move_axis(graph, x, axis, last);
+    struct array_type type = x->type;
+    type.shape[last] = step.k;
+    bool is_empty = !array_type_count(&type);
+    const struct lazy **outputs[] = {values, indices};
+    struct operand *operands[] = {&step.values, &step.indices};
+    for (size_t i = 0; i < COUNT_OF(outputs); i++, type.dtype = GPUOPS_I64) {
+        if (!outputs[i])
+            continue;
+        const struct lazy *output = lazy_output(graph, type);
+        *operands[i] = is_empty ? (struct operand){0} : operand_of(graph, output->node);
+        *outputs[i] = lazy_move_axis(graph, output, last, axis);
+    }
+    if (is_empty)
+        return;
+    if (values)
+        lazy_pass_on_mark(graph, x, *values);
+    step.input = lazy_operand(graph, x, ON_DEVICE);
+    step.rows = lazy_span(x, 0, last);
+    step.length = x->type.shape[last];
+    step_add(graph, kind)->order = step;
+}
+
+static struct value build_sort(struct graph *graph, const struct value *args, int gives_indices) {
+    const struct lazy *x = to_array(graph, args[0]), *result = NULL;
+    uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
+    order(graph, x, axis, STEP_SORT, (struct order_step){.k = x->type.shape[axis]},
+          gives_indices ? NULL : &result, gives_indices ? &result : NULL);
+    return array_value(result);
+}
+
+static struct value build_topk(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]), *values = NULL, *indices = NULL;
+    int64_t k = to_integer(graph, args[1], "k");
+    uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
+    if (k < 0 || k > x->type.shape[axis])
+        refuse(graph, "k = %" PRId64 " is out of range for axis %u of shape %s", k, axis,
+               SHAPE_OF(x));
+    struct order_step step = {.k = k, .descending = to_flag(graph, args[3], "largest")};
+    order(graph, x, axis, STEP_TOPK, step, &values, &indices);
+    return pair_value(graph, values, indices);
+}
+
+/* Over any but the last axes, two reductions and a map move less data than transposing twice. */
+static const struct lazy *strided_softmax(struct graph *graph, const struct lazy *x,
+                                          uint32_t axes) {
+    gpuops_dtype dtype = x->type.dtype, wide = dtype_class(dtype);
+    x = lazy_cast(graph, x, wide);
+    x = lazy_apply(graph, OP_SUBTRACT, x, lazy_reduce(graph, x, REDUCE_MAX, axes, wide));
+    x = lazy_apply(graph, OP_EXP, x, NULL);
+    x = lazy_apply(graph, OP_DIVIDE, x, lazy_reduce(graph, x, REDUCE_SUM, axes, wide));
+    return lazy_cast(graph, x, dtype);
+}
+
+static struct value build_softmax(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axes = to_axes(graph, args[1], x), first = x->type.rank;
+    x = lazy_cast(graph, x, dtype_promote_weak(x->type.dtype, VALUE_REAL));
+    if (!lazy_count(x))
+        return array_value(x);
+    while (first && axes >> (first - 1) & 1)
+        first--;
+    if (axes & ((1U << first) - 1))
+        return array_value(strided_softmax(graph, x, axes));
+    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    const struct lazy *result = lazy_output(graph, x->type);
+    step_add(graph, STEP_SOFTMAX)->softmax =
+        (struct softmax_step){.input = input,
+                              .output = operand_of(graph, result->node),
+                              .rows = lazy_span(x, 0, first),
+                              .length = lazy_span(x, first, x->type.rank)};
+    return array_value(result);
+}
+
+const struct function ordering_functions[] = {
+    FUNCTION("cumsum", "x, axis=None, dtype=None", "the running sum", .build = build_cumsum),
+    FUNCTION("sort", "x, axis=-1, *, kind=None, stable=None", "ascending, with NaN last",
+             .build = build_sort),
+    FUNCTION("argsort", "x, axis=-1, *, kind=None, stable=None",
+             "the indices that sort x; always stable", .build = build_sort, .variant = true),
+    FUNCTION("topk", "x, k, axis=-1, largest=True", "(values, indices) of the best k, best first",
+             .build = build_topk, .width = 2),
+    FUNCTION("softmax", "x, axis=-1", "exp(x), scaled to a sum of 1", .build = build_softmax),
+    {0},
+};

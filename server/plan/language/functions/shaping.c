@@ -1,0 +1,218 @@
+/* Functions that rearrange an array, or tell of its shape. */
+#include "server/plan/language/functions/families.h"
+
+static struct value build_reshape(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    int64_t asked[GPUOPS_MAX_RANK], shape[GPUOPS_MAX_RANK], *unknown = NULL;
+    uint32_t rank = to_integers(graph, args[1], "a length", asked);
+    for (uint32_t axis = 0; axis < rank; axis++) {
+        if (asked[axis] == -1 && unknown)
+            refuse(graph, "shape %s has more than one -1", shape_text(rank, asked).text);
+        if (asked[axis] == -1)
+            unknown = &shape[axis];
+        shape[axis] = asked[axis] == -1 ? 1 : asked[axis];
+    }
+    struct array_type type = checked_type(graph, x->type.dtype, rank, shape);
+    int64_t known = (int64_t)array_type_count(&type);
+    if (unknown ? !known || lazy_count(x) % known : known != lazy_count(x))
+        refuse(graph, "shape %s cannot become %s", SHAPE_OF(x), shape_text(rank, asked).text);
+    if (unknown)
+        *unknown = lazy_count(x) / known;
+    return array_value(lazy_reshape(graph, x, rank, shape));
+}
+
+static struct value build_ravel(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    return array_value(lazy_flatten(graph, to_array(graph, args[0])));
+}
+
+static struct value build_transpose(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t rank = x->type.rank, axes[GPUOPS_MAX_RANK];
+    int64_t named[GPUOPS_MAX_RANK];
+    bool reverses = args[1].kind == VALUE_NONE;
+    if (!reverses && (to_integers(graph, args[1], "axis", named) != rank ||
+                      to_axes(graph, args[1], x) != (1U << rank) - 1))
+        refuse(graph, "axes must name each axis of shape %s once", SHAPE_OF(x));
+    for (uint32_t axis = 0; axis < rank; axis++)
+        axes[axis] = reverses ? rank - 1 - axis : checked_axis(graph, named[axis], x, 0);
+    return array_value(lazy_permute(graph, x, axes));
+}
+
+static struct value build_move(struct graph *graph, const struct value *args, int swaps) {
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t from = to_axis(graph, args[1], x), to = to_axis(graph, args[2], x);
+    x = lazy_move_axis(graph, x, from, to);
+    if (swaps && from != to)
+        x = lazy_move_axis(graph, x, from < to ? to - 1 : to + 1, from);
+    return array_value(x);
+}
+
+static struct value build_flip(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axes = to_axes(graph, args[1], x);
+    struct view view = {0};
+    for (uint32_t axis = 0; axis < x->type.rank; axis++) {
+        bool flips = axes >> axis & 1;
+        view.start[axis] = flips ? x->type.shape[axis] - 1 : 0;
+        view_add_axis(graph, &view, x->type.shape[axis], axis, flips ? -1 : 1);
+    }
+    return array_value(lazy_view(graph, x, &view));
+}
+
+static struct value build_squeeze(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axes = to_axes(graph, args[1], x);
+    struct view view = {0};
+    for (uint32_t axis = 0; axis < x->type.rank; axis++) {
+        bool is_named = axes >> axis & 1, is_single = x->type.shape[axis] == 1;
+        if (is_named && !is_single && args[1].kind != VALUE_NONE)
+            refuse(graph, "axis %u of shape %s does not have length 1", axis, SHAPE_OF(x));
+        if (!is_named || !is_single)
+            view_add_axis(graph, &view, x->type.shape[axis], axis, 1);
+    }
+    return array_value(lazy_view(graph, x, &view));
+}
+
+static struct value build_expand_dims(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axis = checked_axis(graph, to_integer(graph, args[1], "axis"), x, 1);
+    return array_value(lazy_insert_axis(graph, x, axis));
+}
+
+static struct value build_broadcast_to(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    int64_t shape[GPUOPS_MAX_RANK];
+    uint32_t rank = to_integers(graph, args[1], "a length", shape);
+    return array_value(lazy_broadcast(graph, to_array(graph, args[0]), rank, shape));
+}
+
+static struct array_type joined_type(struct graph *graph, const struct lazy **parts, size_t count,
+                                     uint32_t axis, bool stacks) {
+    struct array_type type = parts[0]->type;
+    for (size_t i = 1; i < count; i++) {
+        const struct array_type *part = &parts[i]->type;
+        bool matches = part->rank == type.rank;
+        for (uint32_t other = 0; matches && other < type.rank; other++)
+            matches = (other == axis && !stacks) || part->shape[other] == type.shape[other];
+        if (!matches)
+            refuse(graph, "shapes %s and %s cannot be joined along axis %u", SHAPE_OF(parts[0]),
+                   SHAPE_OF(parts[i]), axis);
+        type.dtype = dtype_promote(type.dtype, part->dtype);
+        if (!stacks)
+            type.shape[axis] += part->shape[axis];
+        type = checked_type(graph, type.dtype, type.rank, type.shape);
+    }
+    if (!stacks)
+        return type;
+    type = lazy_insert_axis(graph, lazy_new(graph, type, parts[0]->node), axis)->type;
+    type.shape[axis] = (int64_t)count;
+    return type;
+}
+
+const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
+                             int64_t named_axis, bool stacks) {
+    charge_work(graph, count);
+    uint32_t axis = checked_axis(graph, named_axis, parts[0], stacks);
+    const struct lazy *whole = lazy_output(graph, joined_type(graph, parts, count, axis, stacks));
+    int64_t start = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!lazy_count(parts[i]))
+            continue;
+        const struct lazy *part = lazy_cast(graph, parts[i], whole->type.dtype);
+        if (stacks)
+            part = lazy_insert_axis(graph, part, axis);
+        lazy_write(graph, part, lazy_slice(graph, whole, axis, start, part->type.shape[axis]));
+        start += part->type.shape[axis];
+    }
+    return whole;
+}
+
+static struct value build_join(struct graph *graph, const struct value *args, int stacks) {
+    if (!value_is_sequence(args[0]) || !args[0].sequence->count)
+        refuse(graph, "needs a tuple or list of arrays, such as (a, b), not %s",
+               describe(args[0]).text);
+    bool flattens = args[1].kind == VALUE_NONE && !stacks;
+    int64_t axis = flattens ? 0 : to_integer(graph, args[1], "axis");
+    const struct sequence *items = args[0].sequence;
+    const struct lazy **parts = workspace_alloc(&graph->space, items->count * sizeof *parts);
+    for (size_t i = 0; i < items->count; i++) {
+        parts[i] = to_array(graph, items->items[i]);
+        if (flattens)
+            parts[i] = lazy_flatten(graph, parts[i]);
+    }
+    return array_value(lazy_join(graph, parts, items->count, axis, stacks));
+}
+
+static struct value build_diff(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    int64_t times = to_integer(graph, args[1], "n");
+    uint32_t axis = to_axis(graph, args[2], x);
+    if (times < 0)
+        refuse(graph, "n cannot be negative");
+    for (; times && x->type.shape[axis]; times--) {
+        int64_t length = x->type.shape[axis] - 1;
+        const struct lazy *later = lazy_slice(graph, x, axis, 1, length);
+        x = lazy_apply(graph, x->type.dtype == GPUOPS_BOOL ? OP_NOT_EQUAL : OP_SUBTRACT, later,
+                       lazy_slice(graph, x, axis, 0, length));
+    }
+    return array_value(x);
+}
+
+enum property {
+    PROPERTY_SHAPE,
+    PROPERTY_RANK,
+    PROPERTY_SIZE,
+    PROPERTY_LENGTH,
+    PROPERTY_DTYPE,
+};
+
+static struct value build_property(struct graph *graph, const struct value *args, int property) {
+    if (property == PROPERTY_LENGTH)
+        return integer_value(length_of(graph, args[0]));
+    const struct lazy *x = to_array(graph, args[0]);
+    if (property == PROPERTY_DTYPE)
+        return (struct value){.kind = VALUE_DTYPE, .dtype = x->type.dtype};
+    if (property != PROPERTY_SHAPE)
+        return integer_value(property == PROPERTY_RANK ? x->type.rank : lazy_count(x));
+    struct value shape = sequence_new(graph, VALUE_TUPLE, x->type.rank);
+    for (uint32_t axis = 0; axis < x->type.rank; axis++)
+        shape.sequence->items[axis] = integer_value(x->type.shape[axis]);
+    return shape;
+}
+
+const struct function shaping_functions[] = {
+    FUNCTION("reshape", "x, shape", "the same elements in another shape; one length may be -1",
+             .build = build_reshape, .spreads = true),
+    FUNCTION("ravel", "x", "the elements as a vector", .build = build_ravel),
+    FUNCTION("transpose", "x, axes=None", "reorders the axes; x.T reverses them",
+             .build = build_transpose, .spreads = true),
+    FUNCTION("swapaxes", "x, axis1, axis2", "exchanges two axes", .build = build_move,
+             .variant = true),
+    FUNCTION("moveaxis", "x, source, destination", "moves one axis", .build = build_move),
+    FUNCTION("flip", "x, axis=None", "reverses the elements along axes", .build = build_flip),
+    FUNCTION("squeeze", "x, axis=None", "drops axes of length 1", .build = build_squeeze),
+    FUNCTION("expand_dims", "x, axis", "adds an axis of length 1", .build = build_expand_dims),
+    FUNCTION("broadcast_to", "x, shape", "repeats x to fill a shape", .build = build_broadcast_to),
+    FUNCTION("concatenate", "arrays, axis=0", "joins arrays along an axis", .build = build_join),
+    FUNCTION("stack", "arrays, axis=0", "joins arrays along a new axis", .build = build_join,
+             .variant = true),
+    FUNCTION("diff", "x, n=1, axis=-1", "the differences of neighbours", .build = build_diff),
+    FUNCTION("shape", "x", "the lengths of the axes; also x.shape", .build = build_property,
+             .variant = PROPERTY_SHAPE),
+    FUNCTION("ndim", "x", "the number of axes; also x.ndim", .build = build_property,
+             .variant = PROPERTY_RANK),
+    FUNCTION("size", "x", "the number of elements; also x.size", .build = build_property,
+             .variant = PROPERTY_SIZE),
+    FUNCTION("len", "x", "the length of the first axis", .build = build_property,
+             .variant = PROPERTY_LENGTH),
+    FUNCTION("result_type", "x", "the dtype; also x.dtype", .build = build_property,
+             .variant = PROPERTY_DTYPE),
+    {0},
+};

@@ -1,0 +1,190 @@
+/* Makes lazy arrays and the nodes behind them. */
+#include "server/plan/language/graph.h"
+
+#include "kernels/scalar.h"
+#include "proto/util.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    MAX_WORK = 1 << 20
+};
+
+struct memo {
+    const struct lazy *result;
+    struct memo *next;
+    struct array_type type;
+    enum derivation how;
+    uint32_t detail;
+};
+
+void charge_work(struct graph *graph, size_t visits) {
+    graph->work += (uint32_t)visits;
+    if (graph->work > MAX_WORK)
+        refuse_past_limit(graph, TOO_COMPLEX);
+}
+
+struct array_type checked_type(struct graph *graph, gpuops_dtype dtype, size_t rank,
+                               const int64_t *shape) {
+    struct array_type type;
+    struct error error;
+    if (!array_type_init(&type, dtype, rank, shape, &error))
+        workspace_fail(&graph->space, error.status, "%s", error.message);
+    return type;
+}
+
+struct array_type broadcast_type(struct graph *graph, const struct array_type *a,
+                                 const struct array_type *b) {
+    const struct array_type *shorter = a->rank < b->rank ? a : b;
+    struct array_type type = a->rank < b->rank ? *b : *a;
+    int64_t *lengths = type.shape + type.rank - shorter->rank;
+    for (uint32_t axis = 0; axis < shorter->rank; axis++) {
+        if (lengths[axis] == 1)
+            lengths[axis] = shorter->shape[axis];
+        else if (shorter->shape[axis] != 1 && shorter->shape[axis] != lengths[axis])
+            refuse(graph, "shapes %s and %s do not broadcast", shape_text(a->rank, a->shape).text,
+                   shape_text(b->rank, b->shape).text);
+    }
+    return checked_type(graph, a->dtype, type.rank, type.shape);
+}
+
+void contiguous_strides(const struct array_type *type, int64_t *strides) {
+    int64_t stride = 1;
+    for (uint32_t axis = type->rank; axis--; stride *= type->shape[axis])
+        strides[axis] = type->shape[axis] == 1 ? 0 : stride;
+}
+
+static bool is_costly(enum opcode opcode) {
+    enum typing typing = operations[opcode].typing;
+    return typing == TYPING_FLOAT || typing == TYPING_QUOTIENT || typing == TYPING_COUNTED;
+}
+
+static void summarise(struct node *node) {
+    node->size = node->pressure = 1;
+    node->is_costly = is_costly(node->opcode);
+    for (unsigned i = 0; i < GPUOPS_MAX_RANK; i++)
+        node->varies |= (uint16_t)((node->stride[i] != 0) << i);
+    for (unsigned i = 0; i < 3 && node->operands[i]; i++) {
+        const struct node *operand = node->operands[i];
+        node->size = MIN(node->size + operand->size, UINT16_MAX);
+        node->pressure = i && operand->pressure == node->pressure
+                             ? node->pressure + 1
+                             : MAX(node->pressure, operand->pressure);
+        node->varies |= operand->varies;
+        node->is_costly |= operand->is_costly;
+    }
+}
+
+struct node *node_intern(struct graph *graph, const struct node *node) {
+    const size_t key_bytes = offsetof(struct node, next_in_bucket);
+    size_t hashed_bytes = node->opcode == OP_INPUT ? key_bytes : offsetof(struct node, stride);
+    uint64_t hash = 0;
+    for (size_t at = 0; at < hashed_bytes; at += sizeof hash) {
+        uint64_t word;
+        memcpy(&word, (const char *)node + at, sizeof word);
+        hash = hash_word(hash, word);
+    }
+    struct node **bucket = &graph->buckets[hash % graph->bucket_count];
+    for (struct node *known = *bucket; known; known = known->next_in_bucket, graph->work++)
+        if (!memcmp(known, node, key_bytes))
+            return known;
+    struct node *added = memcpy(workspace_alloc(&graph->space, sizeof *added), node, key_bytes);
+    summarise(added);
+    added->next_in_bucket = *bucket;
+    return *bucket = added;
+}
+
+const struct lazy *lazy_new(struct graph *graph, struct array_type type, struct node *node) {
+    struct lazy *array = workspace_alloc(&graph->space, sizeof *array);
+    array->type = checked_type(graph, type.dtype, type.rank, type.shape);
+    array->node =
+        lazy_count(array)
+            ? node
+            : node_intern(graph, &(struct node){.opcode = OP_CONSTANT, .dtype = type.dtype});
+    return array;
+}
+
+const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage) {
+    struct node load = {.opcode = OP_INPUT, .dtype = type.dtype, .source = storage};
+    contiguous_strides(&type, load.stride + GPUOPS_MAX_RANK - type.rank);
+    return lazy_new(graph, type, node_intern(graph, &load));
+}
+
+static uint64_t constant_bits(struct graph *graph, gpuops_dtype dtype, struct value weak) {
+    double real = weak_real(weak);
+    if (dtype_is_float(dtype))
+        return scalar_cast(dtype, GPUOPS_F64, scalar_f64(real)).u;
+    if (dtype == GPUOPS_BOOL)
+        return real != 0;
+    if (fabs(real) < 0x1p100) {
+        wide_int integer = weak.kind == VALUE_REAL ? (wide_int)real : weak.integer;
+        if (integer >= dtype_lowest(dtype) && integer <= dtype_highest(dtype))
+            return (uint64_t)integer;
+    }
+    refuse(graph, "%.20Lg is out of range for %s",
+           weak.kind == VALUE_REAL ? real : (long double)weak.integer, dtype_name(dtype));
+}
+
+const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak) {
+    struct node constant = {.opcode = OP_CONSTANT,
+                            .dtype = type.dtype,
+                            .source = graph->next_origin++,
+                            .datum = (int64_t)constant_bits(graph, type.dtype, weak)};
+    return lazy_new(graph, type, node_intern(graph, &constant));
+}
+
+const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct value weak) {
+    return lazy_filled(graph, (struct array_type){.dtype = dtype}, weak);
+}
+
+static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuops_dtype dtype,
+                                  const struct lazy *a, const struct lazy *b,
+                                  const struct lazy *c) {
+    struct array_type type = a->type;
+    type.dtype = dtype;
+    if (b)
+        type = broadcast_type(graph, &type, &b->type);
+    if (c)
+        type = broadcast_type(graph, &type, &c->type);
+    struct node operation = {.opcode = opcode,
+                             .dtype = dtype,
+                             .operands = {a->node, b ? b->node : NULL, c ? c->node : NULL}};
+    return lazy_new(graph, type,
+                    array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
+}
+
+const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype) {
+    return x->type.dtype == dtype ? x : combine(graph, OP_CAST, dtype, x, NULL, NULL);
+}
+
+const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                              const struct lazy *b) {
+    return combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
+}
+
+const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                                     struct value weak) {
+    return lazy_apply(graph, opcode, a, lazy_constant(graph, a->type.dtype, weak));
+}
+
+const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
+                              const struct lazy *a, const struct lazy *b) {
+    return combine(graph, OP_WHERE, a->type.dtype, condition, a, b);
+}
+
+const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail) {
+    for (const struct memo *memo = from->node->memos; memo; memo = memo->next)
+        if (memo->how == how && memo->detail == detail &&
+            array_type_equal(&memo->type, &from->type))
+            return memo->result;
+    return NULL;
+}
+
+const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
+                            uint32_t detail, const struct lazy *result) {
+    struct memo *memo = workspace_alloc(&graph->space, sizeof *memo);
+    *memo = (struct memo){result, from->node->memos, from->type, how, detail};
+    from->node->memos = memo;
+    return result;
+}

@@ -1,0 +1,45 @@
+/* The functions of NumPy that the language lacks. They are no misspellings, so they get no hint. */
+#include "server/plan/language/function.h"
+
+static const char unsupported[] =
+    "acosh allclose angle append apply_along_axis apply_over_axes arccosh arcsinh arctanh "
+    "argpartition argwhere array2string array_equal array_equiv array_repr array_split array_str "
+    "asanyarray asarray_chkfinite ascontiguousarray asfortranarray asinh asmatrix atanh "
+    "atleast_1d atleast_2d atleast_3d average bartlett base_repr binary_repr bitwise_count "
+    "bitwise_invert bitwise_left_shift bitwise_right_shift blackman block bmat broadcast_arrays "
+    "broadcast_shapes busday_count busday_offset can_cast cbrt cholesky choose column_stack "
+    "common_type compress cond conj conjugate convolve copysign copyto corrcoef correlate cov "
+    "cross cumprod cumulative_prod cumulative_sum datetime_as_string datetime_data deg2rad "
+    "degrees delete det diag diag_indices diag_indices_from diagflat diagonal digitize divmod "
+    "dsplit dstack ediff1d eig eigh eigvals eigvalsh einsum einsum_path empty empty_like exp2 "
+    "extract fabs fft fill fill_diagonal fliplr flipud float_power fmax fmin fmod "
+    "format_float_positional format_float_scientific frexp from_dlpack frombuffer fromfile "
+    "fromfunction fromiter frompyfunc fromregex fromstring gcd genfromtxt geomspace get_include "
+    "get_printoptions getbufsize geterr geterrcall gradient hamming hanning heaviside histogram2d "
+    "histogram_bin_edges histogramdd hsplit hstack hypot i0 identity ifft imag indices info inner "
+    "insert interp intersect1d inv irfft is_busday isclose iscomplex iscomplexobj isdtype "
+    "isfortran isin isnat isneginf isposinf isreal isrealobj isscalar issubdtype item iterable "
+    "ix_ kaiser kron lcm ldexp lexsort load loadtxt logaddexp logaddexp2 logspace lstsq "
+    "mask_indices matrix_norm matrix_power matrix_rank matvec may_share_memory median meshgrid "
+    "min_scalar_type mintypecode modf multi_dot nan_to_num nanargmax nanargmin nancumprod "
+    "nancumsum nanmedian nanpercentile nanquantile nested_iters nextafter packbits pad partition "
+    "percentile piecewise pinv place poly polyadd polyder polydiv polyfit polyint polymul polysub "
+    "polyval positive printoptions promote_types put put_along_axis putmask qr quantile rad2deg "
+    "radians ravel_multi_index real real_if_close reciprocal repeat require resize rfft roll "
+    "rollaxis roots rot90 row_stack save savetxt savez savez_compressed searchsorted select "
+    "set_printoptions setbufsize setdiff1d seterr seterrcall setxor1d shares_memory show_config "
+    "show_runtime signbit sinc slogdet solve sort_complex spacing split svd svdvals tensordot "
+    "tensorinv tensorsolve test tile tolist trace trapezoid tri tril tril_indices "
+    "tril_indices_from trim_zeros triu triu_indices triu_indices_from typename union1d unique "
+    "unique_all unique_counts unique_inverse unique_values unpackbits unravel_index unstack "
+    "unwrap vander vdot vecdot vecmat vector_norm view vsplit vstack ";
+
+bool function_is_unsupported(struct word name) {
+    for (const char *next = unsupported; *next;) {
+        struct word known = {next, (int)strcspn(next, " ")};
+        if (word_equal(known, name))
+            return true;
+        next += known.length + 1;
+    }
+    return false;
+}

@@ -1,0 +1,198 @@
+/* Makes the plan from the graph's steps: drops those that no result needs, lets steps write
+ * straight into the results where that is safe, and makes temporaries of all other storage. */
+#include "proto/util.h"
+#include "server/plan/language/graph.h"
+#include "server/plan/language/operands.h"
+#include "server/plan/language/temporaries.h"
+
+#include <string.h>
+
+struct usage {
+    bool is_needed, is_read, is_written, is_result, has_offset;
+    uint32_t first_write, last_read; /* steps */
+    uint32_t result;
+    struct temporary temporary;
+};
+
+struct placement {
+    struct graph *graph;
+    struct usage *usage; /* for each storage */
+    size_t result_count;
+    uint16_t results_on_host;
+    bool is_probe;
+};
+
+/* A storage that holds exactly this array, and is no variable. */
+static uint32_t own_storage(struct graph *graph, const struct lazy *result) {
+    const struct node *load = lazy_store(graph, result, ANYWHERE)->node;
+    if (load->source >= graph->variable_count &&
+        graph->storages[load->source].bytes == array_type_bytes(&result->type))
+        return (uint32_t)load->source;
+    const struct lazy *copy = lazy_output(graph, result->type);
+    lazy_write(graph, result, copy);
+    return (uint32_t)copy->node->source;
+}
+
+static bool keep_step(struct usage *usage, struct step *step) {
+    struct step_operands operands = step_operands(step);
+    bool is_needed = false;
+    for (unsigned i = operands.input_count; i < operands.count; i++) {
+        if (usage[operands.all[i]->buffer].is_needed)
+            is_needed = true;
+        else if (step->kind == STEP_TOPK)
+            *operands.all[i] = (struct operand){0};
+    }
+    for (unsigned i = 0; is_needed && i < operands.input_count; i++)
+        usage[operands.all[i]->buffer].is_needed = true;
+    return is_needed;
+}
+
+static void drop_unneeded_steps(const struct placement *placement) {
+    struct graph *graph = placement->graph;
+    size_t first = graph->step_count;
+    for (size_t i = graph->step_count; i--;)
+        if (keep_step(placement->usage, graph->steps[i]))
+            graph->steps[--first] = graph->steps[i];
+    graph->step_count -= first;
+    for (size_t i = 0; i < graph->step_count; i++)
+        graph->steps[i] = graph->steps[first + i];
+}
+
+static void note_uses(const struct placement *placement, uint32_t step) {
+    struct step_operands operands = step_operands(placement->graph->steps[step]);
+    for (unsigned i = 0; i < operands.count; i++) {
+        struct usage *usage = &placement->usage[operands.all[i]->buffer];
+        usage->temporary.last_step = step;
+        if (i < operands.input_count) {
+            usage->is_read = true;
+            usage->last_read = step;
+        } else if (!usage->is_written) {
+            usage->is_written = true;
+            usage->first_write = step;
+        }
+    }
+}
+
+/* Whether the step reads each element of the variable just where it writes one. */
+static bool works_in_place(const struct step *step, uint32_t variable) {
+    if (step->kind != STEP_MAP)
+        return false;
+    const struct strided *output = &step->map.output;
+    for (unsigned i = 0; i < step->map.elements.formula.input_count; i++) {
+        const struct strided *input = &step->map.elements.inputs[i];
+        if (input->at.buffer == variable &&
+            (input->at.dtype != output->at.dtype || input->at.offset != output->at.offset ||
+             memcmp(input->stride, output->stride, sizeof input->stride) != 0))
+            return false;
+    }
+    return true;
+}
+
+static bool may_write_result(const struct placement *placement, const struct usage *usage,
+                             uint32_t result) {
+    const struct graph *graph = placement->graph;
+    const struct step *writer = graph->steps[usage->first_write];
+    /* These three read back what they write, which is slow across the bus, and not private. */
+    bool needs_device = usage->is_read || writer->kind == STEP_MATMUL ||
+                        writer->kind == STEP_SORT || writer->kind == STEP_HISTOGRAM;
+    if (usage->is_result || (needs_device && placement->results_on_host >> result & 1))
+        return false;
+    for (uint32_t variable = 0; !placement->is_probe && variable < graph->variable_count;
+         variable++) {
+        const struct argument *argument = &graph->request->arguments[variable];
+        const struct usage *input = &placement->usage[variable];
+        if (!input->is_read || !(argument->overlaps >> result & 1) ||
+            input->last_read < usage->first_write)
+            continue;
+        if (input->last_read > usage->first_write || !(argument->coincides >> result & 1) ||
+            !works_in_place(writer, variable))
+            return false;
+    }
+    return true;
+}
+
+/* A result that steps cannot write is copied at the end, when every input has been read. */
+static void deliver(const struct placement *placement, uint32_t storage, uint32_t result,
+                    gpuops_dtype dtype) {
+    struct graph *graph = placement->graph;
+    if (!may_write_result(placement, &placement->usage[storage], result)) {
+        uint64_t bytes = graph->storages[storage].bytes;
+        uint32_t copy = storage_new(graph, bytes);
+        step_add(graph, STEP_COPY)->copy = (struct copy_step){
+            {.buffer = storage, .dtype = dtype}, {.buffer = copy, .dtype = dtype}, bytes};
+        note_uses(placement, (uint32_t)graph->step_count - 1);
+        storage = copy;
+    }
+    placement->usage[storage].is_result = true;
+    placement->usage[storage].result = result;
+}
+
+/* Turns storage numbers into buffer numbers. Gives the size of the temporaries. */
+static uint64_t assign_buffers(const struct placement *placement) {
+    struct graph *graph = placement->graph;
+    struct temporaries temporaries = {0};
+    for (uint32_t step = 0; step < graph->step_count; step++) {
+        struct step_operands operands = step_operands(graph->steps[step]);
+        for (unsigned i = 0; i < operands.count; i++) {
+            struct operand *operand = operands.all[i];
+            struct usage *usage = &placement->usage[operand->buffer];
+            if (operand->buffer < graph->variable_count)
+                continue;
+            if (usage->is_result) {
+                operand->buffer = graph->variable_count + usage->result;
+                operand->on_host = placement->results_on_host >> usage->result & 1;
+                continue;
+            }
+            if (!usage->has_offset) {
+                usage->temporary.bytes = graph->storages[operand->buffer].bytes;
+                temporaries_place(&temporaries, &usage->temporary, step);
+                usage->has_offset = true;
+            }
+            operand->buffer = graph->variable_count + (uint32_t)placement->result_count;
+            operand->offset += (int64_t)usage->temporary.offset;
+        }
+    }
+    return temporaries.bytes;
+}
+
+struct plan *place_results(struct graph *graph, const struct lazy *const *results, size_t count,
+                           bool is_probe) {
+    uint32_t storages[MAX_RESULTS] = {0};
+    for (size_t i = 0; i < count; i++)
+        if (lazy_count(results[i]))
+            storages[i] = own_storage(graph, results[i]);
+    struct placement placement = {
+        .graph = graph,
+        .usage =
+            workspace_alloc(&graph->space, (graph->storage_count + count) * sizeof(struct usage)),
+        .result_count = count,
+        .results_on_host = is_probe ? UINT16_MAX : graph->request->results_on_host,
+        .is_probe = is_probe};
+    for (size_t i = 0; i < count; i++)
+        if (lazy_count(results[i]))
+            placement.usage[storages[i]].is_needed = true;
+    drop_unneeded_steps(&placement);
+    for (uint32_t step = 0; step < graph->step_count; step++)
+        note_uses(&placement, step);
+    for (uint32_t i = 0; i < count; i++)
+        if (lazy_count(results[i]))
+            deliver(&placement, storages[i], i, results[i]->type.dtype);
+
+    struct plan *plan = malloc(sizeof *plan + graph->step_count * sizeof *plan->steps);
+    if (!plan)
+        workspace_fail(&graph->space, GPUOPS_NO_MEMORY, "out of host memory");
+    *plan = (struct plan){.steps = (struct step *)(plan + 1),
+                          .step_count = graph->step_count,
+                          .is_probe = is_probe,
+                          .result_count = count,
+                          .temporary_bytes = assign_buffers(&placement)};
+    for (size_t i = 0; i < count; i++)
+        plan->results[i] = results[i]->type;
+    for (size_t i = 0; i < graph->step_count; i++)
+        plan->steps[i] = *graph->steps[i];
+    return plan;
+}
+
+void plan_free(struct plan *plan) {
+    free(plan);
+}

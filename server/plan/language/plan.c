@@ -1,0 +1,166 @@
+/* Plans an expression: gives each term its value, in rounds where some must wait for the data. */
+#include "server/plan/language/functions/families.h"
+#include "server/plan/language/syntax.h"
+
+enum {
+    PLAN_STACK_BYTES = 16 << 10,
+    PLAN_MEMORY_BYTES = 24 << 20,
+    BUCKETS_FOR_EACH_TERM = 4,
+};
+
+struct planner {
+    struct graph graph;
+    const struct expression *expression;
+    struct value *values; /* for each term */
+    size_t next_term;
+    struct plan *plan;
+};
+
+static struct value variable_value(struct graph *graph, uint32_t index) {
+    const struct argument *argument = &graph->request->arguments[index];
+    switch (argument->kind) {
+    case ARGUMENT_INT:
+        return integer_value(argument->integer);
+    case ARGUMENT_UINT:
+        return integer_value(argument->natural);
+    case ARGUMENT_FLOAT:
+        return real_value(argument->real);
+    case ARGUMENT_TRUTH:
+        return truth_value(argument->truth);
+    default:
+        graph->storages[index].bytes = array_type_bytes(&argument->type);
+        graph->storages[index].on_host = argument->on_host;
+        return array_value(lazy_load(graph, argument->type, index));
+    }
+}
+
+static struct value unpack(struct graph *graph, const struct term *term, struct value whole) {
+    if (length_of(graph, whole) != term->width)
+        refuse(graph, "cannot unpack %s into %u names", describe(whole).text, term->width);
+    return subscript(graph, whole, integer_value(term->number));
+}
+
+static bool is_bool_array(struct value value) {
+    return value.kind == VALUE_ARRAY && value.array->type.dtype == GPUOPS_BOOL;
+}
+
+/* `tenant == t & alive` is `tenant == (t & alive)`, which nobody means. `flags & 4 == 4` is. */
+static struct value check_precedence(struct graph *graph, const struct term *term,
+                                     const struct value *operands) {
+    bool joins_bool = false, only_bool_arrays = true;
+    for (uint32_t i = 0; i < term->child_count; i++) {
+        struct value operand = to_operand(graph, operands[i]);
+        joins_bool |= i < 2 && (is_bool_array(operand) || operand.kind == VALUE_TRUTH);
+        only_bool_arrays &= is_bool_array(operand);
+    }
+    if (joins_bool && !only_bool_arrays)
+        refuse(graph, "& | and ^ bind before a comparison, so it needs brackets: %s",
+               term->literal.text);
+    return (struct value){.kind = VALUE_NONE};
+}
+
+static struct value build_term(struct planner *planner, const struct term *term) {
+    struct graph *graph = &planner->graph;
+    struct value few[MAX_PARAMETERS] = {0}, *args = few, sequence = {0};
+    for (uint32_t i = 0; i < term->child_count; i++)
+        if (!planner->values[term->children[i]->index].kind)
+            return (struct value){.kind = VALUE_UNKNOWN};
+    graph->space.at = term->at;
+    graph->space.subject = term->function                ? term->function->name
+                           : term->kind == TERM_OPERATOR ? operations[term->number].name
+                                                         : NULL;
+    graph->next_origin = (uint64_t)(term->index + 1) << 32;
+    if (term->kind == TERM_SEQUENCE) {
+        sequence = sequence_new(graph, term->number, term->child_count);
+        args = sequence.sequence->items;
+    }
+    for (uint32_t i = 0; i < term->child_count; i++)
+        args[i] = planner->values[term->children[i]->index];
+
+    switch (term->kind) {
+    case TERM_LITERAL:
+        return term->literal;
+    case TERM_VARIABLE:
+        return variable_value(graph, term->number);
+    case TERM_OPERATOR:
+        return apply_operator(graph, term->number, args);
+    case TERM_INDEX:
+        return subscript(graph, args[0], args[1]);
+    case TERM_UNPACK:
+        return unpack(graph, term, args[0]);
+    case TERM_PRECEDENCE:
+        return check_precedence(graph, term, args);
+    default:
+        return term->function ? term->function->build(graph, args, term->function->variant)
+                              : sequence;
+    }
+}
+
+/* The count of results is fixed by the text, so nonzero's tuple, whose length is a rank, is one
+ * result: its only vector, or its vectors stacked. */
+static const struct lazy *result_array(struct planner *planner, const struct term *term) {
+    struct graph *graph = &planner->graph;
+    struct value value = planner->values[term->index];
+    graph->space.at = term->at;
+    graph->space.subject = NULL;
+    if (value.kind == VALUE_TUPLE && value.sequence->count == 1 &&
+        value.sequence->items[0].kind == VALUE_ARRAY)
+        value = value.sequence->items[0];
+    return to_array(graph, value);
+}
+
+/* Resumes at `next_term`. */
+static void build_terms(struct planner *planner) {
+    const struct expression *expression = planner->expression;
+    struct graph *graph = &planner->graph;
+    do {
+        while (planner->next_term < expression->term_count) {
+            size_t index = planner->next_term++;
+            if (!planner->values[index].kind)
+                planner->values[index] = build_term(planner, expression->terms[index]);
+        }
+        planner->next_term = 0;
+    } while (probe_round_size(graph) && probe_take_round(graph));
+
+    const struct lazy *results[MAX_RESULTS];
+    size_t probes = probe_round_size(graph), count = probes ? probes : expression->result_count;
+    for (size_t i = 0; i < count; i++)
+        results[i] = probes ? graph->probes[graph->answer_count + i].scalar
+                            : result_array(planner, expression->results[i]);
+    planner->plan = place_results(graph, results, count, probes != 0);
+}
+
+static void prepare(struct planner *planner) {
+    struct graph *graph = &planner->graph;
+    size_t terms = planner->expression->term_count;
+    planner->values = workspace_alloc(&graph->space, terms * sizeof *planner->values);
+    graph->bucket_count = terms * BUCKETS_FOR_EACH_TERM + 1;
+    graph->buckets = workspace_alloc(&graph->space, graph->bucket_count * sizeof *graph->buckets);
+    graph->variable_count = (uint32_t)planner->expression->variable_count;
+    for (uint32_t i = 0; i < graph->variable_count; i++)
+        storage_new(graph, 0);
+}
+
+static bool try_to_plan(struct planner *planner) {
+    if (!setjmp(planner->graph.space.escape))
+        prepare(planner);
+    else if (!planner->graph.is_waiting)
+        return false;
+    planner->graph.is_waiting = false;
+    build_terms(planner);
+    return true;
+}
+
+bool plan_make(const struct expression *expression, const struct plan_request *request,
+               struct plan **plan, struct error *error) {
+    char first[PLAN_STACK_BYTES];
+    struct planner planner = {
+        .graph = {.space = {.error = error, .at = {1, 1}}, .request = request},
+        .expression = expression};
+    arena_init(&planner.graph.space.arena, first, sizeof first, PLAN_MEMORY_BYTES);
+    bool planned = try_to_plan(&planner);
+    arena_free(&planner.graph.space.arena);
+    if (planned)
+        *plan = planner.plan;
+    return planned;
+}

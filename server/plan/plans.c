@@ -1,0 +1,125 @@
+/* The caches of parsed expressions and of their plans. */
+#include "server/plan/plans.h"
+
+#include "server/base/counters.h"
+
+#include <string.h>
+
+enum {
+    CACHE_BYTES = 16 << 20,
+    /* Rough weights, in bytes, of what the parser and the backend keep. */
+    BYTES_FOR_EACH_CHARACTER = 64,
+    BYTES_FOR_EACH_STEP = 2 * sizeof(struct step),
+    MAX_KEY_WORDS = 2 + MAX_PROBED + MAX_ARGUMENTS * (1 + GPUOPS_MAX_RANK),
+};
+
+struct plans {
+    struct backend *backend;
+    struct cache programs, planned;
+    uint64_t last_serial;
+};
+
+struct plans *plans_new(struct backend *backend) {
+    struct plans *plans = calloc(1, sizeof *plans);
+    if (plans) {
+        plans->backend = backend;
+        cache_init(&plans->programs, CACHE_BYTES);
+        cache_init(&plans->planned, CACHE_BYTES);
+    }
+    return plans;
+}
+
+void plans_free(struct plans *plans) {
+    if (plans) {
+        cache_clear(&plans->programs);
+        cache_clear(&plans->planned);
+    }
+    free(plans);
+}
+
+static void destroy_program(struct cached *cached) {
+    expression_free(((struct program *)cached)->expression);
+    free(cached);
+}
+
+bool plans_parse(struct plans *plans, const char *text, struct program **program,
+                 struct error *error) {
+    size_t length = strlen(text);
+    if (length <= MAX_EXPRESSION_BYTES && (*program = cache_find(&plans->programs, text, length)))
+        return true;
+    struct expression *expression;
+    if (!expression_parse(text, length, &expression, error))
+        return false;
+    struct program *made = malloc(sizeof *made + length + 1);
+    if (!made) {
+        expression_free(expression);
+        return fail_no_memory(error);
+    }
+    made->cached = (struct cached){.references = 1,
+                                   .weight = 4096 + length * BYTES_FOR_EACH_CHARACTER,
+                                   .destroy = destroy_program};
+    made->serial = ++plans->last_serial;
+    made->expression = expression;
+    cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
+    *program = made;
+    return true;
+}
+
+/* Everything that the plan depends on, and no padding. Gives its size in bytes. */
+static size_t make_key(const struct program *program, const struct plan_request *request,
+                       uint64_t *key) {
+    uint64_t *word = key;
+    *word++ = program->serial;
+    *word++ = request->probed_count << 16 | request->results_on_host;
+    for (size_t i = 0; i < request->probed_count; i++)
+        *word++ = (uint64_t)request->probed[i];
+    for (size_t i = 0; i < expression_variable_count(program->expression); i++) {
+        const struct argument *argument = &request->arguments[i];
+        if (argument->kind != ARGUMENT_ARRAY) {
+            *word++ = argument->kind;
+            *word++ = argument->kind == ARGUMENT_TRUTH ? argument->truth : argument->natural;
+            continue;
+        }
+        *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
+                  (uint64_t)argument->on_host << 24 | argument->type.dtype << 16 |
+                  argument->type.rank << 8;
+        for (uint32_t axis = 0; axis < argument->type.rank; axis++)
+            *word++ = (uint64_t)argument->type.shape[axis];
+    }
+    return (size_t)(word - key) * sizeof *key;
+}
+
+static void destroy_planned(struct cached *cached) {
+    struct planned *planned = (struct planned *)cached;
+    routine_free(planned->routine);
+    if (planned->plan)
+        plan_free(planned->plan);
+    free(planned);
+}
+
+bool plans_find(struct plans *plans, const struct program *program,
+                const struct plan_request *request, struct planned **planned, struct error *error) {
+    uint64_t key[MAX_KEY_WORDS];
+    size_t key_size = make_key(program, request, key);
+    if ((*planned = cache_find(&plans->planned, key, key_size))) {
+        counters.plan_cache_hits++;
+        return true;
+    }
+    counters.plan_cache_misses++;
+    struct planned *made = calloc(1, sizeof *made + key_size);
+    if (!made)
+        return fail_no_memory(error);
+    if (!plan_make(program->expression, request, &made->plan, error) ||
+        !routine_new(plans->backend, made->plan->steps, made->plan->step_count, &made->routine,
+                     error)) {
+        destroy_planned(&made->cached);
+        return false;
+    }
+    made->cached =
+        (struct cached){.references = 1,
+                        .weight = sizeof *made->plan + made->plan->step_count * BYTES_FOR_EACH_STEP,
+                        .destroy = destroy_planned};
+    cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
+    *planned = made;
+    return true;
+}

@@ -1,0 +1,30 @@
+/* The caches of parsed expressions and of their plans, which all clients share. */
+#pragma once
+
+#include "server/engine/executable.h"
+#include "server/plan/cache.h"
+#include "server/plan/language/expr.h"
+
+struct program {
+    struct cached cached;
+    uint64_t serial;
+    struct expression *expression;
+    char text[];
+};
+
+/* A plan, ready to run. */
+struct planned {
+    struct cached cached;
+    struct plan *plan;
+    struct routine *routine;
+    uint8_t key[];
+};
+
+struct plans *plans_new(struct backend *backend);
+void plans_free(struct plans *plans);
+
+/* Both give a reference, to be dropped with cached_drop. */
+bool plans_parse(struct plans *plans, const char *text, struct program **program,
+                 struct error *error);
+bool plans_find(struct plans *plans, const struct program *program,
+                const struct plan_request *request, struct planned **planned, struct error *error);

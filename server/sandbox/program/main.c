@@ -1,0 +1,234 @@
+/* gpuops-sandbox: a context of its own for one uid's kernels. It does as the channel says.
+ *
+ * Where the GPU can reach pageable memory, a kernel can rewrite this process. So it is confined as
+ * if it were the user's own program, and holds nothing but what that user may touch. */
+#include "proto/util.h"
+#include "server/compiler/module.h"
+#include "server/process/confine.h"
+#include "server/process/process.h"
+#include "server/sandbox/channel.h"
+#include "server/sandbox/program/mappings.h"
+
+#include <glob.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <uthash.h>
+
+enum {
+    MAX_PATH_RULES = 160
+};
+
+static const uint64_t SPIN_FOR_COMMAND_NS = 300 * MICROSECOND;
+static const uint64_t SPIN_FOR_KERNEL_NS = 5 * MILLISECOND;
+
+struct loaded {
+    uint64_t id;
+    struct module module;
+    struct user_kernel *kernel;
+    const struct loaded *holder; /* of its variables: itself, or one that is unloaded later */
+    UT_hash_handle hh;
+};
+
+static struct channel *channel;
+static struct backend *backend;
+static struct loaded *modules;
+static int early_descriptor = -1; /* found on the socket while looking for a doorbell */
+
+/* What the driver and the backend's libraries read. Under /proc, nothing about other processes. */
+static const struct path_rule driver_paths[] = {
+    {"/sys", PATH_READ},
+    {"/proc/self", PATH_READ},
+    {"/proc/self/task", PATH_DEVICE}, /* the driver fails unless it can name its threads */
+    {"/proc/driver", PATH_READ},
+    {"/proc/sys/vm", PATH_READ},
+    {"/proc/cpuinfo", PATH_READ},
+    {"/proc/meminfo", PATH_READ},
+    {"/proc/devices", PATH_READ},
+    {"/proc/modules", PATH_READ},
+    {"/dev/urandom", PATH_READ},
+    {"/dev/dxg", PATH_DEVICE},
+};
+
+/* `libraries` lists the folders from which the daemon loaded its own, with colons between. */
+static bool confine_to_driver(char *libraries, struct error *error) {
+    struct path_rule rules[MAX_PATH_RULES];
+    memcpy(rules, driver_paths, sizeof driver_paths);
+    size_t count = COUNT_OF(driver_paths);
+    for (char *folder; count < MAX_PATH_RULES && (folder = strsep(&libraries, ":"));)
+        rules[count++] = (struct path_rule){folder, PATH_READ};
+    glob_t devices = {0};
+    glob("/dev/nvidia*", 0, NULL, &devices);
+    for (size_t i = 0; i < devices.gl_pathc && count < MAX_PATH_RULES; i++)
+        rules[count++] = (struct path_rule){devices.gl_pathv[i], PATH_DEVICE};
+    bool confined = confine_files(rules, count, error);
+    globfree(&devices);
+    return confined;
+}
+
+/* Landlock comes first, so that the driver's threads inherit it. Seccomp reaches them afterwards,
+ * and so need not allow what only the driver's start needs, such as sockets. */
+static bool open_backend(char **argv, struct error *error) {
+    return confine_to_driver(argv[3], error) &&
+           backend_open(argv[1], argv[2], true, &backend, error) &&
+           confine_calls(ROLE_SANDBOX, error);
+}
+
+static void read_socket(void) {
+    struct pollfd daemon = {DAEMON_SOCKET, POLLIN, 0};
+    if (poll(&daemon, 1, -1) > 0 && daemon.revents != POLLIN)
+        _exit(EXIT_SUCCESS);
+    int descriptor = descriptor_receive(DAEMON_SOCKET);
+    if (descriptor >= 0)
+        early_descriptor = descriptor;
+}
+
+static int take_descriptor(void) {
+    while (early_descriptor < 0)
+        read_socket();
+    int descriptor = early_descriptor;
+    early_descriptor = -1;
+    return descriptor;
+}
+
+static void await_command(uint32_t number, bool spin) {
+    uint64_t until_ns = spin ? now_ns() + SPIN_FOR_COMMAND_NS : 0;
+    while (channel->posted != number) {
+        if (now_ns() < until_ns) {
+            spin_pause();
+            continue;
+        }
+        channel->sandbox_asleep = true;
+        if (channel->posted != number)
+            read_socket();
+        channel->sandbox_asleep = false;
+    }
+}
+
+static void answer(uint32_t number, const struct error *error) {
+    const off_t start = offsetof(struct channel, text);
+    fflush(stdout);
+    off_t printed = lseek(STDOUT_FILENO, 0, SEEK_CUR) - start;
+    if (printed) {
+        lseek(STDOUT_FILENO, start, SEEK_SET);
+        clearerr(stdout);
+    }
+    atomic_store_explicit(&channel->text_size, (uint32_t)printed, memory_order_relaxed);
+    if (error)
+        channel->error = *error;
+    else
+        channel->error.status = GPUOPS_OK;
+    channel->answered = number;
+    if (channel->daemon_asleep && atomic_exchange(&channel->daemon_asleep, false))
+        send(DAEMON_SOCKET, "", 1, MSG_NOSIGNAL);
+}
+
+static struct loaded *find_module(uint64_t id) {
+    struct loaded *loaded;
+    HASH_FIND(hh, modules, &id, sizeof id, loaded);
+    return loaded;
+}
+
+static bool load_kernel(struct loaded *loaded, const struct loaded *holder, struct error *error) {
+    struct kernel_image image = loaded->module.image;
+    loaded->holder = holder ? holder : loaded;
+    if (holder) {
+        image.holder = holder->kernel;
+        image.symbol = module_symbol_in(&loaded->module, &holder->module);
+    }
+    return backend->ops->user_kernel->load(backend, &image, &loaded->kernel, error);
+}
+
+static bool load(const struct command *command, struct error *error) {
+    CLEANUP(close_fd) int fd = take_descriptor();
+    size_t size;
+    CLEANUP(free_pointer) char *bytes = read_all(fd, SIZE_MAX, &size);
+    struct loaded *loaded = bytes ? calloc(1, sizeof *loaded) : NULL;
+    if (!loaded)
+        return fail_no_memory(error);
+    if (!module_unpack(&loaded->module, bytes, size, error) ||
+        !load_kernel(loaded, find_module(command->holder), error)) {
+        module_free(&loaded->module);
+        free(loaded);
+        return false;
+    }
+    loaded->id = command->id;
+    HASH_ADD(hh, modules, id, sizeof loaded->id, loaded);
+    return true;
+}
+
+static void unload(uint64_t id) {
+    struct loaded *loaded = find_module(id);
+    if (!loaded)
+        return;
+    HASH_DEL(modules, loaded);
+    backend->ops->user_kernel->unload(backend, loaded->kernel);
+    module_free(&loaded->module);
+    free(loaded);
+}
+
+static bool run(const struct command *command, struct error *error) {
+    const struct loaded *loaded = find_module(command->id);
+    const struct reference *references = (const struct reference *)channel->payload;
+    const struct reference *end = references + command->run.reference_count;
+    static uint8_t parameters[MAX_PARAMETER_BYTES];
+    memcpy(parameters, end, loaded->module.parameter_bytes);
+    struct kernel_setting settings[MAX_ARGUMENTS];
+    struct kernel_launch launch = {loaded->kernel, command->run.geometry, parameters, settings, 0};
+    for (const struct reference *reference = references; reference < end; reference++) {
+        uint64_t address = mapping_address(reference->span) + reference->offset;
+        if (reference->is_setting)
+            settings[launch.setting_count++] = (struct kernel_setting){
+                module_signature(&loaded->holder->module)->variables[reference->target]->symbol,
+                address, reference->size};
+        else
+            memcpy(parameters + reference->target, &address, sizeof address);
+    }
+    return backend->ops->user_kernel->run(backend, &launch, command->spin ? SPIN_FOR_KERNEL_NS : 0,
+                                          error);
+}
+
+static bool obey(const struct command *command, struct error *error) {
+    switch (command->kind) {
+    case COMMAND_MAP: {
+        CLEANUP(close_fd) int fd = take_descriptor();
+        return mapping_extend(backend, command->id, &command->map, fd, error);
+    }
+    case COMMAND_UNMAP:
+        mapping_remove(backend, command->id);
+        return true;
+    case COMMAND_LOAD:
+        return load(command, error);
+    case COMMAND_UNLOAD:
+        unload(command->id);
+        return true;
+    default:
+        return run(command, error);
+    }
+}
+
+int main(int argc, char **argv) {
+    channel = mmap(NULL, sizeof *channel, PROT_READ | PROT_WRITE, MAP_SHARED, STDOUT_FILENO, 0);
+    if (argc != 4 || channel == MAP_FAILED) {
+        fputs("gpuops-sandbox is started by gpuopsd\n", stderr);
+        return 2;
+    }
+    /* If the daemon is gone already, the socket says so. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    struct error error;
+    if (!open_backend(argv, &error)) {
+        answer(1, &error);
+        _exit(EXIT_FAILURE);
+    }
+    answer(1, NULL);
+    struct command command = {0};
+    for (uint32_t number = 2;; number++) {
+        await_command(number, command.spin);
+        command = channel->command;
+        answer(number, obey(&command, &error) ? NULL : &error);
+    }
+}

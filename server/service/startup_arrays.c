@@ -1,0 +1,144 @@
+/* What is done to named arrays at start: unfinished sets, and the config's .npy files. Each is a
+ * job of the array's owner, which runs to its end before any client is served. */
+#include "server/service/startup_arrays.h"
+
+#include "proto/npy.h"
+#include "server/base/log.h"
+#include "server/catalog/transaction.h"
+#include "server/memory/staging.h"
+
+#include <errno.h>
+#include <string.h>
+#include <systemd/sd-daemon.h>
+
+enum {
+    /* How often a long load asks the service manager for more time. */
+    REASSURE_BYTES = 256 << 20
+};
+
+struct startup_job {
+    struct job job;
+    bool ended;
+    const struct preload *preload;
+    FILE *file;
+    struct npy_reader reader;
+    struct buffer *staging;
+    uint64_t loaded_bytes;
+};
+
+static struct startup_job *startup_job_of(struct job *job) {
+    return CONTAINER_OF(job, struct startup_job, job);
+}
+
+static void finish(struct job *job) {
+    transaction_end(job);
+    startup_job_of(job)->ended = true;
+}
+
+/* No other job runs, so it locks nothing. It has events of its own, since the daemon's would bring
+ * in clients. */
+static bool run_to_end(struct server *server, struct startup_job *startup, uid_t uid,
+                       const char *name, job_stage *first) {
+    struct job *job = &startup->job;
+    if (server->engine.ruin.status) {
+        job->error = server->engine.ruin;
+        return false;
+    }
+    struct identity owner = {.uid = uid};
+    struct account *account = store_account(&server->store, uid);
+    struct job_queue queue;
+    if (!account || !job_queue_init(&queue, &server->engine, account))
+        return fail_no_memory(&job->error);
+    struct event_base *events = event_base_new();
+    if (!events)
+        return fail_no_memory(&job->error);
+    if (transaction_begin(job, server->catalog, &owner, events, 1, 0) &&
+        transaction_add_write(job->transaction, name, false))
+        job_submit(&queue, job, 0, first, finish);
+    else
+        finish(job);
+    while (!startup->ended) {
+        server->engine.now_ns = now_ns();
+        if (!engine_turn(&server->engine))
+            usleep(20);
+        event_base_loop(events, EVLOOP_NONBLOCK);
+    }
+    event_base_free(events);
+    return !job->error.status;
+}
+
+static enum job_state finish_set(struct job *job) {
+    return transaction_find(job->transaction, false)
+               ? transaction_apply_set(job->transaction, job_succeed)
+               : JOB_DONE;
+}
+
+bool apply_redos(struct server *server, struct error *error) {
+    for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
+        if (!entry->contents.redo)
+            continue;
+        struct startup_job startup = {0};
+        if (!run_to_end(server, &startup, entry->key.uid, entry->key.name, finish_set)) {
+            *error = startup.job.error;
+            return false;
+        }
+        log_message(LOG_INFO, "finished a set of @%s/%s", entry->owner->name.text, entry->key.name);
+    }
+    return true;
+}
+
+static enum job_state load_next_piece(struct job *job) {
+    struct startup_job *startup = startup_job_of(job);
+    struct transaction *transaction = job->transaction;
+    const struct update *update = transaction->updates;
+    uint64_t offset = startup->loaded_bytes;
+    uint64_t size = MIN(array_type_bytes(&update->next.type) - offset, MAX_INLINE_BYTES);
+    if (!size) {
+        transaction_commit(transaction);
+        log_message(LOG_INFO, "loaded @%s/%s from %s", update->entry->owner->name.text,
+                    update->entry->key.name, startup->preload->file);
+        return JOB_DONE;
+    }
+    if (offset % REASSURE_BYTES == 0)
+        sd_notify(false, "EXTEND_TIMEOUT_USEC=90000000");
+    if (!npy_read(&startup->reader, (void *)(uintptr_t)startup->staging->address, size,
+                  &job->error))
+        return JOB_DONE;
+    struct array piece = {.buffer = startup->staging, .type.dtype = GPUOPS_U8};
+    transaction_copy(transaction, &piece, update->next.version, offset, size);
+    startup->loaded_bytes += size;
+    return transaction_run(transaction, load_next_piece);
+}
+
+static enum job_state start_loading(struct job *job) {
+    struct startup_job *startup = startup_job_of(job);
+    struct transaction *transaction = job->transaction;
+    const struct preload *preload = startup->preload;
+    struct contents *next = &transaction->updates[0].next;
+    if (!transaction_find(transaction, true) || next->version ||
+        !audience_parse(preload->share[0] ? preload->share : "none", &next->audience, &job->error))
+        return JOB_DONE;
+    if (!(startup->file = fopen(preload->file, "rbe")))
+        return job_fail(job, GPUOPS_NOT_FOUND, "%s", strerror(errno));
+    if (!npy_open(&startup->reader, startup->file, &job->error) ||
+        !staging_alloc(job->queue->account, MAX_INLINE_BYTES, &startup->staging, &job->error))
+        return JOB_DONE;
+    transaction->targets[0].source.type = startup->reader.type;
+    return transaction_put(transaction, 0, false) ? transaction_run(transaction, load_next_piece)
+                                                  : JOB_DONE;
+}
+
+void load_listed_arrays(struct server *server) {
+    const struct settings *settings = server->settings;
+    for (const struct preload *preload = settings->preloads;
+         preload < settings->preloads + settings->preload_count; preload++) {
+        struct startup_job startup = {.preload = preload};
+        if (!run_to_end(server, &startup, preload->owner, preload->name, start_loading))
+            log_message(LOG_ERR, "cannot load @%s from %s: %s", preload->name, preload->file,
+                        startup.job.error.message);
+        buffer_drop(startup.staging);
+        npy_close(&startup.reader);
+        if (startup.file)
+            fclose(startup.file);
+    }
+}

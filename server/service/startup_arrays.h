@@ -1,0 +1,10 @@
+/* What is done to named arrays at start. No client is served yet, so these wait for the device. */
+#pragma once
+
+#include "server/catalog/catalog.h"
+#include "server/requests/server.h"
+
+/* Finishes each `set` that the last daemon committed. */
+bool apply_redos(struct server *server, struct error *error);
+/* Loads the config's .npy files, but for names that were restored. A failure is logged. */
+void load_listed_arrays(struct server *server);

@@ -1,1 +1,0 @@
-gpuops_server_layer(store gpuops_base gpuops_kernels)
