@@ -19,7 +19,7 @@ enum {
 enum queue {
     QUEUE_QUICK, /* short jobs, which overtake the others on the device */
     QUEUE_BULK,
-    QUEUE_SCAN,
+    QUEUE_SEARCH,
     QUEUE_COUNT,
 };
 

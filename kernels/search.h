@@ -58,7 +58,7 @@ struct search_ops {
      * accepts for up to `query_count` queries. Sets *ns to what it expects. */
     uint32_t (*slice_rows)(struct backend *backend, const struct search_rows *rows,
                            uint32_t query_count, uint64_t *ns);
-    /* On QUEUE_SCAN. `slice` is not needed after the call. */
+    /* On QUEUE_SEARCH. `slice` is not needed after the call. */
     bool (*launch)(struct backend *backend, const struct search_slice *slice, struct error *error);
 };
 

@@ -206,11 +206,11 @@ static bool launch(struct backend *backend, const struct search_slice *slice, st
         any_first |= slice->queries[i].first;
         any_last |= slice->queries[i].last;
     }
-    return (!any_first ||
-            cpu_submit(backend, QUEUE_SCAN, join, slice->query_count, &task, sizeof task, error)) &&
-           cpu_submit(backend, QUEUE_SCAN, search_part, parts, &task, sizeof task, error) &&
-           (!any_last ||
-            cpu_submit(backend, QUEUE_SCAN, finish, slice->query_count, &task, sizeof task, error));
+    return (!any_first || cpu_submit(backend, QUEUE_SEARCH, join, slice->query_count, &task,
+                                     sizeof task, error)) &&
+           cpu_submit(backend, QUEUE_SEARCH, search_part, parts, &task, sizeof task, error) &&
+           (!any_last || cpu_submit(backend, QUEUE_SEARCH, finish, slice->query_count, &task,
+                                    sizeof task, error));
 }
 
 const struct search_ops cpu_search_ops = {.shared_slice_ns = SLICE_NS,

@@ -53,8 +53,8 @@ static struct task *task_with_a_part_to_start(struct task_queue *queue) {
 
 /* Bulk work and scans take turns. Short jobs go first, also with a worker that is not theirs. */
 static struct task *choose_task(struct workers *workers, bool quick_only, enum queue *queue) {
-    enum queue order[] = {QUEUE_QUICK, workers->scan_is_next ? QUEUE_SCAN : QUEUE_BULK,
-                          workers->scan_is_next ? QUEUE_BULK : QUEUE_SCAN};
+    enum queue order[] = {QUEUE_QUICK, workers->scan_is_next ? QUEUE_SEARCH : QUEUE_BULK,
+                          workers->scan_is_next ? QUEUE_BULK : QUEUE_SEARCH};
     for (size_t i = 0; i < (quick_only ? 1 : COUNT_OF(order)); i++) {
         struct task *task = task_with_a_part_to_start(&workers->queues[order[i]]);
         if (!task)

@@ -7,11 +7,11 @@
 
 static const uid_t NO_UID = (uid_t)-1;
 
-bool catalog_open(struct store *store, struct catalog **result, struct error *error) {
+bool catalog_open(struct allocator *allocator, struct catalog **result, struct error *error) {
     struct catalog *catalog = calloc(1, sizeof *catalog);
     if (!catalog)
         return fail_no_memory(error);
-    catalog->store = store;
+    catalog->allocator = allocator;
     catalog->file.fd = -1;
     *result = catalog;
     return true;
@@ -58,7 +58,7 @@ static const struct owner *owner_of(struct catalog *catalog, uid_t uid) {
         owner = owner->next;
     if (owner)
         return owner;
-    struct account *account = store_account(catalog->store, uid);
+    struct account *account = allocator_account(catalog->allocator, uid);
     if (!account || !(owner = malloc(sizeof *owner)))
         return NULL;
     *owner = (struct owner){catalog->owners, account, user_name(uid)};
@@ -176,7 +176,7 @@ struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, u
 }
 
 static bool may_have_another_name(struct catalog *catalog, uid_t uid, struct error *error) {
-    struct account *account = store_account(catalog->store, uid);
+    struct account *account = allocator_account(catalog->allocator, uid);
     if (!account)
         return fail_no_memory(error);
     if (!account_charge(account, RESOURCE_NAMES, 1, error))

@@ -36,11 +36,11 @@ struct entry {
 };
 
 struct catalog {
-    struct store *store;
+    struct allocator *allocator;
     struct catalog_file file;
     struct entry *entries;
     struct owner *owners;
-    size_t slab_count; /* with the keeper */
+    size_t slab_count; /* with the descriptor store */
     bool slot_is_taken[MAX_NAMES];
     struct name_lock *locks; /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */
@@ -48,7 +48,7 @@ struct catalog {
 };
 
 /* The catalog has no file until catalog_restore. */
-bool catalog_open(struct store *store, struct catalog **catalog, struct error *error);
+bool catalog_open(struct allocator *allocator, struct catalog **catalog, struct error *error);
 /* Lets go of the memory without removing a name: whoever holds the descriptors keeps it all. */
 void catalog_close(struct catalog *catalog);
 
@@ -89,9 +89,9 @@ struct step redo_step(const struct array_type *type, uint64_t rows);
 
 /* Restores the catalog among `kept`, or starts one if there is none, and removes the orphans. It
  * then closes the descriptors. On failure it sets `trouble`, and leaves all that as it was. */
-bool catalog_restore(struct catalog *catalog, struct kept *kept, size_t count);
+bool catalog_restore(struct catalog *catalog, struct stored_fd *kept, size_t count);
 /* All that catalog_restore needs. The descriptors stay the catalog's; the caller frees the list. */
-struct kept *catalog_descriptors(const struct catalog *catalog, size_t *count);
+struct stored_fd *catalog_descriptors(const struct catalog *catalog, size_t *count);
 
 /* For catalog_restore.c: adds an empty entry, whatever the quota, or removes all and their memory.
  */

@@ -1,5 +1,5 @@
-/* The keeper: the process that holds the daemon's descriptors, by systemd's protocol for its
- * descriptor store. Without $NOTIFY_SOCKET there is none, and all of this succeeds at once. */
+/* The descriptor store: the process that holds the daemon's descriptors, by systemd's protocol for
+ * its descriptor store. Without $NOTIFY_SOCKET there is none, and all of this succeeds at once. */
 #pragma once
 
 #include "proto/error.h"
@@ -11,21 +11,22 @@ enum {
 /* A descriptor is known by a slab's id, which is never reused, or by this. */
 #define CATALOG_ID 0
 
-struct kept {
+struct stored_fd {
     uint64_t id;
     int fd;
 };
 
-struct kept_name {
+struct stored_fd_name {
     char text[32];
 };
-struct kept_name kept_name(uint64_t id);
-/* False for a name that kept_name does not give. */
-bool kept_name_parse(const char *name, uint64_t *id);
+struct stored_fd_name stored_fd_name(uint64_t id);
+/* False for a name that stored_fd_name does not give. */
+bool stored_fd_name_parse(const char *name, uint64_t *id);
 
-bool keeper_store(uint64_t id, int fd, struct error *error);
-void keeper_remove(uint64_t id);
-/* Gives a descriptor that becomes readable once the keeper has taken in all that was sent, or -1.
+bool descriptor_store_add(uint64_t id, int fd, struct error *error);
+void descriptor_store_remove(uint64_t id);
+/* Gives a descriptor that becomes readable once the descriptor store has taken in all that was
+ * sent, or -1.
  */
-bool keeper_barrier(int *fd, struct error *error);
-void keeper_explain_silence(struct error *error);
+bool descriptor_store_barrier(int *fd, struct error *error);
+void descriptor_store_explain_silence(struct error *error);

@@ -6,24 +6,24 @@
 #include <string.h>
 
 struct inherited {
-    const struct kept *kept; /* by id */
+    const struct stored_fd *kept; /* by id */
     size_t count;
 };
 
 static int compare_ids(const void *a, const void *b) {
-    uint64_t left = ((const struct kept *)a)->id, right = ((const struct kept *)b)->id;
+    uint64_t left = ((const struct stored_fd *)a)->id, right = ((const struct stored_fd *)b)->id;
     return (left > right) - (left < right);
 }
 
 static int find_fd(struct inherited inherited, uint64_t id) {
-    struct kept key = {.id = id};
-    const struct kept *found =
+    struct stored_fd key = {.id = id};
+    const struct stored_fd *found =
         inherited.count ? bsearch(&key, inherited.kept, inherited.count, sizeof key, compare_ids)
                         : NULL;
     return found ? found->fd : -1;
 }
 
-/* The record's descriptors, with the redo's last. False if the keeper has lost one. */
+/* The record's descriptors, with the redo's last. False if the descriptor store has lost one. */
 static bool find_fds(struct inherited inherited, const struct record *record,
                      int fds[MAX_VERSION_SLABS + 1]) {
     for (size_t i = 0; i < record->slab_count + (record->redo_rows > 0); i++) {
@@ -73,7 +73,7 @@ static void remove_lost_names(struct catalog *catalog) {
 
 static bool restore_file(struct catalog *catalog, struct inherited inherited, struct error *error) {
     if (!catalog_file_attach(&catalog->file, find_fd(inherited, CATALOG_ID),
-                             catalog->store->backend, error))
+                             catalog->allocator->backend, error))
         return false;
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
         const struct record *record = catalog_file_read(&catalog->file, slot);
@@ -87,22 +87,22 @@ static bool restore_file(struct catalog *catalog, struct inherited inherited, st
 }
 
 static bool start_file(struct catalog *catalog, struct error *error) {
-    if (!catalog_file_create(&catalog->file, catalog->store->backend, error))
+    if (!catalog_file_create(&catalog->file, catalog->allocator->backend, error))
         return false;
-    if (keeper_store(CATALOG_ID, catalog->file.fd, error))
+    if (descriptor_store_add(CATALOG_ID, catalog->file.fd, error))
         return true;
     close_fd(&catalog->file.fd);
     return false;
 }
 
-static void list_slabs(const struct version *version, struct kept *list, size_t *count) {
+static void list_slabs(const struct version *version, struct stored_fd *list, size_t *count) {
     for (size_t i = 0; version && i < MAX_VERSION_SLABS && version->ids[i]; i++)
-        list[(*count)++] = (struct kept){version->ids[i], version->buffer.span->slabs[i].fd};
+        list[(*count)++] = (struct stored_fd){version->ids[i], version->buffer.span->slabs[i].fd};
 }
 
-static size_t list_descriptors(const struct catalog *catalog, struct kept *list) {
+static size_t list_descriptors(const struct catalog *catalog, struct stored_fd *list) {
     size_t count = 0;
-    list[count++] = (struct kept){CATALOG_ID, catalog->file.fd};
+    list[count++] = (struct stored_fd){CATALOG_ID, catalog->file.fd};
     for (const struct entry *entry = catalog->entries; entry; entry = entry->hh.next) {
         list_slabs(entry->contents.version, list, &count);
         list_slabs(entry->contents.redo, list, &count);
@@ -110,8 +110,8 @@ static size_t list_descriptors(const struct catalog *catalog, struct kept *list)
     return count;
 }
 
-struct kept *catalog_descriptors(const struct catalog *catalog, size_t *count) {
-    struct kept *list = calloc(1 + catalog->slab_count, sizeof *list);
+struct stored_fd *catalog_descriptors(const struct catalog *catalog, size_t *count) {
+    struct stored_fd *list = calloc(1 + catalog->slab_count, sizeof *list);
     if (list)
         *count = list_descriptors(catalog, list);
     return list;
@@ -119,22 +119,22 @@ struct kept *catalog_descriptors(const struct catalog *catalog, size_t *count) {
 
 /* An orphan was stored for a change that never committed, or replaced by one just before a crash.
  */
-static void sweep_orphans(struct catalog *catalog, struct kept *kept, size_t count) {
+static void sweep_orphans(struct catalog *catalog, struct stored_fd *kept, size_t count) {
     struct inherited live = {0};
-    CLEANUP(free_pointer) struct kept *list = catalog_descriptors(catalog, &live.count);
+    CLEANUP(free_pointer) struct stored_fd *list = catalog_descriptors(catalog, &live.count);
     if (list)
         qsort(list, live.count, sizeof *list, compare_ids);
     live.kept = list;
     for (size_t i = 0; i < count; i++) {
         if (list && find_fd(live, kept[i].id) < 0)
-            keeper_remove(kept[i].id);
+            descriptor_store_remove(kept[i].id);
         if (kept[i].fd != catalog->file.fd)
             close(kept[i].fd);
         kept[i].fd = -1;
     }
 }
 
-bool catalog_restore(struct catalog *catalog, struct kept *kept, size_t count) {
+bool catalog_restore(struct catalog *catalog, struct stored_fd *kept, size_t count) {
     if (count)
         qsort(kept, count, sizeof *kept, compare_ids);
     struct inherited inherited = {kept, count};

@@ -54,11 +54,11 @@ static enum job_state apply_in_place(struct transaction *transaction) {
                           &transaction->updates[i].next);
     if (!transaction->step_count)
         return commit_without_redo(job);
-    if (!routine_new(transaction->catalog->store->backend, transaction->steps,
-                     transaction->step_count, &transaction->routine, &job->error))
+    if (!executable_new(transaction->catalog->allocator->backend, transaction->steps,
+                        transaction->step_count, &transaction->executable, &job->error))
         return JOB_DONE;
     transaction_commit(transaction);
-    return job_run(job, transaction->routine, transaction->buffers, commit_without_redo);
+    return job_run(job, transaction->executable, transaction->buffers, commit_without_redo);
 }
 
 /* All or none, and a failure is no error: the readers may yet end. */

@@ -193,7 +193,7 @@ static void on_barrier(evutil_socket_t unused, short what, void *context) {
     (void)unused;
     struct job *job = context;
     if (!(what & EV_READ))
-        keeper_explain_silence(&job->error);
+        descriptor_store_explain_silence(&job->error);
     stop_waiting_for_barrier(job);
 }
 
@@ -218,7 +218,7 @@ enum job_state transaction_run(struct transaction *transaction, job_stage *then)
         needs_barrier |= (!update->entry->contents.version && !transaction->then) ||
                          !is_settled(update->next.version) || !is_settled(update->next.redo);
     }
-    if (needs_barrier && !keeper_barrier(&transaction->barrier, &job->error))
+    if (needs_barrier && !descriptor_store_barrier(&transaction->barrier, &job->error))
         return JOB_DONE;
     transaction->then = then;
     return transaction->step_count ? job_run_steps(job, transaction->steps, transaction->step_count,
@@ -232,7 +232,7 @@ void transaction_commit(struct transaction *transaction) {
     transaction->job->committed = true;
     for (size_t i = 0; i < transaction->count; i++)
         if (transaction->targets[i].adopted)
-            pool_forsake(transaction->targets[i].source.buffer);
+            pool_detach(transaction->targets[i].source.buffer);
     catalog_commit(transaction->catalog, transaction->updates, transaction->count);
     for (size_t i = 0; i < transaction->count; i++)
         transaction->updates[i].next = transaction->updates[i].entry->contents;
@@ -245,7 +245,7 @@ static void hand_over_if_torn(struct transaction *transaction, const struct entr
     struct error cause;
     error_format(&cause, GPUOPS_DEVICE_FAILED, "a set of @%s could not be applied",
                  entry->key.name);
-    engine_ruin(transaction->job->queue->engine, &cause);
+    engine_fail(transaction->job->queue->engine, &cause);
 }
 
 void transaction_end(struct job *job) {
@@ -253,7 +253,7 @@ void transaction_end(struct job *job) {
     if (!transaction)
         return;
     end_barrier(transaction);
-    routine_free(transaction->routine);
+    executable_free(transaction->executable);
     if (transaction->written_in_place) {
         for (size_t i = 0; i < transaction->count; i++)
             transaction->updates[i].next.generation++;

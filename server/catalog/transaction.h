@@ -42,7 +42,7 @@ struct transaction {
     struct array out_of_range; /* for an append or a set: a bool for each target */
     struct array row_numbers;  /* for a set: with room for an i64 each */
 
-    struct routine *routine; /* that applies a set */
+    struct executable *executable; /* that applies a set */
     job_stage *after_set;
     uint64_t held_ns;
     bool may_copy;

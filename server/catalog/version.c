@@ -20,7 +20,7 @@ enum {
 };
 
 static uint64_t addresses_for(const struct catalog *catalog, uint64_t bytes) {
-    uint64_t device = catalog->store->backend->device.memory_bytes;
+    uint64_t device = catalog->allocator->backend->device.memory_bytes;
     return round_up(MAX(MAX(bytes, 1), MIN(ROOM_TO_GROW * bytes, device)), SLAB_GRAIN);
 }
 
@@ -60,7 +60,7 @@ static bool wrap_span(struct catalog *catalog, struct span *span, struct version
     return true;
 }
 
-/* Sends the keeper each slab that it does not have yet. */
+/* Sends the descriptor store each slab that it does not have yet. */
 static bool store_slabs(struct version *version, struct error *error) {
     struct catalog *catalog = version->catalog;
     struct span *span = version->buffer.span;
@@ -72,7 +72,7 @@ static bool store_slabs(struct version *version, struct error *error) {
                         MAX_STORED_SLABS);
         int fd;
         uint64_t id = ++catalog->file.image->last_slab_id;
-        if (!span_export(span, i, &fd, error) || !keeper_store(id, fd, error))
+        if (!span_export(span, i, &fd, error) || !descriptor_store_add(id, fd, error))
             return false;
         version->ids[i] = id;
         catalog->slab_count++;
@@ -218,7 +218,7 @@ void version_discard(struct version *version) {
     if (!version)
         return;
     for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++) {
-        keeper_remove(version->ids[i]);
+        descriptor_store_remove(version->ids[i]);
         version->catalog->slab_count--;
     }
     borrowers_take_over(version->buffer.span);

@@ -1,7 +1,7 @@
-/* A version: the memory of a named array, as slabs of its own that the keeper holds too.
+/* A version: the memory of a named array, as slabs of its own that the descriptor store holds too.
  *
  * Readers hold `buffer`. Dropping it frees the daemon's mapping; only version_discard also lets
- * the keeper's descriptors go. */
+ * the descriptor store's descriptors go. */
 #pragma once
 
 #include "server/catalog/catalog_file.h"
@@ -16,7 +16,8 @@ struct version {
     struct catalog *catalog;
     /* The same slabs at another address. It is held, so that its count includes these readers. */
     struct version *successor;
-    size_t settled; /* the slabs known to be with the keeper, which alone a record may list */
+    size_t settled; /* the slabs known to be with the descriptor store, which alone a record may
+                       list */
     bool is_redo;
     uint64_t ids[MAX_VERSION_SLABS];
 };

@@ -10,19 +10,19 @@ static const uint64_t SPELL_NS = 200 * MICROSECOND;
 /* Others count as active for this long after their last work on the device. */
 static const uint64_t ACTIVE_NS = 20 * MILLISECOND;
 
-enum job_state job_chore(struct job *job, bool drained, job_stage *then) {
+enum job_state job_defer(struct job *job, bool drained, job_stage *then) {
     struct engine *engine = job->queue->engine;
-    return drained ? job_wait_in(job, &engine->drained_chores, "drain", then)
-                   : job_wait_in(job, &engine->chores, "its turn", then);
+    return drained ? job_wait_in(job, &engine->deferred_until_drained, "drain", then)
+                   : job_wait_in(job, &engine->deferred, "its turn", then);
 }
 
 static bool wants_drain(const struct engine *engine) {
-    return !list_is_empty(&engine->drained_chores) || fusion_has_images(engine->fusion) ||
-           !list_is_empty(&engine->store->dying_regions);
+    return !list_is_empty(&engine->deferred_until_drained) || jit_has_images(engine->jit) ||
+           !list_is_empty(&engine->allocator->dying_regions);
 }
 
-bool chores_are_waiting(const struct engine *engine) {
-    return !list_is_empty(&engine->chores) || wants_drain(engine);
+bool deferred_calls_are_waiting(const struct engine *engine) {
+    return !list_is_empty(&engine->deferred) || wants_drain(engine);
 }
 
 /* Small jobs are held back last, and only for the microseconds that they take to end. */
@@ -38,37 +38,37 @@ static bool drain(struct engine *engine) {
     return engine_is_drained(engine);
 }
 
-static void do_drained_chores(struct engine *engine) {
+static void call_when_drained(struct engine *engine) {
     counters.drains++;
     do {
-        if (fusion_has_images(engine->fusion))
-            fusion_load_one(engine->fusion);
-        else if (!list_is_empty(&engine->drained_chores))
-            job_advance(first_job(&engine->drained_chores));
+        if (jit_has_images(engine->jit))
+            jit_load_one(engine->jit);
+        else if (!list_is_empty(&engine->deferred_until_drained))
+            job_advance(first_job(&engine->deferred_until_drained));
         else
-            region_reclaim_piece(engine->store);
+            region_reclaim_piece(engine->allocator);
     } while (wants_drain(engine) && now_ns() - engine->now_ns < SPELL_NS);
     engine->hold = HOLD_NOTHING;
     engine->drain_wanted_ns = 0;
 }
 
-bool chores_turn(struct engine *engine) {
-    if (engine->now_ns < engine->chore_at_ns || !chores_are_waiting(engine))
+bool deferred_calls_turn(struct engine *engine) {
+    if (engine->now_ns < engine->deferred_at_ns || !deferred_calls_are_waiting(engine))
         return false;
-    bool has_plain = !list_is_empty(&engine->chores);
+    bool has_plain = !list_is_empty(&engine->deferred);
     /* The two kinds take turns, so that neither a flood of one nor a slow drain starves the other.
      */
     bool drain_first = !has_plain || !engine->drained_last;
     engine->drained_last = drain_first && wants_drain(engine) && drain(engine);
     if (engine->drained_last)
-        do_drained_chores(engine);
+        call_when_drained(engine);
     else if (has_plain && engine->hold != HOLD_ALL)
-        job_advance(first_job(&engine->chores));
+        job_advance(first_job(&engine->deferred));
     else
         return false;
 
     uint64_t now = now_ns(), worked_ns = MAX(engine->advanced_ns, engine->express_advanced_ns);
     if (engine->now_ns - worked_ns < ACTIVE_NS)
-        engine->chore_at_ns = now + MIN(2 * (now - engine->now_ns), PATIENCE_NS);
+        engine->deferred_at_ns = now + MIN(2 * (now - engine->now_ns), PATIENCE_NS);
     return true;
 }

@@ -9,20 +9,22 @@
 /* A fault shows only as marks that are not passed, and asking the driver takes time. */
 static const uint64_t CHECK_EVERY_NS = 5 * MILLISECOND;
 
-bool engine_open(struct engine *engine, struct store *store, struct compiler *compiler,
+bool engine_open(struct engine *engine, struct allocator *allocator, struct compiler *compiler,
                  struct event_base *events, struct error *error) {
-    *engine = (struct engine){
-        .settings = store->settings, .backend = store->backend, .store = store, .now_ns = now_ns()};
+    *engine = (struct engine){.settings = allocator->settings,
+                              .backend = allocator->backend,
+                              .allocator = allocator,
+                              .now_ns = now_ns()};
     struct link *lists[] = {&engine->ready,          &engine->retrying,
                             &engine->deadlines,      &engine->pollers,
                             &engine->express_posted, &engine->express_waiting,
                             &engine->quick_waiting,  &engine->contenders,
-                            &engine->chores,         &engine->drained_chores};
+                            &engine->deferred,       &engine->deferred_until_drained};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     engine->deadline_timer = evtimer_new(events, deadlines_expire, engine);
-    engine->fusion = fusion_new(engine, compiler);
-    if (!engine->deadline_timer || !engine->fusion)
+    engine->jit = jit_new(engine, compiler);
+    if (!engine->deadline_timer || !engine->jit)
         return fail_no_memory(error);
     return scans_open(engine, &engine->scans, error);
 }
@@ -32,7 +34,7 @@ void engine_close(struct engine *engine) {
         scans_close(engine->scans);
     if (engine->deadline_timer)
         event_free(engine->deadline_timer);
-    fusion_free(engine->fusion);
+    jit_free(engine->jit);
     shares_free(engine);
 }
 
@@ -59,17 +61,17 @@ bool engine_is_drained(struct engine *engine) {
 static void fail_all(struct engine *engine, struct link *list) {
     LIST_FOR_EACH (struct job, job, list, link) {
         list_remove(&job->link);
-        job->error = engine->ruin;
+        job->error = engine->fatal_error;
         job_resume(job);
     }
 }
 
-void engine_ruin(struct engine *engine, const struct error *cause) {
-    if (engine->ruin.status)
+void engine_fail(struct engine *engine, const struct error *cause) {
+    if (engine->fatal_error.status)
         return;
-    error_format(&engine->ruin, GPUOPS_DEVICE_FAILED, "the daemon's context is ruined: %.400s",
-                 cause->message);
-    log_message(LOG_ERR, "%s", engine->ruin.message);
+    error_format(&engine->fatal_error, GPUOPS_DEVICE_FAILED,
+                 "the daemon's context is ruined: %.400s", cause->message);
+    log_message(LOG_ERR, "%s", engine->fatal_error.message);
 }
 
 static void abandon_device(struct engine *engine) {
@@ -77,8 +79,8 @@ static void abandon_device(struct engine *engine) {
     fail_all(engine, &engine->express_waiting);
     fail_all(engine, &engine->express_posted);
     fail_all(engine, &engine->quick_waiting);
-    fail_all(engine, &engine->chores);
-    fail_all(engine, &engine->drained_chores);
+    fail_all(engine, &engine->deferred);
+    fail_all(engine, &engine->deferred_until_drained);
     engine->express_count = 0;
 }
 
@@ -95,12 +97,12 @@ static uint64_t stall(const struct engine *engine) {
 bool engine_health(const struct engine *engine, char *text, size_t size) {
     uint64_t stalled_ns = stall(engine);
     bool stalled = stalled_ns > engine->settings->stuck_seconds * SECOND / 4;
-    if (stalled && !engine->ruin.status)
+    if (stalled && !engine->fatal_error.status)
         snprintf(text, size, "the device has finished nothing for %.1f s",
                  (double)stalled_ns / SECOND);
     else
-        snprintf(text, size, "%s", engine->ruin.status ? engine->ruin.message : "ok");
-    return !stalled && !engine->ruin.status;
+        snprintf(text, size, "%s", engine->fatal_error.status ? engine->fatal_error.message : "ok");
+    return !stalled && !engine->fatal_error.status;
 }
 
 static void watch_device(struct engine *engine) {
@@ -122,18 +124,18 @@ static void watch_device(struct engine *engine) {
     if (stalled_ns < CHECK_EVERY_NS)
         return;
     if (!engine->backend->ops->check(engine->backend, &cause)) {
-        engine_ruin(engine, &cause);
+        engine_fail(engine, &cause);
     } else if (was_watching && stalled_ns > engine->settings->stuck_seconds * SECOND) {
         error_format(&cause, GPUOPS_DEVICE_FAILED,
                      "the device has finished nothing for %" PRIu64 " s",
                      engine->settings->stuck_seconds);
-        engine_ruin(engine, &cause);
+        engine_fail(engine, &cause);
     }
 }
 
 bool engine_turn(struct engine *engine) {
     bool any = false, device_is_shared = false;
-    if (!engine->ruin.status)
+    if (!engine->fatal_error.status)
         watch_device(engine);
     LIST_FOR_EACH (struct poller, poller, &engine->pollers, link) {
         any |= poller->busy && poller->turn(poller);
@@ -141,7 +143,7 @@ bool engine_turn(struct engine *engine) {
     }
     any |= jobs_turn(engine);
     bool scanning = scans_are_busy(engine->scans);
-    if (engine->ruin.status) {
+    if (engine->fatal_error.status) {
         abandon_device(engine);
     } else {
         bool may_stay = engine->settings->spin && !device_is_shared && !scanning &&
@@ -149,7 +151,7 @@ bool engine_turn(struct engine *engine) {
                         !engine->flights[QUEUE_BULK].count;
         any |= express_turn(engine, may_stay);
         any |= queues_turn(engine);
-        any |= chores_turn(engine);
+        any |= deferred_calls_turn(engine);
     }
     if (scans_are_busy(engine->scans))
         any |= scans_turn(engine->scans);
@@ -163,5 +165,5 @@ bool engine_is_busy(const struct engine *engine) {
     return !list_is_empty(&engine->ready) || !list_is_empty(&engine->retrying) ||
            engine->express_count || !list_is_empty(&engine->express_waiting) ||
            !queues_are_idle(engine) || scans_are_busy(engine->scans) ||
-           (!engine->ruin.status && chores_are_waiting(engine));
+           (!engine->fatal_error.status && deferred_calls_are_waiting(engine));
 }

@@ -38,7 +38,7 @@ enum hold {
 struct engine {
     const struct settings *settings;
     struct backend *backend;
-    struct store *store;
+    struct allocator *allocator;
     uint64_t now_ns; /* at the start of this turn */
     uint32_t job_count, running_count;
 
@@ -53,7 +53,7 @@ struct engine {
     bool may_be_resident;
 
     struct link quick_waiting;
-    struct flights flights[QUEUE_SCAN];
+    struct flights flights[QUEUE_SEARCH];
     uint64_t marked[QUEUE_COUNT], passed[QUEUE_COUNT];
     uint64_t advanced_ns, checked_ns;
 
@@ -62,21 +62,21 @@ struct engine {
     uint64_t virtual_floor_ns;
     uint32_t bulk_waiting;
 
-    struct link chores, drained_chores;
+    struct link deferred, deferred_until_drained;
     enum hold hold;
-    uint64_t chore_at_ns, drain_wanted_ns;
+    uint64_t deferred_at_ns, drain_wanted_ns;
     bool drained_last;
 
     struct scans *scans;
-    struct fusion *fusion;
+    struct jit *jit;
 
     /* Has a status once the context is ruined. No job starts after that. */
-    struct error ruin;
+    struct error fatal_error;
 };
 
 struct compiler;
 
-bool engine_open(struct engine *engine, struct store *store, struct compiler *compiler,
+bool engine_open(struct engine *engine, struct allocator *allocator, struct compiler *compiler,
                  struct event_base *events, struct error *error);
 /* With no job left. */
 void engine_close(struct engine *engine);
@@ -91,14 +91,14 @@ bool engine_is_drained(struct engine *engine);
 bool engine_health(const struct engine *engine, char *text, size_t size);
 /* Gives up on the context: the next turn fails what is on the device, so that the daemon can hand
  * over. */
-void engine_ruin(struct engine *engine, const struct error *cause);
+void engine_fail(struct engine *engine, const struct error *cause);
 
 static inline void engine_add_poller(struct engine *engine, struct poller *poller) {
     list_append(&engine->pollers, &poller->link);
 }
 
 static inline bool engine_may_launch(const struct engine *engine) {
-    return engine->hold == HOLD_NOTHING && !engine->ruin.status;
+    return engine->hold == HOLD_NOTHING && !engine->fatal_error.status;
 }
 
 /* Marks go through here, so that the engine knows when the device has drained or is stuck. Compare

@@ -8,9 +8,9 @@ enum {
     MAX_EXPRESS_STEPS = 3
 };
 
-bool routine_new(struct backend *backend, const struct step *steps, size_t count,
-                 struct routine **routine, struct error *error) {
-    struct routine *made = calloc(1, sizeof *made + count * sizeof made->prepared[0]);
+bool executable_new(struct backend *backend, const struct step *steps, size_t count,
+                    struct executable **executable, struct error *error) {
+    struct executable *made = calloc(1, sizeof *made + count * sizeof made->prepared[0]);
     if (!made)
         return fail_no_memory(error);
     made->backend = backend;
@@ -22,7 +22,7 @@ bool routine_new(struct backend *backend, const struct step *steps, size_t count
             continue;
         if (!backend->ops->prepare(backend, &steps[i], &made->prepared[i], error)) {
             made->prepared[i] = NULL;
-            routine_free(made);
+            executable_free(made);
             return false;
         }
         const struct prepared *prepared = made->prepared[i];
@@ -32,13 +32,13 @@ bool routine_new(struct backend *backend, const struct step *steps, size_t count
         made->scratch_bytes = MAX(made->scratch_bytes, prepared->scratch_bytes);
         made->estimate_ns += prepared->estimate_ns;
     }
-    *routine = made;
+    *executable = made;
     return true;
 }
 
-void routine_free(struct routine *routine) {
-    for (size_t i = 0; routine && i < routine->count; i++)
-        if (routine->prepared[i])
-            routine->backend->ops->forget(routine->backend, routine->prepared[i]);
-    free(routine);
+void executable_free(struct executable *executable) {
+    for (size_t i = 0; executable && i < executable->count; i++)
+        if (executable->prepared[i])
+            executable->backend->ops->forget(executable->backend, executable->prepared[i]);
+    free(executable);
 }

@@ -1,9 +1,9 @@
-/* A routine: a plan's steps, prepared for the backend and ready to run on any buffers. */
+/* An executable: a plan's steps, prepared for the backend and ready to run on any buffers. */
 #pragma once
 
 #include "kernels/backend.h"
 
-struct routine {
+struct executable {
     struct backend *backend;
     const struct step *steps;
     uint32_t count;
@@ -11,11 +11,11 @@ struct routine {
     bool reports; /* may find an index out of range */
     bool fusable;
     uint64_t scratch_bytes, estimate_ns;
-    uint64_t runs, fusion_asked_ns;
+    uint64_t runs, jit_asked_ns;
     struct prepared *prepared[]; /* null for a search */
 };
 
 /* Borrows the steps. */
-bool routine_new(struct backend *backend, const struct step *steps, size_t count,
-                 struct routine **routine, struct error *error);
-void routine_free(struct routine *routine);
+bool executable_new(struct backend *backend, const struct step *steps, size_t count,
+                    struct executable **executable, struct error *error);
+void executable_free(struct executable *executable);

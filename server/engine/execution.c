@@ -1,4 +1,4 @@
-/* Takes a job through its routine, choosing an executor for each stretch of steps. */
+/* Takes a job through its executable, choosing an executor for each stretch of steps. */
 #include "server/engine/executors/search.h"
 #include "server/engine/internal.h"
 #include "server/memory/pool.h"
@@ -6,21 +6,21 @@
 
 #include <inttypes.h>
 
-void progress_end(struct job *job) {
-    struct progress *progress = &job->progress;
-    if (!progress->routine)
+void execution_end(struct job *job) {
+    struct execution *execution = &job->execution;
+    if (!execution->executable)
         return;
-    buffer_drop(progress->scratch);
-    buffer_drop(progress->report);
-    if (progress->owns_routine)
-        routine_free(progress->routine);
-    progress->routine = NULL;
+    buffer_drop(execution->scratch);
+    buffer_drop(execution->report);
+    if (execution->owns_executable)
+        executable_free(execution->executable);
+    execution->executable = NULL;
 }
 
 static enum job_state conclude(struct job *job) {
-    struct progress *progress = &job->progress;
-    if (progress->report) {
-        const struct step_report *report = (void *)(uintptr_t)progress->report->address;
+    struct execution *execution = &job->execution;
+    if (execution->report) {
+        const struct step_report *report = (void *)(uintptr_t)execution->report->address;
         if (report->length && report->index < 0 && report->index >= -report->length)
             return job_fail(job, GPUOPS_INVALID, "an index " SEARCH_PADDING_CAUSE);
         if (report->length)
@@ -28,77 +28,78 @@ static enum job_state conclude(struct job *job) {
                             "index %" PRId64 " is out of range for an axis of length %" PRId64,
                             report->index, report->length);
     }
-    progress_end(job);
-    return progress->then(job);
+    execution_end(job);
+    return execution->then(job);
 }
 
 static enum job_state go_on(struct job *job) {
-    struct progress *progress = &job->progress;
+    struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
-    const struct routine *routine = progress->routine;
-    if (progress->step == routine->count)
+    const struct executable *executable = execution->executable;
+    if (execution->step == executable->count)
         return conclude(job);
-    if (engine->ruin.status) {
-        job->error = engine->ruin;
+    if (engine->fatal_error.status) {
+        job->error = engine->fatal_error;
         return JOB_DONE;
     }
-    if (progress_has_slices(progress))
-        return progress->express ? express_start(job, go_on) : queues_start(job, go_on);
+    if (execution_has_slices(execution))
+        return execution->express ? express_start(job, go_on) : queues_start(job, go_on);
     if (job_is_ahead(job))
         return job_retry(job, "its share", go_on);
-    const struct search_step *search = &routine->steps[progress->step++].search;
-    return scans_join(engine->scans, job, search, progress->buffers, go_on);
+    const struct search_step *search = &executable->steps[execution->step++].search;
+    return scans_join(engine->scans, job, search, execution->buffers, go_on);
 }
 
 static enum job_state equip(struct job *job) {
-    struct progress *progress = &job->progress;
+    struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
     struct account *account = job->queue->account;
-    struct routine *routine = progress->routine;
+    struct executable *executable = execution->executable;
 
-    if (routine->fusable && engine->settings->tier == TIER_FUSED) {
+    if (executable->fusable && engine->settings->tier == TIER_FUSED) {
         bool ready;
-        if (!fusion_require(engine->fusion, routine, &ready, &job->error))
+        if (!jit_require(engine->jit, executable, &ready, &job->error))
             return JOB_DONE;
         if (!ready)
             return job_retry(job, "compile", equip);
-        progress->express = false;
+        execution->express = false;
     }
-    if (routine->fusable && !progress->express && engine->settings->tier == TIER_AUTO)
-        fusion_consider(engine->fusion, routine);
+    if (executable->fusable && !execution->express && engine->settings->tier == TIER_AUTO)
+        jit_consider(engine->jit, executable);
 
-    if (routine->reports) {
+    if (executable->reports) {
         if (!staging_has_room(account, sizeof(struct step_report)))
             return job_retry(job, "staging", equip);
-        if (!staging_alloc(account, sizeof(struct step_report), &progress->report, &job->error))
+        if (!staging_alloc(account, sizeof(struct step_report), &execution->report, &job->error))
             return JOB_DONE;
-        *(struct step_report *)(uintptr_t)progress->report->address = (struct step_report){0};
+        *(struct step_report *)(uintptr_t)execution->report->address = (struct step_report){0};
     }
-    if (routine->scratch_bytes && !pool_alloc(account, PURPOSE_SCRATCH, routine->scratch_bytes,
-                                              &progress->scratch, &job->error))
+    if (executable->scratch_bytes &&
+        !pool_alloc(account, PURPOSE_SCRATCH, executable->scratch_bytes, &execution->scratch,
+                    &job->error))
         return JOB_DONE;
     return go_on(job);
 }
 
-static enum job_state start(struct job *job, struct routine *routine, bool owned,
+static enum job_state start(struct job *job, struct executable *executable, bool owned,
                             const uint64_t *buffers, job_stage *then) {
-    job->progress = (struct progress){.routine = routine,
-                                      .owns_routine = owned,
-                                      .express = routine->express,
-                                      .buffers = buffers,
-                                      .then = then};
+    job->execution = (struct execution){.executable = executable,
+                                        .owns_executable = owned,
+                                        .express = executable->express,
+                                        .buffers = buffers,
+                                        .then = then};
     return equip(job);
 }
 
-enum job_state job_run(struct job *job, struct routine *routine, const uint64_t *buffers,
+enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
                        job_stage *then) {
-    return start(job, routine, false, buffers, then);
+    return start(job, executable, false, buffers, then);
 }
 
 enum job_state job_run_steps(struct job *job, const struct step *steps, size_t count,
                              const uint64_t *buffers, job_stage *then) {
-    struct routine *routine;
-    if (!routine_new(job->queue->engine->backend, steps, count, &routine, &job->error))
+    struct executable *executable;
+    if (!executable_new(job->queue->engine->backend, steps, count, &executable, &job->error))
         return JOB_DONE;
-    return start(job, routine, true, buffers, then);
+    return start(job, executable, true, buffers, then);
 }

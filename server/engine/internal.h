@@ -15,11 +15,12 @@ void job_advance(struct job *job);
 bool jobs_turn(struct engine *engine);
 void deadlines_expire(evutil_socket_t unused, short what, void *context);
 
-/* progress.c */
-void progress_end(struct job *job);
-/* Whether the job has slices to launch before its routine ends or comes to a search. */
-static inline bool progress_has_slices(const struct progress *progress) {
-    return progress->step < progress->routine->count && progress->routine->prepared[progress->step];
+/* execution.c */
+void execution_end(struct job *job);
+/* Whether the job has slices to launch before its executable ends or comes to a search. */
+static inline bool execution_has_slices(const struct execution *execution) {
+    return execution->step < execution->executable->count &&
+           execution->executable->prepared[execution->step];
 }
 
 /* express.c */
@@ -44,18 +45,17 @@ struct job *shares_any_waiting(struct engine *engine);
 void shares_launched(struct job *job, uint64_t estimate_ns);
 void shares_landed(struct job *job, uint64_t estimate_ns, uint64_t actual_ns);
 
-/* chores.c */
-bool chores_turn(struct engine *engine);
-bool chores_are_waiting(const struct engine *engine);
+/* deferred.c */
+bool deferred_calls_turn(struct engine *engine);
+bool deferred_calls_are_waiting(const struct engine *engine);
 
-/* fusion.c */
-struct fusion *fusion_new(struct engine *engine, struct compiler *compiler);
-void fusion_free(struct fusion *fusion);
-/* Starts compiling what the routine lacks, if it deserves that. */
-void fusion_consider(struct fusion *fusion, struct routine *routine);
+/* jit.c */
+struct jit *jit_new(struct engine *engine, struct compiler *compiler);
+void jit_free(struct jit *jit);
+/* Starts compiling what the executable lacks, if it deserves that. */
+void jit_consider(struct jit *jit, struct executable *executable);
 /* For `tier = fused`: sets *ready, or fails if a kernel cannot be had. */
-bool fusion_require(struct fusion *fusion, struct routine *routine, bool *ready,
-                    struct error *error);
-bool fusion_has_images(const struct fusion *fusion);
+bool jit_require(struct jit *jit, struct executable *executable, bool *ready, struct error *error);
+bool jit_has_images(const struct jit *jit);
 /* The device must be drained. */
-void fusion_load_one(struct fusion *fusion);
+void jit_load_one(struct jit *jit);

@@ -17,7 +17,7 @@ enum job_state job_succeed(struct job *job) {
 }
 
 static void start_next(struct job_queue *queue) {
-    if (queue->running || queue->held || !queue->count || queue->engine->ruin.status)
+    if (queue->running || queue->held || !queue->count || queue->engine->fatal_error.status)
         return;
     queue->running = true;
     queue->engine->running_count++;
@@ -26,7 +26,7 @@ static void start_next(struct job_queue *queue) {
 
 static void end(struct job *job) {
     struct job_queue *queue = job->queue;
-    progress_end(job);
+    execution_end(job);
     list_remove(&job->in_queue);
     list_remove(&job->in_deadlines);
     queue->count--;
@@ -153,7 +153,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     job->deadline_ns = 0;
     job->stop = job->error.status = GPUOPS_OK;
     job->committed = false;
-    job->progress.routine = NULL;
+    job->execution.executable = NULL;
     list_init(&job->link);
     list_init(&job->in_deadlines);
     list_append(&queue->jobs, &job->in_queue);
@@ -161,7 +161,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     if (deadline_ns)
         job_limit(job, deadline_ns);
     engine->job_count++;
-    if (queue->count++ || queue->held || engine->ruin.status)
+    if (queue->count++ || queue->held || engine->fatal_error.status)
         return;
     queue->running = true;
     engine->running_count++;

@@ -29,13 +29,13 @@ struct job_queue {
     uint64_t gpu_ns, virtual_ns;
 };
 
-/* Where a job stands in its routine. The engine's alone. */
-struct progress {
-    struct routine *routine;
+/* Where a job stands in its executable. The engine's alone. */
+struct execution {
+    struct executable *executable;
     const uint64_t *buffers;
     struct buffer *scratch, *report;
     uint32_t step, slice, flights;
-    bool express, owns_routine;
+    bool express, owns_executable;
     job_stage *then;
 };
 
@@ -53,7 +53,7 @@ struct job {
     bool batch;
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
-    struct progress progress;
+    struct execution execution;
     struct error error;
 };
 
@@ -65,8 +65,8 @@ job_stage job_succeed;
 /* Ways for a stage to wait, as in `return job_run(...)`. If the wait fails or the job is stopped,
  * the job ends and `then` is not called. */
 
-/* Runs the routine on the device. It and `buffers` are borrowed until then. */
-enum job_state job_run(struct job *job, struct routine *routine, const uint64_t *buffers,
+/* Runs the executable on the device. It and `buffers` are borrowed until then. */
+enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
                        job_stage *then);
 /* Likewise, for steps that are used once; they and `buffers` are borrowed. */
 enum job_state job_run_steps(struct job *job, const struct step *steps, size_t count,
@@ -79,7 +79,7 @@ enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(s
 enum job_state job_retry(struct job *job, const char *reason, job_stage *then);
 /* For a stage that blocks for up to a millisecond: such stages are spaced out between others' work.
  * With `drained`, the stage runs while no kernel does, and may make calls that stop the world. */
-enum job_state job_chore(struct job *job, bool drained, job_stage *then);
+enum job_state job_defer(struct job *job, bool drained, job_stage *then);
 
 /* Ends a park, from the next turn on. Fill in job->error first to fail the job instead. */
 void job_resume(struct job *job);

@@ -21,32 +21,32 @@ enum {
 static const char *const resource_names[RESOURCE_COUNT] = {
     "device memory", "pinned memory", "names", "connections", "descriptors (ulimit -n)"};
 
-bool store_open(struct store *store, const struct settings *settings, struct backend *backend,
-                struct event_base *events, struct error *error) {
+bool allocator_open(struct allocator *allocator, const struct settings *settings,
+                    struct backend *backend, struct event_base *events, struct error *error) {
     struct rlimit files = {0};
     getrlimit(RLIMIT_NOFILE, &files);
-    *store = (struct store){
+    *allocator = (struct allocator){
         .settings = settings,
         .backend = backend,
         .max_descriptors = files.rlim_cur - MIN(files.rlim_cur / 2, (rlim_t)OWN_DESCRIPTORS),
         /* Pinned pages cannot be swapped, and the machine needs some for itself. */
         .max_pinned_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) / 4 * 3 * (uint64_t)getpagesize(),
     };
-    list_init(&store->dying_regions);
-    return pool_open(store, events, error) && staging_open(store, error);
+    list_init(&allocator->dying_regions);
+    return pool_open(allocator, events, error) && staging_open(allocator, error);
 }
 
-bool store_close(struct store *store) {
-    if (!store->backend)
+bool allocator_close(struct allocator *allocator) {
+    if (!allocator->backend)
         return true;
-    pool_close(store);
-    while (!list_is_empty(&store->dying_regions))
-        region_reclaim_piece(store);
-    staging_close(store);
+    pool_close(allocator);
+    while (!list_is_empty(&allocator->dying_regions))
+        region_reclaim_piece(allocator);
+    staging_close(allocator);
 
     bool clean = true;
-    struct account *account = store->accounts;
-    HASH_CLEAR(hh, store->accounts);
+    struct account *account = allocator->accounts;
+    HASH_CLEAR(hh, allocator->accounts);
     while (account) {
         struct account *next = account->hh.next;
         for (int resource = 0; resource < RESOURCE_COUNT; resource++)
@@ -61,16 +61,16 @@ bool store_close(struct store *store) {
     return clean;
 }
 
-struct account *store_account(struct store *store, uid_t uid) {
+struct account *allocator_account(struct allocator *allocator, uid_t uid) {
     struct account *account;
-    HASH_FIND(hh, store->accounts, &uid, sizeof uid, account);
+    HASH_FIND(hh, allocator->accounts, &uid, sizeof uid, account);
     if (account || !(account = calloc(1, sizeof *account)))
         return account;
-    account->store = store;
+    account->allocator = allocator;
     account->uid = uid;
     for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         list_init(&account->pooled[purpose]);
-    HASH_ADD(hh, store->accounts, uid, sizeof uid, account);
+    HASH_ADD(hh, allocator->accounts, uid, sizeof uid, account);
     if (account->hh.tbl)
         return account;
     free(account);
@@ -80,7 +80,7 @@ struct account *store_account(struct store *store, uid_t uid) {
 static uint64_t quota_of(const struct account *account, enum resource resource) {
     if (resource >= QUOTA_COUNT)
         return UNLIMITED;
-    const struct settings *settings = account->store->settings;
+    const struct settings *settings = account->allocator->settings;
     const struct user_settings *user = settings_user(settings, account->uid);
     return user && user->has_quota[resource] ? user->quota[resource] : settings->quota[resource];
 }
@@ -108,20 +108,20 @@ struct supply {
     const char *whose;
 };
 
-static struct supply supply_of(const struct store *store, enum resource resource) {
+static struct supply supply_of(const struct allocator *allocator, enum resource resource) {
     const uint64_t totals[RESOURCE_COUNT] = {
-        [RESOURCE_DEVICE] = store->settings->pool_bytes,
-        [RESOURCE_PINNED] = store->max_pinned_bytes,
+        [RESOURCE_DEVICE] = allocator->settings->pool_bytes,
+        [RESOURCE_PINNED] = allocator->max_pinned_bytes,
         [RESOURCE_NAMES] = UNLIMITED, /* the catalog has its own limit */
-        [RESOURCE_CONNECTIONS] = store->settings->max_connections,
-        [RESOURCE_DESCRIPTORS] = store->max_descriptors,
+        [RESOURCE_CONNECTIONS] = allocator->settings->max_connections,
+        [RESOURCE_DESCRIPTORS] = allocator->max_descriptors,
     };
-    uint64_t total = totals[resource], unused = total - MIN(total, store->used[resource]);
+    uint64_t total = totals[resource], unused = total - MIN(total, allocator->used[resource]);
     if (resource != RESOURCE_DEVICE)
         return (struct supply){total, unused, "daemon"};
-    uint64_t on_device = store->backend->ops->free_bytes(store->backend);
+    uint64_t on_device = allocator->backend->ops->free_bytes(allocator->backend);
     return on_device < unused
-               ? (struct supply){store->backend->device.memory_bytes, on_device, "device"}
+               ? (struct supply){allocator->backend->device.memory_bytes, on_device, "device"}
                : (struct supply){total, unused, "pool"};
 }
 
@@ -143,25 +143,25 @@ static bool refuse_supply(enum resource resource, uint64_t amount, struct supply
  * are, and nothing has to be set aside for uids that never come. */
 static bool charge(struct account *account, enum resource resource, uint64_t amount,
                    uint64_t leniency, struct error *error) {
-    struct store *store = account->store;
-    if (store->is_restoring) {
+    struct allocator *allocator = account->allocator;
+    if (allocator->is_restoring) {
         account_force(account, resource, amount);
         return true;
     }
     bool on_device = resource == RESOURCE_DEVICE;
     uint64_t quota = quota_of(account, resource);
     while (!fits(account->used[resource], amount, quota))
-        if (!on_device || amount > quota || !pool_trim_one(store, account))
+        if (!on_device || amount > quota || !pool_trim_one(allocator, account))
             return refuse(account, resource, amount, error);
     for (;;) {
-        struct supply supply = supply_of(store, resource);
+        struct supply supply = supply_of(allocator, resource);
         uint64_t held = account->used[resource] + amount;
         if (fits(MIN(held / LEFT_FREE_DIVISOR, (uint64_t)MOST_LEFT_FREE) / leniency, amount,
                  supply.free))
             break;
         /* An idle slab holds descriptors too. */
         bool may_trim = on_device || resource == RESOURCE_DESCRIPTORS;
-        if (!may_trim || amount > supply.total || !pool_trim_one(store, NULL))
+        if (!may_trim || amount > supply.total || !pool_trim_one(allocator, NULL))
             return refuse_supply(resource, amount, supply, error);
     }
     account_force(account, resource, amount);
@@ -180,10 +180,10 @@ bool account_charge_essential(struct account *account, enum resource resource, u
 
 void account_force(struct account *account, enum resource resource, uint64_t amount) {
     account->used[resource] += amount;
-    account->store->used[resource] += amount;
+    account->allocator->used[resource] += amount;
 }
 
 void account_refund(struct account *account, enum resource resource, uint64_t amount) {
     account->used[resource] -= amount;
-    account->store->used[resource] -= amount;
+    account->allocator->used[resource] -= amount;
 }

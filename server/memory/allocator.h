@@ -26,9 +26,9 @@ enum purpose {
     PURPOSE_COUNT,
 };
 
-/* Lives as long as the store. */
+/* Lives as long as the allocator. */
 struct account {
-    struct store *store;
+    struct allocator *allocator;
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
     uint64_t staged_bytes;
@@ -40,7 +40,7 @@ struct account {
     UT_hash_handle hh;
 };
 
-struct store {
+struct allocator {
     const struct settings *settings;
     struct backend *backend;
     struct account *accounts;
@@ -60,13 +60,13 @@ struct store {
     void *recall_context;
 };
 
-bool store_open(struct store *store, const struct settings *settings, struct backend *backend,
-                struct event_base *events, struct error *error);
+bool allocator_open(struct allocator *allocator, const struct settings *settings,
+                    struct backend *backend, struct event_base *events, struct error *error);
 /* With the device drained and every buffer dropped. False if anything is still charged. */
-bool store_close(struct store *store);
+bool allocator_close(struct allocator *allocator);
 
 /* Null if memory ran out. */
-struct account *store_account(struct store *store, uid_t uid);
+struct account *allocator_account(struct allocator *allocator, uid_t uid);
 /* Checks the quota, and that some of what all uids share stays free for the others. For device
  * memory it trims the pool before it refuses. */
 bool account_charge(struct account *account, enum resource resource, uint64_t amount,

@@ -15,7 +15,7 @@ struct pool_slab {
     struct span *span;
     uint64_t idle_since_ns;
     uint64_t used_bytes;
-    bool shared, forsaken, retired;
+    bool shared, detached, retired;
     uint64_t taken[SHARED_BLOCKS / 64];
 };
 
@@ -28,14 +28,14 @@ static size_t blocks_for(uint64_t size) {
     return divide_up(MAX(size, 1), BLOCK_BYTES);
 }
 
-static void stop_idling(struct store *store, struct pool_slab *slab) {
+static void stop_idling(struct allocator *allocator, struct pool_slab *slab) {
     if (!list_is_empty(&slab->in_idle))
-        store->idle_bytes -= slab->span->size;
+        allocator->idle_bytes -= slab->span->size;
     list_remove(&slab->in_idle);
 }
 
-static void free_slab(struct store *store, struct pool_slab *slab) {
-    stop_idling(store, slab);
+static void free_slab(struct allocator *allocator, struct pool_slab *slab) {
+    stop_idling(allocator, slab);
     list_remove(&slab->in_account);
     span_drop(slab->span);
     free(slab);
@@ -44,39 +44,39 @@ static void free_slab(struct store *store, struct pool_slab *slab) {
 /* One slab at a time, so that requests are served in between. */
 static void trim_oldest(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
-    struct store *store = context;
-    if (list_is_empty(&store->idle_slabs))
+    struct allocator *allocator = context;
+    if (list_is_empty(&allocator->idle_slabs))
         return;
-    struct pool_slab *oldest = LIST_FIRST(&store->idle_slabs, struct pool_slab, in_idle);
-    uint64_t due = oldest->idle_since_ns + store->settings->idle_slab_seconds * SECOND;
+    struct pool_slab *oldest = LIST_FIRST(&allocator->idle_slabs, struct pool_slab, in_idle);
+    uint64_t due = oldest->idle_since_ns + allocator->settings->idle_slab_seconds * SECOND;
     uint64_t now = now_ns();
     if (now >= due)
-        free_slab(store, oldest);
-    timer_set(store->trim_timer, now >= due ? MILLISECOND : due - now);
+        free_slab(allocator, oldest);
+    timer_set(allocator->trim_timer, now >= due ? MILLISECOND : due - now);
 }
 
-static void start_idling(struct store *store, struct pool_slab *slab) {
+static void start_idling(struct allocator *allocator, struct pool_slab *slab) {
     slab->idle_since_ns = now_ns();
-    store->idle_bytes += slab->span->size;
-    list_append(&store->idle_slabs, &slab->in_idle);
-    if (!evtimer_pending(store->trim_timer, NULL))
-        timer_set(store->trim_timer, store->settings->idle_slab_seconds * SECOND);
+    allocator->idle_bytes += slab->span->size;
+    list_append(&allocator->idle_slabs, &slab->in_idle);
+    if (!evtimer_pending(allocator->trim_timer, NULL))
+        timer_set(allocator->trim_timer, allocator->settings->idle_slab_seconds * SECOND);
 }
 
 static void give_back(struct buffer *buffer) {
     struct pooled *pooled = CONTAINER_OF(buffer, struct pooled, buffer);
     struct pool_slab *slab = pooled->slab;
-    struct store *store = slab->span->owner->store;
+    struct allocator *allocator = slab->span->owner->allocator;
     size_t blocks = blocks_for(buffer->size);
     if (slab->shared)
         blocks_flip(slab->taken, (buffer->address - slab->span->address) / BLOCK_BYTES, blocks);
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->forsaken)
-        free_slab(store, slab);
+    if (slab->detached)
+        free_slab(allocator, slab);
     else if (!slab->used_bytes)
-        start_idling(store, slab);
+        start_idling(allocator, slab);
 }
 
 static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
@@ -130,7 +130,7 @@ static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, u
 static struct buffer *cut(struct pool_slab *slab, size_t first, uint64_t size,
                           struct pooled *pooled) {
     size_t blocks = blocks_for(size);
-    stop_idling(slab->span->owner->store, slab);
+    stop_idling(slab->span->owner->allocator, slab);
     slab->shared = size <= LARGEST_SHARED_BYTES;
     slab->used_bytes += blocks * BLOCK_BYTES;
     if (slab->shared)
@@ -176,7 +176,7 @@ bool pool_import(struct account *owner, int *fd, uint64_t size, struct pool_slab
     slab->span->slabs[0].fd = *fd;
     *fd = -1;
     list_append(&owner->pooled[PURPOSE_ARRAY], &slab->in_account);
-    start_idling(owner->store, slab);
+    start_idling(owner->allocator, slab);
     *result = slab;
     return true;
 }
@@ -194,8 +194,8 @@ bool pool_is_whole(const struct buffer *buffer) {
     return buffer->destroy == give_back && buffer->size > LARGEST_SHARED_BYTES;
 }
 
-void pool_forsake(struct buffer *buffer) {
-    CONTAINER_OF(buffer, struct pooled, buffer)->slab->forsaken = true;
+void pool_detach(struct buffer *buffer) {
+    CONTAINER_OF(buffer, struct pooled, buffer)->slab->detached = true;
 }
 
 void pool_retire(struct span *span) {
@@ -209,39 +209,39 @@ void pool_retire(struct span *span) {
     slab->span = span;
     slab->retired = true;
     list_init(&slab->in_account);
-    start_idling(span->owner->store, slab);
+    start_idling(span->owner->allocator, slab);
 }
 
 struct span *pool_revive(struct account *owner, uint64_t size) {
-    LIST_FOR_EACH (struct pool_slab, slab, &owner->store->idle_slabs, in_idle) {
+    LIST_FOR_EACH (struct pool_slab, slab, &owner->allocator->idle_slabs, in_idle) {
         struct span *span = slab->span;
         if (slab->retired && span->owner == owner && span->size == size) {
             span_hold(span);
-            free_slab(owner->store, slab);
+            free_slab(owner->allocator, slab);
             return span;
         }
     }
     return NULL;
 }
 
-bool pool_trim_one(struct store *store, const struct account *owner) {
-    LIST_FOR_EACH (struct pool_slab, slab, &store->idle_slabs, in_idle)
+bool pool_trim_one(struct allocator *allocator, const struct account *owner) {
+    LIST_FOR_EACH (struct pool_slab, slab, &allocator->idle_slabs, in_idle)
         if (!owner || slab->span->owner == owner) {
-            free_slab(store, slab);
+            free_slab(allocator, slab);
             return true;
         }
     return false;
 }
 
-bool pool_open(struct store *store, struct event_base *events, struct error *error) {
-    list_init(&store->idle_slabs);
-    store->trim_timer = evtimer_new(events, trim_oldest, store);
-    return store->trim_timer || fail_no_memory(error);
+bool pool_open(struct allocator *allocator, struct event_base *events, struct error *error) {
+    list_init(&allocator->idle_slabs);
+    allocator->trim_timer = evtimer_new(events, trim_oldest, allocator);
+    return allocator->trim_timer || fail_no_memory(error);
 }
 
-void pool_close(struct store *store) {
-    LIST_FOR_EACH (struct pool_slab, slab, &store->idle_slabs, in_idle)
-        free_slab(store, slab);
-    if (store->trim_timer)
-        event_free(store->trim_timer);
+void pool_close(struct allocator *allocator) {
+    LIST_FOR_EACH (struct pool_slab, slab, &allocator->idle_slabs, in_idle)
+        free_slab(allocator, slab);
+    if (allocator->trim_timer)
+        event_free(allocator->trim_timer);
 }

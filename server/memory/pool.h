@@ -20,13 +20,13 @@ bool pool_cut(struct pool_slab *slab, uint64_t offset, uint64_t size, struct buf
 /* Whether the buffer is the pool's, and has a whole span to itself. */
 bool pool_is_whole(const struct buffer *buffer);
 /* Keeps such a buffer's slab from being used again: the pool drops the span with the buffer. */
-void pool_forsake(struct buffer *buffer);
+void pool_detach(struct buffer *buffer);
 /* Takes a version's reference. A span that can serve again turns idle instead of being freed. */
 void pool_retire(struct span *span);
 /* A retired span of that size, with the owner's old bytes in it; or null. */
 struct span *pool_revive(struct account *owner, uint64_t size);
 /* Gives the longest idle slab of `owner` (null: of anyone) back to the driver, if there is one. */
-bool pool_trim_one(struct store *store, const struct account *owner);
+bool pool_trim_one(struct allocator *allocator, const struct account *owner);
 
-bool pool_open(struct store *store, struct event_base *events, struct error *error);
-void pool_close(struct store *store);
+bool pool_open(struct allocator *allocator, struct event_base *events, struct error *error);
+void pool_close(struct allocator *allocator);

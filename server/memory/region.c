@@ -95,7 +95,7 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
     *region = (struct region){
         .buffer = {1, true, address, size, &region->span, abandon},
         .span = {.owner = owner,
-                 .id = ++owner->store->last_span_id,
+                 .id = ++owner->allocator->last_span_id,
                  .on_host = true,
                  .references = 1,
                  .address = address,
@@ -123,7 +123,7 @@ void region_touch_piece(struct buffer *buffer) {
 
 bool region_register_piece(struct buffer *buffer, struct error *error) {
     struct span *span = buffer->span;
-    struct backend *backend = span->owner->store->backend;
+    struct backend *backend = span->owner->allocator->backend;
     size_t size;
     void *piece = next_piece(span, &size);
     if (!backend->ops->host_register(backend, piece, size, error))
@@ -133,13 +133,13 @@ bool region_register_piece(struct buffer *buffer, struct error *error) {
     return true;
 }
 
-void region_reclaim_piece(struct store *store) {
-    struct region *region = LIST_FIRST(&store->dying_regions, struct region, span.link);
+void region_reclaim_piece(struct allocator *allocator) {
+    struct region *region = LIST_FIRST(&allocator->dying_regions, struct region, span.link);
     struct span *span = &region->span;
     if (span->size) {
         span->size = (span->size - 1) / HOST_PIECE_BYTES * HOST_PIECE_BYTES;
-        store->backend->ops->host_unregister(store->backend,
-                                             (void *)(uintptr_t)(span->address + span->size));
+        allocator->backend->ops->host_unregister(allocator->backend,
+                                                 (void *)(uintptr_t)(span->address + span->size));
     }
     munmap((void *)(uintptr_t)(span->address + span->size), span->reserved - span->size);
     account_refund(span->owner, RESOURCE_PINNED, span->reserved - span->size);

@@ -20,4 +20,4 @@ static inline bool region_is_registered(const struct buffer *buffer) {
 }
 
 /* Unregisters one piece of a dying region. The device must be drained. */
-void region_reclaim_piece(struct store *store);
+void region_reclaim_piece(struct allocator *allocator);

@@ -16,12 +16,14 @@ static bool refuse_size(struct backend *backend, uint64_t size, struct error *er
 }
 
 bool span_new(struct account *owner, uint64_t reserved, struct span **span, struct error *error) {
-    struct backend *backend = owner->store->backend;
+    struct backend *backend = owner->allocator->backend;
     struct span *made = malloc(sizeof *made);
     if (!made)
         return fail_no_memory(error);
-    *made = (struct span){
-        .owner = owner, .id = ++owner->store->last_span_id, .references = 1, .reserved = reserved};
+    *made = (struct span){.owner = owner,
+                          .id = ++owner->allocator->last_span_id,
+                          .references = 1,
+                          .reserved = reserved};
     if (!backend->ops->reserve(backend, reserved, &made->address, error)) {
         free(made);
         return reserved > backend->device.memory_bytes && refuse_size(backend, reserved, error);
@@ -33,7 +35,7 @@ bool span_new(struct account *owner, uint64_t reserved, struct span **span, stru
 /* Takes the slab, also when it fails. */
 static bool attach(struct span *span, uint64_t handle, uint64_t size, bool fresh,
                    struct error *error) {
-    struct backend *backend = span->owner->store->backend;
+    struct backend *backend = span->owner->allocator->backend;
     uint64_t address = span->address + span->size;
     struct slab *slabs = reallocarray(span->slabs, span->slab_count + 1, sizeof *slabs);
     if (slabs)
@@ -51,14 +53,15 @@ static bool attach(struct span *span, uint64_t handle, uint64_t size, bool fresh
     return false;
 }
 
-static bool create_slab(struct store *store, uint64_t size, uint64_t *handle, struct error *error) {
-    struct backend *backend = store->backend;
+static bool create_slab(struct allocator *allocator, uint64_t size, uint64_t *handle,
+                        struct error *error) {
+    struct backend *backend = allocator->backend;
     struct error attempt;
     if (size > backend->device.memory_bytes)
         return refuse_size(backend, size, error);
     while (!backend->ops->slab_create(backend, size, handle, &attempt)) {
         bool is_full = attempt.status == GPUOPS_NO_MEMORY;
-        if (is_full && pool_trim_one(store, NULL))
+        if (is_full && pool_trim_one(allocator, NULL))
             continue;
         /* With plenty free, something else has run out, such as descriptors. */
         if (is_full && size + PLENTY_BYTES > backend->ops->free_bytes(backend))
@@ -93,7 +96,7 @@ bool span_grow(struct span *span, uint64_t size, struct error *error) {
         return false;
     uint64_t handle = 0;
     if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
-        if (create_slab(span->owner->store, size, &handle, error) &&
+        if (create_slab(span->owner->allocator, size, &handle, error) &&
             attach(span, handle, size, true, error))
             return true;
         account_refund(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
@@ -103,7 +106,7 @@ bool span_grow(struct span *span, uint64_t size, struct error *error) {
 }
 
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error) {
-    struct backend *backend = span->owner->store->backend;
+    struct backend *backend = span->owner->allocator->backend;
     uint64_t handle;
     if (!has_room(span, size, error) || !backend->ops->slab_import(backend, fd, &handle, error) ||
         !attach(span, handle, size, false, error))
@@ -115,7 +118,7 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
 }
 
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
-    struct backend *backend = span->owner->store->backend;
+    struct backend *backend = span->owner->allocator->backend;
     struct slab *wanted = &span->slabs[slab];
     if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
         return false;
@@ -124,12 +127,12 @@ bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
 }
 
 static void destroy(struct span *span) {
-    struct store *store = span->owner->store;
+    struct allocator *allocator = span->owner->allocator;
     if (span->on_host) {
-        list_append(&store->dying_regions, &span->link);
+        list_append(&allocator->dying_regions, &span->link);
         return;
     }
-    struct backend *backend = store->backend;
+    struct backend *backend = allocator->backend;
     uint64_t address = span->address;
     for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
         backend->ops->unmap(backend, address, slab->size);
@@ -149,11 +152,11 @@ static void destroy(struct span *span) {
 void span_drop(struct span *span) {
     if (!span || --span->references)
         return;
-    struct store *store = span->owner->store;
+    struct allocator *allocator = span->owner->allocator;
     span->owner->returning++;
     /* The extra loan keeps the span alive while the borrower returns the real ones. */
     if (span->loans++)
-        store->recall(store->recall_context, span);
+        allocator->recall(allocator->recall_context, span);
     span_return(span);
 }
 

@@ -41,7 +41,7 @@ static inline struct span *span_hold(struct span *span) {
 }
 void span_drop(struct span *span);
 
-/* A loan is a mapping in another process. Once the last reference is gone the store recalls its
+/* A loan is a mapping in another process. Once the last reference is gone the allocator recalls its
  * loans, and the memory stays charged until all are returned. */
 static inline void span_lend(struct span *span) {
     span->loans++;

@@ -26,22 +26,22 @@ struct staged {
     size_t first, blocks;
 };
 
-bool staging_open(struct store *store, struct error *error) {
-    struct staging *staging = store->staging = calloc(1, sizeof *staging);
+bool staging_open(struct allocator *allocator, struct error *error) {
+    struct staging *staging = allocator->staging = calloc(1, sizeof *staging);
     if (!staging || !(staging->memory = map_in_pieces(-1, STAGING_BYTES)))
         return fail_no_memory(error);
     for (; staging->registered < STAGING_BYTES; staging->registered += HOST_PIECE_BYTES)
-        if (!store->backend->ops->host_register(
-                store->backend, staging->memory + staging->registered, HOST_PIECE_BYTES, error))
+        if (!allocator->backend->ops->host_register(
+                allocator->backend, staging->memory + staging->registered, HOST_PIECE_BYTES, error))
             return false;
     return true;
 }
 
-void staging_close(struct store *store) {
-    struct staging *staging = store->staging;
+void staging_close(struct allocator *allocator) {
+    struct staging *staging = allocator->staging;
     if (staging && staging->memory) {
         for (size_t at = 0; at < staging->registered; at += HOST_PIECE_BYTES)
-            store->backend->ops->host_unregister(store->backend, staging->memory + at);
+            allocator->backend->ops->host_unregister(allocator->backend, staging->memory + at);
         munmap(staging->memory, STAGING_BYTES);
     }
     free(staging);
@@ -49,7 +49,7 @@ void staging_close(struct store *store) {
 
 static bool find_room(const struct account *owner, size_t blocks, size_t *first) {
     return owner->staged_bytes + blocks * BLOCK_BYTES <= BYTES_FOR_EACH_UID &&
-           blocks_find(owner->store->staging->taken, STAGING_BLOCKS, blocks, first);
+           blocks_find(owner->allocator->staging->taken, STAGING_BLOCKS, blocks, first);
 }
 
 bool staging_has_room(const struct account *owner, uint64_t size) {
@@ -59,14 +59,14 @@ bool staging_has_room(const struct account *owner, uint64_t size) {
 
 static void give_back(struct buffer *buffer) {
     struct staged *staged = CONTAINER_OF(buffer, struct staged, buffer);
-    blocks_flip(staged->owner->store->staging->taken, staged->first, staged->blocks);
+    blocks_flip(staged->owner->allocator->staging->taken, staged->first, staged->blocks);
     staged->owner->staged_bytes -= staged->blocks * BLOCK_BYTES;
     free(staged);
 }
 
 bool staging_alloc(struct account *owner, uint64_t size, struct buffer **buffer,
                    struct error *error) {
-    struct staging *staging = owner->store->staging;
+    struct staging *staging = owner->allocator->staging;
     size_t blocks = divide_up(MAX(size, 1), BLOCK_BYTES), first;
     if (!find_room(owner, blocks, &first))
         return fail(error, GPUOPS_NO_MEMORY, "no room for %s in the daemon's staging memory",

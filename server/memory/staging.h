@@ -4,8 +4,8 @@
 #include "server/memory/allocator.h"
 #include "server/memory/array.h"
 
-bool staging_open(struct store *store, struct error *error);
-void staging_close(struct store *store);
+bool staging_open(struct allocator *allocator, struct error *error);
+void staging_close(struct allocator *allocator);
 /* Whether staging_alloc would find room now. Others give theirs back as their jobs end. */
 bool staging_has_room(const struct account *owner, uint64_t size);
 /* It holds other uids' old bytes: whatever is sent from it must have been written first. */

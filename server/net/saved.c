@@ -65,7 +65,7 @@ static bool save(struct connection *connection, struct saving *saving,
 }
 
 bool net_save(struct net *net, struct saving *saving, Gpuops__SavedConnections *saved) {
-    saved->connections = saving_alloc(saving, net->server->store.used[RESOURCE_CONNECTIONS],
+    saved->connections = saving_alloc(saving, net->server->allocator.used[RESOURCE_CONNECTIONS],
                                       sizeof *saved->connections);
     if (!saved->connections)
         return false;

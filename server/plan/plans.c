@@ -89,16 +89,17 @@ static size_t make_key(const struct program *program, const struct plan_request 
     return (size_t)(word - key) * sizeof *key;
 }
 
-static void destroy_planned(struct cached *cached) {
-    struct planned *planned = (struct planned *)cached;
-    routine_free(planned->routine);
+static void destroy_plan(struct cached *cached) {
+    struct cached_plan *planned = (struct cached_plan *)cached;
+    executable_free(planned->executable);
     if (planned->plan)
         plan_free(planned->plan);
     free(planned);
 }
 
 bool plans_find(struct plans *plans, const struct program *program,
-                const struct plan_request *request, struct planned **planned, struct error *error) {
+                const struct plan_request *request, struct cached_plan **planned,
+                struct error *error) {
     uint64_t key[MAX_KEY_WORDS];
     size_t key_size = make_key(program, request, key);
     if ((*planned = cache_find(&plans->planned, key, key_size))) {
@@ -106,19 +107,19 @@ bool plans_find(struct plans *plans, const struct program *program,
         return true;
     }
     counters.plan_cache_misses++;
-    struct planned *made = calloc(1, sizeof *made + key_size);
+    struct cached_plan *made = calloc(1, sizeof *made + key_size);
     if (!made)
         return fail_no_memory(error);
     if (!plan_make(program->expression, request, &made->plan, error) ||
-        !routine_new(plans->backend, made->plan->steps, made->plan->step_count, &made->routine,
-                     error)) {
-        destroy_planned(&made->cached);
+        !executable_new(plans->backend, made->plan->steps, made->plan->step_count,
+                        &made->executable, error)) {
+        destroy_plan(&made->cached);
         return false;
     }
     made->cached =
         (struct cached){.references = 1,
                         .weight = sizeof *made->plan + made->plan->step_count * BYTES_FOR_EACH_STEP,
-                        .destroy = destroy_planned};
+                        .destroy = destroy_plan};
     cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
     *planned = made;
     return true;

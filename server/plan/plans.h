@@ -13,10 +13,10 @@ struct program {
 };
 
 /* A plan, ready to run. */
-struct planned {
+struct cached_plan {
     struct cached cached;
     struct plan *plan;
-    struct routine *routine;
+    struct executable *executable;
     uint8_t key[];
 };
 
@@ -27,4 +27,5 @@ void plans_free(struct plans *plans);
 bool plans_parse(struct plans *plans, const char *text, struct program **program,
                  struct error *error);
 bool plans_find(struct plans *plans, const struct program *program,
-                const struct plan_request *request, struct planned **planned, struct error *error);
+                const struct plan_request *request, struct cached_plan **planned,
+                struct error *error);

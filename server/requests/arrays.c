@@ -107,7 +107,7 @@ static job_stage register_piece;
 /* A chore of its own, which halves the longest time that others wait. */
 static enum job_state touch_piece(struct job *job) {
     region_touch_piece(request_of(job)->state);
-    return job_chore(job, false, register_piece);
+    return job_defer(job, false, register_piece);
 }
 
 static enum job_state register_piece(struct job *job) {
@@ -116,7 +116,7 @@ static enum job_state register_piece(struct job *job) {
     if (!region_register_piece(region, &job->error))
         return JOB_DONE;
     if (!region_is_registered(region))
-        return job_chore(job, false, touch_piece);
+        return job_defer(job, false, touch_piece);
     handle_add_region_buffer(request->client, region, &request->reply.handle, &job->error);
     return JOB_DONE;
 }
@@ -131,5 +131,5 @@ enum job_state handle_add_region(struct job *job) {
     if (!request_keep(request, region))
         return JOB_DONE;
     request->state = region;
-    return job_chore(job, false, touch_piece);
+    return job_defer(job, false, touch_piece);
 }

@@ -56,7 +56,7 @@ bool client_open(struct server *server, const struct identity *who, struct trans
                     "the daemon runs in a user namespace, where uid %u stands for every user that "
                     "is not mapped: map your uid there, or run the daemon outside it",
                     who->uid);
-    struct account *account = store_account(&server->store, who->uid);
+    struct account *account = allocator_account(&server->allocator, who->uid);
     if (!account)
         return fail_no_memory(error);
     if (!charge_connection(account, error))

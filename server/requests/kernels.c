@@ -28,8 +28,8 @@ static bool take_turn(struct poller *poller) {
 
 bool kernels_open(struct server *server, struct error *error) {
     struct kernels *kernels = calloc(1, sizeof *kernels);
-    if (!kernels || !(kernels->sandboxes =
-                          sandboxes_new(&server->store, server->events, &kernels->poller.busy))) {
+    if (!kernels || !(kernels->sandboxes = sandboxes_new(&server->allocator, server->events,
+                                                         &kernels->poller.busy))) {
         free(kernels);
         return fail_no_memory(error);
     }
@@ -50,7 +50,7 @@ void kernels_close(struct server *server) {
     if (!server->kernels)
         return;
     /* A kernel that is stuck would hold this up for ever. */
-    if (!server->engine.ruin.status)
+    if (!server->engine.fatal_error.status)
         unload_released(server->backend);
     sandboxes_free(server->kernels->sandboxes);
     list_remove(&server->kernels->poller.link);
@@ -343,7 +343,7 @@ static enum job_state load_trusted(struct job *job) {
 }
 
 static enum job_state await_drain(struct job *job) {
-    return job_chore(job, true, load_trusted);
+    return job_defer(job, true, load_trusted);
 }
 
 enum job_state handle_load_kernel(struct job *job) {

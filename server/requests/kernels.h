@@ -3,7 +3,7 @@
 
 #include "server/requests/server.h"
 
-/* Sets server->kernels. The store, the engine and the compiler are open. */
+/* Sets server->kernels. The allocator, the engine and the compiler are open. */
 bool kernels_open(struct server *server, struct error *error);
 /* Ends and reaps every sandbox and returns its loans. Also called before the daemon's `exec`. */
 void kernels_close(struct server *server);

@@ -21,7 +21,7 @@ static void free_memo(struct memo *memo) {
     free(memo);
 }
 
-void memo_add(struct request *request, struct planned *planned, const uint64_t *buffers,
+void memo_add(struct request *request, struct cached_plan *planned, const uint64_t *buffers,
               size_t buffer_count) {
     struct client *client = request->client;
     if (!request->bytes || memo_find(client, request->bytes, request->size))
@@ -33,7 +33,7 @@ void memo_add(struct request *request, struct planned *planned, const uint64_t *
         return;
     uint8_t *bytes = (uint8_t *)memo->buffers + buffer_bytes;
     *memo = (struct memo){.planned = cached_hold(planned),
-                          .routine = planned->routine,
+                          .executable = planned->executable,
                           .temporary_bytes = planned->plan->temporary_bytes,
                           .request = bytes,
                           .reply = bytes + request->size,
@@ -75,5 +75,5 @@ enum job_state memo_run(struct job *job) {
     if (memo->temporary_bytes && !request_temporaries(request, memo->temporary_bytes,
                                                       &memo->buffers[memo->buffer_count - 1]))
         return JOB_DONE;
-    return job_run(job, memo->routine, memo->buffers, job_succeed);
+    return job_run(job, memo->executable, memo->buffers, job_succeed);
 }

@@ -10,8 +10,8 @@ enum {
 };
 
 struct memo {
-    struct planned *planned;
-    struct routine *routine;
+    struct cached_plan *planned;
+    struct executable *executable;
     uint64_t temporary_bytes;
     const uint8_t *request, *reply;
     uint32_t request_size, reply_size, deadline_ms, buffer_count;
@@ -21,7 +21,7 @@ struct memo {
 
 struct memo *memo_find(struct client *client, const uint8_t *message, size_t size);
 /* For a Run whose arrays are all the client's handles, with its reply filled in. */
-void memo_add(struct request *request, struct planned *planned, const uint64_t *buffers,
+void memo_add(struct request *request, struct cached_plan *planned, const uint64_t *buffers,
               size_t buffer_count);
 void memos_forget(struct client *client);
 /* The only stage of a request that has a memo. */

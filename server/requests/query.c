@@ -31,7 +31,7 @@ static json_t *with(json_t *object, const char *key, json_t *item) {
 
 static json_t *status(const struct client *client) {
     const struct server *server = client->server;
-    const struct store *store = &server->store;
+    const struct allocator *allocator = &server->allocator;
     struct backend *backend = server->backend;
     char health[sizeof(struct error)];
     bool healthy = engine_health(&server->engine, health, sizeof health);
@@ -39,18 +39,18 @@ static json_t *status(const struct client *client) {
         healthy = false;
         snprintf(health, sizeof health, "%s", server->catalog->trouble.message);
     }
-    uint64_t pool = store->used[RESOURCE_DEVICE];
+    uint64_t pool = allocator->used[RESOURCE_DEVICE];
     return json_pack(
         "{ss ss ss ss ss ss sI sf sb ss sI sI sI s{sI sI sI sI sI}}", "release", GPUOPS_RELEASE,
         "socket", server->socket, "backend", backend->ops->name, "backend_reason",
         server->backend_reason, "device", backend->device.name, "uuid", backend->device.uuid, "pid",
         INTEGER(getpid()), "uptime_seconds", seconds(now_ns() - server->started_ns), "healthy",
-        healthy, "health", health, "clients", INTEGER(store->used[RESOURCE_CONNECTIONS]),
-        "named_arrays", INTEGER(store->used[RESOURCE_NAMES]), "sandboxes",
+        healthy, "health", health, "clients", INTEGER(allocator->used[RESOURCE_CONNECTIONS]),
+        "named_arrays", INTEGER(allocator->used[RESOURCE_NAMES]), "sandboxes",
         INTEGER(kernels_sandbox_count(server)), "memory", "total",
         INTEGER(backend->device.memory_bytes), "free", INTEGER(backend->ops->free_bytes(backend)),
-        "pool", INTEGER(pool), "used", INTEGER(pool - store->idle_bytes), "pinned",
-        INTEGER(store->used[RESOURCE_PINNED]));
+        "pool", INTEGER(pool), "used", INTEGER(pool - allocator->idle_bytes), "pinned",
+        INTEGER(allocator->used[RESOURCE_PINNED]));
 }
 
 static json_t *operations(const struct client *client) {
@@ -93,22 +93,23 @@ static json_t *describe_client(const struct client *client) {
         INTEGER(client->pinned_bytes));
 }
 
-static json_t *totals(const struct store *store) {
+static json_t *totals(const struct allocator *allocator) {
     uint64_t gpu_ns = 0;
-    for (const struct account *account = store->accounts; account; account = account->hh.next)
+    for (const struct account *account = allocator->accounts; account; account = account->hh.next)
         gpu_ns += account->gpu_ns;
-    return json_pack(
-        "{sI sI sI sI sf sI}", "connections", INTEGER(store->used[RESOURCE_CONNECTIONS]),
-        "device_bytes", INTEGER(store->used[RESOURCE_DEVICE]), "pinned_bytes",
-        INTEGER(store->used[RESOURCE_PINNED]), "names", INTEGER(store->used[RESOURCE_NAMES]),
-        "gpu_seconds", seconds(gpu_ns), "requests", INTEGER(counters.requests));
+    return json_pack("{sI sI sI sI sf sI}", "connections",
+                     INTEGER(allocator->used[RESOURCE_CONNECTIONS]), "device_bytes",
+                     INTEGER(allocator->used[RESOURCE_DEVICE]), "pinned_bytes",
+                     INTEGER(allocator->used[RESOURCE_PINNED]), "names",
+                     INTEGER(allocator->used[RESOURCE_NAMES]), "gpu_seconds", seconds(gpu_ns),
+                     "requests", INTEGER(counters.requests));
 }
 
 static json_t *clients(const struct client *asking) {
     struct server *server = asking->server;
     bool sees_all = asking->who.uid == 0 || asking->who.uid == geteuid();
     json_t *users = json_array(), *list = json_array();
-    for (const struct account *account = server->store.accounts; account;
+    for (const struct account *account = server->allocator.accounts; account;
          account = account->hh.next)
         if (sees_all || account == asking->account)
             users = appended(users, describe_user(account));
@@ -116,7 +117,7 @@ static json_t *clients(const struct client *asking) {
         if (sees_all || client->account == asking->account)
             list = appended(list, describe_client(client));
     json_t *topic = with(with(json_object(), "users", users), "clients", list);
-    return with(topic, "totals", totals(&server->store));
+    return with(topic, "totals", totals(&server->allocator));
 }
 
 static json_t *metric(json_t *group, const char *name, const char *help, uint64_t value) {
@@ -136,17 +137,17 @@ static json_t *describe_histogram(const struct histogram *histogram, double scal
 }
 
 static json_t *gauges(const struct server *server) {
-    const struct store *store = &server->store;
+    const struct allocator *allocator = &server->allocator;
     const struct {
         const char *name, *help;
         uint64_t value;
     } rows[] = {
-        {"clients", "Open connections", store->used[RESOURCE_CONNECTIONS]},
+        {"clients", "Open connections", allocator->used[RESOURCE_CONNECTIONS]},
         {"queue_depth", "Requests that are not answered yet", server->engine.job_count},
-        {"pool_bytes", "Device memory held from the driver", store->used[RESOURCE_DEVICE]},
-        {"pool_idle_bytes", "Of that, in slabs that hold nothing", store->idle_bytes},
-        {"pinned_bytes", "Clients' registered host memory", store->used[RESOURCE_PINNED]},
-        {"named_arrays", "Names in the catalog", store->used[RESOURCE_NAMES]},
+        {"pool_bytes", "Device memory held from the driver", allocator->used[RESOURCE_DEVICE]},
+        {"pool_idle_bytes", "Of that, in slabs that hold nothing", allocator->idle_bytes},
+        {"pinned_bytes", "Clients' registered host memory", allocator->used[RESOURCE_PINNED]},
+        {"named_arrays", "Names in the catalog", allocator->used[RESOURCE_NAMES]},
         {"sandboxes", "Running sandboxes", kernels_sandbox_count(server)},
     };
     json_t *group = json_object();

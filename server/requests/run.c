@@ -147,7 +147,7 @@ static bool bind_all(struct request *request, struct run *run) {
 }
 
 static bool find_plan(struct request *request, struct run *run) {
-    struct planned *found;
+    struct cached_plan *found;
     if (!plans_find(request->client->server->plans, run->program, &run->plan_request, &found,
                     &request->job.error))
         return false;
@@ -215,7 +215,7 @@ static enum job_state plan_and_run(struct job *job) {
         request->over_quota = true;
         return request_failed(request);
     }
-    return job_run(job, run->planned->routine, run->buffers,
+    return job_run(job, run->planned->executable, run->buffers,
                    plan->is_probe ? after_probe : deliver);
 }
 

@@ -21,7 +21,7 @@ struct result {
 
 struct run {
     struct program *program;
-    struct planned *planned;
+    struct cached_plan *planned;
     struct plan_request plan_request;
     size_t variable_count, result_count;
     struct argument *arguments;

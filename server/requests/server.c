@@ -20,9 +20,10 @@ bool server_open(struct server *server, struct error *error) {
     server->plans = plans_new(server->backend);
     if (!server->compiler || !server->plans)
         return fail_no_memory(error);
-    return store_open(&server->store, settings, server->backend, server->events, error) &&
-           engine_open(&server->engine, &server->store, server->compiler, server->events, error) &&
-           catalog_open(&server->store, &server->catalog, error) && kernels_open(server, error);
+    return allocator_open(&server->allocator, settings, server->backend, server->events, error) &&
+           engine_open(&server->engine, &server->allocator, server->compiler, server->events,
+                       error) &&
+           catalog_open(&server->allocator, &server->catalog, error) && kernels_open(server, error);
 }
 
 bool server_close(struct server *server) {
@@ -40,5 +41,5 @@ bool server_close(struct server *server) {
     if (server->compiler)
         compiler_free(server->compiler);
     requests_free_spares(server);
-    return store_close(&server->store);
+    return allocator_close(&server->allocator);
 }

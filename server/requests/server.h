@@ -11,7 +11,7 @@ struct server {
     char socket[108];
     uint64_t started_ns;
 
-    struct store store;
+    struct allocator allocator;
     struct engine engine;
     struct catalog *catalog;
     struct compiler *compiler;

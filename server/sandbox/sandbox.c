@@ -44,7 +44,7 @@ static void await_answer(struct sandbox *sandbox) {
 
 static void post(struct sandbox *sandbox, struct sandbox_launch *launch, struct command command,
                  int descriptor) {
-    command.spin = sandbox->sandboxes->store->settings->spin;
+    command.spin = sandbox->sandboxes->allocator->settings->spin;
     child_post(&sandbox->child, &command, descriptor);
     sandbox->command = command;
     sandbox->served = launch;
@@ -76,7 +76,7 @@ void guest_release(struct guest *guest) {
 
 /* A context grows with the largest stack that it has launched, and never shrinks. */
 static bool charge_context(struct sandbox *sandbox, uint32_t stack_bytes, struct error *error) {
-    struct backend *backend = sandbox->sandboxes->store->backend;
+    struct backend *backend = sandbox->sandboxes->allocator->backend;
     uint64_t bytes = backend->ops->user_kernel->context_bytes(backend, stack_bytes);
     if (bytes <= sandbox->context_bytes)
         return true;
@@ -359,7 +359,7 @@ void sandbox_start(struct sandbox *sandbox) {
     struct sandboxes *sandboxes = sandbox->sandboxes;
     struct error error;
     if (!charge_context(sandbox, 0, &error) ||
-        !child_start(&sandbox->child, sandboxes->store->backend, sandboxes->events, on_rung,
+        !child_start(&sandbox->child, sandboxes->allocator->backend, sandboxes->events, on_rung,
                      on_exited, sandbox, &error)) {
         account_refund(sandbox->account, RESOURCE_DEVICE, sandbox->context_bytes);
         sandbox->context_bytes = 0;

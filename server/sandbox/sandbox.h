@@ -6,7 +6,7 @@
 #include "server/sandbox/sandboxes.h"
 
 struct sandboxes {
-    struct store *store;
+    struct allocator *allocator;
     struct event_base *events;
     struct link all;     /* those that wait for a process are in the order of their turns */
     struct link watched; /* whose answer is being spun for */

@@ -23,7 +23,7 @@ static bool holds_values(struct sandbox *sandbox) {
 }
 
 static void review_process(struct sandbox *sandbox, uint64_t now) {
-    const struct settings *settings = sandbox->sandboxes->store->settings;
+    const struct settings *settings = sandbox->sandboxes->allocator->settings;
     if (sandbox->child.killed)
         return;
     if (sandbox->is_busy) {
@@ -67,7 +67,7 @@ static void review(evutil_socket_t unused, short what, void *context) {
             leaving += is_leaving(sandbox);
         } else if (is_idle(sandbox)) {
             sandbox_free(sandbox);
-        } else if (sandboxes->process_count < sandboxes->store->settings->max_sandboxes) {
+        } else if (sandboxes->process_count < sandboxes->allocator->settings->max_sandboxes) {
             sandbox_start(sandbox);
         } else {
             waiting++;
@@ -129,19 +129,21 @@ size_t sandboxes_count(const struct sandboxes *sandboxes) {
     return sandboxes->process_count;
 }
 
-struct sandboxes *sandboxes_new(struct store *store, struct event_base *events, bool *wants_turns) {
+struct sandboxes *sandboxes_new(struct allocator *allocator, struct event_base *events,
+                                bool *wants_turns) {
     struct sandboxes *sandboxes = malloc(sizeof *sandboxes);
     if (!sandboxes)
         return NULL;
-    *sandboxes = (struct sandboxes){.store = store, .events = events, .wants_turns = wants_turns};
+    *sandboxes =
+        (struct sandboxes){.allocator = allocator, .events = events, .wants_turns = wants_turns};
     list_init(&sandboxes->all);
     list_init(&sandboxes->watched);
     if (!(sandboxes->review = evtimer_new(events, review, sandboxes))) {
         free(sandboxes);
         return NULL;
     }
-    store->recall = recall;
-    store->recall_context = sandboxes;
+    allocator->recall = recall;
+    allocator->recall_context = sandboxes;
     return sandboxes;
 }
 
@@ -153,7 +155,7 @@ void sandboxes_free(struct sandboxes *sandboxes) {
         child_kill(&sandbox->child);
     LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all)
         sandbox_free(sandbox);
-    sandboxes->store->recall = NULL;
+    sandboxes->allocator->recall = NULL;
     event_free(sandboxes->review);
     free(sandboxes);
 }

@@ -50,8 +50,9 @@ struct sandbox_launch {
 };
 
 /* While *wants_turns is set, sandboxes_turn must be called without sleeping. Null if memory ran
- * out. It becomes the store's borrower. */
-struct sandboxes *sandboxes_new(struct store *store, struct event_base *events, bool *wants_turns);
+ * out. It becomes the allocator's borrower. */
+struct sandboxes *sandboxes_new(struct allocator *allocator, struct event_base *events,
+                                bool *wants_turns);
 /* With no launch left. Kills the processes, and waits for them. */
 void sandboxes_free(struct sandboxes *sandboxes);
 /* True if something happened. */

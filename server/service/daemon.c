@@ -95,7 +95,7 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
 static void on_watchdog(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct daemon *daemon = context;
-    if (!daemon->server.engine.ruin.status)
+    if (!daemon->server.engine.fatal_error.status)
         sd_notify(0, "WATCHDOG=1");
     timer_set(daemon->watchdog, daemon->watchdog_ns / 4);
 }
@@ -194,7 +194,7 @@ static bool drain(struct daemon *daemon, const char *why) {
     struct server *server = &daemon->server;
     net_pause(&daemon->net, true);
     net_hold_jobs(&daemon->net, HOLDING_NONE);
-    if (!server->engine.ruin.status)
+    if (!server->engine.fatal_error.status)
         serve_while(daemon, has_jobs, daemon->settings.drain_seconds * SECOND);
     LIST_FOR_EACH (struct client, client, &server->clients, link)
         client_stop_jobs(client);
@@ -205,7 +205,7 @@ static bool drain(struct daemon *daemon, const char *why) {
 }
 
 static bool may_keep_connections(const struct daemon *daemon) {
-    return daemon->wish != WISH_STOP && !daemon->server.engine.ruin.status;
+    return daemon->wish != WISH_STOP && !daemon->server.engine.fatal_error.status;
 }
 
 static bool awaits_jobs(const struct daemon *daemon) {
@@ -328,7 +328,7 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     }
     mask_signals(SIG_UNBLOCK);
 
-    while (daemon->wish == WISH_SERVE && !engine->ruin.status)
+    while (daemon->wish == WISH_SERVE && !engine->fatal_error.status)
         loop_turn(&daemon->loop);
 
     if (daemon->wish != WISH_STOP)
@@ -341,7 +341,7 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     }
     sd_notify(0, "STOPPING=1\nSTATUS=Finishing jobs");
     stop_listening(daemon);
-    if (!drain(daemon, "the daemon is stopping") || engine->ruin.status)
+    if (!drain(daemon, "the daemon is stopping") || engine->fatal_error.status)
         return fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device");
     log_message(LOG_INFO, "stopped");
     return finish(daemon) || fail(error, GPUOPS_NO_MEMORY, "memory was leaked");

@@ -23,7 +23,7 @@ static const char CONNECTIONS[] = "connections";
 
 struct inheritance {
     char program[PATH_MAX]; /* found at start: an upgrade puts the new daemon at this path */
-    struct kept *kept;      /* until the catalog has taken them */
+    struct stored_fd *kept; /* until the catalog has taken them */
     size_t count;
 };
 
@@ -31,12 +31,13 @@ static bool inherit(struct handover *handover, const char *name, int fd, struct 
     struct inheritance *inheritance = handover->inheritance;
     uint64_t id;
     fcntl(fd, F_SETFD, FD_CLOEXEC);
-    if (kept_name_parse(name, &id)) {
-        struct kept *kept = reallocarray(inheritance->kept, inheritance->count + 1, sizeof *kept);
+    if (stored_fd_name_parse(name, &id)) {
+        struct stored_fd *kept =
+            reallocarray(inheritance->kept, inheritance->count + 1, sizeof *kept);
         if (!kept)
             return fail_no_memory(error);
         inheritance->kept = kept;
-        kept[inheritance->count++] = (struct kept){id, fd};
+        kept[inheritance->count++] = (struct stored_fd){id, fd};
     } else if (handover->config < 0 && !strcmp(name, CONFIG)) {
         handover->config = fd;
     } else if (handover->connections < 0 && !strcmp(name, CONNECTIONS)) {
@@ -67,7 +68,7 @@ static bool inherit_from_manager(struct handover *handover, struct error *error)
 static bool inherit_across_exec(struct handover *handover, struct error *error) {
     const char *next = getenv(VARIABLE);
     for (const char *equals; next && (equals = strchr(next, '='));) {
-        char name[sizeof(struct kept_name)], *end;
+        char name[sizeof(struct stored_fd_name)], *end;
         snprintf(name, sizeof name, "%.*s", (int)(equals - next), next);
         if (!inherit(handover, name, (int)strtol(equals + 1, &end, 10), error))
             return false;
@@ -101,7 +102,7 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
         return false;
     if (catalog->entries)
         log_message(LOG_INFO, "restored %u named arrays, in %s", HASH_COUNT(catalog->entries),
-                    size_text(server->store.used[RESOURCE_DEVICE]).text);
+                    size_text(server->allocator.used[RESOURCE_DEVICE]).text);
     inheritance->count = 0;
     load_listed_arrays(server);
     return true;
@@ -160,7 +161,7 @@ bool handover_is_possible(const struct handover *handover, struct error *error) 
     return !access(program, X_OK) || cannot_execute(program, error);
 }
 
-static bool list_in_environment(const struct handover *handover, const struct kept *kept,
+static bool list_in_environment(const struct handover *handover, const struct stored_fd *kept,
                                 size_t count) {
     CLEANUP(free_pointer) char *text = NULL;
     size_t size;
@@ -175,12 +176,12 @@ static bool list_in_environment(const struct handover *handover, const struct ke
     if (handover->connections >= 0)
         fprintf(list, "%s=%d ", CONNECTIONS, handover->connections);
     for (size_t i = 0; i < count; i++)
-        fprintf(list, "%s=%d ", kept_name(kept[i].id).text, kept[i].fd);
+        fprintf(list, "%s=%d ", stored_fd_name(kept[i].id).text, kept[i].fd);
     bool is_whole = !ferror(list);
     return !fclose(list) && is_whole && !setenv(VARIABLE, text, true);
 }
 
-static void set_descriptor_flags(const struct handover *handover, const struct kept *kept,
+static void set_descriptor_flags(const struct handover *handover, const struct stored_fd *kept,
                                  size_t count, int flags) {
     fcntl(handover->listener, F_SETFD, flags);
     fcntl(handover->config, F_SETFD, flags);
@@ -189,8 +190,8 @@ static void set_descriptor_flags(const struct handover *handover, const struct k
         fcntl(kept[i].fd, F_SETFD, flags);
 }
 
-static void execute_with(const struct handover *handover, const struct kept *kept, size_t count,
-                         char **argv, struct error *error) {
+static void execute_with(const struct handover *handover, const struct stored_fd *kept,
+                         size_t count, char **argv, struct error *error) {
     if (!list_in_environment(handover, kept, count)) {
         (void)fail_no_memory(error);
         return;
@@ -210,7 +211,7 @@ void handover_exec(struct handover *handover, struct server *server, char **argv
         return;
     }
     size_t count;
-    struct kept *kept = catalog_descriptors(server->catalog, &count);
+    struct stored_fd *kept = catalog_descriptors(server->catalog, &count);
     if (kept)
         execute_with(handover, kept, count, argv, error);
     else

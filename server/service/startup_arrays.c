@@ -40,12 +40,12 @@ static void finish(struct job *job) {
 static bool run_to_end(struct server *server, struct startup_job *startup, uid_t uid,
                        const char *name, job_stage *first) {
     struct job *job = &startup->job;
-    if (server->engine.ruin.status) {
-        job->error = server->engine.ruin;
+    if (server->engine.fatal_error.status) {
+        job->error = server->engine.fatal_error;
         return false;
     }
     struct identity owner = {.uid = uid};
-    struct account *account = store_account(&server->store, uid);
+    struct account *account = allocator_account(&server->allocator, uid);
     struct job_queue queue;
     if (!account || !job_queue_init(&queue, &server->engine, account))
         return fail_no_memory(&job->error);

@@ -1,2 +1,2 @@
 gpuops_fuzz_target(cubin SOURCES fuzz/cubin.c ../server/compiler/program/cubin.c
-                   LIBRARIES gpuops_process)
+                   LIBRARIES gpuops_module)

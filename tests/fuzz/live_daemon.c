@@ -141,14 +141,14 @@ void live_disconnect(void) {
     lane = NULL;
     while (turn() || !list_is_empty(&server.clients))
         continue;
-    const struct store *store = &server.store;
-    REQUIRE(!server.engine.ruin.status && !server.engine.job_count);
-    REQUIRE(!store->used[RESOURCE_PINNED] && !store->accounts->staged_bytes);
-    if (store->used[RESOURCE_NAMES]) {
+    const struct allocator *allocator = &server.allocator;
+    REQUIRE(!server.engine.fatal_error.status && !server.engine.job_count);
+    REQUIRE(!allocator->used[RESOURCE_PINNED] && !allocator->accounts->staged_bytes);
+    if (allocator->used[RESOURCE_NAMES]) {
         struct error error;
         catalog_close(server.catalog);
-        REQUIRE(catalog_open(&server.store, &server.catalog, &error));
+        REQUIRE(catalog_open(&server.allocator, &server.catalog, &error));
         REQUIRE(catalog_restore(server.catalog, NULL, 0));
     }
-    REQUIRE(store->used[RESOURCE_DEVICE] == store->idle_bytes);
+    REQUIRE(allocator->used[RESOURCE_DEVICE] == allocator->idle_bytes);
 }

@@ -201,7 +201,7 @@ bool search_launch(cuda_backend *cuda, const void *kernel, dim3 grid, unsigned t
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {
-        grid, threads, shared_bytes, cuda->streams[QUEUE_SCAN], &overlap, launches_may_overlap};
+        grid, threads, shared_bytes, cuda->streams[QUEUE_SEARCH], &overlap, launches_may_overlap};
     return runtime_ok(cudaLaunchKernelExC(&config, kernel, (void **)&parameter), "launch a search",
                       error);
 }

@@ -1,8 +1,9 @@
 /* gpuops-compiler: keeps NVRTC warm, and forks two processes for each compilation.
  *
  * This process never sees a source, so nothing passes from one user to the next. Its child, the
- * keeper, has the cache, and only hashes and stores bytes. The keeper's child runs the compilers,
- * confined: whatever a source makes it do, it can only spoil the outcome of that one order. */
+ * descriptor store, has the cache, and only hashes and stores bytes. The descriptor store's child
+ * runs the compilers, confined: whatever a source makes it do, it can only spoil the outcome of
+ * that one order. */
 #include "kernels/cuda/compile/toolkit.h"
 #include "proto/util.h"
 #include "server/compiler/compiler.h"

@@ -3,14 +3,14 @@
 #include "server/engine/internal.h"
 
 static bool post(struct engine *engine, struct job *job) {
-    struct progress *progress = &job->progress;
-    struct prepared *prepared = progress->routine->prepared[progress->step];
+    struct execution *execution = &job->execution;
+    struct prepared *prepared = execution->executable->prepared[execution->step];
     if (engine->hold == HOLD_ALL || engine->express_count == MAX_EXPRESS_JOBS ||
-        !engine->backend->ops->express_post(engine->backend, prepared, progress->buffers, job))
+        !engine->backend->ops->express_post(engine->backend, prepared, execution->buffers, job))
         return false;
     job->queue->gpu_ns += prepared->estimate_ns;
     job->queue->account->gpu_ns += prepared->estimate_ns;
-    progress->step++;
+    execution->step++;
     if (!engine->express_count++)
         engine->express_advanced_ns = engine->now_ns;
     engine->express_batch++;

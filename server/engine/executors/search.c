@@ -149,9 +149,9 @@ static bool resume_those_who_left(struct scans *scans) {
     uint32_t before = scans->search_count;
     LIST_FOR_EACH (struct search, search, &scans->leaving, link) {
         struct job *job = search->job;
-        if (engine->ruin.status)
-            job->error = engine->ruin;
-        else if (search->mark > engine->passed[QUEUE_SCAN])
+        if (engine->fatal_error.status)
+            job->error = engine->fatal_error;
+        else if (search->mark > engine->passed[QUEUE_SEARCH])
             break;
         if (!job->error.status)
             counters.search_queries += (uint64_t)search->step->query_count;
@@ -299,7 +299,7 @@ static bool advance(struct scans *scans, struct scan *scan) {
     bool launched = launch_slice(scans, scan, end, scans->latest_ns, &error);
     scans->earlier_mark = scans->latest_mark;
     scans->next_due_ns = 0;
-    scans->latest_mark = engine_mark(engine, QUEUE_SCAN);
+    scans->latest_mark = engine_mark(engine, QUEUE_SEARCH);
     /* Wrapping at once keeps the cursor on a group's boundary for a longer snapshot. */
     scan->cursor = end == furthest ? 0 : end;
     if (launched)
@@ -313,7 +313,7 @@ static bool advance(struct scans *scans, struct scan *scan) {
  * still in time for it. The device never waits for that. */
 static bool is_time_for_a_slice(struct scans *scans) {
     const struct engine *engine = scans->engine;
-    uint64_t passed = engine->passed[QUEUE_SCAN];
+    uint64_t passed = engine->passed[QUEUE_SEARCH];
     if (!engine_may_launch(engine) || passed < scans->earlier_mark)
         return false;
     if (!scans->next_due_ns)
@@ -322,12 +322,12 @@ static bool is_time_for_a_slice(struct scans *scans) {
 }
 
 bool scans_turn(struct scans *scans) {
-    const struct error *ruin = &scans->engine->ruin;
+    const struct error *fatal_error = &scans->engine->fatal_error;
     bool launched = false;
     LIST_FOR_EACH (struct scan, scan, &scans->turns, link) {
-        if (ruin->status) {
-            fail_all(scans, &scan->waiting, ruin);
-            fail_all(scans, &scan->aboard, ruin);
+        if (fatal_error->status) {
+            fail_all(scans, &scan->waiting, fatal_error);
+            fail_all(scans, &scan->aboard, fatal_error);
         } else if (launched || !is_time_for_a_slice(scans)) {
             break;
         } else {

@@ -12,6 +12,6 @@ void scans_close(struct scans *scans);
 enum job_state scans_join(struct scans *scans, struct job *job, const struct search_step *step,
                           const uint64_t *buffers, job_stage *then);
 /* Called every turn while scans_are_busy. Launches only if engine_may_launch. True if something
- * happened. Once engine->ruin has a status it fails every job with that, at once. */
+ * happened. Once engine->fatal_error has a status it fails every job with that, at once. */
 bool scans_turn(struct scans *scans);
 bool scans_are_busy(const struct scans *scans);

@@ -14,31 +14,31 @@ static const uint64_t QUICK_JOB_NS = 60 * MICROSECOND;
 static const uint64_t QUICK_BACKLOG_NS = 300 * MICROSECOND;
 
 static bool wants_more(const struct job *job) {
-    return progress_has_slices(&job->progress) && !job->error.status &&
+    return execution_has_slices(&job->execution) && !job->error.status &&
            (!job->stop || job->committed);
 }
 
-static uint64_t next_slice_ns(const struct progress *progress) {
-    const struct prepared *prepared = progress->routine->prepared[progress->step];
+static uint64_t next_slice_ns(const struct execution *execution) {
+    const struct prepared *prepared = execution->executable->prepared[execution->step];
     return prepared->estimate_ns / prepared->slice_count;
 }
 
 static void launch_slice(struct engine *engine, struct job *job, enum queue queue) {
-    struct progress *progress = &job->progress;
-    struct prepared *prepared = progress->routine->prepared[progress->step];
+    struct execution *execution = &job->execution;
+    struct prepared *prepared = execution->executable->prepared[execution->step];
     struct launch launch = {
         .queue = queue,
-        .slice = progress->slice,
-        .buffers = progress->buffers,
-        .scratch = progress->scratch ? progress->scratch->address : 0,
-        .report = progress->report ? (void *)(uintptr_t)progress->report->address : NULL,
+        .slice = execution->slice,
+        .buffers = execution->buffers,
+        .scratch = execution->scratch ? execution->scratch->address : 0,
+        .report = execution->report ? (void *)(uintptr_t)execution->report->address : NULL,
     };
     if (!engine->backend->ops->launch(engine->backend, prepared, &launch, &job->error))
         return;
     counters.slices++;
-    if (++progress->slice == prepared->slice_count) {
-        progress->slice = 0;
-        progress->step++;
+    if (++execution->slice == prepared->slice_count) {
+        execution->slice = 0;
+        execution->step++;
     }
 }
 
@@ -58,7 +58,7 @@ static void mark_flights(struct engine *engine, enum queue queue, uint32_t count
 static void launch_flight(struct engine *engine, struct job *job, enum queue queue) {
     uint64_t estimate_ns = 0;
     for (int slices = 0; slices < MAX_FLIGHT_SLICES && wants_more(job); slices++) {
-        uint64_t slice_ns = next_slice_ns(&job->progress);
+        uint64_t slice_ns = next_slice_ns(&job->execution);
         if (slices && estimate_ns + slice_ns > SLICE_NS)
             break;
         estimate_ns += slice_ns;
@@ -68,7 +68,7 @@ static void launch_flight(struct engine *engine, struct job *job, enum queue que
     *flight_at(flights, flights->count++) =
         (struct flight){.job = job, .launched_ns = engine->now_ns, .estimate_ns = estimate_ns};
     flights->estimate_ns += estimate_ns;
-    job->progress.flights++;
+    job->execution.flights++;
     if (queue == QUEUE_BULK)
         shares_launched(job, estimate_ns);
 }
@@ -95,7 +95,7 @@ static bool fill_bulk(struct engine *engine) {
         }
         if (!wants_more(job)) {
             shares_dequeue(job);
-            if (!job->progress.flights)
+            if (!job->execution.flights)
                 job_resume(job);
         }
         any = true;
@@ -105,7 +105,7 @@ static bool fill_bulk(struct engine *engine) {
 
 enum job_state queues_start(struct job *job, job_stage *then) {
     struct engine *engine = job->queue->engine;
-    if (job->batch || job->progress.routine->estimate_ns > QUICK_JOB_NS || job_is_ahead(job)) {
+    if (job->batch || job->execution.executable->estimate_ns > QUICK_JOB_NS || job_is_ahead(job)) {
         shares_enqueue(job);
         return job_wait_in(job, NULL, "device", then);
     }
@@ -139,13 +139,13 @@ static struct job *land_first(struct engine *engine, enum queue queue) {
         shares_landed(flight.job, flight.estimate_ns, took_ns);
     else
         job_charge(flight.job, flight.estimate_ns);
-    flight.job->progress.flights--;
+    flight.job->execution.flights--;
     return flight.job;
 }
 
 /* A job with more slices to launch is still in its share's list. */
 static bool is_at_rest(const struct job *job) {
-    return !job->progress.flights && list_is_empty(&job->link);
+    return !job->execution.flights && list_is_empty(&job->link);
 }
 
 bool queues_turn(struct engine *engine) {
@@ -172,14 +172,14 @@ bool queues_are_idle(const struct engine *engine) {
 void queues_abandon(struct engine *engine) {
     for (struct job *job; (job = shares_any_waiting(engine));) {
         shares_dequeue(job);
-        job->error = engine->ruin;
+        job->error = engine->fatal_error;
         if (is_at_rest(job))
             job_resume(job);
     }
     for (enum queue queue = QUEUE_QUICK; queue <= QUEUE_BULK; queue++)
         while (engine->flights[queue].count) {
             struct job *job = land_first(engine, queue);
-            job->error = engine->ruin;
+            job->error = engine->fatal_error;
             if (is_at_rest(job))
                 job_resume(job);
         }
