@@ -61,6 +61,17 @@ enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(s
     return job_wait_in(job, NULL, reason, then);
 }
 
+static void stop_waiting(struct job *job) {
+    list_remove(&job->link);
+    job_resume(job);
+}
+
+enum job_state job_wait(struct job *job, struct wait_queue *queue, const char *reason,
+                        job_stage *then) {
+    wait_queue_add(queue, &job->link, &job->queue->engine->ready);
+    return job_park(job, reason, stop_waiting, then);
+}
+
 enum job_state job_retry(struct job *job, const char *reason, job_stage *then) {
     return job_wait_in(job, &job->queue->engine->retrying, reason, then);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "proto/list.h"
+#include "server/base/wait_queue.h"
 #include "server/engine/executable.h"
 #include "server/memory/allocator.h"
 #include "server/memory/array.h"
@@ -74,6 +75,10 @@ enum job_state job_run_steps(struct job *job, const struct step *steps, size_t c
 /* Waits for job_resume. If the job is stopped meanwhile, `interrupt` (which may be null) is called
  * once, and should bring that about soon. */
 enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(struct job *job),
+                        job_stage *then);
+/* Sleeps until the queue is woken or the job is stopped. `then` checks the condition again, since a
+ * job that was woken earlier may have changed it. */
+enum job_state job_wait(struct job *job, struct wait_queue *queue, const char *reason,
                         job_stage *then);
 /* Comes back in some tens of microseconds, to look at a condition again. */
 enum job_state job_retry(struct job *job, const char *reason, job_stage *then);
