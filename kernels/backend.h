@@ -95,7 +95,7 @@ struct backend_ops {
     uint64_t (*mark)(struct backend *backend, enum queue queue);
     /* The last mark that the device has passed, with its writes visible. Costs a memory read. */
     uint64_t (*passed)(struct backend *backend, enum queue queue);
-    /* False once the context is ruined, after which no mark is passed. May cost microseconds. */
+    /* False after a fatal (sticky) error, from which no mark is passed. May cost microseconds. */
     bool (*check)(struct backend *backend, struct error *error);
 
     /* Express: small independent steps, of any clients, that share a launch or a resident kernel.

@@ -50,7 +50,7 @@ struct user_kernel_ops {
                  struct user_kernel **kernel, struct error *error);
     void (*unload)(struct backend *backend, struct user_kernel *kernel);
     /* Launches and waits, without sleeping for the first `spin_ns`. What the kernel prints goes to
-     * the standard streams. GPUOPS_KERNEL_FAULT means that the context is ruined. */
+     * the standard streams. GPUOPS_KERNEL_FAULT is a fatal (sticky) error. */
     bool (*run)(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
                 struct error *error);
 };

@@ -224,7 +224,7 @@ static size_t cpu_express_poll(struct backend *backend, bool may_stay, void **co
 }
 
 /* Nothing is resident, the workers reach all host memory, a new memfd holds zeroes, and there is no
- * context to ruin. */
+ * context that could fail. */
 
 static bool cpu_express_stop(struct backend *backend) {
     (void)backend;

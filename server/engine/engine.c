@@ -70,7 +70,7 @@ void engine_fail(struct engine *engine, const struct error *cause) {
     if (engine->fatal_error.status)
         return;
     error_format(&engine->fatal_error, GPUOPS_DEVICE_FAILED,
-                 "the daemon's context is ruined: %.400s", cause->message);
+                 "the daemon had a fatal CUDA error: %.400s", cause->message);
     log_message(LOG_ERR, "%s", engine->fatal_error.message);
 }
 

@@ -70,7 +70,7 @@ struct engine {
     struct scans *scans;
     struct jit *jit;
 
-    /* Has a status once the context is ruined. No job starts after that. */
+    /* Has a status after a fatal (sticky) CUDA error. No job starts after that. */
     struct error fatal_error;
 };
 
@@ -87,7 +87,7 @@ bool engine_is_busy(const struct engine *engine);
 bool engine_has_marks_ahead(const struct engine *engine);
 /* Also tells a resident kernel to leave. */
 bool engine_is_drained(struct engine *engine);
-/* Says how the device is doing. False if it is ruined or has long finished nothing. */
+/* Says how the device is doing. False if it had a fatal error or has long finished nothing. */
 bool engine_health(const struct engine *engine, char *text, size_t size);
 /* Gives up on the context: the next turn fails what is on the device, so that the daemon can hand
  * over. */

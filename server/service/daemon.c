@@ -131,7 +131,8 @@ static bool watch_events(struct daemon *daemon, struct error *error) {
     return true;
 }
 
-/* A ruined context hands over whatever the config file holds, and an exit would lose the arrays. */
+/* A fatal error causes a handover whatever the config file holds, and an exit would lose the
+ * arrays. */
 static bool read_settings(struct daemon *daemon, struct error *error) {
     struct daemon_options options = *daemon->options;
     if (startup_settings(&options, &daemon->settings, error)) {
@@ -167,7 +168,7 @@ static bool start(struct daemon *daemon, struct error *error) {
     return true;
 }
 
-/* With a ruined context no further job starts, so only those that run are waited for. */
+/* After a fatal error no further job starts, so only those that run are waited for. */
 static bool has_jobs(const struct daemon *daemon) {
     const struct engine *engine = &daemon->server.engine;
     return engine->running_count;

@@ -30,7 +30,7 @@ bool handover_store_connections(const struct handover *handover, struct error *e
 void handover_keep_config(struct handover *handover, const char *path);
 /* Whether the program is still there to be executed. */
 bool handover_is_possible(const struct handover *handover, struct error *error);
-/* With no job running and no sandbox left, and maybe a ruined context. Returns only if it fails. */
+/* With no job running and no sandbox left, maybe after a fatal error. Returns only if it fails. */
 void handover_exec(struct handover *handover, struct server *server, char **argv,
                    struct error *error);
 /* After the server has closed. */

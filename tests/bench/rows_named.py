@@ -5,8 +5,8 @@ import signal
 import time
 
 import numpy as np
+from descriptor_store import DaemonWithStore
 from harness import wait_until
-from keeper import KeptDaemon
 from timing import is_wanted, median_seconds, row, speed_row
 
 GIB = 1 << 30
@@ -16,7 +16,7 @@ PATTERN = "(astype(arange(words), u64) + seed) * 11400714819323198485"
 
 def resume_rows(total_bytes):
     arrays, words = 10, total_bytes // 10 // 8
-    with KeptDaemon() as daemon, daemon.connect() as gpu:
+    with DaemonWithStore() as daemon, daemon.connect() as gpu:
         for number in range(arrays):
             gpu.eval(PATTERN, words=words, seed=number * words, out=gpu.named(f"part{number}"))
 
@@ -53,7 +53,7 @@ def pinned_upload_seconds(size):
 
 
 def put_rows(size):
-    with KeptDaemon() as daemon, daemon.connect() as gpu:
+    with DaemonWithStore() as daemon, daemon.connect() as gpu:
         shared = gpu.shared(size // 4, "u32")
         shared[:] = np.arange(len(shared), dtype=np.uint32)
         gpu.put("x", shared)
@@ -79,7 +79,7 @@ def append_seconds(gpu, count):
 
 
 def append_rows(count):
-    with KeptDaemon() as daemon, daemon.connect() as gpu:
+    with DaemonWithStore() as daemon, daemon.connect() as gpu:
         few, many = (append_seconds(gpu, n) / n * 1e6 for n in (count // 10, count))
         name = f"one-row append of 3 KiB from Python, mean of {count:,}"
         yield row(name, "us", many, f"mean of {count // 10:,}", few, ("<=", 1.2))

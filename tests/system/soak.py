@@ -188,7 +188,7 @@ def run(seconds, clients=6, seed=1, handover_seconds=20):
         with daemon.leaving_nothing():
             tally = soak(daemon, seconds, clients, seed, handover_seconds)
             start_compiler(daemon)
-        assert "ruined" not in daemon.log(), daemon.log()
+        assert "fatal CUDA error" not in daemon.log(), daemon.log()
         after = resting_mib(daemon)
         # A sanitizer holds freed memory back, and looks for leaks itself.
         if "GPUOPS_SANITIZE" not in os.environ:

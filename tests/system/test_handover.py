@@ -1,4 +1,4 @@
-"""Named arrays outlive the daemon: its `exec`, its death at any moment, and a ruined context."""
+"""Named arrays outlive the daemon: its `exec`, its death at any moment, and a fatal CUDA error."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ from pathlib import Path
 import gpuops
 import numpy as np
 import pytest
+from descriptor_store import DaemonWithStore, handing_over
 from harness import BACKEND, PREFIX, PRIVATE, Daemon, wait_until
-from keeper import KeptDaemon, handing_over
 from numpy.testing import assert_array_equal, assert_equal
 from wire import Wire, inline
 
@@ -29,10 +29,10 @@ RECORD = struct.Struct("<QI68s56xQQII128xQQQQ")
 RECORD_BYTES = 2048
 
 
-def listed_slabs(keeper):
+def listed_slabs(store):
     """The slabs that the stored catalog refers to."""
-    keeper.catch_up()
-    fd = keeper.held["catalog"]
+    store.catch_up()
+    fd = store.held["catalog"]
     image = os.pread(fd, os.fstat(fd).st_size, 0)
     _, _, slots, committed, *_ = HEADER.unpack_from(image)
     ids = []
@@ -47,8 +47,8 @@ def listed_slabs(keeper):
     return {f"slab-{number}" for number in ids}
 
 
-def last_commit(keeper):
-    return HEADER.unpack(os.pread(keeper.held["catalog"], HEADER.size, 0))[3]
+def last_commit(store):
+    return HEADER.unpack(os.pread(store.held["catalog"], HEADER.size, 0))[3]
 
 
 def everything(daemon):
@@ -63,7 +63,7 @@ def send_sigusr2(daemon):
 
 @pytest.fixture
 def kept():
-    with KeptDaemon() as daemon:
+    with DaemonWithStore() as daemon:
         yield daemon
 
 
@@ -71,8 +71,8 @@ def kept():
     "kind, restart",
     [
         (Daemon, send_sigusr2),
-        (KeptDaemon, send_sigusr2),
-        (KeptDaemon, KeptDaemon.crash_and_restart),
+        (DaemonWithStore, send_sigusr2),
+        (DaemonWithStore, DaemonWithStore.crash_and_restart),
     ],
 )
 def test_arrays_and_a_running_client_carry_on(kind, restart):
@@ -188,7 +188,7 @@ def same(left, right):
 def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
     random = np.random.default_rng(4)
     arrays = {}
-    kept.keeper.catch_up()
+    kept.store.catch_up()
     for _ in range(KILLS):
         states, requests = [arrays], []
         for _ in range(4):
@@ -200,12 +200,12 @@ def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
         with Wire(kept.socket) as wire:
             for request in requests[:acknowledged]:
                 wire.call(**request)
-            commit = last_commit(kept.keeper)
+            commit = last_commit(kept.store)
             wire.send(**requests[acknowledged])
             # Half of the kills come just after a commit, where a set is still being applied.
             if random.integers(2):
                 deadline = time.monotonic() + 1
-                while last_commit(kept.keeper) == commit and time.monotonic() < deadline:
+                while last_commit(kept.store) == commit and time.monotonic() < deadline:
                     os.sched_yield()
             else:
                 time.sleep(10 ** random.uniform(-4.5, -2.3))
@@ -217,39 +217,39 @@ def test_kills_at_random_moments_lose_tear_and_leak_nothing(kept):
         kept.start()
         arrays = everything(kept)
         assert any(same(arrays, state) for state in states[acknowledged : acknowledged + 2])
-        assert kept.keeper.slabs() == listed_slabs(kept.keeper)
+        assert kept.store.slabs() == listed_slabs(kept.store)
     with kept.connect() as gpu:
         for name in arrays:
             gpu.remove(name)
-        assert not kept.keeper.slabs()
+        assert not kept.store.slabs()
         assert gpu.query("status")["memory"]["used"] == 0
 
 
-def test_nothing_commits_before_the_keeper_has_the_slab(kept):
+def test_nothing_commits_before_the_descriptor_store_has_the_slab(kept):
     with kept.connect() as gpu:
         gpu.put("x", TABLE)
-    slabs = kept.keeper.slabs()
+    slabs = kept.store.slabs()
     at_barrier, go_on = threading.Event(), threading.Event()
-    kept.keeper.on_barrier = lambda: (at_barrier.set(), go_on.wait(60))
+    kept.store.on_barrier = lambda: (at_barrier.set(), go_on.wait(60))
     with Wire(kept.socket) as wire:
         wire.send(store={"values": [inline(-TABLE, "x")]})
         assert at_barrier.wait(60)
         assert_equal(everything(kept), {"x": TABLE})
         kept.kill()
         go_on.set()
-    assert len(kept.keeper.slabs()) == 2
+    assert len(kept.store.slabs()) == 2
     kept.start()
     assert_equal(everything(kept), {"x": TABLE})
-    assert kept.keeper.slabs() == slabs
+    assert kept.store.slabs() == slabs
 
 
-def test_an_append_waits_for_the_keeper_only_with_a_new_slab(kept):
+def test_an_append_waits_for_the_descriptor_store_only_with_a_new_slab(kept):
     with kept.connect() as gpu:
         gpu.put("x", np.zeros((1, 4096), np.uint8))
-        barriers = kept.keeper.barriers
+        barriers = kept.store.barriers
         for _ in range(600):
             gpu.append({"x": np.ones(4096, np.uint8)})
-    assert (kept.keeper.barriers - barriers, len(kept.keeper.slabs())) == (1, 2)
+    assert (kept.store.barriers - barriers, len(kept.store.slabs())) == (1, 2)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -268,11 +268,11 @@ def test_a_replaced_arrays_slab_serves_the_next_put_and_outlives_a_crash(kept, i
         put("y", size - 5, 3)
         assert kept.counter("slabs_created") == slabs
         if BACKEND == "cpu":
-            tails = {os.pread(kept.keeper.held[slab], 6, size - 6) for slab in kept.keeper.slabs()}
+            tails = {os.pread(kept.store.held[slab], 6, size - 6) for slab in kept.store.slabs()}
             assert tails == {b"\2" * 6, b"\3" + bytes(5)}
         kept.crash_and_restart()
         assert gpu.eval("all(x == 2) & all(y == 3)", x=gpu.named("x"), y=gpu.named("y"))
-        assert len(kept.keeper.slabs()) == 2
+        assert len(kept.store.slabs()) == 2
 
         # A sandbox of the last daemon may have had a restored slab.
         gpu.remove("x")
@@ -293,19 +293,19 @@ def test_sets_share_one_redo_slab_and_outlive_a_crash(kept):
         gpu.put("y", [7])
         assert kept.counter("slabs_created") == slabs + 1
         gpu.set("y", [0], [8])
-        assert len(kept.keeper.slabs()) == 2
+        assert len(kept.store.slabs()) == 2
         kept.crash_and_restart()
         assert np.array_equal(gpu.get("x"), expected) and gpu.get("y").tolist() == [8]
 
 
 def test_a_taken_slab_holds_nothing_past_the_array():
-    with KeptDaemon(backend="cpu") as daemon, daemon.connect() as gpu:
+    with DaemonWithStore(backend="cpu") as daemon, daemon.connect() as gpu:
         gpu.device(np.full(2 * MIB, 0xAB, np.uint8))
         slabs = daemon.counter("slabs_created")
         gpu.put("x", gpu.device(np.ones(MIB + 1, np.uint8)), take=True)
         assert daemon.counter("slabs_created") == slabs
-        (slab,) = daemon.keeper.slabs()
-        assert os.pread(daemon.keeper.held[slab], 2 * MIB, 0) == b"\1" * (MIB + 1) + bytes(MIB - 1)
+        (slab,) = daemon.store.slabs()
+        assert os.pread(daemon.store.held[slab], 2 * MIB, 0) == b"\1" * (MIB + 1) + bytes(MIB - 1)
 
 
 @pytest.mark.parametrize(
@@ -320,7 +320,7 @@ def test_a_catalog_that_cannot_be_restored_is_left_alone(kept, offset, damage, w
     with kept.connect() as gpu:
         gpu.put("x", TABLE)
         kept.kill()
-        slabs, catalog = kept.keeper.slabs(), kept.keeper.held["catalog"]
+        slabs, catalog = kept.store.slabs(), kept.store.held["catalog"]
         sound = os.pread(catalog, len(damage), offset)
         os.pwrite(catalog, damage, offset)
         image = os.pread(catalog, MIB, 0)
@@ -331,53 +331,53 @@ def test_a_catalog_that_cannot_be_restored_is_left_alone(kept, offset, damage, w
         for call in lambda: gpu.get("x"), lambda: gpu.put("y", TABLE), lambda: gpu.remove("x"):
             with pytest.raises(gpuops.Error, match=words):
                 call()
-        assert (kept.keeper.slabs(), os.pread(catalog, MIB, 0)) == (slabs, image)
+        assert (kept.store.slabs(), os.pread(catalog, MIB, 0)) == (slabs, image)
         os.pwrite(catalog, sound, offset)
         send_sigusr2(kept)
         assert_array_equal(gpu.get("x"), TABLE)
 
 
-def test_a_slab_that_the_keeper_dropped_costs_only_its_name(kept):
+def test_a_slab_that_the_descriptor_store_dropped_costs_only_its_name(kept):
     with kept.connect() as gpu:
         gpu.put("lost", TABLE)
-        (slab,) = kept.keeper.slabs()
+        (slab,) = kept.store.slabs()
         gpu.put("x", TABLE)
-    os.close(kept.keeper.held.pop(slab))
+    os.close(kept.store.held.pop(slab))
     kept.crash_and_restart()
     assert "/lost is lost" in kept.log()
     assert_equal(everything(kept), {"x": TABLE})
 
 
-def ruinable_daemon(prefix):
-    env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "RUIN_FILE": str(prefix / "ruin")}
-    return daemon_from_copy(prefix, "ruinable-backend.so", env=env)
+def faulting_daemon(prefix):
+    env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "FAULT_FILE": str(prefix / "fault")}
+    return daemon_from_copy(prefix, "faulting-backend.so", env=env)
 
 
-def ruin_by_a_set(daemon, gpu):
-    Path(daemon.env["RUIN_FILE"]).touch()
+def fault_in_a_set(daemon, gpu):
+    Path(daemon.env["FAULT_FILE"]).touch()
     with handing_over(daemon), pytest.raises(gpuops.Error) as caught:
         gpu.set("x", [1, 2], -TABLE[:2])
     assert caught.value.status == gpuops.Status.OUTCOME_UNKNOWN
 
 
-def test_a_set_that_ruins_the_context_is_finished_by_the_next_daemon(tmp_path):
-    with ruinable_daemon(tmp_path) as daemon, daemon.connect() as gpu:
+def test_a_set_that_causes_a_fatal_error_is_finished_by_the_next_daemon(tmp_path):
+    with faulting_daemon(tmp_path) as daemon, daemon.connect() as gpu:
         gpu.put("x", TABLE)
-        ruin_by_a_set(daemon, gpu)
+        fault_in_a_set(daemon, gpu)
         assert "finished a set" in daemon.log()
         assert_array_equal(gpu.get("x"), [TABLE[0], -TABLE[0], -TABLE[1], TABLE[3]])
         assert gpu.query("status")["memory"]["used"] == 2 * MIB
 
 
-def test_a_ruined_context_with_a_bad_config_goes_on_with_the_last_good_one(tmp_path):
-    with ruinable_daemon(tmp_path) as daemon, daemon.connect() as gpu:
+def test_a_fatal_error_with_a_bad_config_goes_on_with_the_last_good_one(tmp_path):
+    with faulting_daemon(tmp_path) as daemon, daemon.connect() as gpu:
         gpu.put("x", TABLE)
         daemon.configure(names=1)
         daemon.process.send_signal(signal.SIGHUP)
         wait_until(lambda: "reloaded" in daemon.log())
         daemon.configure(names="several")
         for _ in range(2):
-            ruin_by_a_set(daemon, gpu)
+            fault_in_a_set(daemon, gpu)
             assert_array_equal(gpu.get("x")[3], TABLE[3])
             with pytest.raises(gpuops.Error, match="may have 1"):
                 gpu.put("y", TABLE)

@@ -10,8 +10,8 @@ import time
 
 import numpy as np
 import pytest
+from descriptor_store import DaemonWithStore, handing_over
 from harness import BACKEND, PREFIX, Daemon, wait_until
-from keeper import KeptDaemon, handing_over
 from kernel_harness import KERNELS, ONE, kernel_daemon, refused
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
@@ -35,7 +35,7 @@ def restart(daemon):
     daemon.start()
 
 
-@pytest.fixture(params=[(Daemon, sigusr2), (KeptDaemon, restart)], ids=["sigusr2", "restart"])
+@pytest.fixture(params=[(Daemon, sigusr2), (DaemonWithStore, restart)], ids=["sigusr2", "restart"])
 def planned(request):
     """A daemon, and a function that hands it over."""
     kind, hand_over = request.param

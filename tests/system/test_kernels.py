@@ -179,7 +179,7 @@ def test_a_fault_in_a_trusted_kernel_leads_to_a_handover(trusting):
         x = np.ones(1, np.float32)
         gpu.kernel("kernels.cu", "scaled", trusted=True)(x, symbols={"scale": 7}, **ONE)
         assert (x[0], trusting.counter("sandboxes_started")) == (7, 0)
-        with refused("DEVICE_FAILED", "context is ruined"):
+        with refused("DEVICE_FAILED", "fatal CUDA error"):
             gpu.kernel("kernels.cu", "misbehave", trusted=True)(OUT_OF_BOUNDS, 0, **ONE)
 
         def is_healthy():

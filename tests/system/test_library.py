@@ -9,8 +9,8 @@ from pathlib import Path
 
 import gpuops
 import pytest
+from descriptor_store import handing_over
 from harness import PREFIX, PRIVATE, ROOT, wait_until
-from keeper import handing_over
 from wire import messages
 
 PROGRAM = PRIVATE / "library-scenarios"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import gpuops
 import numpy as np
 import pytest
+from descriptor_store import handing_over
 from harness import wait_until
-from keeper import handing_over
 from workloads import exit_status, fork
 
 NAMES = "abc"

@@ -12,7 +12,7 @@ from harness import Daemon, wait_until
 FIRST_HELD = 500
 
 
-class Keeper:
+class DescriptorStore:
     def __init__(self, path):
         self.path = str(path)
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -63,18 +63,18 @@ class Keeper:
             os.close(fd)
 
 
-class KeptDaemon(Daemon):
+class DaemonWithStore(Daemon):
     """Each start gets what the last one stored."""
 
     def __init__(self, **options):
         super().__init__(**options)
-        self.keeper = Keeper(self.folder / "notify")
-        self.env["NOTIFY_SOCKET"] = self.keeper.path
+        self.store = DescriptorStore(self.folder / "notify")
+        self.env["NOTIFY_SOCKET"] = self.store.path
         self.plain_command = self.command
 
     def start(self):
-        self.keeper.catch_up()
-        held = self.keeper.held.copy()
+        self.store.catch_up()
+        held = self.store.held.copy()
         moves = " ".join(f"{3 + i}<&{fd} {fd}<&-" for i, fd in enumerate(held.values()))
         variables = f"LISTEN_PID=$$ LISTEN_FDS={len(held)} LISTEN_FDNAMES={':'.join(held)}"
         script = f'{variables if held else ""} exec "$@" {moves}'
@@ -88,7 +88,7 @@ class KeptDaemon(Daemon):
     def __exit__(self, *details):
         with contextlib.ExitStack() as stack:
             stack.callback(super().__exit__, *details)
-            stack.callback(self.keeper.close)
+            stack.callback(self.store.close)
             if self.process and self.process.returncode is None:
                 self.stop()
 

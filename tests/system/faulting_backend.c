@@ -1,5 +1,5 @@
-/* The CPU backend with a context that can be ruined, as a GPU's can. A test installs this in the
- * backend's place. A scatter ruins it if the file $RUIN_FILE exists, and removes that file. */
+/* The CPU backend with fatal (sticky) errors, like a GPU. A test installs this in the
+ * backend's place. A scatter causes one if the file $FAULT_FILE exists, and removes that file. */
 #include "kernels/backend.h"
 
 #include <dlfcn.h>
@@ -7,28 +7,28 @@
 #include <unistd.h>
 
 static const struct backend_ops *real;
-static bool ruined;
+static bool has_faulted;
 static uint64_t last_passed[QUEUE_COUNT];
 
 static bool launch(struct backend *backend, struct prepared *prepared, const struct launch *what,
                    struct error *error) {
-    const char *file = getenv("RUIN_FILE");
-    ruined |= prepared->step->kind == STEP_SCATTER && file && !unlink(file);
-    return ruined || real->launch(backend, prepared, what, error);
+    const char *file = getenv("FAULT_FILE");
+    has_faulted |= prepared->step->kind == STEP_SCATTER && file && !unlink(file);
+    return has_faulted || real->launch(backend, prepared, what, error);
 }
 
 static uint64_t passed(struct backend *backend, enum queue queue) {
-    if (!ruined)
+    if (!has_faulted)
         last_passed[queue] = real->passed(backend, queue);
     return last_passed[queue];
 }
 
 static bool check(struct backend *backend, struct error *error) {
     (void)backend;
-    return !ruined || fail(error, GPUOPS_DEVICE_FAILED, "an illegal address, for the test");
+    return !has_faulted || fail(error, GPUOPS_DEVICE_FAILED, "an illegal address, for the test");
 }
 
-static bool open_ruinable(const char *device, bool bare, struct backend **backend,
+static bool open_faulting(const char *device, bool bare, struct backend **backend,
                           struct error *error) {
     static struct backend_ops ops;
     void *module = dlopen(getenv("REAL_BACKEND"), RTLD_NOW | RTLD_LOCAL);
@@ -45,4 +45,4 @@ static bool open_ruinable(const char *device, bool bare, struct backend **backen
 }
 
 __attribute__((visibility("default")))
-const struct backend_ops gpuops_backend = {.open = open_ruinable};
+const struct backend_ops gpuops_backend = {.open = open_faulting};
