@@ -16,7 +16,7 @@ struct kernel_image {
     const void *cubin;
     /* If not null, the kernel is found in this one's image instead, and shares its variables. It
      * cannot be launched once this one is unloaded. */
-    struct user_kernel *holder;
+    struct user_kernel *owner;
     const char *symbol;
     const uint32_t *parameter_sizes; /* `load` fails unless the driver agrees */
     uint32_t parameter_count;

@@ -1,7 +1,7 @@
 /* The daemon's side of the compiler service: checks requests, takes turns, and reads outcomes.
  *
  * Each compilation has a socket of its own to a process that gpuops-compiler forks for it. The
- * order goes there in a memfd, and the outcome replaces it. Closing the socket ends the work. */
+ * request goes there in a memfd, and the outcome replaces it. Closing the socket ends the work. */
 #include "server/compiler/compiler.h"
 
 #include "proto/arena.h"
@@ -45,7 +45,7 @@ struct compilation {
     struct compiler *compiler;
     struct link link;
     uid_t owner;
-    int order, socket;
+    int memfd, socket;
     struct event *ended;
     compile_callback *done;
     void *context;
@@ -73,7 +73,7 @@ void compilation_abandon(struct compilation *compilation) {
     list_remove(&compilation->link);
     if (compilation->ended)
         event_free(compilation->ended);
-    close_fd(&compilation->order);
+    close_fd(&compilation->memfd);
     close_fd(&compilation->socket);
     event_active(compilation->compiler->turn, 0, 0);
     free(compilation);
@@ -118,7 +118,7 @@ static void on_ended(evutil_socket_t socket, short what, void *context) {
     *(cached ? &counters.compile_cache_hits : &counters.compiles) += 1;
     size_t size = 0;
     CLEANUP(free_pointer)
-    char *bytes = answered ? read_all(compilation->order, MAX_OUTCOME_BYTES, &size) : NULL;
+    char *bytes = answered ? read_all(compilation->memfd, MAX_OUTCOME_BYTES, &size) : NULL;
     Gpuops__Outcome *outcome =
         bytes ? gpuops__outcome__unpack(&arena.allocator, size, (uint8_t *)bytes) : NULL;
     compiled.packed = bytes;
@@ -142,7 +142,7 @@ static bool run(struct compilation *compilation, struct error *error) {
         return fail(error, GPUOPS_LIMIT, "cannot start a compiler: %s", strerror(errno));
     compilation->socket = ends[0];
     CLEANUP(close_fd) int theirs = ends[1];
-    if (!descriptor_send(compilation->socket, compilation->order))
+    if (!descriptor_send(compilation->socket, compilation->memfd))
         return fail(error, GPUOPS_LIMIT, "cannot start a compiler: %s", strerror(errno));
     if (!descriptor_send(compiler->socket, theirs)) {
         if (!start_program(compiler, error))
@@ -237,26 +237,26 @@ static bool check_kernel_name(const char *kernel, struct error *error) {
     return true;
 }
 
-static bool write_order(const struct compile_request *request, int fd) {
+static bool write_request(const struct compile_request *request, int fd) {
     Gpuops__File code = GPUOPS__FILE__INIT;
     Gpuops__Source fused = GPUOPS__SOURCE__INIT;
-    Gpuops__Order order = GPUOPS__ORDER__INIT;
-    order.arch = (char *)request->arch;
+    Gpuops__CompileRequest message = GPUOPS__COMPILE_REQUEST__INIT;
+    message.arch = (char *)request->arch;
     if (request->fused_source) {
         code.name = "fused.cu";
         code.content.data = (uint8_t *)request->fused_source;
         code.content.len = strlen(request->fused_source);
         fused.code = &code;
-        order.source = &fused;
-        order.fused = true;
+        message.source = &fused;
+        message.fused = true;
     } else {
-        order.source = (Gpuops__Source *)request->source;
-        order.kernel = (char *)request->kernel;
-        order.cubin = request->kernel || request->format == GPUOPS_CUBIN;
-        order.uid = request->uid;
-        order.trusted_folder = request->source->trusted ? (char *)request->trusted_folder : NULL;
+        message.source = (Gpuops__Source *)request->source;
+        message.kernel = (char *)request->kernel;
+        message.cubin = request->kernel || request->format == GPUOPS_CUBIN;
+        message.uid = request->uid;
+        message.trusted_folder = request->source->trusted ? (char *)request->trusted_folder : NULL;
     }
-    return message_write(fd, &order.base);
+    return message_write(fd, &message.base);
 }
 
 struct compilation *compiler_start(struct compiler *compiler, const struct compile_request *request,
@@ -274,13 +274,13 @@ struct compilation *compiler_start(struct compiler *compiler, const struct compi
     *compilation = (struct compilation){
         .compiler = compiler,
         .owner = request->fused_source ? THE_DAEMON : request->uid,
-        .order = memfd_create("gpuops-order", MFD_CLOEXEC),
+        .memfd = memfd_create("gpuops-compilation", MFD_CLOEXEC),
         .socket = -1,
         .done = done,
         .context = context,
     };
     list_append(&compiler->waiting, &compilation->link);
-    if (compilation->order < 0 || !write_order(request, compilation->order)) {
+    if (compilation->memfd < 0 || !write_request(request, compilation->memfd)) {
         error_format(error, GPUOPS_NO_MEMORY, "cannot queue a compilation: %s", strerror(errno));
         compilation_abandon(compilation);
         return NULL;

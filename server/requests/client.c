@@ -95,7 +95,7 @@ void client_settle(struct client *client) {
     if (client->transport || client->closing || client->queue.count)
         return;
     handles_release_all(client);
-    kernels_release_holders(client, 0);
+    kernels_release_owners(client, 0);
     refund_connection(client->account);
     list_remove(&client->link);
     free(client->who.groups);

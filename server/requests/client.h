@@ -49,7 +49,7 @@ struct client {
     struct account *account;
     char label[MAX_LABEL_LENGTH + 1];
     struct handle *handles;
-    struct kernel *holders; /* of its kernels' variables, the newest first */
+    struct kernel *owners; /* of its kernels' variables, the newest first */
     uint64_t last_handle;
     uint32_t handle_counts[HANDLE_KIND_COUNT];
     uint64_t device_bytes, pinned_bytes;

@@ -13,21 +13,21 @@ struct kernels {
 };
 
 /* A client's kernels of one source share their variables, by running in the image of the first of
- * them: their holder. */
+ * them: their owner. */
 struct kernel {
-    struct guest guest;
+    struct sandbox_kernel base;
     struct client *client; /* charged for the image and the source, as pinned memory */
     uint64_t pinned_bytes;
     struct trusted *trusted; /* null for a kernel that runs in a sandbox */
     uint32_t references;     /* its handle, and the kernels that it holds */
 
-    /* Only of a holder that has variables. */
-    struct kernel *next_holder;
+    /* Only of an owner that has variables. */
+    struct kernel *next_owner;
     ProtobufCBinaryData source; /* packed */
 };
 
-static inline struct kernel *holder_of(const struct kernel *kernel) {
-    return CONTAINER_OF(kernel->guest.holder, struct kernel, guest);
+static inline struct kernel *owner_of(const struct kernel *kernel) {
+    return CONTAINER_OF(kernel->base.owner, struct kernel, base);
 }
 
 /* A kernel in the daemon's own context. */
@@ -58,4 +58,5 @@ struct bound_launch {
 };
 
 /* Checks a Launch against the kernel's signature, and binds its arrays. See request_failed. */
-bool launch_bind(struct request *request, const struct guest *guest, struct bound_launch *bound);
+bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
+                 struct bound_launch *bound);

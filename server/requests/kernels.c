@@ -11,7 +11,7 @@
 
 enum {
     /* Changed variables outlive their kernels' handles, as the next kernel may be loaded later. */
-    MAX_RELEASED_HOLDERS = 8
+    MAX_RELEASED_OWNERS = 8
 };
 
 struct loading {
@@ -93,7 +93,7 @@ bool kernel_is_permitted(const struct client *client, bool trusted, struct error
 }
 
 static uint64_t device_bytes(const struct kernel *kernel) {
-    return holder_of(kernel) == kernel ? module_device_bytes(&kernel->guest.module) : 0;
+    return owner_of(kernel) == kernel ? module_device_bytes(&kernel->base.module) : 0;
 }
 
 static void free_kernel(struct kernel *kernel) {
@@ -104,33 +104,32 @@ static void free_kernel(struct kernel *kernel) {
         released = kernel->trusted;
     }
     account_refund(client->account, RESOURCE_PINNED, kernel->pinned_bytes);
-    guest_release(&kernel->guest);
+    sandbox_kernel_free(&kernel->base);
     free(kernel->source.data);
     free(kernel);
 }
 
-void kernels_release_holders(struct client *client, size_t keep) {
-    for (struct kernel **link = &client->holders, *holder; (holder = *link);) {
-        bool is_kept =
-            !holder->references && keep && variables_have_changed(&holder->guest.variables);
+void kernels_release_owners(struct client *client, size_t keep) {
+    for (struct kernel **link = &client->owners, *owner; (owner = *link);) {
+        bool is_kept = !owner->references && keep && variables_have_changed(&owner->base.variables);
         keep -= is_kept;
-        if (holder->references || is_kept) {
-            link = &holder->next_holder;
+        if (owner->references || is_kept) {
+            link = &owner->next_owner;
         } else {
-            *link = holder->next_holder;
-            free_kernel(holder);
+            *link = owner->next_owner;
+            free_kernel(owner);
         }
     }
 }
 
 static void drop_kernel(void *object) {
-    struct kernel *kernel = object, *holder = holder_of(kernel);
-    bool is_shared = holder->source.data;
-    holder->references--;
-    if (kernel != holder || !is_shared)
+    struct kernel *kernel = object, *owner = owner_of(kernel);
+    bool is_shared = owner->source.data;
+    owner->references--;
+    if (kernel != owner || !is_shared)
         free_kernel(kernel);
     if (is_shared)
-        kernels_release_holders(holder->client, MAX_RELEASED_HOLDERS);
+        kernels_release_owners(owner->client, MAX_RELEASED_OWNERS);
 }
 
 static void *request_copy(struct request *request, const void *bytes, size_t size) {
@@ -166,7 +165,7 @@ static void end_loading(struct request *request) {
         drop_kernel(loading->kernel);
 }
 
-static enum job_state compile(struct request *request, struct compile_request *order,
+static enum job_state compile(struct request *request, struct compile_request *compile_request,
                               compile_callback *done, job_stage *then) {
     struct server *server = request->client->server;
     struct loading *loading = request->state = request_alloc(request, 1, sizeof *loading);
@@ -175,10 +174,10 @@ static enum job_state compile(struct request *request, struct compile_request *o
         !account_charge(request->client->account, RESOURCE_DESCRIPTORS, 1, &request->job.error))
         return JOB_DONE;
     request->cleanup = end_loading;
-    order->uid = request->client->who.uid;
-    order->trusted_folder = server->settings->trusted_folder;
+    compile_request->uid = request->client->who.uid;
+    compile_request->trusted_folder = server->settings->trusted_folder;
     loading->compilation =
-        compiler_start(server->compiler, order, done, request, &request->job.error);
+        compiler_start(server->compiler, compile_request, done, request, &request->job.error);
     return loading->compilation ? job_park(&request->job, "compile", abandon, then) : JOB_DONE;
 }
 
@@ -199,16 +198,16 @@ enum job_state handle_compile(struct job *job) {
         return JOB_DONE;
     if ((unsigned)wanted->format > GPUOPS_CUBIN)
         return job_fail(job, GPUOPS_INVALID, "unknown format %d", wanted->format);
-    struct compile_request order = {.source = wanted->source,
-                                    .format = (gpuops_format)wanted->format,
-                                    .arch = *wanted->arch ? wanted->arch : own_arch};
-    if (!*order.arch && order.format == GPUOPS_CUBIN)
+    struct compile_request compile_request = {.source = wanted->source,
+                                              .format = (gpuops_format)wanted->format,
+                                              .arch = *wanted->arch ? wanted->arch : own_arch};
+    if (!*compile_request.arch && compile_request.format == GPUOPS_CUBIN)
         return job_fail(
             job, GPUOPS_INVALID,
             "the daemon has no GPU, so a cubin needs an architecture: --arch sm_90, say");
-    if (!*order.arch)
-        order.arch = OLDEST_ARCH;
-    return compile(request, &order, take_image, job_succeed);
+    if (!*compile_request.arch)
+        compile_request.arch = OLDEST_ARCH;
+    return compile(request, &compile_request, take_image, job_succeed);
 }
 
 static bool charge_pinned(struct kernel *kernel, uint64_t bytes, struct error *error) {
@@ -218,28 +217,28 @@ static bool charge_pinned(struct kernel *kernel, uint64_t bytes, struct error *e
     return true;
 }
 
-static bool can_hold(const struct kernel *holder, const struct kernel *kernel) {
-    const struct module *theirs = &holder->guest.module, *own = &kernel->guest.module;
+static bool can_hold(const struct kernel *owner, const struct kernel *kernel) {
+    const struct module *theirs = &owner->base.module, *own = &kernel->base.module;
     return module_signature(theirs)->folder_changed_ns ==
                module_signature(own)->folder_changed_ns &&
            module_symbol_in(own, theirs);
 }
 
-/* Finds the kernel a holder, or else makes it one. */
+/* Finds the kernel an owner, or else makes it one. */
 static bool share_variables(struct kernel *kernel, ProtobufCBinaryData source,
                             struct error *error) {
-    const Gpuops__Signature *signature = module_signature(&kernel->guest.module);
-    struct variables *variables = &kernel->guest.variables, *copy = NULL;
+    const Gpuops__Signature *signature = module_signature(&kernel->base.module);
+    struct variables *variables = &kernel->base.variables, *copy = NULL;
     if (!signature->n_variables || !source.len)
         return variables_init(variables, signature, NULL, error);
-    for (struct kernel *holder = kernel->client->holders; holder; holder = holder->next_holder) {
-        if (holder->source.len != source.len ||
-            memcmp(holder->source.data, source.data, source.len) != 0)
+    for (struct kernel *owner = kernel->client->owners; owner; owner = owner->next_owner) {
+        if (owner->source.len != source.len ||
+            memcmp(owner->source.data, source.data, source.len) != 0)
             continue;
-        copy = &holder->guest.variables;
-        if (can_hold(holder, kernel)) {
-            kernel->guest.holder = &holder->guest;
-            holder->references++;
+        copy = &owner->base.variables;
+        if (can_hold(owner, kernel)) {
+            kernel->base.owner = &owner->base;
+            owner->references++;
             variables_accept_loss(copy);
             return true;
         }
@@ -251,8 +250,8 @@ static bool share_variables(struct kernel *kernel, ProtobufCBinaryData source,
         return fail_no_memory(error);
     memcpy(kernel->source.data, source.data, source.len);
     kernel->source.len = source.len;
-    kernel->next_holder = kernel->client->holders;
-    kernel->client->holders = kernel;
+    kernel->next_owner = kernel->client->owners;
+    kernel->client->owners = kernel;
     return true;
 }
 
@@ -262,9 +261,9 @@ static bool unpack_kernel(struct client *client, const void *outcome, size_t siz
     struct kernel *kernel = *result = malloc(sizeof *kernel);
     if (!kernel)
         return fail_no_memory(error);
-    *kernel = (struct kernel){.guest.holder = &kernel->guest, .client = client, .references = 1};
+    *kernel = (struct kernel){.base.owner = &kernel->base, .client = client, .references = 1};
     return charge_pinned(kernel, size, error) &&
-           module_unpack(&kernel->guest.module, outcome, size, error) &&
+           module_unpack(&kernel->base.module, outcome, size, error) &&
            share_variables(kernel, source, error);
 }
 
@@ -285,17 +284,17 @@ static void take_kernel(void *context, const struct compiled *compiled) {
     free(packed);
     if (!unpacked)
         return;
-    /* A holder that was there knows better. How much of each had changed is not known. */
+    /* An owner that was there knows better. How much of each had changed is not known. */
     for (size_t i = 0; loading->kernel->source.data &&
                        i < MIN(wanted->n_changed_variables, (size_t)MAX_VARIABLES);
          i++)
-        variables_lose_earlier(&loading->kernel->guest.variables, wanted->changed_variables[i], 1);
+        variables_lose_earlier(&loading->kernel->base.variables, wanted->changed_variables[i], 1);
 }
 
 static enum job_state give_kernel(struct job *job) {
     struct request *request = request_of(job);
     struct loading *loading = request->state;
-    const Gpuops__Signature *signature = module_signature(&loading->kernel->guest.module);
+    const Gpuops__Signature *signature = module_signature(&loading->kernel->base.module);
     for (size_t i = 0; i < signature->n_parameters; i++) {
         Gpuops__Value *value = request_reply_value(request, NULL);
         if (!value)
@@ -310,11 +309,11 @@ static enum job_state give_kernel(struct job *job) {
 
 static bool load_here(struct backend *backend, struct kernel *kernel, struct error *error) {
     struct account *account = kernel->client->account;
-    const struct kernel *holder = holder_of(kernel);
-    struct kernel_image image = kernel->guest.module.image;
-    if (holder != kernel) {
-        image.holder = holder->trusted->loaded;
-        image.symbol = module_symbol_in(&kernel->guest.module, &holder->guest.module);
+    const struct kernel *owner = owner_of(kernel);
+    struct kernel_image image = kernel->base.module.image;
+    if (owner != kernel) {
+        image.owner = owner->trusted->loaded;
+        image.symbol = module_symbol_in(&kernel->base.module, &owner->base.module);
     }
     if (!account_charge(account, RESOURCE_DEVICE, device_bytes(kernel), error))
         return false;
@@ -332,8 +331,8 @@ static bool load_here(struct backend *backend, struct kernel *kernel, struct err
 static bool load_into_daemon(struct kernel *kernel, struct error *error) {
     struct backend *backend = kernel->client->server->backend;
     unload_released(backend);
-    /* A holder is kept even if its own load failed or was cancelled. */
-    return (holder_of(kernel)->trusted || load_here(backend, holder_of(kernel), error)) &&
+    /* An owner is kept even if its own load failed or was cancelled. */
+    return (owner_of(kernel)->trusted || load_here(backend, owner_of(kernel), error)) &&
            (kernel->trusted || load_here(backend, kernel, error));
 }
 
@@ -352,10 +351,11 @@ enum job_state handle_load_kernel(struct job *job) {
     bool trusted = wanted->source && wanted->source->trusted;
     if (!kernel_is_permitted(request->client, trusted, &job->error))
         return JOB_DONE;
-    struct compile_request order = {.source = wanted->source,
-                                    .kernel = wanted->kernel,
-                                    .arch = request->client->server->backend->device.arch};
-    return compile(request, &order, take_kernel, trusted ? await_drain : give_kernel);
+    struct compile_request compile_request = {.source = wanted->source,
+                                              .kernel = wanted->kernel,
+                                              .arch =
+                                                  request->client->server->backend->device.arch};
+    return compile(request, &compile_request, take_kernel, trusted ? await_drain : give_kernel);
 }
 
 bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, struct error *error) {
@@ -369,9 +369,9 @@ bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, str
             drop_kernel(kernel);
         return false;
     }
-    const Gpuops__Signature *signature = module_signature(&kernel->guest.module);
+    const Gpuops__Signature *signature = module_signature(&kernel->base.module);
     for (size_t i = 0; i < MIN(saved->n_changed_bytes, signature->n_variables); i++)
-        variables_lose_earlier(&kernel->guest.holder->variables, signature->variables[i]->spelling,
+        variables_lose_earlier(&kernel->base.owner->variables, signature->variables[i]->spelling,
                                saved->changed_bytes[i]);
     return true;
 }

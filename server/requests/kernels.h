@@ -11,4 +11,4 @@ size_t kernels_sandbox_count(const struct server *server);
 
 struct client;
 /* Frees what is left of kernels that the client has released, but for the `keep` newest. */
-void kernels_release_holders(struct client *client, size_t keep);
+void kernels_release_owners(struct client *client, size_t keep);

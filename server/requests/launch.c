@@ -73,7 +73,7 @@ static enum job_state download(struct job *job) {
 static enum job_state report_changes(struct job *job) {
     struct request *request = request_of(job);
     Gpuops__Reply *reply = &request->reply;
-    struct variables *variables = &launching_of(job)->kernel->guest.holder->variables;
+    struct variables *variables = &launching_of(job)->kernel->base.owner->variables;
     size_t count = variables->signature->n_variables;
     for (size_t i = 0; i < count; i++) {
         struct variable *variable = &variables->each[i];
@@ -91,7 +91,7 @@ static enum job_state report_changes(struct job *job) {
 static enum job_state run_trusted(struct job *job) {
     struct launching *launching = launching_of(job);
     const struct arguments *arguments = &launching->bound.arguments;
-    struct variables *variables = &launching->kernel->guest.holder->variables;
+    struct variables *variables = &launching->kernel->base.owner->variables;
     const Gpuops__Signature *signature = variables->signature;
     struct {
         struct step step;
@@ -154,7 +154,7 @@ static enum job_state run_in_sandbox(struct job *job) {
     struct launching *launching = launching_of(job);
     struct kernels *kernels = launching->request->client->server->kernels;
     struct sandbox_launch *launch = &launching->in_sandbox;
-    launch->guest = &launching->kernel->guest;
+    launch->kernel = &launching->kernel->base;
     launch->arguments = &launching->bound.arguments;
     launch->may_read = may_read;
     launch->done = on_done;
@@ -192,7 +192,7 @@ static enum job_state upload(struct job *job) {
 
 static enum job_state bind_and_launch(struct job *job) {
     struct launching *launching = launching_of(job);
-    if (!launch_bind(launching->request, &launching->kernel->guest, &launching->bound))
+    if (!launch_bind(launching->request, &launching->kernel->base, &launching->bound))
         return request_failed(launching->request);
     if (job->transaction && !transaction_write_in_place(job->transaction))
         return JOB_DONE;
@@ -237,5 +237,5 @@ enum job_state handle_launch(struct job *job) {
     uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;
     launching->deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
     job_limit(job, client->server->engine.now_ns + launching->deadline_ms * MILLISECOND);
-    return lock_names(job, module_signature(&kernel->guest.module));
+    return lock_names(job, module_signature(&kernel->base.module));
 }

@@ -282,8 +282,9 @@ static bool make_block(struct request *request, struct bound_launch *bound) {
     return true;
 }
 
-bool launch_bind(struct request *request, const struct guest *guest, struct bound_launch *bound) {
-    const struct module *module = &guest->module;
+bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
+                 struct bound_launch *bound) {
+    const struct module *module = &kernel->module;
     const Gpuops__Launch *launch = request->message->launch;
     const Gpuops__Signature *signature = module_signature(module);
     struct arguments *arguments = &bound->arguments;
@@ -306,7 +307,7 @@ bool launch_bind(struct request *request, const struct guest *guest, struct boun
             argument.number = ++number;
             argument.target = offset;
             offset += (uint32_t)argument.slot->size;
-        } else if (!find_variable(module_signature(&guest->holder->module), &argument)) {
+        } else if (!find_variable(module_signature(&kernel->owner->module), &argument)) {
             return false;
         }
         if (!bind_argument(&argument))

@@ -66,16 +66,16 @@ static bool save_kernel(struct kernel *kernel, struct saving *saving,
         return false;
     gpuops__saved_kernel__init(saved);
     saved->trusted = kernel->trusted != NULL;
-    saved->source = holder_of(kernel)->source;
-    const Gpuops__Signature *signature = module_signature(&kernel->guest.module);
+    saved->source = owner_of(kernel)->source;
+    const Gpuops__Signature *signature = module_signature(&kernel->base.module);
     saved->n_changed_bytes = signature->n_variables;
     if (!(saved->changed_bytes =
               saving_alloc(saving, signature->n_variables + 1, sizeof(uint64_t))))
         return false;
     for (size_t i = 0; i < signature->n_variables; i++)
-        saved->changed_bytes[i] = variables_changed_bytes(&kernel->guest.holder->variables,
+        saved->changed_bytes[i] = variables_changed_bytes(&kernel->base.owner->variables,
                                                           signature->variables[i]->spelling);
-    return save_message(saving, &kernel->guest.module.outcome->base, &saved->outcome);
+    return save_message(saving, &kernel->base.module.outcome->base, &saved->outcome);
 }
 
 static bool save_handle(const struct handle *handle, struct saving *saving,

@@ -48,7 +48,7 @@ struct command {
     union {
         struct map_command map;
         struct run_command run;
-        uint64_t holder; /* LOAD: the module whose image has this kernel too; or 0 */
+        uint64_t owner; /* LOAD: the module whose image has this kernel too; or 0 */
     };
 };
 

@@ -120,7 +120,7 @@ void child_hear(struct child *child) {
         child_kill(child);
 }
 
-bool child_verdict(const struct child *child, struct error *error) {
+bool child_succeeded(const struct child *child, struct error *error) {
     gpuops_status status = *(volatile gpuops_status *)&child->channel->error.status;
     if (status == GPUOPS_OK)
         return true;

@@ -31,7 +31,7 @@ void child_expect_doorbell(struct child *child);
 /* Takes a doorbell. A child that rings unasked, or has closed its socket, is killed. */
 void child_hear(struct child *child);
 /* Whether the command succeeded. */
-bool child_verdict(const struct child *child, struct error *error);
+bool child_succeeded(const struct child *child, struct error *error);
 /* What was printed during the command, as plain text for the caller to free; or null. */
 char *child_output(const struct child *child);
 

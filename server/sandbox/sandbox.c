@@ -51,27 +51,27 @@ static void post(struct sandbox *sandbox, struct sandbox_launch *launch, struct 
     await_answer(sandbox);
 }
 
-static void end_residence(struct residence *residence) {
-    struct guest *guest = residence->guest;
-    if (guest) {
-        guest->residence = NULL;
-        variables_lose_all(&guest->variables);
+static void forget_loaded(struct loaded_kernel *loaded) {
+    struct sandbox_kernel *kernel = loaded->kernel;
+    if (kernel) {
+        kernel->loaded = NULL;
+        variables_lose_all(&kernel->variables);
     }
-    account_refund(residence->sandbox->account, RESOURCE_DEVICE, residence->charged_bytes);
-    list_remove(&residence->link);
-    free(residence);
+    account_refund(loaded->sandbox->account, RESOURCE_DEVICE, loaded->charged_bytes);
+    list_remove(&loaded->link);
+    free(loaded);
 }
 
-void guest_release(struct guest *guest) {
-    struct residence *residence = guest->residence;
-    if (residence) {
-        residence->guest = NULL;
-        list_remove(&residence->link);
-        list_append(&residence->sandbox->evicted, &residence->link);
-        sandboxes_review_soon(residence->sandbox->sandboxes);
+void sandbox_kernel_free(struct sandbox_kernel *kernel) {
+    struct loaded_kernel *loaded = kernel->loaded;
+    if (loaded) {
+        loaded->kernel = NULL;
+        list_remove(&loaded->link);
+        list_append(&loaded->sandbox->to_unload, &loaded->link);
+        sandboxes_review_soon(loaded->sandbox->sandboxes);
     }
-    variables_free(&guest->variables);
-    module_free(&guest->module);
+    variables_free(&kernel->variables);
+    module_free(&kernel->module);
 }
 
 /* A context grows with the largest stack that it has launched, and never shrinks. */
@@ -89,28 +89,29 @@ static bool charge_context(struct sandbox *sandbox, uint32_t stack_bytes, struct
     return true;
 }
 
-static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch, struct guest *guest) {
-    uint64_t holder = guest->holder == guest ? 0 : guest->holder->residence->id;
+static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch,
+                      struct sandbox_kernel *kernel) {
+    uint64_t owner = kernel->owner == kernel ? 0 : kernel->owner->loaded->id;
     CLEANUP(close_fd) int fd = memfd_create("gpuops-module", MFD_CLOEXEC);
-    if (fd < 0 || !message_write(fd, &guest->module.outcome->base))
+    if (fd < 0 || !message_write(fd, &kernel->module.outcome->base))
         return fail(&launch->error, GPUOPS_NO_MEMORY, "cannot pass the kernel to the sandbox: %s",
                     strerror(errno));
-    uint64_t bytes = holder ? 0 : module_device_bytes(&guest->module);
-    if (!charge_context(sandbox, module_signature(&guest->module)->stack_bytes, &launch->error) ||
+    uint64_t bytes = owner ? 0 : module_device_bytes(&kernel->module);
+    if (!charge_context(sandbox, module_signature(&kernel->module)->stack_bytes, &launch->error) ||
         !account_charge(sandbox->account, RESOURCE_DEVICE, bytes, &launch->error))
         return false;
-    struct residence *residence = guest->residence = malloc(sizeof *residence);
-    if (!residence) {
+    struct loaded_kernel *loaded = kernel->loaded = malloc(sizeof *loaded);
+    if (!loaded) {
         account_refund(sandbox->account, RESOURCE_DEVICE, bytes);
         return fail_no_memory(&launch->error);
     }
-    *residence = (struct residence){.sandbox = sandbox,
-                                    .guest = guest,
-                                    .id = ++sandbox->sandboxes->last_module_id,
-                                    .charged_bytes = bytes};
-    list_append(&sandbox->residents, &residence->link);
-    post(sandbox, launch,
-         (struct command){.kind = COMMAND_LOAD, .id = residence->id, .holder = holder}, fd);
+    *loaded = (struct loaded_kernel){.sandbox = sandbox,
+                                     .kernel = kernel,
+                                     .id = ++sandbox->sandboxes->last_module_id,
+                                     .charged_bytes = bytes};
+    list_append(&sandbox->loaded, &loaded->link);
+    post(sandbox, launch, (struct command){.kind = COMMAND_LOAD, .id = loaded->id, .owner = owner},
+         fd);
     return true;
 }
 
@@ -131,7 +132,7 @@ static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
 }
 
 static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    if (!variables_note_launch(&launch->guest->holder->variables, launch->arguments,
+    if (!variables_note_launch(&launch->kernel->owner->variables, launch->arguments,
                                &launch->error))
         return false;
     const struct arguments *arguments = launch->arguments;
@@ -144,10 +145,10 @@ static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
             binding->size, binding->target, binding->is_setting};
     }
     memcpy(references + arguments->binding_count, arguments->parameters,
-           launch->guest->module.parameter_bytes);
+           launch->kernel->module.parameter_bytes);
     post(sandbox, launch,
          (struct command){.kind = COMMAND_RUN,
-                          .id = launch->guest->residence->id,
+                          .id = launch->kernel->loaded->id,
                           .run = {arguments->geometry, arguments->binding_count}},
          -1);
     return true;
@@ -174,9 +175,10 @@ static bool post_removal(struct sandbox *sandbox) {
             (struct command){.kind = COMMAND_UNMAP,
                              .id = LIST_FIRST(&sandbox->loans.withdrawn, struct loan, link)->id};
     // NOLINTBEGIN(clang-analyzer-unix.Malloc): it does not see list_remove change the list's head
-    else if (!list_is_empty(&sandbox->evicted))
-        command = (struct command){.kind = COMMAND_UNLOAD,
-                                   .id = LIST_FIRST(&sandbox->evicted, struct residence, link)->id};
+    else if (!list_is_empty(&sandbox->to_unload))
+        command =
+            (struct command){.kind = COMMAND_UNLOAD,
+                             .id = LIST_FIRST(&sandbox->to_unload, struct loaded_kernel, link)->id};
     // NOLINTEND(clang-analyzer-unix.Malloc)
     else
         return false;
@@ -188,10 +190,10 @@ static bool serve(struct sandbox *sandbox, struct sandbox_launch *launch) {
     withdraw_unshared(sandbox, launch);
     if (post_removal(sandbox))
         return true;
-    if (!launch->guest->holder->residence)
-        return post_load(sandbox, launch, launch->guest->holder);
-    if (!launch->guest->residence)
-        return post_load(sandbox, launch, launch->guest);
+    if (!launch->kernel->owner->loaded)
+        return post_load(sandbox, launch, launch->kernel->owner);
+    if (!launch->kernel->loaded)
+        return post_load(sandbox, launch, launch->kernel);
     for (uint32_t i = 0; i < launch->arguments->binding_count; i++) {
         const struct binding *binding = &launch->arguments->bindings[i];
         struct loan *loan = loans_find(&sandbox->loans, binding->buffer->span->id);
@@ -235,14 +237,14 @@ static void conclude_run(struct sandbox *sandbox, const struct error *failure) {
 }
 
 static void undo_load(struct sandbox *sandbox) {
-    LIST_FOR_EACH (struct residence, residence, &sandbox->residents, link)
-        if (residence->id == sandbox->command.id)
-            end_residence(residence);
+    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
+        if (loaded->id == sandbox->command.id)
+            forget_loaded(loaded);
 }
 
 static void take_answer(struct sandbox *sandbox) {
     struct error error;
-    bool succeeded = child_verdict(&sandbox->child, &error);
+    bool succeeded = child_succeeded(&sandbox->child, &error);
     sandbox->is_busy = false;
     switch (sandbox->command.kind) {
     case COMMAND_OPEN:
@@ -260,7 +262,7 @@ static void take_answer(struct sandbox *sandbox) {
         loan_return(LIST_FIRST(&sandbox->loans.withdrawn, struct loan, link));
         return;
     case COMMAND_UNLOAD:
-        end_residence(LIST_FIRST(&sandbox->evicted, struct residence, link));
+        forget_loaded(LIST_FIRST(&sandbox->to_unload, struct loaded_kernel, link));
         return;
     case COMMAND_MAP:
         if (!succeeded)
@@ -334,10 +336,10 @@ static void reap(struct sandbox *sandbox) {
     list_remove(&sandbox->in_watched);
     evtimer_del(sandbox->grace);
     loans_return_all(&sandbox->loans);
-    LIST_FOR_EACH (struct residence, residence, &sandbox->residents, link)
-        end_residence(residence);
-    LIST_FOR_EACH (struct residence, residence, &sandbox->evicted, link)
-        end_residence(residence);
+    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
+        forget_loaded(loaded);
+    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->to_unload, link)
+        forget_loaded(loaded);
     account_refund(sandbox->account, RESOURCE_DEVICE, sandbox->context_bytes);
     sandbox->context_bytes = 0;
     sandbox->sandboxes->process_count--;
@@ -404,8 +406,8 @@ struct sandbox *sandbox_new(struct sandboxes *sandboxes, struct account *account
     sandbox->account = account;
     list_init(&sandbox->in_watched);
     list_init(&sandbox->launches);
-    list_init(&sandbox->residents);
-    list_init(&sandbox->evicted);
+    list_init(&sandbox->loaded);
+    list_init(&sandbox->to_unload);
     loans_init(&sandbox->loans);
     list_append(&sandboxes->all, &sandbox->in_all);
     return sandbox;

@@ -17,10 +17,10 @@ struct sandboxes {
 };
 
 /* A module in a sandbox. */
-struct residence {
+struct loaded_kernel {
     struct link link;
     struct sandbox *sandbox;
-    struct guest *guest; /* null once it is to be unloaded */
+    struct sandbox_kernel *kernel; /* null once it is to be unloaded */
     uint64_t id, charged_bytes;
 };
 
@@ -32,7 +32,7 @@ struct sandbox {
     struct link launches; /* the first is the one being served */
     struct child child;
     struct loans loans;
-    struct link residents, evicted;
+    struct link loaded, to_unload;
     uint64_t context_bytes; /* that the account is charged for */
     uint64_t ready_ns, used_ns;
     bool has_served; /* a launch, since its process started */

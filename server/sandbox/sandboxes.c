@@ -16,8 +16,8 @@ static bool is_leaving(const struct sandbox *sandbox) {
 }
 
 static bool holds_values(struct sandbox *sandbox) {
-    LIST_FOR_EACH (struct residence, residence, &sandbox->residents, link)
-        if (variables_have_changed(&residence->guest->variables))
+    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
+        if (variables_have_changed(&loaded->kernel->variables))
             return true;
     return false;
 }

@@ -8,12 +8,12 @@
 struct sandboxes;
 
 /* A module, and where it is loaded. */
-struct guest {
+struct sandbox_kernel {
     struct module module;
-    struct residence *residence; /* null while no sandbox has it */
+    struct loaded_kernel *loaded; /* null while no sandbox has it */
     /* In whose image its kernel runs: itself, or an earlier one of the same source. */
-    struct guest *holder;
-    struct variables variables; /* of a holder */
+    struct sandbox_kernel *owner;
+    struct variables variables; /* of an owner */
 };
 
 /* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
@@ -34,7 +34,7 @@ struct arguments {
 
 /* All that it points to is borrowed until `done`, by when no kernel of its own is running. */
 struct sandbox_launch {
-    struct guest *guest;
+    struct sandbox_kernel *kernel;
     const struct arguments *arguments;
     /* Whether the caller could reach that span now, by that name. */
     bool (*may_read)(struct sandbox_launch *launch, const char *name, const struct span *span);
@@ -63,5 +63,5 @@ void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
                       struct sandbox_launch *launch);
 /* Ends it soon, with this error. A kernel that keeps running costs its sandbox. */
 void sandbox_launch_stop(struct sandbox_launch *launch, const struct error *why);
-/* With no launch of it left, and after every guest that it holds. Also frees its module. */
-void guest_release(struct guest *guest);
+/* With no launch of it left, and after every kernel that it holds. Also frees its module. */
+void sandbox_kernel_free(struct sandbox_kernel *kernel);

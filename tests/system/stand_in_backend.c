@@ -29,7 +29,7 @@ enum {
 
 struct user_kernel {
     char name[256];
-    struct user_kernel *holder; /* of the variables */
+    struct user_kernel *owner; /* of the variables */
     float scale;
     int count;
 };
@@ -82,10 +82,10 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
     (void)backend, (void)spin_ns;
     struct user_kernel *kernel = launch->kernel;
     const uint8_t *at = launch->parameters;
-    struct user_kernel *holder = kernel->holder;
+    struct user_kernel *owner = kernel->owner;
     if (launch->setting_count)
-        memcpy(strcmp(launch->settings->symbol, "count") ? (void *)&holder->scale : &holder->count,
-               (void *)(uintptr_t)launch->settings->address, sizeof holder->scale);
+        memcpy(strcmp(launch->settings->symbol, "count") ? (void *)&owner->scale : &owner->count,
+               (void *)(uintptr_t)launch->settings->address, sizeof owner->scale);
     if (!strcmp(kernel->name, "twice")) {
         int *x = TAKE(int *);
         for (int n = TAKE(int); n--;)
@@ -94,9 +94,9 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
         int *to = TAKE(int *);
         *to = 2 * *TAKE(int *);
     } else if (strstr(kernel->name, "scaled")) {
-        *TAKE(float *) *= holder->scale;
+        *TAKE(float *) *= owner->scale;
     } else if (strstr(kernel->name, "counted")) {
-        *TAKE(int *) = ++holder->count;
+        *TAKE(int *) = ++owner->count;
     } else if (!strcmp(kernel->name, "widen")) {
         double wide[5];
         wide[0] = TAKE(signed char), wide[1] = TAKE(unsigned short);
@@ -128,7 +128,7 @@ static bool load(struct backend *backend, const struct kernel_image *image,
     if (!(*kernel = calloc(1, sizeof **kernel)))
         return fail_no_memory(error);
     snprintf((*kernel)->name, sizeof(*kernel)->name, "%s", image->symbol);
-    (*kernel)->holder = image->holder ? image->holder : *kernel;
+    (*kernel)->owner = image->owner ? image->owner : *kernel;
     (*kernel)->scale = 1;
     return true;
 }

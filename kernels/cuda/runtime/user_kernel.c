@@ -91,11 +91,11 @@ static bool load(struct backend *backend, const struct kernel_image *image,
     kernel->parameter_count = image->parameter_count;
     memcpy(kernel->parameter_sizes, image->parameter_sizes,
            image->parameter_count * sizeof *image->parameter_sizes);
-    if (image->holder)
-        kernel->module = image->holder->module;
+    if (image->owner)
+        kernel->module = image->owner->module;
     else
         kernel->owns_module = load_module(backend, image->cubin, &kernel->module, error);
-    if (!(image->holder || kernel->owns_module) ||
+    if (!(image->owner || kernel->owns_module) ||
         !driver_ok(cuModuleGetFunction(&kernel->function, kernel->module, image->symbol),
                    "find the kernel", error) ||
         !find_limits(cuda_of(backend), kernel, error) || !check_parameters(kernel, error)) {

@@ -3,7 +3,7 @@
  * This process never sees a source, so nothing passes from one user to the next. Its child, the
  * descriptor store, has the cache, and only hashes and stores bytes. The descriptor store's child
  * runs the compilers, confined: whatever a source makes it do, it can only spoil the outcome of
- * that one order. */
+ * that one request. */
 #include "kernels/cuda/compile/toolkit.h"
 #include "proto/util.h"
 #include "server/compiler/compiler.h"
@@ -53,31 +53,34 @@ static bool limit_resources(struct error *error) {
     return limited || fail(error, GPUOPS_LIMIT, "cannot limit a compiler: %s", strerror(errno));
 }
 
-static bool confine(const Gpuops__Order *order, const char *scratch, struct error *error) {
+static bool confine(const Gpuops__CompileRequest *request, const char *scratch,
+                    struct error *error) {
     if (!*scratch || chdir(scratch))
         return fail(error, GPUOPS_LIMIT, "the daemon cannot make a temporary folder to compile in");
     const struct path_rule rules[] = {
-        {toolkit_root(), PATH_RUN}, {"/usr/bin", PATH_RUN},      {"/bin", PATH_RUN},
-        {"/usr/libexec", PATH_RUN}, {"/usr/include", PATH_READ}, {order->trusted_folder, PATH_READ},
+        {toolkit_root(), PATH_RUN},  {"/usr/bin", PATH_RUN},
+        {"/bin", PATH_RUN},          {"/usr/libexec", PATH_RUN},
+        {"/usr/include", PATH_READ}, {request->trusted_folder, PATH_READ},
         {scratch, PATH_OWN},
     };
     return confine_files(rules, COUNT_OF(rules), error) && confine_calls(ROLE_COMPILER, error);
 }
 
-_Noreturn static void run_confined(const Gpuops__Order *order, const char *scratch, int result) {
+_Noreturn static void run_confined(const Gpuops__CompileRequest *request, const char *scratch,
+                                   int result) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (setpgid(0, 0) || dup2(result, OUTCOME_FD) < 0 || fcntl(OUTCOME_FD, F_SETFD, FD_CLOEXEC) ||
         dup2(STDIN_FILENO, STDOUT_FILENO) < 0 || dup2(STDIN_FILENO, STDERR_FILENO) < 0)
         _exit(EXIT_FAILURE);
     closefrom(OUTCOME_FD + 1);
-    setpriority(PRIO_PROCESS, 0, order->fused ? NICE_FOR_FUSED : NICE_FOR_USERS);
+    setpriority(PRIO_PROCESS, 0, request->fused ? NICE_FOR_FUSED : NICE_FOR_USERS);
 
     Gpuops__Outcome outcome = GPUOPS__OUTCOME__INIT;
     struct error error = toolkit_error;
     /* The daemon's own source needs no confinement, so fusion works on systems that offer none. */
     bool compiled = !error.status && limit_resources(&error) &&
-                    (order->fused || confine(order, scratch, &error)) &&
-                    translate(order, &outcome, &error);
+                    (request->fused || confine(request, scratch, &error)) &&
+                    translate(request, &outcome, &error);
     if (!compiled) {
         outcome.status = (Gpuops__Status)error.status;
         outcome.message = error.message;
@@ -115,16 +118,17 @@ static int supervise(pid_t pid, int socket) {
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
-static char *compile(const Gpuops__Order *order, int socket, size_t *size, bool *succeeded) {
+static char *compile(const Gpuops__CompileRequest *request, int socket, size_t *size,
+                     bool *succeeded) {
     char scratch[PATH_MAX];
     snprintf(scratch, sizeof scratch, "%s/gpuops-compile-XXXXXX", getenv("TMPDIR") ?: P_tmpdir);
-    if (order->fused || !mkdtemp(scratch))
+    if (request->fused || !mkdtemp(scratch))
         *scratch = '\0';
     CLEANUP(close_fd) int result = memfd_create("gpuops-outcome", MFD_CLOEXEC);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t pid = fork();
     if (!pid)
-        run_confined(order, scratch, result);
+        run_confined(request, scratch, result);
     int status = pid < 0 ? -1 : supervise(pid, socket);
     if (*scratch)
         nftw(scratch, remove_file, 16, FTW_DEPTH | FTW_PHYS);
@@ -149,19 +153,20 @@ static void keep(int socket) {
     int exchange = descriptor_receive(socket);
     size_t size;
     char *bytes = read_all(exchange, SIZE_MAX, &size);
-    Gpuops__Order *order = bytes ? gpuops__order__unpack(NULL, size, (uint8_t *)bytes) : NULL;
-    if (!order)
+    Gpuops__CompileRequest *request =
+        bytes ? gpuops__compile_request__unpack(NULL, size, (uint8_t *)bytes) : NULL;
+    if (!request)
         return;
     digest_add(&key, bytes, size);
     free(bytes);
-    if (*order->trusted_folder)
-        nftw(order->trusted_folder, add_to_key, 16, 0);
+    if (*request->trusted_folder)
+        nftw(request->trusted_folder, add_to_key, 16, 0);
 
     int cache = *cache_path && cache_bytes ? cache_open(cache_path) : -1;
     CLEANUP(free_pointer) char *outcome = cache_find(cache, &key, &size);
     bool cached = outcome, succeeded = false;
     if (!cached)
-        outcome = compile(order, socket, &size, &succeeded);
+        outcome = compile(request, socket, &size, &succeeded);
     if (succeeded && size < cache_bytes)
         cache_add(cache, &key, outcome, size);
     if (outcome && !ftruncate(exchange, 0) && !lseek(exchange, 0, SEEK_SET) &&

@@ -32,7 +32,7 @@ enum {
 };
 
 struct translation {
-    const Gpuops__Order *order;
+    const Gpuops__CompileRequest *request;
     char *code;
     size_t code_size;
     char *name; /* the source's, fit for a #line */
@@ -98,8 +98,8 @@ static char *source_text(const struct translation *t, bool with_defines, bool wi
     if (!stream)
         return NULL;
     /* Not as options, which nvcc would split at commas and hand to a shell. */
-    for (size_t i = 0; with_defines && i < t->order->source->n_defines; i++) {
-        const char *define = t->order->source->defines[i], *equals = strchrnul(define, '=');
+    for (size_t i = 0; with_defines && i < t->request->source->n_defines; i++) {
+        const char *define = t->request->source->defines[i], *equals = strchrnul(define, '=');
         fprintf(stream, "#define %.*s %s\n", (int)(equals - define), define,
                 *equals ? equals + 1 : "1");
     }
@@ -110,12 +110,12 @@ static char *source_text(const struct translation *t, bool with_defines, bool wi
                 "__device__ auto " PROBE_VARIABLE " = &%s;\n"
                 "template <class> __global__ void " PROBE_KERNEL "() {}\n"
                 "template __global__ void " PROBE_KERNEL "<decltype(" PROBE_VARIABLE ")>();\n",
-                t->order->kernel);
+                t->request->kernel);
     return fclose(stream) ? NULL : text;
 }
 
 static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
-    const Gpuops__Source *source = t->order->source;
+    const Gpuops__Source *source = t->request->source;
     const char **names = calloc(2 * source->n_headers + 1, sizeof *names);
     struct nvrtc_job job = {
         .name = t->name,
@@ -126,7 +126,7 @@ static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struc
         .header_count = source->n_headers,
         .defines = (const char *const *)source->defines,
         .define_count = source->n_defines,
-        .include_folder = t->order->trusted_folder,
+        .include_folder = t->request->trusted_folder,
     };
     bool whole = names && job.source;
     for (size_t i = 0; whole && i < source->n_headers; i++) {
@@ -140,7 +140,7 @@ static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struc
 }
 
 static bool with_nvcc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
-    const Gpuops__Source *source = t->order->source;
+    const Gpuops__Source *source = t->request->source;
     for (size_t i = 0; i < source->n_headers; i++) {
         const Gpuops__File *header = source->headers[i];
         if (!write_file(header->name, header->content.data, header->content.len, error))
@@ -149,7 +149,7 @@ static bool with_nvcc(struct translation *t, bool with_probe, char **ptx, struct
     CLEANUP(free_pointer) char *text = source_text(t, true, with_probe);
     if (!text)
         return fail_no_memory(error);
-    const char *folder = *t->order->trusted_folder ? t->order->trusted_folder : ".";
+    const char *folder = *t->request->trusted_folder ? t->request->trusted_folder : ".";
     const char *argv[] = {"nvcc", "-ptx", "-arch",  t->arch,     "-I",
                           folder, "-o",   PTX_FILE, SOURCE_FILE, NULL};
     t->log = "";
@@ -172,10 +172,10 @@ static bool with_either(struct translation *t, bool with_probe, char **ptx, stru
 }
 
 static bool make_ptx(struct translation *t, char **ptx, struct error *error) {
-    const char *kernel = t->order->kernel;
+    const char *kernel = t->request->kernel;
     /* So that the instructions that only this very GPU has can be used. */
     if (*kernel && strtol(t->arch + 3, NULL, 10) >= 90 && isdigit(t->arch[strlen(t->arch) - 1]))
-        snprintf(t->arch, sizeof t->arch, "%sa", t->order->arch);
+        snprintf(t->arch, sizeof t->arch, "%sa", t->request->arch);
     bool plain = *kernel && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
     if (plain && strchr(kernel, '<'))
         return with_either(t, true, ptx, error);
@@ -188,8 +188,8 @@ static bool make_ptx(struct translation *t, char **ptx, struct error *error) {
 static bool make_cubin(struct translation *t, const char *ptx, ProtobufCBinaryData *cubin,
                        struct error *error) {
     char specific[32];
-    snprintf(specific, sizeof specific, ".target %sa", t->order->arch);
-    const char *arch = strstr(ptx, specific) ? specific + strlen(".target ") : t->order->arch;
+    snprintf(specific, sizeof specific, ".target %sa", t->request->arch);
+    const char *arch = strstr(ptx, specific) ? specific + strlen(".target ") : t->request->arch;
     const char *argv[] = {"ptxas", "-arch", arch, "-o", CUBIN_FILE, PTX_FILE, NULL};
     if (!write_file(PTX_FILE, ptx, strlen(ptx), error) || !run_tool(t, argv, error))
         return false;
@@ -221,35 +221,35 @@ static bool is_ptx(const char *text) {
 }
 
 static bool read_code(struct translation *t, struct error *error) {
-    const Gpuops__File *file = t->order->source->code;
+    const Gpuops__File *file = t->request->source->code;
     t->name = strdup(*file->name ? file->name : "kernel.cu");
     if (!t->name)
         return fail_no_memory(error);
     for (char *c = t->name; (c = strpbrk(c, "\"\\"));)
         *c = '_';
-    if (!t->order->source->trusted) {
+    if (!t->request->source->trusted) {
         t->code_size = file->content.len;
         return (t->code = terminated(&file->content)) || fail_no_memory(error);
     }
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", t->order->trusted_folder, file->name);
+    snprintf(path, sizeof path, "%s/%s", t->request->trusted_folder, file->name);
     t->code = read_file(path, MAX_IMAGE_BYTES, &t->code_size);
     return t->code || fail(error, GPUOPS_NOT_FOUND,
                            "the folder of trusted kernels has no readable file '%.200s'", t->name);
 }
 
 static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct error *error) {
-    const Gpuops__Order *order = t->order;
-    if (order->fused) {
+    const Gpuops__CompileRequest *request = t->request;
+    if (request->fused) {
         struct nvrtc_job job = {.name = t->name, .source = t->code, .arch = t->arch, .exact = true};
         return nvrtc_compile(&job, (char **)&outcome->image.data, &outcome->image.len, &t->log,
                              error);
     }
     if (!strncmp(t->code, ELFMAG, SELFMAG)) {
         outcome->image = (ProtobufCBinaryData){t->code_size, (uint8_t *)t->code};
-        if (!*order->kernel)
+        if (!*request->kernel)
             return fail(error, GPUOPS_INVALID, "%.200s is compiled already", t->name);
-        return describe_kernel(order->kernel, NULL, NULL, outcome, error);
+        return describe_kernel(request->kernel, NULL, NULL, outcome, error);
     }
     if (strlen(t->code) + 1 < t->code_size)
         return fail(error, GPUOPS_INVALID, "%.200s is not CUDA C, PTX or a cubin: it has NUL bytes",
@@ -261,28 +261,29 @@ static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct e
         return fail(error, GPUOPS_LIMIT, "cannot write the compiler's folder: %s", strerror(errno));
 
     char *ptx = t->code, *probed = NULL;
-    if (is_ptx(ptx) && !order->cubin)
+    if (is_ptx(ptx) && !request->cubin)
         return fail(error, GPUOPS_INVALID, "%.200s is PTX already", t->name);
     if (!is_ptx(ptx) && !make_ptx(t, &ptx, error))
         return false;
-    if (!order->cubin) {
+    if (!request->cubin) {
         outcome->image = (ProtobufCBinaryData){strlen(ptx), (uint8_t *)ptx};
         return true;
     }
     if (ptx != t->code)
         probed = take_probe(ptx);
     if (!make_cubin(t, ptx, &outcome->image, error) ||
-        (*order->kernel && !describe_kernel(order->kernel, probed, ptx, outcome, error)))
+        (*request->kernel && !describe_kernel(request->kernel, probed, ptx, outcome, error)))
         return false;
-    if (*order->kernel && ptx != t->code)
+    if (*request->kernel && ptx != t->code)
         find_variable_types(t, outcome->signature);
     return true;
 }
 
-bool translate(const Gpuops__Order *order, Gpuops__Outcome *outcome, struct error *error) {
+bool translate(const Gpuops__CompileRequest *request, Gpuops__Outcome *outcome,
+               struct error *error) {
     static struct translation t;
-    t = (struct translation){.order = order, .log = "", .epilogue = ""};
-    snprintf(t.arch, sizeof t.arch, "%s", order->arch);
+    t = (struct translation){.request = request, .log = "", .epilogue = ""};
+    snprintf(t.arch, sizeof t.arch, "%s", request->arch);
     bool done = read_code(&t, error) && make_image(&t, outcome, error);
     outcome->log = t.log;
     if (strlen(t.log) > MAX_COMPILER_LOG_BYTES)

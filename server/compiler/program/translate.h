@@ -1,4 +1,4 @@
-/* Carries out an order, with NVRTC, nvcc and ptxas. */
+/* Carries out a request, with NVRTC, nvcc and ptxas. */
 #pragma once
 
 #include "proto/error.h"
@@ -7,4 +7,5 @@
 
 /* Works in the current folder. It sets the outcome's log on failure too. It frees nothing, since
  * its process ends right afterwards. */
-bool translate(const Gpuops__Order *order, Gpuops__Outcome *outcome, struct error *error);
+bool translate(const Gpuops__CompileRequest *request, Gpuops__Outcome *outcome,
+               struct error *error);

@@ -30,7 +30,7 @@ struct loaded {
     uint64_t id;
     struct module module;
     struct user_kernel *kernel;
-    const struct loaded *holder; /* of its variables: itself, or one that is unloaded later */
+    const struct loaded *owner; /* of its variables: itself, or one that is unloaded later */
     UT_hash_handle hh;
 };
 
@@ -133,12 +133,12 @@ static struct loaded *find_module(uint64_t id) {
     return loaded;
 }
 
-static bool load_kernel(struct loaded *loaded, const struct loaded *holder, struct error *error) {
+static bool load_kernel(struct loaded *loaded, const struct loaded *owner, struct error *error) {
     struct kernel_image image = loaded->module.image;
-    loaded->holder = holder ? holder : loaded;
-    if (holder) {
-        image.holder = holder->kernel;
-        image.symbol = module_symbol_in(&loaded->module, &holder->module);
+    loaded->owner = owner ? owner : loaded;
+    if (owner) {
+        image.owner = owner->kernel;
+        image.symbol = module_symbol_in(&loaded->module, &owner->module);
     }
     return backend->ops->user_kernel->load(backend, &image, &loaded->kernel, error);
 }
@@ -151,7 +151,7 @@ static bool load(const struct command *command, struct error *error) {
     if (!loaded)
         return fail_no_memory(error);
     if (!module_unpack(&loaded->module, bytes, size, error) ||
-        !load_kernel(loaded, find_module(command->holder), error)) {
+        !load_kernel(loaded, find_module(command->owner), error)) {
         module_free(&loaded->module);
         free(loaded);
         return false;
@@ -183,7 +183,7 @@ static bool run(const struct command *command, struct error *error) {
         uint64_t address = mapping_address(reference->span) + reference->offset;
         if (reference->is_setting)
             settings[launch.setting_count++] = (struct kernel_setting){
-                module_signature(&loaded->holder->module)->variables[reference->target]->symbol,
+                module_signature(&loaded->owner->module)->variables[reference->target]->symbol,
                 address, reference->size};
         else
             memcpy(parameters + reference->target, &address, sizeof address);
