@@ -84,13 +84,14 @@ struct backend_ops {
     bool (*host_register)(struct backend *backend, void *memory, size_t size, struct error *error);
     void (*host_unregister)(struct backend *backend, void *memory); /* drained */
 
-    /* Steps, all but STEP_SEARCH. */
+    /* Steps, all but STEP_SEARCH. `prepare` decides all that `launch` needs and changes nothing
+     * shared, so another thread may call it. */
     bool (*prepare)(struct backend *backend, const struct step *step, struct prepared **prepared,
                     struct error *error);
     void (*forget)(struct backend *backend, struct prepared *prepared);
     /* Nothing that `launch` points to is needed after the call; `prepared` stays until it ends. */
-    bool (*launch)(struct backend *backend, struct prepared *prepared, const struct launch *launch,
-                   struct error *error);
+    bool (*launch)(struct backend *backend, const struct prepared *prepared,
+                   const struct launch *launch, struct error *error);
     /* Marks the end of what is on the queue. A queue's marks count from 1. */
     uint64_t (*mark)(struct backend *backend, enum queue queue);
     /* The last mark that the device has passed, with its writes visible. Costs a memory read. */

@@ -1,10 +1,11 @@
 /* One element in a register: loading, storing, casting, and every operation of the table.
  *
  * All three tiers compile this: as C11, with nvcc for the device, and with NVRTC, which needs only
- * the two files of kernels/ that it includes. Every switch folds away for constant arguments. */
+ * the tables and formula.h. Every switch folds away for constant arguments. */
 #pragma once
 
 #include "kernels/formula.h"
+#include "proto/dtypes.def"
 
 #ifdef __CUDACC_RTC__
 typedef signed char int8_t;
@@ -15,13 +16,10 @@ typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned uint32_t;
 typedef unsigned long uint64_t;
-/* As in gpuops.h, where the numbers are fixed for good. */
-// clang-format off
+#define ENUMERATOR(with, code, number, ...) GPUOPS_##code = (number),
 enum {
-    GPUOPS_BOOL = 1, GPUOPS_I8, GPUOPS_I16, GPUOPS_I32, GPUOPS_I64, GPUOPS_U8, GPUOPS_U16,
-    GPUOPS_U32, GPUOPS_U64, GPUOPS_F16, GPUOPS_BF16, GPUOPS_F32, GPUOPS_F64,
+    FOR_EACH_DTYPE(ENUMERATOR, )
 };
-// clang-format on
 #define SCALAR_INLINE static __device__ __forceinline__
 #else
 #include <gpuops.h>
@@ -89,10 +87,10 @@ union scalar {
 };
 
 SCALAR_INLINE enum scalar_class class_of(int dtype) {
-    return dtype <= GPUOPS_I64   ? CLASS_I64
-           : dtype <= GPUOPS_U64 ? CLASS_U64
-           : dtype <= GPUOPS_F32 ? CLASS_F32
-                                 : CLASS_F64;
+    return DTYPE_HAS_CLASS(dtype, GPUOPS_I64)   ? CLASS_I64
+           : DTYPE_HAS_CLASS(dtype, GPUOPS_U64) ? CLASS_U64
+           : DTYPE_HAS_CLASS(dtype, GPUOPS_F32) ? CLASS_F32
+                                                : CLASS_F64;
 }
 
 #define DEFINE_CONSTRUCTOR(name, type, member)    \
@@ -107,62 +105,44 @@ DEFINE_CONSTRUCTOR(scalar_f32, float, f)
 DEFINE_CONSTRUCTOR(scalar_f64, double, d)
 #undef DEFINE_CONSTRUCTOR
 
+/* For each class of dtypes.def, its constructor and its member. */
+#define SCALAR_I64 scalar_i64
+#define SCALAR_U64 scalar_u64
+#define SCALAR_F32 scalar_f32
+#define SCALAR_F64 scalar_f64
+#define MEMBER_I64 i
+#define MEMBER_U64 u
+#define MEMBER_F32 f
+#define MEMBER_F64 d
+
 /* Rounds or wraps a value of the dtype's class to the dtype. */
 SCALAR_INLINE union scalar scalar_round(int dtype, union scalar value) {
-    // clang-format off
-    switch (dtype) {
-    case GPUOPS_BOOL: return scalar_i64(value.i != 0);
-    case GPUOPS_I8:   return scalar_i64((int8_t)value.i);
-    case GPUOPS_I16:  return scalar_i64((int16_t)value.i);
-    case GPUOPS_I32:  return scalar_i64((int32_t)value.i);
-    case GPUOPS_U8:   return scalar_u64((uint8_t)value.u);
-    case GPUOPS_U16:  return scalar_u64((uint16_t)value.u);
-    case GPUOPS_U32:  return scalar_u64((uint32_t)value.u);
-    case GPUOPS_F16:  return scalar_f32(f16_to_float(f16_from_float(value.f)));
-    case GPUOPS_BF16: return scalar_f32(bf16_to_float(bf16_from_float(value.f)));
-    default:          return value;
-    }
-    // clang-format on
+#define ROUND(with, code, number, class, type, decode, encode, ...) \
+    case number:                                                    \
+        return SCALAR_##class(decode((type)encode(value.MEMBER_##class)));
+    switch (dtype) { FOR_EACH_DTYPE(ROUND, ) }
+#undef ROUND
+    return value;
 }
 
 /* Element number `index` of `array`. */
 SCALAR_INLINE union scalar scalar_load(int dtype, const void *array, int64_t index) {
-    // clang-format off
-    switch (dtype) {
-    case GPUOPS_BOOL: return scalar_i64(((const uint8_t *)array)[index] != 0);
-    case GPUOPS_I8:   return scalar_i64(((const int8_t *)array)[index]);
-    case GPUOPS_I16:  return scalar_i64(((const int16_t *)array)[index]);
-    case GPUOPS_I32:  return scalar_i64(((const int32_t *)array)[index]);
-    case GPUOPS_U8:   return scalar_u64(((const uint8_t *)array)[index]);
-    case GPUOPS_U16:  return scalar_u64(((const uint16_t *)array)[index]);
-    case GPUOPS_U32:  return scalar_u64(((const uint32_t *)array)[index]);
-    case GPUOPS_F16:  return scalar_f32(f16_to_float(((const uint16_t *)array)[index]));
-    case GPUOPS_BF16: return scalar_f32(bf16_to_float(((const uint16_t *)array)[index]));
-    case GPUOPS_F32:  return scalar_f32(((const float *)array)[index]);
-    case GPUOPS_F64:  return scalar_f64(((const double *)array)[index]);
-    default:          return scalar_u64(((const uint64_t *)array)[index]);
-    }
-    // clang-format on
+#define LOAD(with, code, number, class, type, decode, ...) \
+    case number:                                           \
+        return SCALAR_##class(decode(((const type *)array)[index]));
+    switch (dtype) { FOR_EACH_DTYPE(LOAD, ) }
+#undef LOAD
+    return scalar_u64(0);
 }
 
 /* `value` is of the dtype's class, and need not be rounded yet. */
 SCALAR_INLINE void scalar_store(int dtype, void *array, int64_t index, union scalar value) {
-    // clang-format off
-    switch (dtype) {
-    case GPUOPS_BOOL: ((uint8_t *)array)[index] = value.u != 0; break;
-    case GPUOPS_I8:
-    case GPUOPS_U8:   ((uint8_t *)array)[index] = (uint8_t)value.u; break;
-    case GPUOPS_I16:
-    case GPUOPS_U16:  ((uint16_t *)array)[index] = (uint16_t)value.u; break;
-    case GPUOPS_I32:
-    case GPUOPS_U32:  ((uint32_t *)array)[index] = (uint32_t)value.u; break;
-    case GPUOPS_F16:  ((uint16_t *)array)[index] = f16_from_float(value.f); break;
-    case GPUOPS_BF16: ((uint16_t *)array)[index] = bf16_from_float(value.f); break;
-    case GPUOPS_F32:  ((float *)array)[index] = value.f; break;
-    case GPUOPS_F64:  ((double *)array)[index] = value.d; break;
-    default:          ((uint64_t *)array)[index] = value.u; break;
-    }
-    // clang-format on
+#define STORE(with, code, number, class, type, decode, encode, ...)  \
+    case number:                                                     \
+        ((type *)array)[index] = (type)encode(value.MEMBER_##class); \
+        break;
+    switch (dtype) { FOR_EACH_DTYPE(STORE, ) }
+#undef STORE
 }
 
 /* Casts */

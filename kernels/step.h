@@ -131,7 +131,7 @@ struct matmul_step {
 };
 
 /* The best k of (row_count, width) f32, f16 or bf16 rows for each of (query_count, width) queries
- * of any float dtype. The engine runs it in a scan shared with other jobs: see search.h. */
+ * of any float dtype. The engine runs it in a pass shared with other jobs: see search.h. */
 struct search_step {
     struct operand rows, queries, mask /* bool, optional */;
     struct operand scores /* f32 */, found /* i64 */;
@@ -140,20 +140,9 @@ struct search_step {
 };
 
 enum step_kind {
-    STEP_COPY,
-    STEP_MAP,
-    STEP_REDUCE,
-    STEP_SCAN,
-    STEP_SORT,
-    STEP_TOPK,
-    STEP_SOFTMAX,
-    STEP_GATHER,
-    STEP_SCATTER,
-    STEP_NONZERO,
-    STEP_HISTOGRAM,
-    STEP_MATMUL,
-    STEP_SEARCH,
-    STEP_LAUNCH,
+#define STEP(kind, ...) STEP_##kind,
+#define SPECIAL_STEP STEP
+#include "kernels/steps.def"
     STEP_KIND_COUNT,
 };
 
@@ -175,6 +164,37 @@ struct step {
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
     };
 };
+
+enum step_trait {
+    STEP_CAN_FAIL = 1, /* may write a step_report */
+};
+
+enum operand_trait {
+    IS_OUTPUT = 1,
+    /* Never in host memory. The step reads it more than once, or reads back what it writes, which
+     * is slow across the bus, and which the client could change meanwhile. */
+    ON_DEVICE = 2,
+    DROPPABLE = 4, /* an output that is made absent if nothing reads it */
+};
+
+enum {
+    STEP_MAX_OPERANDS = FORMULA_MAX_INPUTS + 1
+};
+
+struct operand_use {
+    struct operand *operand;
+    uint8_t traits;
+    uint8_t position; /* in its row of steps.def */
+};
+
+struct step_operands {
+    unsigned count;
+    struct operand_use all[STEP_MAX_OPERANDS];
+};
+
+bool step_has_trait(const struct step *step, enum step_trait trait);
+/* Those that are not absent, in the order of steps.def. They point into the step. */
+struct step_operands step_operands(const struct step *step);
 
 /* Ends the message for an index that `refuses_negative` stops. */
 #define SEARCH_PADDING_CAUSE                                                           \

@@ -19,6 +19,7 @@ struct cut {
 
 struct cpu_prepared {
     struct prepared base;
+    struct step_operands operands;
     struct recipe recipe;
     struct cut cuts[MAX_PHASES];
 };
@@ -44,12 +45,8 @@ struct slice {
 };
 
 static struct recipe (*const recipes[STEP_KIND_COUNT])(const struct step *) = {
-    [STEP_COPY] = copy_recipe,           [STEP_MAP] = map_recipe,
-    [STEP_REDUCE] = reduce_recipe,       [STEP_SCAN] = scan_recipe,
-    [STEP_SORT] = order_recipe,          [STEP_TOPK] = order_recipe,
-    [STEP_SOFTMAX] = softmax_recipe,     [STEP_GATHER] = gather_recipe,
-    [STEP_SCATTER] = scatter_recipe,     [STEP_NONZERO] = nonzero_recipe,
-    [STEP_HISTOGRAM] = histogram_recipe, [STEP_MATMUL] = matmul_recipe,
+#define STEP(kind, name, ...) [STEP_##kind] = name##_recipe,
+#include "kernels/steps.def"
 };
 
 extern const struct backend_ops gpuops_backend __attribute__((visibility("default")));
@@ -109,7 +106,8 @@ static bool cpu_prepare(struct backend *backend, const struct step *step, struct
                         struct error *error) {
     if (!recipes[step->kind])
         return fail(error, GPUOPS_UNSUPPORTED, "the CPU backend cannot run CUDA kernels");
-    struct cpu_prepared draft = {.recipe = recipes[step->kind](step)};
+    struct cpu_prepared draft = {.operands = step_operands(step),
+                                 .recipe = recipes[step->kind](step)};
     uint32_t workers = cpu_worker_count(backend);
     double slices = 0, total_ns = 0;
     for (size_t i = 0; i < draft.recipe.phase_count; i++) {
@@ -146,9 +144,10 @@ static void cpu_forget(struct backend *backend, struct prepared *prepared) {
 static void find_operands(struct run *run, const struct cpu_prepared *prepared,
                           const uint64_t *buffers) {
     run->step = prepared->base.step;
-    for (size_t i = 0; i < MAX_OPERANDS; i++) {
-        const struct operand *operand = prepared->recipe.operands[i];
-        run->at[i] = operand && operand->dtype ? operand_pointer(operand, buffers) : NULL;
+    memset(run->at, 0, sizeof run->at);
+    for (unsigned i = 0; i < prepared->operands.count; i++) {
+        const struct operand_use *use = &prepared->operands.all[i];
+        run->at[use->position] = operand_pointer(use->operand, buffers);
     }
 }
 
@@ -158,8 +157,8 @@ static void run_part(const void *arguments, uint64_t part, void *workspace) {
     slice->function(&slice->run, first, MIN(first + slice->units_per_part, slice->end), workspace);
 }
 
-static bool cpu_launch(struct backend *backend, struct prepared *base, const struct launch *launch,
-                       struct error *error) {
+static bool cpu_launch(struct backend *backend, const struct prepared *base,
+                       const struct launch *launch, struct error *error) {
     struct cpu_backend *cpu = cpu_of(backend);
     const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
     const struct phase *phase = prepared->recipe.phases;

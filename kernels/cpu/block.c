@@ -15,30 +15,13 @@
         };                        \
         __VA_ARGS__;              \
     } break;
-#define WITH_DTYPE(dtype, ...)               \
-    switch (dtype) {                         \
-        DTYPE_CASE(GPUOPS_BOOL, __VA_ARGS__) \
-        DTYPE_CASE(GPUOPS_I8, __VA_ARGS__)   \
-        DTYPE_CASE(GPUOPS_I16, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_I32, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_I64, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_U8, __VA_ARGS__)   \
-        DTYPE_CASE(GPUOPS_U16, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_U32, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_U64, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_F16, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_BF16, __VA_ARGS__) \
-        DTYPE_CASE(GPUOPS_F32, __VA_ARGS__)  \
-        DTYPE_CASE(GPUOPS_F64, __VA_ARGS__)  \
-    }
+#define ROW_CASE(statement, code, ...) DTYPE_CASE(GPUOPS_##code, statement)
+#define WITH_DTYPE(dtype, statement) \
+    switch (dtype) { FOR_EACH_DTYPE(ROW_CASE, statement) }
 
 /* A block is an array of this dtype. */
 SCALAR_INLINE int widest(int dtype) {
-    enum scalar_class class = class_of(dtype);
-    return class == CLASS_I64   ? GPUOPS_I64
-           : class == CLASS_U64 ? GPUOPS_U64
-           : class == CLASS_F32 ? GPUOPS_F32
-                                : GPUOPS_F64;
+    return DTYPE_WIDENED(dtype);
 }
 
 SCALAR_INLINE union scalar get(int dtype, const void *block, int64_t index) {

@@ -20,7 +20,7 @@ static void copy_lines(const struct run *run, int64_t first, int64_t end, void *
 }
 
 struct recipe copy_recipe(const struct step *step) {
-    struct recipe recipe = {.operands = {&step->copy.source, &step->copy.target}};
+    struct recipe recipe = {0};
     add_phase(&recipe, copy_lines, piece_count((int64_t)step->copy.size, LINE_BYTES), 12);
     return recipe;
 }

@@ -7,14 +7,13 @@
 #include "kernels/cpu/cpu.h"
 
 enum {
-    MAX_PHASES = 4,
-    MAX_OPERANDS = FORMULA_MAX_INPUTS + 1,
+    MAX_PHASES = 4
 };
 
 /* One run of a step. */
 struct run {
     const struct step *step;
-    void *at[MAX_OPERANDS]; /* as in the recipe; null for an absent one */
+    void *at[STEP_MAX_OPERANDS]; /* in the order of steps.def; null for an absent one */
     void *scratch;
     struct step_report *report;
     int64_t round;
@@ -31,7 +30,6 @@ struct phase {
 };
 
 struct recipe {
-    const struct operand *operands[MAX_OPERANDS];
     struct phase phases[MAX_PHASES];
     size_t phase_count;
     uint64_t scratch_bytes;
@@ -56,14 +54,5 @@ static inline int64_t piece_size(int64_t length, int64_t piece_length, int64_t p
     return MIN(piece_length, length - piece * piece_length);
 }
 
-struct recipe copy_recipe(const struct step *step);
-struct recipe map_recipe(const struct step *step);
-struct recipe reduce_recipe(const struct step *step);
-struct recipe scan_recipe(const struct step *step);
-struct recipe order_recipe(const struct step *step);
-struct recipe softmax_recipe(const struct step *step);
-struct recipe gather_recipe(const struct step *step);
-struct recipe scatter_recipe(const struct step *step);
-struct recipe nonzero_recipe(const struct step *step);
-struct recipe histogram_recipe(const struct step *step);
-struct recipe matmul_recipe(const struct step *step);
+#define STEP(kind, name, ...) struct recipe name##_recipe(const struct step *step);
+#include "kernels/steps.def"

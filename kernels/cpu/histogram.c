@@ -86,8 +86,7 @@ static void count_in_turn(const struct run *run, int64_t first, int64_t end, voi
 
 struct recipe histogram_recipe(const struct step *step) {
     const struct histogram_step *histogram = &step->histogram;
-    struct recipe recipe = {.operands = {&histogram->input, &histogram->edges, &histogram->weights,
-                                         &histogram->output}};
+    struct recipe recipe = {0};
     int64_t segments = piece_count(histogram->length, SEGMENT);
     double value_ns = 2 + (histogram->edges.dtype ? 1.5 * log2((double)histogram->bins) : 0);
     double segment_ns = value_ns * (double)MIN(histogram->length, SEGMENT);

@@ -5,9 +5,9 @@
 #include <string.h>
 
 enum {
-    TABLE,
+    SOURCE,
     INDICES,
-    ROWS,
+    TARGET,
 };
 
 /* Read exactly once, since the client may change it between the check and the use. */
@@ -40,12 +40,12 @@ static void gather_elements(const struct run *run, int64_t first, int64_t end, v
     int64_t outer = first / gather->inner / gather->count;
     for (int64_t count; first < end; first += count, column = 0) {
         count = MIN(gather->inner - column, end - first);
-        char *to = (char *)run->at[ROWS] + first * size;
+        char *to = (char *)run->at[TARGET] + first * size;
         int64_t index = read_index(run, position);
         int64_t row = index < 0 && !gather->refuses_negative ? index + gather->length : index;
         if (row >= 0 && row < gather->length) {
             int64_t element = (outer * gather->length + row) * gather->inner + column;
-            copy_bytes(to, (const char *)run->at[TABLE] + element * size, count * size);
+            copy_bytes(to, (const char *)run->at[SOURCE] + element * size, count * size);
         } else {
             memset(to, 0, (size_t)(count * size));
             report_index(run->report, index, gather->length);
@@ -65,14 +65,14 @@ static void scatter_bytes(const struct run *run, int64_t first, int64_t end, voi
         count = MIN(scatter->row_bytes - column, end - first);
         int64_t row = read_index(run, position++);
         if (row >= 0 && row < scatter->length)
-            copy_bytes((char *)run->at[TABLE] + row * scatter->row_bytes + column,
-                       (const char *)run->at[ROWS] + first, count);
+            copy_bytes((char *)run->at[TARGET] + row * scatter->row_bytes + column,
+                       (const char *)run->at[SOURCE] + first, count);
     }
 }
 
 struct recipe gather_recipe(const struct step *step) {
     const struct gather_step *gather = &step->gather;
-    struct recipe recipe = {.operands = {&gather->table, &gather->indices, &gather->output}};
+    struct recipe recipe = {0};
     add_phase(&recipe, gather_elements, gather->outer * gather->count * gather->inner,
               0.2 * (double)dtype_size(gather->table.dtype) + 8 / (double)gather->inner);
     return recipe;
@@ -80,7 +80,7 @@ struct recipe gather_recipe(const struct step *step) {
 
 struct recipe scatter_recipe(const struct step *step) {
     const struct scatter_step *scatter = &step->scatter;
-    struct recipe recipe = {.operands = {&scatter->table, &scatter->indices, &scatter->source}};
+    struct recipe recipe = {0};
     add_phase(&recipe, scatter_bytes, scatter->count * scatter->row_bytes,
               0.2 + 8 / (double)scatter->row_bytes);
     return recipe;

@@ -18,9 +18,7 @@ static void map_blocks(const struct run *run, int64_t first, int64_t end, void *
 
 struct recipe map_recipe(const struct step *step) {
     const struct elements *elements = &step->map.elements;
-    struct recipe recipe = {.operands[OUTPUT] = &step->map.output.at};
-    for (size_t i = 0; i < elements->formula.input_count; i++)
-        recipe.operands[i] = &elements->inputs[i].at;
+    struct recipe recipe = {0};
     int64_t total = axes_count(elements, 0, elements->rank);
     add_phase(&recipe, map_blocks, piece_count(total, BLOCK_LENGTH),
               element_ns(elements) * (double)MIN(total, BLOCK_LENGTH));

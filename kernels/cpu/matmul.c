@@ -122,7 +122,7 @@ static void multiply_tiles(const struct run *run, int64_t first, int64_t end, vo
 struct recipe matmul_recipe(const struct step *step) {
     const struct matmul_step *matmul = &step->matmul;
     gpuops_dtype dtype = matmul->output.dtype;
-    struct recipe recipe = {.operands = {&matmul->a.at, &matmul->b.at, &matmul->output}};
+    struct recipe recipe = {0};
     struct tiling t = tile(matmul);
     int64_t tiles = matmul->batch * t.down * t.across;
     double product_ns = dtype_is_float(dtype) ? 0.008 * (double)block_value_size(dtype) : 0.6;

@@ -61,8 +61,7 @@ struct recipe nonzero_recipe(const struct step *step) {
     const struct nonzero_step *nonzero = &step->nonzero;
     int64_t segments = piece_count(nonzero->length, SEGMENT);
     double length = (double)MIN(nonzero->length, SEGMENT);
-    struct recipe recipe = {.operands = {&nonzero->mask, &nonzero->output},
-                            .scratch_bytes = (uint64_t)(segments + 1) * sizeof(int64_t)};
+    struct recipe recipe = {.scratch_bytes = (uint64_t)(segments + 1) * sizeof(int64_t)};
     add_phase(&recipe, count_segments, segments, 0.1 * length);
     add_phase(&recipe, place_segments, 1, (double)segments);
     add_phase(&recipe, write_segments, segments, length);

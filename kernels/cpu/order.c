@@ -42,10 +42,7 @@ static void load_items(const struct run *run, int64_t row, int64_t first, int64_
     size_t size = dtype_size(dtype);
     uint64_t all = size == 8 ? UINT64_MAX : (1ULL << 8 * size) - 1, sign = all / 2 + 1;
     uint64_t flip = run->step->kind == STEP_TOPK && order->descending ? all : 0;
-    uint64_t infinity = dtype == GPUOPS_F16    ? 0x7c00
-                        : dtype == GPUOPS_BF16 ? 0x7f80
-                        : dtype == GPUOPS_F32  ? 0x7f800000
-                                               : 0x7ffULL << 52;
+    uint64_t infinity = dtype_infinity_bits(dtype);
     for (int64_t i = 0; i < count; i++) {
         uint64_t key = load_bits(size, run->at[INPUT], row * order->length + first + i);
         uint64_t magnitude = key & ~sign, negative = 0 - (uint64_t)(key >= sign);
@@ -200,9 +197,9 @@ static void merge_lists(const struct run *run, int64_t first, int64_t end, void 
     }
 }
 
-struct recipe order_recipe(const struct step *step) {
+struct recipe topk_recipe(const struct step *step) {
     const struct order_step *order = &step->order;
-    struct recipe recipe = {.operands = {&order->input, &order->values, &order->indices}};
+    struct recipe recipe = {0};
     int64_t segments = piece_count(order->length, SEGMENT), kept = MIN(kept_count(step), SEGMENT);
     double item_ns =
         kept <= FEW ? 3 + (double)kept / 4 : 4 + 3 * (double)dtype_size(order->input.dtype);
@@ -215,4 +212,8 @@ struct recipe order_recipe(const struct step *step) {
             2 * (uint64_t)(order->rows * row_capacity(step)) * sizeof(struct item);
     }
     return recipe;
+}
+
+struct recipe sort_recipe(const struct step *step) {
+    return topk_recipe(step);
 }

@@ -249,9 +249,7 @@ static void combine_chunks(const struct run *run, int64_t first, int64_t end, vo
 
 struct recipe reduce_recipe(const struct step *step) {
     const struct elements *elements = &step->reduce.elements;
-    struct recipe recipe = {.operands[OUTPUT] = &step->reduce.output};
-    for (size_t i = 0; i < elements->formula.input_count; i++)
-        recipe.operands[i] = &elements->inputs[i].at;
+    struct recipe recipe = {0};
     struct reduction r = describe(&step->reduce);
     double length = (double)MIN(r.reduced, r.chunk_length);
     if (r.across) {

@@ -107,7 +107,7 @@ static void accumulate_totals(const struct run *run, int64_t first, int64_t end,
 
 struct recipe scan_recipe(const struct step *step) {
     const struct scan_step *scan = &step->scan;
-    struct recipe recipe = {.operands = {&scan->input, &scan->output}};
+    struct recipe recipe = {0};
     struct tiling tiling = tile(scan);
     int64_t tiles = scan->outer * tiling.segments * tiling.column_groups;
     double tile_ns =

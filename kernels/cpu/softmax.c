@@ -90,7 +90,7 @@ static void write_segments(const struct run *run, int64_t first, int64_t end, vo
 
 struct recipe softmax_recipe(const struct step *step) {
     const struct softmax_step *softmax = &step->softmax;
-    struct recipe recipe = {.operands = {&softmax->input, &softmax->output}};
+    struct recipe recipe = {0};
     int64_t segments = piece_count(softmax->length, SEGMENT), units = softmax->rows * segments;
     double segment_ns = 7 * (double)MIN(softmax->length, SEGMENT) + 30;
     if (segments > 1) {

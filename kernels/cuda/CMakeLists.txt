@@ -3,7 +3,8 @@ file(GLOB sources CONFIGURE_DEPENDS runtime/*.c formula/*.c formula/*.cu express
      families/*.c families/*.cu search/*.c search/*.cu)
 
 set(skeleton "${CMAKE_CURRENT_BINARY_DIR}/fused_skeleton.c")
-file(GLOB skeleton_parts CONFIGURE_DEPENDS formula/*.h formula/*.cuh ../*.h ../*.def)
+file(GLOB skeleton_parts CONFIGURE_DEPENDS formula/*.h formula/*.cuh ../*.h ../*.def
+     ../../proto/dtypes.def)
 add_custom_command(
     OUTPUT "${skeleton}"
     COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DOUTPUT=${skeleton}" -P embed.cmake

@@ -28,7 +28,7 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
         const struct prepared *prepared = made->prepared[i];
         made->express &= prepared->express;
         made->fusable |= prepared->fusable;
-        made->reports |= steps[i].kind == STEP_GATHER;
+        made->reports |= step_has_trait(&steps[i], STEP_CAN_FAIL);
         made->scratch_bytes = MAX(made->scratch_bytes, prepared->scratch_bytes);
         made->estimate_ns += prepared->estimate_ns;
     }

@@ -10,8 +10,8 @@ static const struct backend_ops *real;
 static bool has_faulted;
 static uint64_t last_passed[QUEUE_COUNT];
 
-static bool launch(struct backend *backend, struct prepared *prepared, const struct launch *what,
-                   struct error *error) {
+static bool launch(struct backend *backend, const struct prepared *prepared,
+                   const struct launch *what, struct error *error) {
     const char *file = getenv("FAULT_FILE");
     has_faulted |= prepared->step->kind == STEP_SCATTER && file && !unlink(file);
     return has_faulted || real->launch(backend, prepared, what, error);

@@ -81,8 +81,8 @@ bool prepare(cuda_backend *cuda, prepared *prepared, error *) {
     return true;
 }
 
-bool launch_slice(cuda_backend *, prepared *prepared, const launch *launch, cudaStream_t stream,
-                  error *error) {
+bool launch_slice(cuda_backend *, const prepared *prepared, const launch *launch,
+                  cudaStream_t stream, error *error) {
     const copy_step &copy = prepared->step->copy;
     range bytes = slice_range(((prepared_copy *)prepared)->bytes, launch->slice);
     char *target = (char *)operand_pointer(&copy.target, launch->buffers) + bytes.first;

@@ -168,6 +168,14 @@ static bool suits_library(const Phases &phases, const matmul_step &step) {
            library_takes(step.b, step.k, step.n) && (step.m == 1 || step.n <= INT32_MAX);
 }
 
+using Axis = int64_t Extent::*;
+constexpr Axis AXES[] = {&Extent::k, &Extent::n, &Extent::m, &Extent::batch};
+
+/* One for each shape of piece. Bit i of the index says that it is the short last one of AXES[i]. */
+struct Algorithms {
+    blas_algorithm by_shape[1 << COUNT_OF(AXES)];
+};
+
 /* Writes to `sums` instead of the output, unless that is null. */
 template <typename T>
 static void multiply_by_library(Phases &phases, const matmul_step &step, const Extent &piece,
@@ -182,22 +190,15 @@ static void multiply_by_library(Phases &phases, const matmul_step &step, const E
     char *workspace = phases.scratch<char>(workspace_bytes);
     View<T> a(phases, step.a), b(phases, step.b);
 
-    auto start_piece = [&](uint64_t rest) {
-        Extent at, size;
-        for (auto axis : {&Extent::k, &Extent::n, &Extent::m, &Extent::batch}) {
-            uint64_t count = divide_up(all.*axis, piece.*axis);
-            at.*axis = rest % count * (piece.*axis);
-            size.*axis = MIN(piece.*axis, all.*axis - at.*axis);
-            rest /= count;
-        }
+    auto product_of = [&](const Extent &at, const Extent &size) {
         int64_t place = (at.batch * all.m + at.m) * all.n + at.n;
         void *output = sums ? (void *)(sums + place) : phases.pointer<T>(step.output) + place;
-        blas_product product = {
+        return blas_product{
             .dtype = dtype,
             .output_dtype = sums && sizeof(T) == 2 ? GPUOPS_F32 : dtype,
             .a = {a.at(at.batch, at.m, at.k), step.a.transposed, step.a.lead, a.batch_stride},
             .b = {b.at(at.batch, at.k, at.n), step.b.transposed, step.b.lead, b.batch_stride},
-            .output = {output, false, all.n, all.m * all.n},
+            .output = {output, false, all.n, all.batch > 1 ? all.m * all.n : 0},
             .batch = size.batch,
             .m = size.m,
             .n = size.n,
@@ -205,7 +206,34 @@ static void multiply_by_library(Phases &phases, const matmul_step &step, const E
             .adds = at.k > 0,
             .workspace = workspace,
             .workspace_bytes = workspace_bytes};
-        return blas_multiply(&product, phases.stream, phases.error);
+    };
+    const Algorithms &algorithms = phases.decision<Algorithms>([&](Algorithms &made) {
+        for (size_t shape = 0; shape < COUNT_OF(made.by_shape); shape++) {
+            Extent size = piece;
+            for (size_t i = 0; i < COUNT_OF(AXES); i++)
+                if (shape >> i & 1)
+                    size.*AXES[i] = all.*AXES[i] % (piece.*AXES[i]);
+            /* Pieces start a multiple of GRAIN or of a batch stride apart, so the first will do. */
+            blas_product product = product_of(Extent{}, size);
+            if (size.batch && size.m && size.n && size.k &&
+                !blas_choose(&phases.cuda, &product, &made.by_shape[shape], phases.error))
+                return false;
+        }
+        return true;
+    });
+    auto start_piece = [&](uint64_t rest) {
+        Extent at, size;
+        size_t shape = 0;
+        for (size_t i = 0; i < COUNT_OF(AXES); i++) {
+            auto axis = AXES[i];
+            uint64_t count = divide_up(all.*axis, piece.*axis);
+            at.*axis = rest % count * (piece.*axis);
+            size.*axis = MIN(piece.*axis, all.*axis - at.*axis);
+            shape |= size_t{size.*axis < piece.*axis} << i;
+            rest /= count;
+        }
+        blas_product product = product_of(at, size);
+        return blas_multiply(&product, &algorithms.by_shape[shape], phases.stream, phases.error);
     };
     phases.run(pieces, ns, [&](range part) {
         for (uint64_t i = 0; phases.ok && i < part.count; i++)
@@ -267,12 +295,7 @@ template <typename T> static void multiply(Phases &phases, const matmul_step &st
 }
 
 static void matmul(const step &whole, Phases &phases) {
-    matmul_step step = whole.matmul;
-    /* A stack of matrices times one matrix is one tall product. */
-    if (!step.b.batch_stride && !step.a.transposed && step.a.batch_stride == step.m * step.a.lead) {
-        step.m *= step.batch;
-        step.batch = 1;
-    }
+    const matmul_step &step = whole.matmul;
     if (step.output.dtype == GPUOPS_I64)
         multiply<unsigned long long>(phases, step);
     else
@@ -284,4 +307,4 @@ static bool warm_up(cuda_backend *cuda, error *failure) {
            blas_open(cuda, failure);
 }
 
-const family matmul_family = phased_family<matmul>(warm_up, blas_close);
+const family matmul_family = phased_family<matmul>(warm_up, blas_close, sizeof(Algorithms));

@@ -12,11 +12,12 @@ class Phases {
     struct error *const error;
     bool ok = true;
 
-    Phases(const cuda_backend &backend, struct error *failure) : cuda(backend), error(failure) {}
+    Phases(const cuda_backend &backend, const prepared &measured, struct error *failure)
+        : cuda(backend), error(failure), state(measured) {}
 
     Phases(const cuda_backend &backend, const prepared &measured, const struct launch &slice,
            cudaStream_t queue, struct error *failure)
-        : cuda(backend), stream(queue), error(failure), job(&slice) {
+        : cuda(backend), stream(queue), error(failure), state(measured), job(&slice) {
         uint64_t each = divide_up(measured.estimate_ns, measured.slice_count);
         begin_ns = each * slice.slice;
         end_ns = begin_ns + each;
@@ -47,6 +48,14 @@ class Phases {
             ok = runtime_ok(cudaMemsetAsync(memory + part.first, 0, part.count * sizeof(T), stream),
                             "clear device memory", error);
         });
+    }
+
+    /* What `make` fills in at prepare, where it may fail. The family gives its size. */
+    template <typename T, typename Make> const T &decision(Make make) {
+        T &made = *(T *)((const cuda_prepared *)&state + 1);
+        if (!job)
+            ok = ok && make(made);
+        return made;
     }
 
     step_report *report() const {
@@ -92,6 +101,7 @@ class Phases {
 
   private:
     static constexpr uint64_t SCRATCH_GRAIN = 256;
+    const prepared &state;
     const struct launch *const job = nullptr;
     uint64_t begin_ns = 0, end_ns = 0, elapsed_ns = 0, scratch_bytes = 0;
 
@@ -102,20 +112,20 @@ class Phases {
 
 template <void (*sequence)(const step &, Phases &)>
 constexpr family phased_family(bool (*warm_up)(cuda_backend *, error *),
-                               void (*close)(cuda_backend *) = nullptr) {
+                               void (*close)(cuda_backend *) = nullptr, size_t decision_bytes = 0) {
     auto prepare = [](cuda_backend *cuda, prepared *measured, error *failure) {
-        Phases phases(*cuda, failure);
+        Phases phases(*cuda, *measured, failure);
         sequence(*measured->step, phases);
         phases.record(*measured);
         return phases.ok;
     };
-    auto start = [](cuda_backend *cuda, prepared *measured, const launch *slice,
+    auto start = [](cuda_backend *cuda, const prepared *measured, const launch *slice,
                     cudaStream_t stream, error *failure) {
         Phases phases(*cuda, *measured, *slice, stream, failure);
         sequence(*measured->step, phases);
         return phases.ok;
     };
-    return {.prepared_size = sizeof(cuda_prepared),
+    return {.prepared_size = sizeof(cuda_prepared) + decision_bytes,
             .warm_up = warm_up,
             .close = close,
             .prepare = prepare,

@@ -17,12 +17,8 @@ template <typename Word> struct Ordering {
         if (dtype == GPUOPS_BOOL)
             largest = 0;
         if (dtype_is_float(dtype)) {
-            int fraction_bits = dtype == GPUOPS_BF16  ? 7
-                                : dtype == GPUOPS_F16 ? 10
-                                : dtype == GPUOPS_F32 ? 23
-                                                      : 52;
             minus = SIGN;
-            largest = (Word)((uint64_t)(ONES >> 1) >> fraction_bits << fraction_bits);
+            largest = (Word)dtype_infinity_bits(dtype);
         }
     }
 

@@ -45,8 +45,7 @@ uint32_t encode_program(const struct formula *formula, const uint64_t *constants
 uint32_t map_pack_length(const struct map_step *map);
 
 /* fused.c. Null while the step has no loaded kernel. */
-const struct fused_kernels *fused_find(struct cuda_backend *cuda,
-                                       struct prepared_formula *prepared);
+const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct prepared *step);
 /* How many elements of a plain map's widest operand fill a vector. */
 uint32_t map_vector_length(const struct map_step *map);
 bool fused_launch(CUfunction kernel, uint64_t blocks, void *work, cudaStream_t stream,

@@ -76,8 +76,9 @@ static struct fused_module *find_recipe(struct fused *fused, const char *recipe)
     return NULL;
 }
 
-const struct fused_kernels *fused_find(struct cuda_backend *cuda,
-                                       struct prepared_formula *prepared) {
+const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct prepared *step) {
+    /* A cache of the look-up: the one part of a prepared step that ever changes. */
+    struct prepared_formula *prepared = (struct prepared_formula *)step;
     struct fused *fused = cuda->fused;
     if (!fused)
         return NULL;
@@ -94,7 +95,7 @@ const struct fused_kernels *fused_find(struct cuda_backend *cuda,
 }
 
 bool fused_is_loaded(struct backend *backend, const struct prepared *prepared) {
-    return prepared->fusable && fused_find(cuda_of(backend), (struct prepared_formula *)prepared);
+    return prepared->fusable && fused_find(cuda_of(backend), prepared);
 }
 
 char *fused_source(struct backend *backend, const struct prepared *prepared) {

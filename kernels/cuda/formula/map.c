@@ -31,18 +31,18 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     return true;
 }
 
-static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,
+static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepared,
                          const struct launch *launch, cudaStream_t stream, struct error *error) {
-    struct prepared_map *made = (struct prepared_map *)prepared;
+    const struct prepared_map *made = (const struct prepared_map *)prepared;
     const struct map_step *map = &prepared->step->map;
-    struct map_work *work = &made->work;
+    struct map_work bound = made->work, *work = &bound;
     struct range range = slice_range(made->elements, launch->slice);
     work->first = range.first;
     work->end = range.first + range.count;
     bool plain = layout_bind(&work->layout, &map->elements, launch->buffers);
     plain &= walk_bind(&work->output, &map->output.at, launch->buffers);
 
-    const struct fused_kernels *fused = fused_find(cuda, &made->formula);
+    const struct fused_kernels *fused = fused_find(cuda, prepared);
     if (fused && plain) {
         uint64_t tile = BLOCK_THREADS * MAP_VECTORS * made->vector_length;
         return fused_launch(fused->plain, divide_up(range.count, tile), work, stream, error);

@@ -10,18 +10,14 @@ template <class T> DEVICE constexpr T least(T a, T b) {
 }
 
 DEVICE constexpr int size_of(int dtype) {
-    return dtype == GPUOPS_BOOL || dtype == GPUOPS_I8 || dtype == GPUOPS_U8    ? 1
-           : dtype == GPUOPS_I32 || dtype == GPUOPS_U32 || dtype == GPUOPS_F32 ? 4
-           : dtype == GPUOPS_I64 || dtype == GPUOPS_U64 || dtype == GPUOPS_F64 ? 8
-                                                                               : 2;
+    return DTYPE_HAS_SIZE(dtype, 4)   ? 4
+           : DTYPE_HAS_SIZE(dtype, 1) ? 1
+           : DTYPE_HAS_SIZE(dtype, 8) ? 8
+                                      : 2;
 }
 
-/* The dtype of the same class that needs no rounding. */
 DEVICE constexpr int widened(int dtype) {
-    return dtype <= GPUOPS_I64   ? GPUOPS_I64
-           : dtype <= GPUOPS_U64 ? GPUOPS_U64
-           : dtype <= GPUOPS_F32 ? GPUOPS_F32
-                                 : GPUOPS_F64;
+    return DTYPE_WIDENED(dtype);
 }
 
 DEVICE uint64_t quotient(uint64_t dividend, const divisor &by) {

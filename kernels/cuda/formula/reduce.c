@@ -122,11 +122,11 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
                 "the reduction is too long to share the GPU: reduce it in pieces");
 }
 
-static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,
+static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepared,
                          const struct launch *launch, cudaStream_t stream, struct error *error) {
-    struct prepared_reduce *made = (struct prepared_reduce *)prepared;
+    const struct prepared_reduce *made = (const struct prepared_reduce *)prepared;
     const struct reduce_step *reduce = &prepared->step->reduce;
-    struct reduce_work *work = &made->work;
+    struct reduce_work bound = made->work, *work = &bound;
     struct results output = {.dtype = reduce->output.dtype};
     *(reduce->reducer >= REDUCE_ARGMIN ? &output.positions : &output.values) =
         (uintptr_t)operand_pointer(&reduce->output, launch->buffers);
@@ -139,7 +139,7 @@ static bool launch_slice(struct cuda_backend *cuda, struct prepared *prepared,
     work->layout.plain =
         layout_bind(&work->layout, &reduce->elements, launch->buffers) && made->rows_are_aligned;
 
-    const struct fused_kernels *fused = fused_find(cuda, &made->formula);
+    const struct fused_kernels *fused = fused_find(cuda, prepared);
     if (!fused)
         interpret_reduce(&made->formula, work, blocks.count, stream);
     else if (!fused_launch(fused->general, blocks.count, work, stream, error))

@@ -6,20 +6,10 @@
 #include <strings.h>
 
 static const struct family *const families[] = {
-    [STEP_COPY] = &copy_family,
-    [STEP_MAP] = &map_family,
-    [STEP_REDUCE] = &reduce_family,
-    [STEP_SCAN] = &scan_family,
-    [STEP_SORT] = &sort_family,
-    [STEP_TOPK] = &topk_family,
-    [STEP_SOFTMAX] = &softmax_family,
-    [STEP_GATHER] = &gather_family,
-    [STEP_SCATTER] = &scatter_family,
-    [STEP_NONZERO] = &nonzero_family,
-    [STEP_HISTOGRAM] = &histogram_family,
-    [STEP_MATMUL] = &matmul_family,
-    [STEP_LAUNCH] = &launch_family,
-    [STEP_KIND_COUNT] = &transpose_family, /* has no kind of its own */
+#define STEP(kind, name, ...) [STEP_##kind] = &name##_family,
+#include "kernels/steps.def"
+    [STEP_LAUNCH] = &launch_family, [STEP_KIND_COUNT] = &transpose_family, /* has no kind of its own
+                                                                            */
 };
 
 extern __attribute__((visibility("default"))) const struct backend_ops gpuops_backend;
@@ -167,10 +157,10 @@ static void cuda_forget(struct backend *backend, struct prepared *prepared) {
     free(made);
 }
 
-static bool cuda_launch(struct backend *backend, struct prepared *prepared,
+static bool cuda_launch(struct backend *backend, const struct prepared *prepared,
                         const struct launch *launch, struct error *error) {
     struct cuda_backend *cuda = cuda_of(backend);
-    const struct family *family = ((struct cuda_prepared *)prepared)->family;
+    const struct family *family = ((const struct cuda_prepared *)prepared)->family;
     return family->launch(cuda, prepared, launch, cuda->streams[launch->queue], error) &&
            runtime_ok(cudaGetLastError(), "launch a kernel", error);
 }

@@ -3,11 +3,14 @@
 
 #include <cublasLt.h>
 #include <pthread.h>
+#include <string.h>
 
 enum {
-    MAX_ALIGNMENT = 256,
+    MAX_ALIGNMENT = 16, /* all that is known of a buffer's address at prepare */
     WARM_UP_SIDE = 4096,
 };
+
+_Static_assert(sizeof(struct blas_algorithm) == sizeof(cublasLtMatmulAlgo_t), "holds one");
 
 static cublasLtHandle_t library;
 static pthread_t unpacker;
@@ -78,23 +81,21 @@ static cublasStatus_t describe(const struct blas_product *product, struct descri
     return status;
 }
 
-static uint32_t alignment_of(const struct blas_matrix *matrix, gpuops_dtype dtype, int64_t batch) {
-    uint64_t step = batch > 1 ? matrix->batch_stride * dtype_size(dtype) : 0;
+static uint32_t alignment_of(const struct blas_matrix *matrix, gpuops_dtype dtype) {
+    uint64_t step = matrix->batch_stride * dtype_size(dtype);
     uint64_t bits = (uintptr_t)matrix->start | step | MAX_ALIGNMENT;
     return (uint32_t)(bits & -bits);
 }
 
 static cublasStatus_t choose(const struct blas_product *product, struct description *it,
                              cublasLtMatmulHeuristicResult_t *choice) {
-    uint32_t output = alignment_of(&product->output, product->output_dtype, product->batch);
+    uint32_t output = alignment_of(&product->output, product->output_dtype);
     const struct {
         cublasLtMatmulPreferenceAttributes_t name;
         uint32_t value;
     } limits[] = {
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-         alignment_of(&product->b, product->dtype, product->batch)},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-         alignment_of(&product->a, product->dtype, product->batch)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(&product->b, product->dtype)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(&product->a, product->dtype)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, output},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, output},
         /* The other schemes round partial sums to the output's dtype. */
@@ -130,13 +131,28 @@ static cublasStatus_t start(const struct blas_product *product, struct descripti
                           algorithm, product->workspace, product->workspace_bytes, stream);
 }
 
-bool blas_multiply(const struct blas_product *product, cudaStream_t stream, struct error *error) {
+bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *product,
+                 struct blas_algorithm *algorithm, struct error *error) {
     struct description it;
     cublasLtMatmulHeuristicResult_t choice;
+    const char *action = "plan the matrix product";
+    /* The library asks for the calling thread's device. */
+    if (!runtime_ok(cudaSetDevice(cuda->device), action, error) ||
+        !blas_ok(describe(product, &it), action, error) ||
+        !blas_ok(choose(product, &it, &choice), action, error))
+        return false;
+    memcpy(algorithm, &choice.algo, sizeof *algorithm);
+    return true;
+}
+
+bool blas_multiply(const struct blas_product *product, const struct blas_algorithm *algorithm,
+                   cudaStream_t stream, struct error *error) {
+    struct description it;
+    cublasLtMatmulAlgo_t chosen;
+    memcpy(&chosen, algorithm, sizeof chosen);
     const char *action = "multiply the matrices";
     return blas_ok(describe(product, &it), action, error) &&
-           blas_ok(choose(product, &it, &choice), action, error) &&
-           blas_ok(start(product, &it, &choice.algo, stream), action, error);
+           blas_ok(start(product, &it, &chosen, stream), action, error);
 }
 
 /* The first choice for a dtype unpacks the library's kernels, which takes over 100 ms. A thread

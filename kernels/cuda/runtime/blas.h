@@ -23,13 +23,23 @@ struct blas_product {
     size_t workspace_bytes;
 };
 
+/* A cublasLtMatmulAlgo_t. */
+struct blas_algorithm {
+    uint64_t data[8];
+};
+
 enum {
     BLAS_WORKSPACE_BYTES = 32 << 20
 };
 
 bool blas_open(struct cuda_backend *cuda, struct error *error);
 void blas_close(struct cuda_backend *cuda);
-bool blas_multiply(const struct blas_product *product, cudaStream_t stream, struct error *error);
+/* Any thread may call this. The choice also serves a product that differs in `adds`, or whose
+ * matrices start a multiple of 16 bytes or of their batch stride further on. */
+bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *product,
+                 struct blas_algorithm *algorithm, struct error *error);
+bool blas_multiply(const struct blas_product *product, const struct blas_algorithm *algorithm,
+                   cudaStream_t stream, struct error *error);
 
 #ifdef __cplusplus
 }

@@ -78,18 +78,19 @@ struct family {
     bool (*warm_up)(struct cuda_backend *cuda, struct error *error);
     /* Undoes warm_up, even one that failed or never ran. */
     void (*close)(struct cuda_backend *cuda);
-    /* `prepared` is prepared_size zeroed bytes with `step` set and a slice_count of 1. */
+    /* `prepared` is prepared_size zeroed bytes with `step` set and a slice_count of 1.
+     * Decides all that `launch` needs, and writes to nothing else, so any thread may call it. */
     bool (*prepare)(struct cuda_backend *cuda, struct prepared *prepared, struct error *error);
     /* The caller collects the errors of <<<...>>> launches. */
-    bool (*launch)(struct cuda_backend *cuda, struct prepared *prepared,
+    bool (*launch)(struct cuda_backend *cuda, const struct prepared *prepared,
                    const struct launch *launch, cudaStream_t stream, struct error *error);
     /* Releases what a successful `prepare` took, but not `prepared` itself. */
     void (*forget)(struct cuda_backend *cuda, struct prepared *prepared);
 };
 
-extern const struct family copy_family, map_family, reduce_family, scan_family, sort_family,
-    topk_family, softmax_family, gather_family, scatter_family, nonzero_family, histogram_family,
-    matmul_family, transpose_family, launch_family;
+#define STEP(kind, name, ...) extern const struct family name##_family;
+#include "kernels/steps.def"
+extern const struct family transpose_family, launch_family;
 
 /* Whether transpose_family takes this map, which then only moves elements. Express comes first. */
 bool transpose_claims(const struct map_step *map);

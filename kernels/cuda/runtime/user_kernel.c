@@ -218,7 +218,7 @@ static bool prepare_trusted(struct cuda_backend *cuda, struct prepared *prepared
     return true;
 }
 
-static bool launch_trusted(struct cuda_backend *cuda, struct prepared *prepared,
+static bool launch_trusted(struct cuda_backend *cuda, const struct prepared *prepared,
                            const struct launch *launch, cudaStream_t stream, struct error *error) {
     (void)launch;
     return start(cuda, prepared->step->launch, stream, error);

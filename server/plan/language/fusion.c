@@ -75,7 +75,7 @@ static struct lazy distinct_part(struct node *node, const struct array_type *typ
 
 static struct node *spill(struct graph *graph, struct node *node, const struct array_type *type) {
     struct lazy part = distinct_part(node, type);
-    return lazy_store(graph, &part, ANYWHERE)->node;
+    return lazy_store(graph, &part, ANY_MEMORY)->node;
 }
 
 struct node *node_prefer_stored(struct node *node, const struct array_type *type) {

@@ -181,13 +181,13 @@ const struct lazy *lazy_output(struct graph *graph, struct array_type type);
 struct operand operand_of(const struct graph *graph, const struct node *load);
 /* Writes `x` into a load of the same shape. */
 void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target);
-enum residence {
-    ANYWHERE,
-    ON_DEVICE,
+enum memory_space {
+    ANY_MEMORY,
+    DEVICE_MEMORY,
 };
 /* The same elements as a contiguous load, which costs a step unless they are one. */
-const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum residence where);
-struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum residence where);
+const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum memory_space where);
+struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum memory_space where);
 /* Reduces the axes whose bits are set to length 1. `dtype` is the output's. */
 const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
                                uint32_t axes, gpuops_dtype dtype);

@@ -179,9 +179,9 @@ void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *ta
     add_map(graph, &elements, target);
 }
 
-const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum residence where) {
+const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum memory_space where) {
     if (is_contiguous_load(x->node, &x->type) &&
-        (where == ANYWHERE || !graph->storages[x->node->source].on_host))
+        (where == ANY_MEMORY || !graph->storages[x->node->source].on_host))
         return lazy_new(graph, x->type, x->node);
     const struct lazy *stored = recall(x, DERIVED_STORE, 0);
     if (stored)
@@ -191,7 +191,7 @@ const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum re
     return remember(graph, x, DERIVED_STORE, 0, stored);
 }
 
-struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum residence where) {
+struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum memory_space where) {
     return operand_of(graph, lazy_store(graph, x, where)->node);
 }
 

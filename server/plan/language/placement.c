@@ -2,13 +2,12 @@
  * straight into the results where that is safe, and makes temporaries of all other storage. */
 #include "proto/util.h"
 #include "server/plan/language/graph.h"
-#include "server/plan/language/operands.h"
 #include "server/plan/language/temporaries.h"
 
 #include <string.h>
 
 struct usage {
-    bool is_needed, is_read, is_written, is_result, has_offset;
+    bool is_needed, is_read, is_written, is_result, has_offset, needs_device;
     uint32_t first_write, last_read; /* steps */
     uint32_t result;
     struct temporary temporary;
@@ -24,7 +23,7 @@ struct placement {
 
 /* A storage that holds exactly this array, and is no variable. */
 static uint32_t own_storage(struct graph *graph, const struct lazy *result) {
-    const struct node *load = lazy_store(graph, result, ANYWHERE)->node;
+    const struct node *load = lazy_store(graph, result, ANY_MEMORY)->node;
     if (load->source >= graph->variable_count &&
         graph->storages[load->source].bytes == array_type_bytes(&result->type))
         return (uint32_t)load->source;
@@ -36,14 +35,16 @@ static uint32_t own_storage(struct graph *graph, const struct lazy *result) {
 static bool keep_step(struct usage *usage, struct step *step) {
     struct step_operands operands = step_operands(step);
     bool is_needed = false;
-    for (unsigned i = operands.input_count; i < operands.count; i++) {
-        if (usage[operands.all[i]->buffer].is_needed)
+    /* Backwards, so that the outputs come first. */
+    for (unsigned i = operands.count; i--;) {
+        struct operand_use use = operands.all[i];
+        if (!(use.traits & IS_OUTPUT))
+            usage[use.operand->buffer].is_needed |= is_needed;
+        else if (usage[use.operand->buffer].is_needed)
             is_needed = true;
-        else if (step->kind == STEP_TOPK)
-            *operands.all[i] = (struct operand){0};
+        else if (use.traits & DROPPABLE)
+            *use.operand = (struct operand){0};
     }
-    for (unsigned i = 0; is_needed && i < operands.input_count; i++)
-        usage[operands.all[i]->buffer].is_needed = true;
     return is_needed;
 }
 
@@ -61,9 +62,10 @@ static void drop_unneeded_steps(const struct placement *placement) {
 static void note_uses(const struct placement *placement, uint32_t step) {
     struct step_operands operands = step_operands(placement->graph->steps[step]);
     for (unsigned i = 0; i < operands.count; i++) {
-        struct usage *usage = &placement->usage[operands.all[i]->buffer];
+        struct usage *usage = &placement->usage[operands.all[i].operand->buffer];
         usage->temporary.last_step = step;
-        if (i < operands.input_count) {
+        usage->needs_device |= (operands.all[i].traits & ON_DEVICE) != 0;
+        if (!(operands.all[i].traits & IS_OUTPUT)) {
             usage->is_read = true;
             usage->last_read = step;
         } else if (!usage->is_written) {
@@ -92,9 +94,7 @@ static bool may_write_result(const struct placement *placement, const struct usa
                              uint32_t result) {
     const struct graph *graph = placement->graph;
     const struct step *writer = graph->steps[usage->first_write];
-    /* These three read back what they write, which is slow across the bus, and not private. */
-    bool needs_device = usage->is_read || writer->kind == STEP_MATMUL ||
-                        writer->kind == STEP_SORT || writer->kind == STEP_HISTOGRAM;
+    bool needs_device = usage->is_read || usage->needs_device;
     if (usage->is_result || (needs_device && placement->results_on_host >> result & 1))
         return false;
     for (uint32_t variable = 0; !placement->is_probe && variable < graph->variable_count;
@@ -134,7 +134,7 @@ static uint64_t assign_buffers(const struct placement *placement) {
     for (uint32_t step = 0; step < graph->step_count; step++) {
         struct step_operands operands = step_operands(graph->steps[step]);
         for (unsigned i = 0; i < operands.count; i++) {
-            struct operand *operand = operands.all[i];
+            struct operand *operand = operands.all[i].operand;
             struct usage *usage = &placement->usage[operand->buffer];
             if (operand->buffer < graph->variable_count)
                 continue;

@@ -132,7 +132,7 @@ const struct lazy *lazy_reshape(struct graph *graph, const struct lazy *x, size_
         view_add_axis(graph, &view, shape[axis], 0, 0);
     const struct lazy *reshaped = push_to_loads(graph, x, &view, follow_reshape);
     return reshaped ? reshaped
-                    : push_to_loads(graph, lazy_store(graph, x, ANYWHERE), &view, follow_reshape);
+                    : push_to_loads(graph, lazy_store(graph, x, ANY_MEMORY), &view, follow_reshape);
 }
 
 const struct lazy *lazy_flatten(struct graph *graph, const struct lazy *x) {

@@ -20,7 +20,7 @@ const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
     positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
     if (!count)
         return positions;
-    struct operand input = lazy_operand(graph, mask, ON_DEVICE);
+    struct operand input = lazy_operand(graph, mask, DEVICE_MEMORY);
     step_add(graph, STEP_NONZERO)->nonzero =
         (struct nonzero_step){input, operand_of(graph, positions->node), length, count};
     return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
@@ -64,11 +64,11 @@ static const struct lazy *count_into_bins(struct graph *graph, const struct lazy
     if (!lazy_count(x) || !bins)
         return lazy_filled(graph, type, integer_value(0));
     struct histogram_step step = {.length = lazy_count(x), .bins = bins};
-    step.input = lazy_operand(graph, x, ANYWHERE);
+    step.input = lazy_operand(graph, x, ANY_MEMORY);
     if (edges)
-        step.edges = lazy_operand(graph, edges, ON_DEVICE);
+        step.edges = lazy_operand(graph, edges, DEVICE_MEMORY);
     if (weights)
-        step.weights = lazy_operand(graph, lazy_cast(graph, weights, GPUOPS_F64), ANYWHERE);
+        step.weights = lazy_operand(graph, lazy_cast(graph, weights, GPUOPS_F64), ANY_MEMORY);
     const struct lazy *counts = lazy_output(graph, type);
     step.output = operand_of(graph, counts->node);
     step_add(graph, STEP_HISTOGRAM)->histogram = step;
@@ -180,7 +180,7 @@ static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, 
     const struct lazy *edges =
         lazy_cast(graph, lazy_linspace(graph, low, high, bins + 1, true), dtype);
     if (!has_wide_bins(ends, bins, dtype)) {
-        edges = lazy_store(graph, edges, ON_DEVICE);
+        edges = lazy_store(graph, edges, DEVICE_MEMORY);
         check_computed_edges(graph, edges);
     }
     return edges;

@@ -80,8 +80,8 @@ static const struct lazy *gather(struct graph *graph, const struct lazy *table, 
                                .inner = lazy_span(table, axis + 1, table->type.rank),
                                .count = lazy_count(indices),
                                .refuses_negative = is_from_search};
-    step.table = lazy_operand(graph, table, ON_DEVICE);
-    step.indices = lazy_operand(graph, indices, step.outer > 1 ? ON_DEVICE : ANYWHERE);
+    step.table = lazy_operand(graph, table, DEVICE_MEMORY);
+    step.indices = lazy_operand(graph, indices, step.outer > 1 ? DEVICE_MEMORY : ANY_MEMORY);
     const struct lazy *result = lazy_output(graph, type);
     lazy_pass_on_mark(graph, table, result);
     step.output = operand_of(graph, result->node);
@@ -279,7 +279,7 @@ static const struct lazy *gather_or_fill(struct graph *graph, const struct lazy 
     /* A negative fill is padding in its turn. */
     if (fill.kind == VALUE_INTEGER && fill.integer < 0 && lazy_count(picked) &&
         lazy_is_from_search(graph, indices)) {
-        picked = lazy_store(graph, picked, ANYWHERE);
+        picked = lazy_store(graph, picked, ANY_MEMORY);
         lazy_mark_from_search(graph, picked);
     }
     return picked;

@@ -11,7 +11,7 @@ static struct value build_cumsum(struct graph *graph, const struct value *args, 
     if (!lazy_count(x))
         return array_value(x);
     x = lazy_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
-    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    struct operand input = lazy_operand(graph, x, DEVICE_MEMORY);
     const struct lazy *sums = lazy_output(graph, x->type);
     step_add(graph, STEP_SCAN)->scan =
         (struct scan_step){.input = input,
@@ -43,7 +43,7 @@ static void order(struct graph *graph, const struct lazy *x, uint32_t axis, enum
         return;
     if (values)
         lazy_pass_on_mark(graph, x, *values);
-    step.input = lazy_operand(graph, x, ON_DEVICE);
+    step.input = lazy_operand(graph, x, DEVICE_MEMORY);
     step.rows = lazy_span(x, 0, last);
     step.length = x->type.shape[last];
     step_add(graph, kind)->order = step;
@@ -92,7 +92,7 @@ static struct value build_softmax(struct graph *graph, const struct value *args,
         first--;
     if (axes & ((1U << first) - 1))
         return array_value(strided_softmax(graph, x, axes));
-    struct operand input = lazy_operand(graph, x, ON_DEVICE);
+    struct operand input = lazy_operand(graph, x, DEVICE_MEMORY);
     const struct lazy *result = lazy_output(graph, x->type);
     step_add(graph, STEP_SOFTMAX)->softmax =
         (struct softmax_step){.input = input,

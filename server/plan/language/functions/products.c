@@ -43,9 +43,9 @@ static struct matrix matrix_operand(struct graph *graph, const struct lazy *x,
         matrix.at.on_host = false;
         return matrix;
     }
-    spread = lazy_broadcast(graph, lazy_store(graph, x, ON_DEVICE), type.rank, type.shape);
+    spread = lazy_broadcast(graph, lazy_store(graph, x, DEVICE_MEMORY), type.rank, type.shape);
     if (!describe_matrices(graph, spread, &matrix))
-        describe_matrices(graph, lazy_store(graph, spread, ON_DEVICE), &matrix);
+        describe_matrices(graph, lazy_store(graph, spread, DEVICE_MEMORY), &matrix);
     return matrix;
 }
 
@@ -183,16 +183,16 @@ static struct value build_search(struct graph *graph, const struct value *args, 
         struct value worst = real_value(step.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
         const struct lazy *padding = lazy_filled(graph, found_type, integer_value(-1));
         if (step.query_count)
-            padding = lazy_store(graph, padding, ANYWHERE);
+            padding = lazy_store(graph, padding, ANY_MEMORY);
         lazy_mark_from_search(graph, padding);
         return pair_value(graph, lazy_filled(graph, score_type, worst), padding);
     }
     if (!dtype_is_float(queries->type.dtype))
         queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
-    step.rows = lazy_operand(graph, rows, ON_DEVICE);
-    step.queries = lazy_operand(graph, queries, ANYWHERE);
+    step.rows = lazy_operand(graph, rows, DEVICE_MEMORY);
+    step.queries = lazy_operand(graph, queries, ANY_MEMORY);
     if (mask)
-        step.mask = lazy_operand(graph, mask, ON_DEVICE);
+        step.mask = lazy_operand(graph, mask, DEVICE_MEMORY);
     const struct lazy *scores = lazy_output(graph, score_type);
     const struct lazy *found = lazy_output(graph, found_type);
     lazy_mark_from_search(graph, found);
