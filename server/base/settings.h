@@ -13,6 +13,7 @@ enum resource {
     RESOURCE_NAMES,
     RESOURCE_CONNECTIONS,
     RESOURCE_DESCRIPTORS,
+    RESOURCE_STORED_SLABS, /* of named arrays */
     RESOURCE_COUNT,
     QUOTA_COUNT = RESOURCE_DESCRIPTORS, /* those before it have a quota in the config */
 };

@@ -13,6 +13,8 @@ bool catalog_open(struct allocator *allocator, struct catalog **result, struct e
         return fail_no_memory(error);
     catalog->allocator = allocator;
     catalog->file.fd = -1;
+    allocator->max_names = MAX_NAMES;
+    allocator->max_stored_slabs = MAX_STORED_SLABS;
     *result = catalog;
     return true;
 }
@@ -28,14 +30,11 @@ void catalog_forget_all(struct catalog *catalog) {
     HASH_CLEAR(hh, catalog->entries);
     while (entry) {
         struct entry *next = entry->hh.next;
-        if (entry->contents.version)
-            buffer_drop(&entry->contents.version->buffer);
-        if (entry->contents.redo)
-            buffer_drop(&entry->contents.redo->buffer);
+        version_close(entry->contents.version);
+        version_close(entry->contents.redo);
         free_entry(catalog, entry);
         entry = next;
     }
-    catalog->slab_count = 0;
 }
 
 void catalog_close(struct catalog *catalog) {

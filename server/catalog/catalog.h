@@ -40,7 +40,6 @@ struct catalog {
     struct catalog_file file;
     struct entry *entries;
     struct owner *owners;
-    size_t slab_count; /* with the descriptor store */
     bool slot_is_taken[MAX_NAMES];
     struct name_lock *locks; /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */

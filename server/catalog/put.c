@@ -11,6 +11,15 @@ static bool may_adopt(const struct transaction *transaction, size_t index) {
     return pool_is_whole(source->buffer) && !source->offset;
 }
 
+void transaction_fill(struct transaction *transaction, const struct array *source,
+                      const struct version *version, uint64_t bytes) {
+    if (source)
+        transaction_copy(transaction, source, version, 0, bytes);
+    /* Other users' kernels map whole slabs, and the rest of this one holds earlier arrays. */
+    if (version->buffer.span->is_recycled)
+        transaction_copy(transaction, NULL, version, bytes, version->buffer.size - bytes);
+}
+
 bool transaction_put(struct transaction *transaction, size_t index, bool given_up) {
     struct target *target = &transaction->targets[index];
     const struct array *source = &target->source;
@@ -20,17 +29,13 @@ bool transaction_put(struct transaction *transaction, size_t index, bool given_u
     uint64_t bytes = array_type_bytes(&source->type);
     bool exists = next->version;
     target->adopted = given_up && may_adopt(transaction, index);
-    struct span *used = target->adopted ? span_hold(source->buffer->span)
-                                        : pool_revive(owner, round_up(bytes, SLAB_GRAIN));
-    if (!(used ? version_adopt(transaction->catalog, used, &next->version, error)
-               : version_new(transaction->catalog, owner, bytes, &next->version, error)))
+    if (!(target->adopted ? version_adopt(transaction->catalog, span_hold(source->buffer->span),
+                                          &next->version, error)
+                          : version_new(transaction->catalog, owner, bytes, &next->version, error)))
         return false;
-    if (source->buffer && !target->adopted)
-        transaction_copy(transaction, source, next->version, 0, bytes);
-    /* Other users' kernels map whole slabs, and the rest of this one holds earlier arrays. */
-    if (used)
-        transaction_copy(transaction, NULL, next->version, bytes,
-                         next->version->buffer.size - bytes);
+    next->version->buffer.span->is_recycled |= target->adopted;
+    transaction_fill(transaction, source->buffer && !target->adopted ? source : NULL, next->version,
+                     bytes);
     next->type = source->type;
     next->redo = NULL;
     next->revision = 0;

@@ -111,7 +111,8 @@ static size_t list_descriptors(const struct catalog *catalog, struct stored_fd *
 }
 
 struct stored_fd *catalog_descriptors(const struct catalog *catalog, size_t *count) {
-    struct stored_fd *list = calloc(1 + catalog->slab_count, sizeof *list);
+    struct stored_fd *list =
+        calloc(1 + catalog->allocator->used[RESOURCE_STORED_SLABS], sizeof *list);
     if (list)
         *count = list_descriptors(catalog, list);
     return list;

@@ -77,7 +77,7 @@ static bool make_copies(struct transaction *transaction) {
             continue;
         }
         struct array old = {.buffer = &next->version->buffer, .type = next->type};
-        transaction_copy(transaction, &old, copies[i], 0, array_type_bytes(&old.type));
+        transaction_fill(transaction, &old, copies[i], array_type_bytes(&old.type));
         if (next->redo)
             add_redo_step(transaction, copies[i], next);
         next->version = copies[i];
@@ -173,8 +173,8 @@ static bool stage_redo(struct transaction *transaction, size_t index, struct err
         bytes > MAX_ARRAY_BYTES)
         return fail(error, GPUOPS_LIMIT, "the rows of one set may take %s",
                     size_text(MAX_ARRAY_BYTES).text);
-    if (!version_new_redo(transaction->catalog, transaction->job->queue->account, offset + bytes,
-                          &next->redo, error))
+    if (!version_new(transaction->catalog, transaction->job->queue->account, offset + bytes,
+                     &next->redo, error))
         return false;
     next->redo_rows = count;
     transaction_copy(transaction, &transaction->row_numbers, next->redo, 0,

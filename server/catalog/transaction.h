@@ -90,6 +90,9 @@ void transaction_commit(struct transaction *transaction);
 /* put.c. `given_up` says that the source is a device array that nobody will use again. With no
  * buffer in the source, the caller fills the update's version. */
 bool transaction_put(struct transaction *transaction, size_t index, bool given_up);
+/* Makes a new version hold the source's `bytes`, if there is one, and only zeroes after those. */
+void transaction_fill(struct transaction *transaction, const struct array *source,
+                      const struct version *version, uint64_t bytes);
 
 /* rows.c: appends, and the rows of sets */
 

@@ -10,13 +10,11 @@
 #include <string.h>
 
 enum {
-    /* An array that grows gains this fraction of its size: 96 such slabs pass any device's memory.
-     */
+    /* An array that grows gains this fraction of its size, or of its owner's free memory if that is
+     * less. With 96 such slabs it can fill any device. */
     GROWTH_DIVISOR = 4,
     /* Addresses are reserved for this many times an array's size. */
     ROOM_TO_GROW = 16,
-    /* Freeing a slab this large takes milliseconds. */
-    SLOW_TO_FREE_BYTES = 64 << 20,
 };
 
 static uint64_t addresses_for(const struct catalog *catalog, uint64_t bytes) {
@@ -32,10 +30,8 @@ static void destroy(struct buffer *buffer) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
         borrowers_take_over(buffer->span);
         span_drop(buffer->span);
-    } else if (version->is_redo || buffer->span->size >= SLOW_TO_FREE_BYTES) {
-        pool_retire(buffer->span);
     } else {
-        span_drop(buffer->span);
+        pool_retire(buffer->span);
     }
     free(version);
     if (next)
@@ -67,55 +63,39 @@ static bool store_slabs(struct version *version, struct error *error) {
     for (size_t i = version->settled; i < span->slab_count; i++) {
         if (version->ids[i])
             continue;
-        if (catalog->slab_count >= MAX_STORED_SLABS)
-            return fail(error, GPUOPS_LIMIT, "the catalog is full: its arrays have %d slabs",
-                        MAX_STORED_SLABS);
+        if (!account_charge(span->owner, RESOURCE_STORED_SLABS, 1, error))
+            return false;
         int fd;
         uint64_t id = ++catalog->file.image->last_slab_id;
-        if (!span_export(span, i, &fd, error) || !descriptor_store_add(id, fd, error))
+        if (!span_export(span, i, &fd, error) || !descriptor_store_add(id, fd, error)) {
+            account_refund(span->owner, RESOURCE_STORED_SLABS, 1);
             return false;
+        }
         version->ids[i] = id;
-        catalog->slab_count++;
     }
     version->buffer.size = span->size;
     return true;
 }
 
-static bool finish_new(struct version *version, bool succeeded, struct version **result) {
-    if (succeeded)
-        *result = version;
-    else
-        version_discard(version);
-    return succeeded;
-}
-
-bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
-                 struct version **result, struct error *error) {
-    struct span *span;
-    struct version *version;
-    if (!span_new(owner, addresses_for(catalog, bytes), &span, error) ||
-        !wrap_span(catalog, span, &version, error))
-        return false;
-    bool has_room = !bytes || span_grow(span, round_up(bytes, SLAB_GRAIN), error);
-    return finish_new(version, has_room && store_slabs(version, error), result);
-}
-
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **result,
                    struct error *error) {
     struct version *version;
-    return wrap_span(catalog, span, &version, error) &&
-           finish_new(version, store_slabs(version, error), result);
+    if (!wrap_span(catalog, span, &version, error))
+        return false;
+    if (!store_slabs(version, error)) {
+        version_discard(version);
+        return false;
+    }
+    *result = version;
+    return true;
 }
 
-/* Making and freeing a slab would be most of a small set's time. */
-bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
-                      struct version **redo, struct error *error) {
-    struct span *used = pool_revive(owner, round_up(bytes, SLAB_GRAIN));
-    if (!(used ? version_adopt(catalog, used, redo, error)
-               : version_new(catalog, owner, bytes, redo, error)))
-        return false;
-    (*redo)->is_redo = true;
-    return true;
+bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                 struct version **version, struct error *error) {
+    struct span *span;
+    return pool_span(owner, PURPOSE_ARRAY, round_up(bytes, SLAB_GRAIN),
+                     addresses_for(catalog, bytes), &span, error) &&
+           version_adopt(catalog, span, version, error);
 }
 
 /* The span gets a copy of the descriptor, because the driver does not export what it imported. */
@@ -159,7 +139,7 @@ bool version_import(struct catalog *catalog, struct account *owner, const struct
                     error))
         return false;
     (*version)->settled = count;
-    catalog->slab_count += count;
+    account_force(owner, RESOURCE_STORED_SLABS, count);
     return true;
 }
 
@@ -190,13 +170,15 @@ static bool version_move(struct version **version, uint64_t reserved, struct err
     return true;
 }
 
-/* Near a quota or the end of the memory, less than the usual growth will do. */
+/* A slab cannot be given back in part, so spare room takes little of what is still free. */
 static bool add_slab(struct version **version, uint64_t needed, struct error *error) {
     struct span *span = (*version)->buffer.span;
     if (span->slab_count == MAX_VERSION_SLABS)
         return fail(error, GPUOPS_LIMIT, "an array may have %d slabs: put it anew to make them one",
                     MAX_VERSION_SLABS);
-    uint64_t wanted = MAX(needed, round_up(span->size / GROWTH_DIVISOR, SLAB_GRAIN));
+    uint64_t growth = MIN(round_up(span->size / GROWTH_DIVISOR, SLAB_GRAIN),
+                          account_device_room(span->owner) / GROWTH_DIVISOR);
+    uint64_t wanted = MAX(needed, growth / SLAB_GRAIN * SLAB_GRAIN);
     if (span->size + wanted > span->reserved &&
         !version_move(version, addresses_for((*version)->catalog, span->size + wanted), error))
         return false;
@@ -214,15 +196,19 @@ bool version_grow(struct version **version, uint64_t bytes, struct error *error)
            store_slabs(*version, error);
 }
 
-void version_discard(struct version *version) {
+void version_close(struct version *version) {
     if (!version)
         return;
-    for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++) {
-        descriptor_store_remove(version->ids[i]);
-        version->catalog->slab_count--;
-    }
+    for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++)
+        account_refund(version->buffer.span->owner, RESOURCE_STORED_SLABS, 1);
     borrowers_take_over(version->buffer.span);
     buffer_drop(&version->buffer);
+}
+
+void version_discard(struct version *version) {
+    for (size_t i = 0; version && i < MAX_VERSION_SLABS && version->ids[i]; i++)
+        descriptor_store_remove(version->ids[i]);
+    version_close(version);
 }
 
 /* Another uid's reference to a version. */

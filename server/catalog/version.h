@@ -18,19 +18,15 @@ struct version {
     struct version *successor;
     size_t settled; /* the slabs known to be with the descriptor store, which alone a record may
                        list */
-    bool is_redo;
     uint64_t ids[MAX_VERSION_SLABS];
 };
 
-/* With room for `bytes`. */
+/* With room for `bytes`. Its span may be a recycled one. */
 bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
                  struct version **version, struct error *error);
 /* Takes a reference on a span from the pool, also when it fails. */
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
                    struct error *error);
-/* For the rows of a set. Its slab may hold the owner's earlier bytes, and idles afterwards. */
-bool version_new_redo(struct catalog *catalog, struct account *owner, uint64_t bytes,
-                      struct version **redo, struct error *error);
 /* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
                     const int *fds, size_t count, struct version **version, struct error *error);
@@ -41,6 +37,8 @@ bool version_grow(struct version **version, uint64_t bytes, struct error *error)
 
 /* Takes a version that no record lists, or null. */
 void version_discard(struct version *version);
+/* Takes a version, or null, and leaves its slabs with the descriptor store. */
+void version_close(struct version *version);
 
 /* A reference for a reader, or null if memory ran out. */
 struct buffer *version_read(struct version *version, struct account *reader);

@@ -19,7 +19,8 @@ enum {
 };
 
 static const char *const resource_names[RESOURCE_COUNT] = {
-    "device memory", "pinned memory", "names", "connections", "descriptors (ulimit -n)"};
+    "device memory", "pinned memory",           "names",
+    "connections",   "descriptors (ulimit -n)", "slabs for named arrays"};
 
 bool allocator_open(struct allocator *allocator, const struct settings *settings,
                     struct backend *backend, struct event_base *events, struct error *error) {
@@ -112,9 +113,10 @@ static struct supply supply_of(const struct allocator *allocator, enum resource 
     const uint64_t totals[RESOURCE_COUNT] = {
         [RESOURCE_DEVICE] = allocator->settings->pool_bytes,
         [RESOURCE_PINNED] = allocator->max_pinned_bytes,
-        [RESOURCE_NAMES] = UNLIMITED, /* the catalog has its own limit */
+        [RESOURCE_NAMES] = allocator->max_names,
         [RESOURCE_CONNECTIONS] = allocator->settings->max_connections,
         [RESOURCE_DESCRIPTORS] = allocator->max_descriptors,
+        [RESOURCE_STORED_SLABS] = allocator->max_stored_slabs,
     };
     uint64_t total = totals[resource], unused = total - MIN(total, allocator->used[resource]);
     if (resource != RESOURCE_DEVICE)
@@ -176,6 +178,14 @@ bool account_charge(struct account *account, enum resource resource, uint64_t am
 bool account_charge_essential(struct account *account, enum resource resource, uint64_t amount,
                               struct error *error) {
     return charge(account, resource, amount, ESSENTIAL_DIVISOR, error);
+}
+
+uint64_t account_device_room(const struct account *account) {
+    struct allocator *allocator = account->allocator;
+    uint64_t quota = quota_of(account, RESOURCE_DEVICE);
+    uint64_t held = account->used[RESOURCE_DEVICE] - pool_idle_bytes(account);
+    return MIN(quota - MIN(quota, held),
+               supply_of(allocator, RESOURCE_DEVICE).free + allocator->idle_bytes);
 }
 
 void account_force(struct account *account, enum resource resource, uint64_t amount) {

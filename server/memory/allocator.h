@@ -45,13 +45,15 @@ struct allocator {
     struct backend *backend;
     struct account *accounts;
     uint64_t used[RESOURCE_COUNT];
-    uint64_t max_descriptors, max_pinned_bytes; /* for all accounts together */
+    /* For all accounts together. The catalog sets the last two. */
+    uint64_t max_descriptors, max_pinned_bytes, max_names, max_stored_slabs;
     uint64_t last_span_id;
     bool is_restoring; /* what the last daemon had granted, so no quota applies */
 
     uint64_t idle_bytes;    /* in the pool's slabs that hold nothing */
     struct link idle_slabs; /* oldest first */
     struct event *trim_timer;
+    uint64_t next_trim_ns; /* 0 while the timer is not set */
     struct link dying_regions;
     struct staging *staging;
 
@@ -75,6 +77,8 @@ bool account_charge(struct account *account, enum resource resource, uint64_t am
  * holds much is not locked out when another fills the rest. */
 bool account_charge_essential(struct account *account, enum resource resource, uint64_t amount,
                               struct error *error);
+/* The device memory that is free or idle, as far as the account's quota lets it have that. */
+uint64_t account_device_room(const struct account *account);
 /* For what exists already, such as restored arrays: may leave the account over its quota. */
 void account_force(struct account *account, enum resource resource, uint64_t amount);
 void account_refund(struct account *account, enum resource resource, uint64_t amount);

@@ -8,7 +8,12 @@
 enum {
     SHARED_BLOCKS = SLAB_GRAIN / BLOCK_BYTES,
     LARGEST_SHARED_BYTES = SLAB_GRAIN / 2,
+    /* Idle slabs may take this much, or twice the largest of them if that is more. */
+    IDLE_BYTES = 256 << 20,
 };
+
+/* How long a slab may idle past that bound, so that a job which runs again finds all of its own. */
+#define EXCESS_IDLE_NS (100 * MILLISECOND)
 
 struct pool_slab {
     struct link in_account, in_idle;
@@ -41,26 +46,54 @@ static void free_slab(struct allocator *allocator, struct pool_slab *slab) {
     free(slab);
 }
 
+static struct pool_slab *longest_idle(struct allocator *allocator) {
+    return LIST_FIRST(&allocator->idle_slabs, struct pool_slab, in_idle);
+}
+
+static bool is_too_much_idle(struct allocator *allocator) {
+    if (allocator->idle_bytes <= IDLE_BYTES)
+        return false;
+    LIST_FOR_EACH (struct pool_slab, slab, &allocator->idle_slabs, in_idle)
+        if (allocator->idle_bytes <= 2 * slab->span->size)
+            return false;
+    return true;
+}
+
+static uint64_t idle_limit_ns(const struct allocator *allocator, bool is_excess) {
+    uint64_t limit = allocator->settings->idle_slab_seconds * SECOND;
+    return is_excess ? MIN(limit, EXCESS_IDLE_NS) : limit;
+}
+
+static void trim_within(struct allocator *allocator, uint64_t now, uint64_t delay) {
+    if (allocator->next_trim_ns && allocator->next_trim_ns <= now + delay)
+        return;
+    allocator->next_trim_ns = now + delay;
+    timer_set(allocator->trim_timer, delay);
+}
+
 /* One slab at a time, so that requests are served in between. */
 static void trim_oldest(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct allocator *allocator = context;
+    allocator->next_trim_ns = 0;
     if (list_is_empty(&allocator->idle_slabs))
         return;
-    struct pool_slab *oldest = LIST_FIRST(&allocator->idle_slabs, struct pool_slab, in_idle);
-    uint64_t due = oldest->idle_since_ns + allocator->settings->idle_slab_seconds * SECOND;
+    struct pool_slab *oldest = longest_idle(allocator);
+    uint64_t due = oldest->idle_since_ns + idle_limit_ns(allocator, is_too_much_idle(allocator));
     uint64_t now = now_ns();
     if (now >= due)
         free_slab(allocator, oldest);
-    timer_set(allocator->trim_timer, now >= due ? MILLISECOND : due - now);
+    /* Taking the largest slab back into use lowers the bound, and sets no timer. */
+    uint64_t next_look = idle_limit_ns(allocator, allocator->idle_bytes > IDLE_BYTES);
+    trim_within(allocator, now, now >= due ? MILLISECOND : MIN(due - now, next_look));
 }
 
 static void start_idling(struct allocator *allocator, struct pool_slab *slab) {
     slab->idle_since_ns = now_ns();
     allocator->idle_bytes += slab->span->size;
     list_append(&allocator->idle_slabs, &slab->in_idle);
-    if (!evtimer_pending(allocator->trim_timer, NULL))
-        timer_set(allocator->trim_timer, allocator->settings->idle_slab_seconds * SECOND);
+    trim_within(allocator, slab->idle_since_ns,
+                idle_limit_ns(allocator, allocator->idle_bytes > IDLE_BYTES));
 }
 
 static void give_back(struct buffer *buffer) {
@@ -100,12 +133,34 @@ static struct pool_slab *find_whole(struct link *slabs, enum purpose purpose, ui
     return best;
 }
 
-static bool new_span(struct account *owner, enum purpose purpose, uint64_t size, struct span **span,
-                     struct error *error) {
-    if (!span_new(owner, size, span, error))
-        return false;
-    (*span)->is_scratch = purpose == PURPOSE_SCRATCH;
-    return span_grow(*span, size, error);
+static struct span *revive(struct account *owner, uint64_t size) {
+    LIST_FOR_EACH (struct pool_slab, slab, &owner->allocator->idle_slabs, in_idle) {
+        struct span *span = slab->span;
+        if (slab->retired && span->owner == owner && span->size == size) {
+            span_hold(span);
+            free_slab(owner->allocator, slab);
+            return span;
+        }
+    }
+    return NULL;
+}
+
+bool pool_span(struct account *owner, enum purpose purpose, uint64_t size, uint64_t reserved,
+               struct span **result, struct error *error) {
+    struct span *span = revive(owner, size);
+    if (!span) {
+        while (is_too_much_idle(owner->allocator))
+            pool_trim_one(owner->allocator, NULL);
+        if (!span_new(owner, reserved, &span, error))
+            return false;
+        span->is_scratch = purpose == PURPOSE_SCRATCH;
+        if (size && !span_grow(span, size, error)) {
+            span_drop(span);
+            return false;
+        }
+    }
+    *result = span;
+    return true;
 }
 
 static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, uint64_t size,
@@ -115,9 +170,7 @@ static struct pool_slab *new_slab(struct account *owner, enum purpose purpose, u
         (void)fail_no_memory(error);
         return NULL;
     }
-    slab->span = pool_revive(owner, size);
-    if (!slab->span && !new_span(owner, purpose, size, &slab->span, error)) {
-        span_drop(slab->span);
+    if (!pool_span(owner, purpose, size, size, &slab->span, error)) {
         free(slab);
         return NULL;
     }
@@ -207,21 +260,16 @@ void pool_retire(struct span *span) {
     }
     /* It is in no account's list, so no buffer is cut from it. */
     slab->span = span;
-    slab->retired = true;
+    slab->retired = span->is_recycled = true;
     list_init(&slab->in_account);
     start_idling(span->owner->allocator, slab);
 }
 
-struct span *pool_revive(struct account *owner, uint64_t size) {
-    LIST_FOR_EACH (struct pool_slab, slab, &owner->allocator->idle_slabs, in_idle) {
-        struct span *span = slab->span;
-        if (slab->retired && span->owner == owner && span->size == size) {
-            span_hold(span);
-            free_slab(owner->allocator, slab);
-            return span;
-        }
-    }
-    return NULL;
+uint64_t pool_idle_bytes(const struct account *owner) {
+    uint64_t bytes = 0;
+    LIST_FOR_EACH (struct pool_slab, slab, &owner->allocator->idle_slabs, in_idle)
+        bytes += slab->span->owner == owner ? slab->span->size : 0;
+    return bytes;
 }
 
 bool pool_trim_one(struct allocator *allocator, const struct account *owner) {

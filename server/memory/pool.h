@@ -23,8 +23,11 @@ bool pool_is_whole(const struct buffer *buffer);
 void pool_detach(struct buffer *buffer);
 /* Takes a version's reference. A span that can serve again turns idle instead of being freed. */
 void pool_retire(struct span *span);
-/* A retired span of that size, with the owner's old bytes in it; or null. */
-struct span *pool_revive(struct account *owner, uint64_t size);
+/* A span with one slab of `size` bytes, or with none for 0: a retired one, or else a new one with
+ * `reserved` bytes of addresses. */
+bool pool_span(struct account *owner, enum purpose purpose, uint64_t size, uint64_t reserved,
+               struct span **span, struct error *error);
+uint64_t pool_idle_bytes(const struct account *owner);
 /* Gives the longest idle slab of `owner` (null: of anyone) back to the driver, if there is one. */
 bool pool_trim_one(struct allocator *allocator, const struct account *owner);
 

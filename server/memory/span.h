@@ -14,8 +14,9 @@ struct span {
     struct account *owner;
     uint64_t id; /* never reused */
     bool on_host;
-    bool exposed;    /* a sandbox may have had its slabs, and may have kept a descriptor */
-    bool is_scratch; /* set before it grows, and then it is never exported */
+    bool exposed;     /* a sandbox may have had its slabs, and may have kept a descriptor */
+    bool is_scratch;  /* set before it grows, and then it is never exported */
+    bool is_recycled; /* it may hold its owner's earlier bytes */
     uint32_t references, loans;
     struct borrower *borrowers;
     bool borrowers_pay;

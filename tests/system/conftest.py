@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 import pytest
 from harness import BACKEND, PRIVATE, Daemon
@@ -14,6 +15,8 @@ REQUIREMENTS = {
 
 
 def pytest_configure(config):
+    # A script's background job starts with SIGINT ignored, and so would every child of the tests.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name, (_, reason) in REQUIREMENTS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
 

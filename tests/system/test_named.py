@@ -278,15 +278,12 @@ def test_a_job_sees_one_snapshot_while_arrays_are_put_and_set(daemon, gpu):
 
 def test_a_slow_reader_neither_holds_up_a_set_nor_sees_it(daemon, gpu):
     gpu.put("x", np.ones(2**20))
-    gpu.set("x", [5], [1.0])  # Leaves a redo slab, so that the next set makes only the copy's.
     endless = "sum(sin(x[:, None] * x[None, :]))"
     with Wire(daemon.socket) as reader:
         slices = daemon.counter("slices")
         job = reader.send(run={"expression": endless, "args": [{"name": "x", "named": "x"}]})
         wait_until(lambda: daemon.counter("slices") > slices)
-        made = daemon.counter("slabs_created")
         gpu.set("x", [5], [2.0])
-        assert daemon.counter("slabs_created") > made
         assert_array_equal(gpu.get("x"), 1.0 + (np.arange(2**20) == 5))
         reader.send(cancel={"request": job})
         assert dict(reader.receive() for _ in range(2))[job].status == gpuops.Status.CANCELLED
