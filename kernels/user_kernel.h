@@ -42,6 +42,14 @@ struct kernel_launch {
     uint32_t setting_count;
 };
 
+/* Part of a __constant__ or __device__ variable, and ordinary memory of the same size. */
+struct variable_copy {
+    const char *symbol;
+    uint64_t offset, size;
+    void *memory;
+    bool to_device;
+};
+
 struct user_kernel_ops {
     /* About how much device memory a sandbox takes, once it has run a kernel with such a stack. */
     uint64_t (*context_bytes)(struct backend *backend, uint32_t stack_bytes);
@@ -53,4 +61,7 @@ struct user_kernel_ops {
      * the standard streams. GPUOPS_KERNEL_FAULT is a fatal (sticky) error. */
     bool (*run)(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
                 struct error *error);
+    /* Reads or writes a variable of the kernel's image, and waits for that. No kernel is queued. */
+    bool (*copy_variable)(struct backend *backend, struct user_kernel *kernel,
+                          const struct variable_copy *copy, struct error *error);
 };

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool slot_is_sound(const Gpuops__Slot *slot) {
+static bool slot_is_valid(const Gpuops__Slot *slot) {
     if (slot->dtype && !dtype_is_valid(slot->dtype))
         return false;
     switch (slot->form) {
@@ -26,21 +26,14 @@ static bool take_signature(struct module *module) {
         return false;
     for (size_t i = 0; i < signature->n_parameters; i++) {
         const Gpuops__Slot *slot = signature->parameters[i];
-        if (!slot_is_sound(slot) || slot->size > MAX_PARAMETER_BYTES - module->parameter_bytes)
+        if (!slot_is_valid(slot) || slot->size > MAX_PARAMETER_BYTES - module->parameter_bytes)
             return false;
         module->parameter_sizes[i] = (uint32_t)slot->size;
         module->parameter_bytes += (uint32_t)slot->size;
     }
     for (size_t i = 0; i < signature->n_variables; i++)
-        if (!slot_is_sound(signature->variables[i]))
+        if (!slot_is_valid(signature->variables[i]))
             return false;
-    module->image = (struct kernel_image){
-        .cubin = module->outcome->image.data,
-        .symbol = signature->symbol,
-        .parameter_sizes = module->parameter_sizes,
-        .parameter_count = (uint32_t)signature->n_parameters,
-        .cooperative = signature->cooperative,
-    };
     return true;
 }
 
@@ -51,8 +44,7 @@ bool module_unpack(struct module *module, const void *bytes, size_t size, struct
     if (take_signature(module))
         return true;
     module_free(module);
-    return fail(error, GPUOPS_INVALID,
-                "the image describes its kernel in a way that makes no sense");
+    return fail(error, GPUOPS_INVALID, "the image's description of its kernel is invalid");
 }
 
 void module_free(struct module *module) {
@@ -72,4 +64,17 @@ const char *module_symbol_in(const struct module *module, const struct module *o
         if (!strcmp(theirs->kernels[i]->spelling, spelling))
             return theirs->kernels[i]->symbol;
     return NULL;
+}
+
+struct kernel_image module_image(const struct module *module, const struct module *owner,
+                                 struct user_kernel *loaded_owner) {
+    const Gpuops__Signature *signature = module_signature(module);
+    return (struct kernel_image){
+        .cubin = module->outcome->image.data,
+        .owner = loaded_owner,
+        .symbol = owner ? module_symbol_in(module, owner) : signature->symbol,
+        .parameter_sizes = module->parameter_sizes,
+        .parameter_count = (uint32_t)signature->n_parameters,
+        .cooperative = signature->cooperative,
+    };
 }

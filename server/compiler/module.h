@@ -8,7 +8,6 @@
 
 struct module {
     Gpuops__Outcome *outcome; /* its image and its signature, which has been checked */
-    struct kernel_image image;
     uint32_t parameter_sizes[MAX_ARGUMENTS];
     uint32_t parameter_bytes;
 };
@@ -18,6 +17,10 @@ bool module_unpack(struct module *module, const void *bytes, size_t size, struct
 void module_free(struct module *module);
 /* The symbol of `module`'s kernel in another image of the same source. Null if that lacks it. */
 const char *module_symbol_in(const struct module *module, const struct module *other);
+/* What a backend loads for `module`. `loaded_owner` is the loaded kernel of `owner`, whose image it
+ * is to share; both are null for a module that runs in its own image. */
+struct kernel_image module_image(const struct module *module, const struct module *owner,
+                                 struct user_kernel *loaded_owner);
 
 static inline const Gpuops__Signature *module_signature(const struct module *module) {
     return module->outcome->signature;

@@ -32,7 +32,8 @@ struct account {
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
     uint64_t staged_bytes;
-    uint64_t buffered_bytes; /* of its connections' messages */
+    uint64_t buffered_bytes;       /* of its connections' messages */
+    uint64_t saved_variable_bytes; /* of its kernels' variables, in the daemon's memory */
     uint64_t gpu_ns;
     uint32_t region_count;
     uint32_t returning; /* spans that nothing uses any more, but that are still charged */

@@ -2,7 +2,7 @@
 #include "server/requests/client.h"
 
 #include "server/base/users.h"
-#include "server/requests/kernels.h"
+#include "server/requests/kernel.h"
 #include "server/requests/memo.h"
 
 #include <inttypes.h>
@@ -95,7 +95,7 @@ void client_settle(struct client *client) {
     if (client->transport || client->closing || client->queue.count)
         return;
     handles_release_all(client);
-    kernels_release_owners(client, 0);
+    kernel_free_unused_owners(client, 0);
     refund_connection(client->account);
     list_remove(&client->link);
     free(client->who.groups);

@@ -1,16 +1,9 @@
-/* A client's kernel, as its handlers share it. */
+/* A client's kernel: its memory, the kernels that share its variables, and loading a trusted one.
+ */
 #pragma once
 
-#include "server/requests/request.h"
-#include "server/sandbox/sandboxes.h"
-
-#include <saved.pb-c.h>
-
-struct kernels {
-    struct poller poller;
-    struct sandboxes *sandboxes;
-    uint32_t launch_count; /* in sandboxes */
-};
+#include "server/requests/client.h"
+#include "server/sandbox/loaded.h"
 
 /* A client's kernels of one source share their variables, by running in the image of the first of
  * them: their owner. */
@@ -19,7 +12,7 @@ struct kernel {
     struct client *client; /* charged for the image and the source, as pinned memory */
     uint64_t pinned_bytes;
     struct trusted *trusted; /* null for a kernel that runs in a sandbox */
-    uint32_t references;     /* its handle, and the kernels that it holds */
+    uint32_t references;     /* its handle, and the kernels that it owns */
 
     /* Only of an owner that has variables. */
     struct kernel *next_owner;
@@ -36,27 +29,19 @@ struct trusted {
     struct trusted *next_released;
 };
 
-/* Whether this backend, and the operator's settings as they are now, let the client launch one. */
-bool kernel_is_permitted(const struct client *client, bool trusted, struct error *error);
+/* Unpacks a compilation's outcome into a kernel with one reference, which is its own owner. Also
+ * when this fails, *result may be set, and is then to be dropped. */
+bool kernel_new(struct client *client, ProtobufCBinaryData outcome, struct kernel **result,
+                struct error *error);
+/* The client's owner for that packed source whose image has this kernel too; or null. */
+struct kernel *kernel_find_owner(const struct kernel *kernel, ProtobufCBinaryData source);
+/* A new kernel takes one of these two. */
+void kernel_set_owner(struct kernel *kernel, struct kernel *owner);
+bool kernel_become_owner(struct kernel *kernel, ProtobufCBinaryData source, struct error *error);
+void kernel_drop(void *object);
+/* Frees the client's owners that have no reference, but for the `keep` newest with changes. */
+void kernel_free_unused_owners(struct client *client, size_t keep);
 
-/* Gives the client a handle to a kernel that the last daemon had. The device must be drained. */
-bool kernel_restore(struct client *client, const Gpuops__SavedKernel *saved, struct error *error);
-
-/* Data that came in the message. All of a launch's goes to the device as one block. */
-struct inline_part {
-    const void *data; /* null for zeroes */
-    uint64_t offset, size;
-    Gpuops__Value *reply; /* where it goes back to; or null */
-};
-
-struct bound_launch {
-    struct arguments arguments;
-    struct inline_part *parts;
-    uint32_t part_count;
-    struct buffer *block;
-    uint64_t block_bytes, returned_bytes; /* what goes back is within the first `returned_bytes` */
-};
-
-/* Checks a Launch against the kernel's signature, and binds its arrays. See request_failed. */
-bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
-                 struct bound_launch *bound);
+/* Both with the device drained. The first also loads the kernel's owner. */
+bool kernel_load_trusted(struct kernel *kernel, struct error *error);
+void kernel_unload_released(struct backend *backend);

@@ -1,14 +1,25 @@
-/* The daemon's state for users' kernels: sandboxes and trusted modules. */
+/* The daemon's state for users' kernels: sandboxes, and who may use them. */
 #pragma once
 
-#include "server/requests/server.h"
+#include "server/requests/client.h"
+#include "server/sandbox/sandboxes.h"
+
+struct kernels {
+    struct poller poller;
+    struct sandboxes *sandboxes;
+    uint32_t launch_count; /* in sandboxes */
+};
 
 /* Sets server->kernels. The allocator, the engine and the compiler are open. */
 bool kernels_open(struct server *server, struct error *error);
-/* Ends and reaps every sandbox and returns its loans. Also called before the daemon's `exec`. */
+/* Ends and reaps every sandbox and unmaps what it mapped. Also called before the daemon's `exec`.
+ */
 void kernels_close(struct server *server);
 size_t kernels_sandbox_count(const struct server *server);
+/* Has every sandbox save its variables and exit, which takes turns of the event loop. */
+void kernels_end_sandboxes(struct server *server);
 
-struct client;
-/* Frees what is left of kernels that the client has released, but for the `keep` newest. */
-void kernels_release_owners(struct client *client, size_t keep);
+/* Whether the operator's settings, as they are now, let the client compile such a source. */
+bool kernel_source_is_permitted(const struct client *client, bool trusted, struct error *error);
+/* Whether this backend, and the operator's settings as they are now, let the client launch one. */
+bool kernel_is_permitted(const struct client *client, bool trusted, struct error *error);

@@ -2,6 +2,8 @@
 #include "server/base/counters.h"
 #include "server/memory/staging.h"
 #include "server/requests/kernel.h"
+#include "server/requests/kernels.h"
+#include "server/requests/launch_arguments.h"
 #include "server/requests/named.h"
 
 #include <inttypes.h>

@@ -1,6 +1,7 @@
 /* Checks a launch's arguments against the kernel's signature, and lays them out. */
+#include "server/requests/launch_arguments.h"
+
 #include "kernels/scalar.h"
-#include "server/requests/kernel.h"
 
 #include <inttypes.h>
 #include <math.h>

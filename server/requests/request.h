@@ -79,4 +79,4 @@ job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.
 job_stage handle_prepare, handle_run;                                 /* run.c */
 job_stage handle_query;                                               /* query.c */
 job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
-job_stage handle_load_kernel, handle_launch, handle_compile;          /* kernels.h */
+job_stage handle_load_kernel, handle_launch, handle_compile;

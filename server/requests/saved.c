@@ -4,43 +4,13 @@
 #include "server/memory/pool.h"
 #include "server/memory/region.h"
 #include "server/plan/plans.h"
-#include "server/requests/kernel.h"
 #include "server/requests/memo.h"
+#include "server/requests/saved_kernels.h"
 
 #include <stdio.h>
 #include <string.h>
 
 /* Saving */
-
-void *saving_alloc(struct saving *saving, size_t count, size_t size) {
-    void *memory = arena_alloc(&saving->arena, count * size);
-    if (!memory)
-        (void)fail_no_memory(&saving->error);
-    return memory;
-}
-
-bool saving_add_descriptor(struct saving *saving, int fd) {
-    if (fd < 0)
-        return true;
-    if (saving->descriptor_count == saving->descriptor_capacity) {
-        size_t capacity = MAX(2 * saving->descriptor_capacity, 64);
-        int *grown = reallocarray(saving->descriptors, capacity, sizeof *grown);
-        if (!grown)
-            return fail_no_memory(&saving->error);
-        saving->descriptors = grown;
-        saving->descriptor_capacity = capacity;
-    }
-    saving->descriptors[saving->descriptor_count++] = fd;
-    return true;
-}
-
-static bool save_message(struct saving *saving, const ProtobufCMessage *message,
-                         ProtobufCBinaryData *bytes) {
-    bytes->data = saving_alloc(saving, protobuf_c_message_get_packed_size(message), 1);
-    if (bytes->data)
-        bytes->len = protobuf_c_message_pack(message, bytes->data);
-    return bytes->data;
-}
 
 static bool save_array(struct array *array, struct saving *saving, Gpuops__SavedArray **result) {
     Gpuops__SavedArray *saved = *result = saving_alloc(saving, 1, sizeof *saved);
@@ -57,25 +27,6 @@ static bool save_array(struct array *array, struct saving *saving, Gpuops__Saved
     saved->shape = array->type.shape;
     return span_export(span, 0, &saved->slab, &saving->error) &&
            saving_add_descriptor(saving, saved->slab);
-}
-
-static bool save_kernel(struct kernel *kernel, struct saving *saving,
-                        Gpuops__SavedKernel **result) {
-    Gpuops__SavedKernel *saved = *result = saving_alloc(saving, 1, sizeof *saved);
-    if (!saved)
-        return false;
-    gpuops__saved_kernel__init(saved);
-    saved->trusted = kernel->trusted != NULL;
-    saved->source = owner_of(kernel)->source;
-    const Gpuops__Signature *signature = module_signature(&kernel->base.module);
-    saved->n_changed_bytes = signature->n_variables;
-    if (!(saved->changed_bytes =
-              saving_alloc(saving, signature->n_variables + 1, sizeof(uint64_t))))
-        return false;
-    for (size_t i = 0; i < signature->n_variables; i++)
-        saved->changed_bytes[i] = variables_changed_bytes(&kernel->base.owner->variables,
-                                                          signature->variables[i]->spelling);
-    return save_message(saving, &kernel->base.module.outcome->base, &saved->outcome);
 }
 
 static bool save_handle(const struct handle *handle, struct saving *saving,
@@ -99,7 +50,7 @@ static bool save_handle(const struct handle *handle, struct saving *saving,
         return true;
     case HANDLE_KERNEL:
         saved->kind_case = GPUOPS__SAVED_HANDLE__KIND_KERNEL;
-        return save_kernel(handle->object, saving, &saved->kernel);
+        return kernel_save(handle->object, saving, &saved->kernel);
     case HANDLE_KIND_COUNT:
         break;
     }
@@ -124,7 +75,7 @@ static bool save_request(const struct request *request, struct saving *saving,
             (ProtobufCBinaryData){request->memo->request_size, (uint8_t *)request->memo->request};
     else if (!request->message)
         saved->message = (ProtobufCBinaryData){sizeof malformed, malformed};
-    else if (!save_message(saving, &request->message->base, &saved->message))
+    else if (!saving_pack(saving, &request->message->base, &saved->message))
         return false;
     return saving_add_descriptor(saving, request->descriptor);
 }
@@ -139,7 +90,7 @@ bool client_save(struct client *client, struct saving *saving, Gpuops__SavedClie
     saved->last_handle = client->last_handle;
     saved->handles = saving_alloc(saving, HASH_COUNT(client->handles), sizeof *saved->handles);
     saved->requests = saving_alloc(saving, client->queue.count, sizeof *saved->requests);
-    if (!saved->handles || !saved->requests)
+    if (!saved->handles || !saved->requests || !kernel_owners_save(client, saving, saved))
         return false;
     for (const struct handle *handle = client->handles; handle; handle = handle->hh.next)
         if (!save_handle(handle, saving, &saved->handles[saved->n_handles++]))
@@ -269,6 +220,9 @@ bool client_restore(struct client *client, const Gpuops__SavedClient *saved,
                     struct restoring *restoring) {
     client->greeted = saved->greeted;
     snprintf(client->label, sizeof client->label, "%s", saved->label);
+    /* On another device, a client that still has a handle to one is refused below. */
+    if (restoring->is_same_device && !kernel_owners_restore(client, saved, &restoring->error))
+        return false;
     for (size_t i = 0; i < saved->n_handles; i++)
         if (!restore_handle(client, saved->handles[i], restoring))
             return false;

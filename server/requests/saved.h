@@ -1,25 +1,12 @@
 /* A client as a message, which a handover takes from one daemon to the next. */
 #pragma once
 
-#include "proto/arena.h"
 #include "server/requests/client.h"
+#include "server/requests/saving.h"
 
 #include <saved.pb-c.h>
 
-/* The message and its descriptors are borrowed from the clients, so nothing may be served until
- * they have been sent. */
-struct saving {
-    struct arena arena;
-    int *descriptors; /* in any order, and some more than once */
-    size_t descriptor_count, descriptor_capacity;
-    struct error error;
-};
-
-/* These set saving->error when they fail. */
-void *saving_alloc(struct saving *saving, size_t count, size_t size);
-/* Has the descriptor sent along, unless it is -1. */
-bool saving_add_descriptor(struct saving *saving, int fd);
-/* With no job of the client running. */
+/* With no job running and no sandbox left. Sets saving->error when it fails. */
 bool client_save(struct client *client, struct saving *saving, Gpuops__SavedClient **result);
 
 struct received_descriptor {

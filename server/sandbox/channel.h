@@ -12,6 +12,7 @@
 
 enum {
     MAX_KERNEL_OUTPUT_BYTES = 256 << 10,
+    MAX_COPY_BYTES = 1 << 20,
 };
 
 enum command_kind {
@@ -21,6 +22,8 @@ enum command_kind {
     COMMAND_LOAD, /* with a memfd that holds an Outcome */
     COMMAND_UNLOAD,
     COMMAND_RUN,
+    COMMAND_READ, /* part of a module's variable, into `copied` */
+    COMMAND_WRITE,
 };
 
 struct map_command {
@@ -41,6 +44,11 @@ struct run_command {
     uint32_t reference_count;
 };
 
+struct copy_command {
+    uint32_t variable;
+    uint64_t offset, size;
+};
+
 struct command {
     enum command_kind kind;
     bool spin;
@@ -48,6 +56,7 @@ struct command {
     union {
         struct map_command map;
         struct run_command run;
+        struct copy_command copy;
         uint64_t owner; /* LOAD: the module whose image has this kernel too; or 0 */
     };
 };
@@ -65,6 +74,8 @@ struct channel {
 
     _Alignas(CACHE_LINE) _Atomic bool sandbox_asleep;
     _Alignas(CACHE_LINE) _Atomic bool daemon_asleep;
+
+    _Alignas(CACHE_LINE) uint8_t copied[MAX_COPY_BYTES];
 
     /* With room to spare, since a write that would pass the end is lost whole. */
     _Alignas(CACHE_LINE) char text[2 * MAX_KERNEL_OUTPUT_BYTES];

@@ -54,8 +54,8 @@ static bool open_channel(struct child *child, struct error *error) {
 }
 
 static void release(struct child *child) {
-    if (child->rung)
-        event_free(child->rung);
+    if (child->doorbell)
+        event_free(child->doorbell);
     if (child->exited)
         event_free(child->exited);
     if (child->channel)
@@ -67,7 +67,7 @@ static void release(struct child *child) {
 }
 
 bool child_start(struct child *child, const struct backend *backend, struct event_base *events,
-                 event_callback_fn rung, event_callback_fn exited, void *context,
+                 event_callback_fn doorbell, event_callback_fn exited, void *context,
                  struct error *error) {
     *child = (struct child){.memfd = -1, .socket = -1, .pidfd = -1};
     /* The sandbox loads the same backend, wherever that and the driver are installed. */
@@ -82,9 +82,10 @@ bool child_start(struct child *child, const struct backend *backend, struct even
     }
     child->pidfd = (int)syscall(SYS_pidfd_open, child->pid, 0);
     if (child->pidfd >= 0 &&
-        (child->rung = event_new(events, child->socket, EV_READ | EV_PERSIST, rung, context)) &&
+        (child->doorbell =
+             event_new(events, child->socket, EV_READ | EV_PERSIST, doorbell, context)) &&
         (child->exited = event_new(events, child->pidfd, EV_READ, exited, context)) &&
-        !event_add(child->rung, NULL) && !event_add(child->exited, NULL))
+        !event_add(child->doorbell, NULL) && !event_add(child->exited, NULL))
         return true;
     error_format(error, GPUOPS_LIMIT, "cannot watch a sandbox: %s", strerror(errno));
     kill(child->pid, SIGKILL);
@@ -111,9 +112,9 @@ void child_expect_doorbell(struct child *child) {
     child->channel->daemon_asleep = true;
 }
 
-void child_hear(struct child *child) {
-    char doorbell;
-    ssize_t size = recv(child->socket, &doorbell, sizeof doorbell, MSG_DONTWAIT);
+void child_take_doorbell(struct child *child) {
+    char byte;
+    ssize_t size = recv(child->socket, &byte, sizeof byte, MSG_DONTWAIT);
     if (size < 0 && errno == EAGAIN)
         return;
     if (size <= 0 || !child->doorbells_due--)
@@ -156,7 +157,7 @@ void child_kill(struct child *child) {
     if (!child->pid || child->killed)
         return;
     child->killed = true;
-    event_del(child->rung);
+    event_del(child->doorbell);
     kill(child->pid, SIGKILL);
 }
 

@@ -11,15 +11,16 @@ struct child {
     bool killed;
     struct channel *channel;
     int memfd, socket, pidfd;
-    struct event *rung, *exited;
+    struct event *doorbell, *exited;
     uint32_t posted;
     uint32_t doorbells_due;
 };
 
-/* Posts COMMAND_OPEN. `rung` should call child_hear and look for an answer; `exited`, child_reap.
+/* Posts COMMAND_OPEN. `doorbell` should call child_take_doorbell and look for an answer; `exited`,
+ * child_reap.
  */
 bool child_start(struct child *child, const struct backend *backend, struct event_base *events,
-                 event_callback_fn rung, event_callback_fn exited, void *context,
+                 event_callback_fn doorbell, event_callback_fn exited, void *context,
                  struct error *error);
 /* The payload has been written. `descriptor` may be -1, and stays open. */
 void child_post(struct child *child, const struct command *command, int descriptor);
@@ -29,7 +30,7 @@ static inline bool child_has_answered(const struct child *child) {
 /* Asks for a doorbell. Look for the answer once more afterwards. */
 void child_expect_doorbell(struct child *child);
 /* Takes a doorbell. A child that rings unasked, or has closed its socket, is killed. */
-void child_hear(struct child *child);
+void child_take_doorbell(struct child *child);
 /* Whether the command succeeded. */
 bool child_succeeded(const struct child *child, struct error *error);
 /* What was printed during the command, as plain text for the caller to free; or null. */

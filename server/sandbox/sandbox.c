@@ -1,14 +1,10 @@
-/* One uid's sandbox: takes each launch through unmapping, loading, mapping and running. */
+/* Runs one sandbox's process: starts it, takes its answers, and cleans up after it. */
 #include "server/sandbox/sandbox.h"
 
 #include "server/base/counters.h"
 #include "server/base/log.h"
 #include "server/base/timer.h"
-#include "server/process/process.h"
-
-#include <errno.h>
-#include <string.h>
-#include <sys/mman.h>
+#include "server/sandbox/commands.h"
 
 static const uint64_t SPIN_NS = 3 * MILLISECOND;
 /* A kernel that is told to stop may be about to end, which is far cheaper than a new context. */
@@ -35,189 +31,36 @@ static void fail_launches(struct sandbox *sandbox, const struct error *error) {
     }
 }
 
-static void await_answer(struct sandbox *sandbox) {
-    sandbox->is_busy = true;
-    sandbox->posted_ns = now_ns();
-    list_append(&sandbox->sandboxes->watched, &sandbox->in_watched);
-    *sandbox->sandboxes->wants_turns = true;
-}
-
-static void post(struct sandbox *sandbox, struct sandbox_launch *launch, struct command command,
-                 int descriptor) {
-    command.spin = sandbox->sandboxes->allocator->settings->spin;
-    child_post(&sandbox->child, &command, descriptor);
-    sandbox->command = command;
-    sandbox->served = launch;
-    await_answer(sandbox);
-}
-
-static void forget_loaded(struct loaded_kernel *loaded) {
-    struct sandbox_kernel *kernel = loaded->kernel;
-    if (kernel) {
-        kernel->loaded = NULL;
-        variables_lose_all(&kernel->variables);
+void sandbox_begin_saving(struct sandbox *sandbox, bool all_or_none) {
+    bool has_all = true;
+    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded.in_use, link)
+        has_all &= variables_begin_saving(&loaded->kernel->variables);
+    if (!has_all && all_or_none) {
+        LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded.in_use, link)
+            variables_end_saving(&loaded->kernel->variables);
+        return;
     }
-    account_refund(loaded->sandbox->account, RESOURCE_DEVICE, loaded->charged_bytes);
-    list_remove(&loaded->link);
-    free(loaded);
-}
-
-void sandbox_kernel_free(struct sandbox_kernel *kernel) {
-    struct loaded_kernel *loaded = kernel->loaded;
-    if (loaded) {
-        loaded->kernel = NULL;
-        list_remove(&loaded->link);
-        list_append(&loaded->sandbox->to_unload, &loaded->link);
-        sandboxes_review_soon(loaded->sandbox->sandboxes);
-    }
-    variables_free(&kernel->variables);
-    module_free(&kernel->module);
-}
-
-/* A context grows with the largest stack that it has launched, and never shrinks. */
-static bool charge_context(struct sandbox *sandbox, uint32_t stack_bytes, struct error *error) {
-    struct backend *backend = sandbox->sandboxes->allocator->backend;
-    uint64_t bytes = backend->ops->user_kernel->context_bytes(backend, stack_bytes);
-    if (bytes <= sandbox->context_bytes)
-        return true;
-    struct error refusal;
-    if (!account_charge(sandbox->account, RESOURCE_DEVICE, bytes - sandbox->context_bytes,
-                        &refusal))
-        return fail(error, refusal.status, "a sandbox takes %s of device memory: %.400s",
-                    size_text(bytes).text, refusal.message);
-    sandbox->context_bytes = bytes;
-    return true;
-}
-
-static bool post_load(struct sandbox *sandbox, struct sandbox_launch *launch,
-                      struct sandbox_kernel *kernel) {
-    uint64_t owner = kernel->owner == kernel ? 0 : kernel->owner->loaded->id;
-    CLEANUP(close_fd) int fd = memfd_create("gpuops-module", MFD_CLOEXEC);
-    if (fd < 0 || !message_write(fd, &kernel->module.outcome->base))
-        return fail(&launch->error, GPUOPS_NO_MEMORY, "cannot pass the kernel to the sandbox: %s",
-                    strerror(errno));
-    uint64_t bytes = owner ? 0 : module_device_bytes(&kernel->module);
-    if (!charge_context(sandbox, module_signature(&kernel->module)->stack_bytes, &launch->error) ||
-        !account_charge(sandbox->account, RESOURCE_DEVICE, bytes, &launch->error))
-        return false;
-    struct loaded_kernel *loaded = kernel->loaded = malloc(sizeof *loaded);
-    if (!loaded) {
-        account_refund(sandbox->account, RESOURCE_DEVICE, bytes);
-        return fail_no_memory(&launch->error);
-    }
-    *loaded = (struct loaded_kernel){.sandbox = sandbox,
-                                     .kernel = kernel,
-                                     .id = ++sandbox->sandboxes->last_module_id,
-                                     .charged_bytes = bytes};
-    list_append(&sandbox->loaded, &loaded->link);
-    post(sandbox, launch, (struct command){.kind = COMMAND_LOAD, .id = loaded->id, .owner = owner},
-         fd);
-    return true;
-}
-
-static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
-                     const struct binding *binding, struct loan *loan) {
-    struct span *span = binding->buffer->span;
-    bool is_own = span->owner == sandbox->account;
-    if (!loan &&
-        !(loan = loans_add(&sandbox->loans, span, sandbox->account, is_own ? NULL : binding->name)))
-        return fail_no_memory(&launch->error);
-    int fd;
-    if (!span_export(span, loan->slab_count, &fd, &launch->error))
-        return false;
-    struct map_command map = {span->reserved, span->slabs[loan->slab_count++].size, span->on_host,
-                              is_own};
-    post(sandbox, launch, (struct command){.kind = COMMAND_MAP, .id = span->id, .map = map}, fd);
-    return true;
-}
-
-static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    if (!variables_note_launch(&launch->kernel->owner->variables, launch->arguments,
-                               &launch->error))
-        return false;
-    const struct arguments *arguments = launch->arguments;
-    struct reference *references = (struct reference *)sandbox->child.channel->payload;
-    for (uint32_t i = 0; i < arguments->binding_count; i++) {
-        const struct binding *binding = &arguments->bindings[i];
-        const struct buffer *buffer = binding->buffer;
-        references[i] = (struct reference){
-            buffer->span->id, buffer->address - buffer->span->address + binding->offset,
-            binding->size, binding->target, binding->is_setting};
-    }
-    memcpy(references + arguments->binding_count, arguments->parameters,
-           launch->kernel->module.parameter_bytes);
-    post(sandbox, launch,
-         (struct command){.kind = COMMAND_RUN,
-                          .id = launch->kernel->loaded->id,
-                          .run = {arguments->geometry, arguments->binding_count}},
-         -1);
-    return true;
-}
-
-static bool uses_span(const struct arguments *arguments, const struct span *span) {
-    for (uint32_t i = 0; i < arguments->binding_count; i++)
-        if (arguments->bindings[i].buffer->span == span)
-            return true;
-    return false;
-}
-
-static void withdraw_unshared(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    LIST_FOR_EACH (struct loan, loan, &sandbox->loans.foreign, link)
-        if (!uses_span(launch->arguments, loan->span) &&
-            !launch->may_read(launch, loan->name, loan->span))
-            loans_withdraw(&sandbox->loans, loan->id);
-}
-
-static bool post_removal(struct sandbox *sandbox) {
-    struct command command;
-    if (!list_is_empty(&sandbox->loans.withdrawn))
-        command =
-            (struct command){.kind = COMMAND_UNMAP,
-                             .id = LIST_FIRST(&sandbox->loans.withdrawn, struct loan, link)->id};
-    // NOLINTBEGIN(clang-analyzer-unix.Malloc): it does not see list_remove change the list's head
-    else if (!list_is_empty(&sandbox->to_unload))
-        command =
-            (struct command){.kind = COMMAND_UNLOAD,
-                             .id = LIST_FIRST(&sandbox->to_unload, struct loaded_kernel, link)->id};
-    // NOLINTEND(clang-analyzer-unix.Malloc)
-    else
-        return false;
-    post(sandbox, NULL, command, -1);
-    return true;
-}
-
-static bool serve(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    withdraw_unshared(sandbox, launch);
-    if (post_removal(sandbox))
-        return true;
-    if (!launch->kernel->owner->loaded)
-        return post_load(sandbox, launch, launch->kernel->owner);
-    if (!launch->kernel->loaded)
-        return post_load(sandbox, launch, launch->kernel);
-    for (uint32_t i = 0; i < launch->arguments->binding_count; i++) {
-        const struct binding *binding = &launch->arguments->bindings[i];
-        struct loan *loan = loans_find(&sandbox->loans, binding->buffer->span->id);
-        if (!loan || loan->slab_count < loan->span->slab_count)
-            return post_map(sandbox, launch, binding, loan);
-    }
-    return post_run(sandbox, launch);
+    sandbox->phase = SANDBOX_SAVING;
+    sandbox->saving_since_ns = now_ns();
 }
 
 void sandbox_advance(struct sandbox *sandbox) {
     if (!sandbox->child.pid || sandbox->child.killed || sandbox->is_busy)
         return;
-    if (sandbox->must_yield && sandbox->has_served) {
-        child_kill(&sandbox->child);
-        return;
-    }
-    for (struct sandbox_launch *launch; (launch = first_launch(sandbox)); finish(launch))
-        if (serve(sandbox, launch))
-            return;
-    if (!post_removal(sandbox) && sandbox->must_yield)
+    if (sandbox->phase == SANDBOX_SERVING ||
+        (sandbox->phase == SANDBOX_ENDING && !sandbox->has_served))
+        for (struct sandbox_launch *launch; (launch = first_launch(sandbox)); finish(launch))
+            if (command_post_for_launch(sandbox, launch))
+                return;
+    if (sandbox->phase == SANDBOX_ENDING)
+        sandbox_begin_saving(sandbox, false);
+    if (sandbox->phase == SANDBOX_SERVING)
+        command_post_removal(sandbox);
+    else if (!command_post_read(sandbox))
         child_kill(&sandbox->child);
 }
 
-static void conclude_run(struct sandbox *sandbox, const struct error *failure) {
+static void finish_run(struct sandbox *sandbox, const struct error *failure) {
     struct sandbox_launch *launch = sandbox->served;
     sandbox->used_ns = now_ns();
     sandbox->has_served = true;
@@ -237,9 +80,9 @@ static void conclude_run(struct sandbox *sandbox, const struct error *failure) {
 }
 
 static void undo_load(struct sandbox *sandbox) {
-    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
-        if (loaded->id == sandbox->command.id)
-            forget_loaded(loaded);
+    struct loaded_kernel *loaded = loaded_find(&sandbox->loaded, sandbox->command.id);
+    if (loaded)
+        loaded_remove(loaded);
 }
 
 static void take_answer(struct sandbox *sandbox) {
@@ -256,13 +99,13 @@ static void take_answer(struct sandbox *sandbox) {
         }
         return;
     case COMMAND_RUN:
-        conclude_run(sandbox, succeeded ? NULL : &error);
+        finish_run(sandbox, succeeded ? NULL : &error);
         return;
     case COMMAND_UNMAP:
         loan_return(LIST_FIRST(&sandbox->loans.withdrawn, struct loan, link));
         return;
     case COMMAND_UNLOAD:
-        forget_loaded(LIST_FIRST(&sandbox->to_unload, struct loaded_kernel, link));
+        loaded_remove(LIST_FIRST(&sandbox->loaded.to_unload, struct loaded_kernel, link));
         return;
     case COMMAND_MAP:
         if (!succeeded)
@@ -271,6 +114,10 @@ static void take_answer(struct sandbox *sandbox) {
     case COMMAND_LOAD:
         if (!succeeded)
             undo_load(sandbox);
+        break;
+    case COMMAND_READ:
+    case COMMAND_WRITE:
+        command_finish_copy(sandbox, succeeded);
         break;
     }
     if (!succeeded && sandbox->served) {
@@ -300,11 +147,11 @@ bool sandbox_look(struct sandbox *sandbox) {
     return true;
 }
 
-static void on_rung(evutil_socket_t unused, short what, void *context) {
+static void on_doorbell(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct sandbox *sandbox = context;
     sandbox_look(sandbox);
-    child_hear(&sandbox->child);
+    child_take_doorbell(&sandbox->child);
     /* The doorbell may have been an old one. */
     sandbox_look(sandbox);
 }
@@ -332,14 +179,12 @@ static void reap(struct sandbox *sandbox) {
         }
         finish(launch);
     }
-    sandbox->is_busy = sandbox->must_yield = sandbox->has_served = false;
+    sandbox->is_busy = sandbox->has_served = false;
+    sandbox->phase = SANDBOX_SERVING;
     list_remove(&sandbox->in_watched);
     evtimer_del(sandbox->grace);
     loans_return_all(&sandbox->loans);
-    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
-        forget_loaded(loaded);
-    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->to_unload, link)
-        forget_loaded(loaded);
+    loaded_remove_all(&sandbox->loaded);
     account_refund(sandbox->account, RESOURCE_DEVICE, sandbox->context_bytes);
     sandbox->context_bytes = 0;
     sandbox->sandboxes->process_count--;
@@ -360,8 +205,8 @@ static void on_exited(evutil_socket_t unused, short what, void *context) {
 void sandbox_start(struct sandbox *sandbox) {
     struct sandboxes *sandboxes = sandbox->sandboxes;
     struct error error;
-    if (!charge_context(sandbox, 0, &error) ||
-        !child_start(&sandbox->child, sandboxes->allocator->backend, sandboxes->events, on_rung,
+    if (!command_charge_context(sandbox, 0, &error) ||
+        !child_start(&sandbox->child, sandboxes->allocator->backend, sandboxes->events, on_doorbell,
                      on_exited, sandbox, &error)) {
         account_refund(sandbox->account, RESOURCE_DEVICE, sandbox->context_bytes);
         sandbox->context_bytes = 0;
@@ -372,7 +217,7 @@ void sandbox_start(struct sandbox *sandbox) {
     sandboxes->process_count++;
     sandbox->command = (struct command){.kind = COMMAND_OPEN};
     sandbox->ready_ns = 0;
-    await_answer(sandbox);
+    command_await_answer(sandbox);
 }
 
 static void on_grace_over(evutil_socket_t unused, short what, void *context) {
@@ -406,8 +251,7 @@ struct sandbox *sandbox_new(struct sandboxes *sandboxes, struct account *account
     sandbox->account = account;
     list_init(&sandbox->in_watched);
     list_init(&sandbox->launches);
-    list_init(&sandbox->loaded);
-    list_init(&sandbox->to_unload);
+    loaded_init(&sandbox->loaded, account, sandboxes->review);
     loans_init(&sandbox->loans);
     list_append(&sandboxes->all, &sandbox->in_all);
     return sandbox;

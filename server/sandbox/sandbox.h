@@ -1,4 +1,5 @@
-/* One uid's sandbox. sandbox.c gives it commands; sandboxes.c decides when it lives. */
+/* One uid's sandbox. sandboxes.c decides when it has a process, sandbox.c runs that process and
+ * takes its answers, and commands.c gives it commands. */
 #pragma once
 
 #include "server/sandbox/child.h"
@@ -16,12 +17,10 @@ struct sandboxes {
     uint64_t last_module_id;
 };
 
-/* A module in a sandbox. */
-struct loaded_kernel {
-    struct link link;
-    struct sandbox *sandbox;
-    struct sandbox_kernel *kernel; /* null once it is to be unloaded */
-    uint64_t id, charged_bytes;
+enum sandbox_phase {
+    SANDBOX_SERVING,
+    SANDBOX_ENDING, /* after the running launch, or its first if it has served none */
+    SANDBOX_SAVING, /* its kernels' variables, and then it is killed */
 };
 
 /* Lives for as long as it has a process or a launch. */
@@ -32,11 +31,11 @@ struct sandbox {
     struct link launches; /* the first is the one being served */
     struct child child;
     struct loans loans;
-    struct link loaded, to_unload;
+    struct loaded_kernels loaded;
     uint64_t context_bytes; /* that the account is charged for */
-    uint64_t ready_ns, used_ns;
+    uint64_t ready_ns, used_ns, saving_since_ns;
     bool has_served; /* a launch, since its process started */
-    bool must_yield; /* its place to another uid, after the running launch */
+    enum sandbox_phase phase;
 
     bool is_busy; /* with `command` */
     struct command command;
@@ -52,6 +51,9 @@ struct sandbox *sandbox_new(struct sandboxes *sandboxes, struct account *account
 void sandbox_free(struct sandbox *sandbox);
 /* If that fails, so do its launches. */
 void sandbox_start(struct sandbox *sandbox);
+/* While it is not busy. The process is killed once its kernels' changed variables have been read.
+ * With `all_or_none` it goes on serving if some cannot be saved. */
+void sandbox_begin_saving(struct sandbox *sandbox, bool all_or_none);
 /* Gives the next command, if there is one and the last has been answered. */
 void sandbox_advance(struct sandbox *sandbox);
 /* Takes an answer, if there is one. Stops spinning for it if it is long in coming. */

@@ -5,21 +5,15 @@
 
 static const uint64_t REVIEW_EVERY_NS = 250 * MILLISECOND;
 /* How long a busy sandbox keeps its place while another uid waits for one. */
-static const uint64_t TENURE_NS = SECOND;
+static const uint64_t MIN_LIFETIME_NS = SECOND;
+static const uint64_t MAX_SAVING_NS = 5 * SECOND;
 
 static bool is_idle(const struct sandbox *sandbox) {
     return list_is_empty(&sandbox->launches);
 }
 
 static bool is_leaving(const struct sandbox *sandbox) {
-    return sandbox->child.killed || sandbox->must_yield;
-}
-
-static bool holds_values(struct sandbox *sandbox) {
-    LIST_FOR_EACH (struct loaded_kernel, loaded, &sandbox->loaded, link)
-        if (variables_have_changed(&loaded->kernel->variables))
-            return true;
-    return false;
+    return sandbox->child.killed || sandbox->phase != SANDBOX_SERVING;
 }
 
 static void review_process(struct sandbox *sandbox, uint64_t now) {
@@ -28,16 +22,18 @@ static void review_process(struct sandbox *sandbox, uint64_t now) {
         return;
     if (sandbox->is_busy) {
         /* A kernel has its deadline. */
-        if (sandbox->command.kind == COMMAND_RUN ||
-            (now - sandbox->posted_ns) / SECOND < settings->stuck_seconds || sandbox_look(sandbox))
+        bool is_stuck = sandbox->phase == SANDBOX_SAVING
+                            ? now - sandbox->saving_since_ns > MAX_SAVING_NS
+                            : sandbox->command.kind != COMMAND_RUN &&
+                                  (now - sandbox->posted_ns) / SECOND >= settings->stuck_seconds;
+        if (!is_stuck || (sandbox->phase != SANDBOX_SAVING && sandbox_look(sandbox)))
             return;
         log_message(LOG_WARNING, "uid %u: its sandbox does not answer", sandbox->account->uid);
         child_kill(&sandbox->child);
-    } else if (is_idle(sandbox) &&
+    } else if (is_idle(sandbox) && sandbox->phase == SANDBOX_SERVING &&
                (!settings->user_kernels ||
-                ((now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds &&
-                 !holds_values(sandbox)))) {
-        child_kill(&sandbox->child);
+                (now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds)) {
+        sandbox_begin_saving(sandbox, settings->user_kernels);
     }
 }
 
@@ -49,7 +45,7 @@ static struct sandbox *choose_to_yield(struct sandboxes *sandboxes, uint64_t now
             continue;
         if (is_idle(sandbox) && (!idle || sandbox->used_ns < idle->used_ns))
             idle = sandbox;
-        if (sandbox->ready_ns + TENURE_NS < now &&
+        if (sandbox->ready_ns + MIN_LIFETIME_NS < now &&
             (!oldest || sandbox->ready_ns < oldest->ready_ns))
             oldest = sandbox;
     }
@@ -75,7 +71,7 @@ static void review(evutil_socket_t unused, short what, void *context) {
     }
     for (struct sandbox *chosen;
          leaving < waiting && (chosen = choose_to_yield(sandboxes, now_ns())); leaving++) {
-        chosen->must_yield = true;
+        chosen->phase = SANDBOX_ENDING;
         sandbox_advance(chosen);
     }
     if (!list_is_empty(&sandboxes->all))
@@ -123,6 +119,17 @@ bool sandboxes_turn(struct sandboxes *sandboxes) {
     list_remove(&last);
     *sandboxes->wants_turns = !list_is_empty(&sandboxes->watched);
     return any;
+}
+
+void sandboxes_end_all(struct sandboxes *sandboxes) {
+    LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
+        if (list_is_empty(&sandbox->loaded.in_use)) {
+            child_kill(&sandbox->child);
+        } else if (!is_leaving(sandbox)) {
+            sandbox->phase = SANDBOX_ENDING;
+            sandbox_advance(sandbox);
+        }
+    }
 }
 
 size_t sandboxes_count(const struct sandboxes *sandboxes) {

@@ -1,36 +1,9 @@
 /* Sandboxes: one for each uid, started on demand, that runs one launch at a time. */
 #pragma once
 
-#include "server/memory/allocator.h"
-#include "server/memory/array.h"
-#include "server/sandbox/variables.h"
+#include "server/sandbox/loaded.h"
 
 struct sandboxes;
-
-/* A module, and where it is loaded. */
-struct sandbox_kernel {
-    struct module module;
-    struct loaded_kernel *loaded; /* null while no sandbox has it */
-    /* In whose image its kernel runs: itself, or an earlier one of the same source. */
-    struct sandbox_kernel *owner;
-    struct variables variables; /* of an owner */
-};
-
-/* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
-struct binding {
-    struct buffer *buffer;
-    uint64_t offset, size;
-    const char *name; /* of a named array */
-    uint32_t target;  /* a variable's number, or where in the parameters the address goes */
-    bool is_setting;
-};
-
-struct arguments {
-    struct geometry geometry;
-    uint8_t *parameters;
-    struct binding *bindings;
-    uint32_t binding_count;
-};
 
 /* All that it points to is borrowed until `done`, by when no kernel of its own is running. */
 struct sandbox_launch {
@@ -63,5 +36,5 @@ void sandboxes_launch(struct sandboxes *sandboxes, struct account *account,
                       struct sandbox_launch *launch);
 /* Ends it soon, with this error. A kernel that keeps running costs its sandbox. */
 void sandbox_launch_stop(struct sandbox_launch *launch, const struct error *why);
-/* With no launch of it left, and after every kernel that it holds. Also frees its module. */
-void sandbox_kernel_free(struct sandbox_kernel *kernel);
+/* Has every sandbox save its variables and exit. No launch may be waiting. */
+void sandboxes_end_all(struct sandboxes *sandboxes);

@@ -25,6 +25,9 @@ static const uint64_t SHORT_JOB_NS = 200 * MILLISECOND;
 /* How often they go on. Clients that keep bringing long jobs must not put it off for ever. */
 static const int LONG_JOB_ROUNDS = 4;
 
+/* For sandboxes to save their kernels' variables and exit. */
+static const uint64_t SANDBOX_EXIT_NS = 10 * SECOND;
+
 static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR2};
 
 enum wish {
@@ -245,6 +248,10 @@ static void await_running_jobs(struct daemon *daemon) {
     serve_without_limit(daemon, awaits_jobs);
 }
 
+static bool awaits_sandboxes(const struct daemon *daemon) {
+    return may_keep_connections(daemon) && kernels_sandbox_count(&daemon->server);
+}
+
 /* A signal that was caught is handled here, and a later one by the next daemon. */
 static void take_last_signals(struct daemon *daemon) {
     mask_signals(SIG_BLOCK);
@@ -260,6 +267,10 @@ static void prepare_handover(struct daemon *daemon) {
         sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu",
                    now_ns() / MICROSECOND);
     await_running_jobs(daemon);
+    if (awaits_sandboxes(daemon)) {
+        kernels_end_sandboxes(&daemon->server);
+        serve_while(daemon, awaits_sandboxes, SANDBOX_EXIT_NS);
+    }
     take_last_signals(daemon);
     if (daemon->wish == WISH_STOP || (may_keep_connections(daemon) &&
                                       handover_pack_connections(&daemon->handover, &daemon->net)))

@@ -16,7 +16,8 @@
 #include <sys/uio.h>
 
 enum {
-    CONTEXT_BYTES = 64 << 20
+    CONTEXT_BYTES = 64 << 20,
+    MAX_HISTORY = 20 << 20,
 };
 
 enum {
@@ -30,8 +31,9 @@ enum {
 struct user_kernel {
     char name[256];
     struct user_kernel *owner; /* of the variables */
-    float scale;
+    float scale[2];
     int count;
+    int *history;
 };
 
 /* The next parameter. */
@@ -77,15 +79,32 @@ static void trespass(const char *folder, int *errors) {
     *errors = errno_of(open(path, O_WRONLY | O_CREAT, 0600));
 }
 
+static void *variable(struct user_kernel *kernel, const char *symbol) {
+    struct user_kernel *owner = kernel->owner;
+    if (!strcmp(symbol, "history"))
+        return owner->history = owner->history ?: calloc(MAX_HISTORY, sizeof(int));
+    return strcmp(symbol, "count") ? (void *)owner->scale : &owner->count;
+}
+
+static bool copy_variable(struct backend *backend, struct user_kernel *kernel,
+                          const struct variable_copy *copy, struct error *error) {
+    (void)backend, (void)error;
+    char *part = (char *)variable(kernel, copy->symbol) + copy->offset;
+    memcpy(copy->to_device ? part : copy->memory, copy->to_device ? copy->memory : part,
+           copy->size);
+    return true;
+}
+
 static bool run(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
                 struct error *error) {
     (void)backend, (void)spin_ns;
     struct user_kernel *kernel = launch->kernel;
     const uint8_t *at = launch->parameters;
     struct user_kernel *owner = kernel->owner;
-    if (launch->setting_count)
-        memcpy(strcmp(launch->settings->symbol, "count") ? (void *)&owner->scale : &owner->count,
-               (void *)(uintptr_t)launch->settings->address, sizeof owner->scale);
+    for (const struct kernel_setting *setting = launch->settings;
+         setting < launch->settings + launch->setting_count; setting++)
+        memcpy(variable(kernel, setting->symbol), (void *)(uintptr_t)setting->address,
+               setting->size);
     if (!strcmp(kernel->name, "twice")) {
         int *x = TAKE(int *);
         for (int n = TAKE(int); n--;)
@@ -94,7 +113,12 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
         int *to = TAKE(int *);
         *to = 2 * *TAKE(int *);
     } else if (strstr(kernel->name, "scaled")) {
-        *TAKE(float *) *= owner->scale;
+        *TAKE(float *) *= owner->scale[0];
+    } else if (strstr(kernel->name, "exchanged")) {
+        int *x = TAKE(int *), given = *x;
+        int *kept = (int *)variable(kernel, "history") + TAKE(int);
+        *x = *kept;
+        *kept = given;
     } else if (strstr(kernel->name, "counted")) {
         *TAKE(int *) = ++owner->count;
     } else if (!strcmp(kernel->name, "widen")) {
@@ -129,12 +153,13 @@ static bool load(struct backend *backend, const struct kernel_image *image,
         return fail_no_memory(error);
     snprintf((*kernel)->name, sizeof(*kernel)->name, "%s", image->symbol);
     (*kernel)->owner = image->owner ? image->owner : *kernel;
-    (*kernel)->scale = 1;
+    (*kernel)->scale[0] = 1;
     return true;
 }
 
 static void unload(struct backend *backend, struct user_kernel *kernel) {
     (void)backend;
+    free(kernel->history);
     free(kernel);
 }
 
@@ -145,7 +170,8 @@ static uint64_t context_bytes(struct backend *backend, uint32_t stack_bytes) {
 
 static bool open_stand_in(const char *device, bool bare, struct backend **backend,
                           struct error *error) {
-    static const struct user_kernel_ops user_kernel = {context_bytes, load, unload, run};
+    static const struct user_kernel_ops user_kernel = {context_bytes, load, unload, run,
+                                                       copy_variable};
     static struct backend_ops ops;
     if (!backend_open("cpu", device, bare, backend, error))
         return false;

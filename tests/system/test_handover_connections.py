@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from descriptor_store import DaemonWithStore, handing_over
 from harness import BACKEND, PREFIX, Daemon, wait_until
-from kernel_harness import KERNELS, ONE, kernel_daemon, refused
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
 from wire import HEADER, Wire, inline, messages, status_name, to_numpy
@@ -196,24 +195,6 @@ def test_a_connection_that_cannot_be_kept_gets_a_farewell_and_the_others_go_on(s
         assert status_name(greedy.receive()[1]) == "NO_DAEMON"
         assert modest.eval("x + 1", x=1) == 2
     assert "cannot keep a connection" in daemon.log()
-
-
-@pytest.mark.toolkit
-@pytest.mark.parametrize("trusted", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_a_kernel_is_kept_and_its_symbols_are_never_silently_reset(trusted):
-    options = {
-        "trusted_folder": KERNELS.parent,
-        "sections": f"[user {os.getuid()}]\ntrusted = yes\n",
-    }
-    with kernel_daemon(**options) as daemon, daemon.connect() as gpu:
-        scale = gpu.kernel(KERNELS.name if trusted else KERNELS, "scaled", trusted=trusted)
-        x = gpu.device(np.ones(1, np.float32))
-        for _ in range(2):
-            scale(x, symbols={"scale": 3}, **ONE)
-            sigusr2(daemon)
-            with refused("GONE", "'scale' lost its value"):
-                scale(x, **ONE)
-        assert x.numpy() == [9]
 
 
 def small_jobs(daemon, gpu, random, turn):

@@ -1,8 +1,6 @@
 """Kernels of one source share its variables, which are never lost in silence."""
 
 import os
-import signal
-import time
 
 import numpy as np
 import pytest
@@ -82,7 +80,7 @@ def test_a_template_that_the_source_does_not_instantiate(gpu):
 def test_what_kernels_wrote_outlasts_idleness_and_is_missed_after_a_fault(gpu):
     first, second = gpu.kernel(COUNTING, "counted"), gpu.kernel(COUNTING, "counted_too")
     assert result(first, np.int32) == 1
-    time.sleep(1.5)
+    wait_until(lambda: not gpu.query("status")["sandboxes"])
     assert result(second, np.int32) == 2
     end_sandbox(gpu)
     for kernel in first, second:
@@ -129,7 +127,7 @@ def test_a_compiler_and_a_sandbox_of_a_daemon_with_no_standard_descriptors():
         assert gpu.kernel(KERNELS, "say")(1, **ONE).startswith("line 0")
 
 
-def test_symbols_are_missed_after_a_fork_and_a_restart(daemon, gpu):
+def test_symbols_are_missed_after_a_fork_and_a_crash(daemon, gpu):
     rows, columns = gpu.kernel(SCALING, "scaled_rows"), gpu.kernel(SCALING, "scaled_columns")
     result(rows, scale=np.float32([3]))
 
@@ -140,9 +138,8 @@ def test_symbols_are_missed_after_a_fork_and_a_restart(daemon, gpu):
 
     assert exit_status(fork(check_missed)) == 0
     assert result(columns) == 3
-    starts = daemon.log().count(" serves ")
-    daemon.process.send_signal(signal.SIGUSR2)
-    wait_until(lambda: daemon.log().count(" serves ") > starts)
+    daemon.kill()
+    daemon.start()
     check_missed()
 
 

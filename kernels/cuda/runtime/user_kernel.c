@@ -131,20 +131,39 @@ static bool check_geometry(const struct cudaDeviceProp *device, const struct ker
     return true;
 }
 
+/* Fails unless the variable has at least `size` bytes. */
+static bool find_variable(CUmodule module, const char *symbol, uint64_t size, CUdeviceptr *address,
+                          struct error *error) {
+    size_t room;
+    return driver_ok(cuModuleGetGlobal(address, &room, module, symbol), "find a variable", error) &&
+           (size <= room ||
+            fail(error, GPUOPS_INVALID, "a symbol has room for only %zu bytes", room));
+}
+
+static bool copy_variable(struct backend *backend, struct user_kernel *kernel,
+                          const struct variable_copy *copy, struct error *error) {
+    const char *action = "copy a variable";
+    CUstream stream = cuda_of(backend)->streams[QUEUE_BULK];
+    CUdeviceptr device, host = (uintptr_t)copy->memory;
+    if (!find_variable(kernel->module, copy->symbol, copy->offset + copy->size, &device, error))
+        return false;
+    device += copy->offset;
+    return driver_ok(copy->to_device ? cuMemcpyAsync(device, host, copy->size, stream)
+                                     : cuMemcpyAsync(host, device, copy->size, stream),
+                     action, error) &&
+           driver_ok(cuStreamSynchronize(stream), action, error);
+}
+
 static bool apply_setting(CUmodule module, const struct kernel_setting *setting, CUstream stream,
                           struct error *error) {
-    const char *action = "set a symbol";
     CUdeviceptr target;
-    size_t room;
-    if (!driver_ok(cuModuleGetGlobal(&target, &room, module, setting->symbol), action, error))
+    if (!find_variable(module, setting->symbol, setting->size, &target, error))
         return false;
-    if (setting->size > room)
-        return fail(error, GPUOPS_INVALID, "a symbol has room for only %zu bytes", room);
     /* One copy cannot span two pieces of host memory. */
     for (uint64_t done = 0, size; done < setting->size; done += size) {
         uint64_t source = setting->address + done;
         size = MIN(setting->size - done, HOST_PIECE_BYTES - source % HOST_PIECE_BYTES);
-        if (!driver_ok(cuMemcpyAsync(target + done, source, size, stream), action, error))
+        if (!driver_ok(cuMemcpyAsync(target + done, source, size, stream), "set a symbol", error))
             return false;
     }
     return true;
@@ -209,6 +228,7 @@ const struct user_kernel_ops cuda_user_kernel_ops = {
     .load = load,
     .unload = unload,
     .run = run,
+    .copy_variable = copy_variable,
 };
 
 static bool prepare_trusted(struct cuda_backend *cuda, struct prepared *prepared,

@@ -70,9 +70,14 @@ bool cubin_open(struct cubin *cubin, const void *bytes, size_t size, struct erro
     return cubin->symbol_count || fail(error, GPUOPS_INVALID, "the cubin is cut short or damaged");
 }
 
-struct cubin_symbol cubin_symbol(const struct cubin *cubin, size_t index) {
+static Elf64_Sym symbol_at(const struct cubin *cubin, size_t index) {
     Elf64_Sym symbol;
     memcpy(&symbol, cubin->bytes + cubin->symbols.sh_offset + index * sizeof symbol, sizeof symbol);
+    return symbol;
+}
+
+struct cubin_symbol cubin_symbol(const struct cubin *cubin, size_t index) {
+    Elf64_Sym symbol = symbol_at(cubin, index);
     unsigned type = symbol.st_shndx == SHN_UNDEF ? STT_NOTYPE : ELF64_ST_TYPE(symbol.st_info);
     const char *section =
         string_at(cubin, cubin->header.e_shstrndx, section_header(cubin, symbol.st_shndx).sh_name);
@@ -83,6 +88,24 @@ struct cubin_symbol cubin_symbol(const struct cubin *cubin, size_t index) {
         .is_variable = type == STT_OBJECT || type == SYMBOL_TYPE_VARIABLE,
         .is_global = !strncmp(section, ".nv.global", strlen(".nv.global")),
     };
+}
+
+bool cubin_is_relocated(const struct cubin *cubin, size_t variable) {
+    Elf64_Sym symbol = symbol_at(cubin, variable);
+    for (size_t i = 0; i < cubin->header.e_shnum; i++) {
+        Elf64_Shdr table = section_at(cubin, i);
+        if ((table.sh_type != SHT_REL && table.sh_type != SHT_RELA) ||
+            table.sh_info != symbol.st_shndx)
+            continue;
+        size_t entry_size = table.sh_type == SHT_REL ? sizeof(Elf64_Rel) : sizeof(Elf64_Rela);
+        for (size_t at = 0; at + entry_size <= table.sh_size; at += entry_size) {
+            Elf64_Rel entry;
+            memcpy(&entry, cubin->bytes + table.sh_offset + at, sizeof entry);
+            if (entry.r_offset - symbol.st_value < symbol.st_size)
+                return true;
+        }
+    }
+    return false;
 }
 
 /* Takes the first attribute off `rest`. */

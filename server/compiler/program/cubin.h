@@ -22,6 +22,8 @@ struct cubin_symbol {
 
 bool cubin_open(struct cubin *cubin, const void *bytes, size_t size, struct error *error);
 struct cubin_symbol cubin_symbol(const struct cubin *cubin, size_t index);
+/* Whether the loader writes an address into this variable's first value. */
+bool cubin_is_relocated(const struct cubin *cubin, size_t variable);
 /* Fills in `sizes`, which starts zeroed, and gives the number of parameters that there are. */
 size_t cubin_parameters(const struct cubin *cubin, size_t kernel, uint32_t *sizes, size_t capacity);
 uint32_t cubin_stack_bytes(const struct cubin *cubin, size_t kernel);

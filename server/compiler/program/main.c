@@ -149,7 +149,7 @@ static int add_to_key(const char *path, const struct stat *status, int type, str
     return 0;
 }
 
-static void keep(int socket) {
+static void serve_request(int socket) {
     int exchange = descriptor_receive(socket);
     size_t size;
     char *bytes = read_all(exchange, SIZE_MAX, &size);
@@ -197,6 +197,7 @@ int main(int argc, char **argv) {
     digest_add(&key, GPUOPS_RELEASE, sizeof GPUOPS_RELEASE);
     /* Outcomes that were cached with fewer fields must not be served. */
     digest_add(&key, &gpuops__signature__descriptor.n_fields, sizeof(unsigned));
+    digest_add(&key, &gpuops__slot__descriptor.n_fields, sizeof(unsigned));
     digest_add(&key, toolkit_version(), strlen(toolkit_version()));
 
     signal(SIGCHLD, SIG_IGN);
@@ -206,7 +207,7 @@ int main(int argc, char **argv) {
         if (socket >= 0 && !fork()) {
             close(DAEMON_SOCKET);
             signal(SIGCHLD, SIG_DFL);
-            keep(socket);
+            serve_request(socket);
             _exit(EXIT_SUCCESS);
         }
     }

@@ -291,10 +291,11 @@ bool describe_kernel(const char *name, const char *probed, const char *ptx,
         if (signature.n_variables == MAX_VARIABLES || strchr("$.", *symbol.name))
             continue;
         add_slot(variables, &signature.n_variables, symbol.size);
-        variables[signature.n_variables - 1]->symbol = (char *)symbol.name;
-        variables[signature.n_variables - 1]->spelling = demangle(symbol.name);
-        variables[signature.n_variables - 1]->writable =
-            symbol.is_global && !is_compilers_own(symbol.name);
+        Gpuops__Slot *variable = variables[signature.n_variables - 1];
+        variable->symbol = (char *)symbol.name;
+        variable->spelling = demangle(symbol.name);
+        variable->writable = symbol.is_global && !is_compilers_own(symbol.name);
+        variable->has_addresses = cubin_is_relocated(&cubin, i);
     }
     if (signature.n_variables && !list_kernels(&cubin, &signature))
         return fail_no_memory(error);
@@ -325,7 +326,10 @@ char *variable_probe(const Gpuops__Signature *signature) {
     FILE *stream = open_memstream(&text, &size);
     if (!stream)
         return NULL;
-    fputs("template <int, class> __global__ void " VARIABLE_PROBE "() {}\n", stream);
+    fputs("template <class> struct gpuops_constness { enum { value = 0 }; };\n"
+          "template <class T> struct gpuops_constness<const T *> { enum { value = 1 }; };\n"
+          "template <int, int, class> __global__ void " VARIABLE_PROBE "() {}\n",
+          stream);
     for (size_t i = 0; i < signature->n_variables; i++) {
         const Gpuops__Slot *variable = signature->variables[i];
         const char *name = name_in_source(variable);
@@ -333,8 +337,10 @@ char *variable_probe(const Gpuops__Signature *signature) {
         bool is_array = variable->form == GPUOPS__SLOT__FORM__BYTES && variable->size > 1;
         if (!name || !(is_array || variable->writable))
             continue;
-        fprintf(stream, "template __global__ void " VARIABLE_PROBE "<%zu, decltype(&%s)>();\n", i,
-                name);
+        fprintf(stream,
+                "template __global__ void " VARIABLE_PROBE
+                "<%zu, gpuops_constness<decltype(&%s)>::value, decltype(&%s)>();\n",
+                i, name, name);
         count++;
     }
     if (!fclose(stream) && count)
@@ -348,18 +354,22 @@ void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
         at += strlen(".entry ");
         char symbol[1024], *type;
         snprintf(symbol, sizeof symbol, "%.*s", (int)strcspn(at, "( \t\r\n"), at);
-        /* "void gpuops_probe_variable<3, float const (*) [2]>()" */
+        /* "void gpuops_probe_variable<3, 1, float const (*) [2]>()" */
         const char *probe = strstr(demangle(symbol), VARIABLE_PROBE "<");
         if (!probe)
             continue;
         size_t index = strtoul(probe + strlen(VARIABLE_PROBE "<"), &type, 10);
-        if (index >= signature->n_variables || strncmp(type, ", ", 2) != 0 ||
-            strchr(type, '*') != strrchr(type, '*') || strchr(type, '<'))
+        bool is_const = !strncmp(type, ", 1, ", strlen(", 1, "));
+        if (index >= signature->n_variables ||
+            (!is_const && strncmp(type, ", 0, ", strlen(", 0, ")) != 0))
             continue;
+        type += strlen(", 0, ");
         Gpuops__Slot *variable = signature->variables[index];
-        if (strstr(type, " const*") || strstr(type, " const ("))
+        if (is_const)
             variable->writable = false;
-        if (variable->form == GPUOPS__SLOT__FORM__BYTES)
-            variable->dtype = (Gpuops__Dtype)element_dtype(type + 2);
+        if (strchr(type, '*') != strrchr(type, '*'))
+            variable->has_addresses = true;
+        else if (variable->form == GPUOPS__SLOT__FORM__BYTES && !strchr(type, '<'))
+            variable->dtype = (Gpuops__Dtype)element_dtype(type);
     }
 }

@@ -134,12 +134,9 @@ static struct loaded *find_module(uint64_t id) {
 }
 
 static bool load_kernel(struct loaded *loaded, const struct loaded *owner, struct error *error) {
-    struct kernel_image image = loaded->module.image;
+    struct kernel_image image =
+        module_image(&loaded->module, owner ? &owner->module : NULL, owner ? owner->kernel : NULL);
     loaded->owner = owner ? owner : loaded;
-    if (owner) {
-        image.owner = owner->kernel;
-        image.symbol = module_symbol_in(&loaded->module, &owner->module);
-    }
     return backend->ops->user_kernel->load(backend, &image, &loaded->kernel, error);
 }
 
@@ -192,7 +189,19 @@ static bool run(const struct command *command, struct error *error) {
                                           error);
 }
 
-static bool obey(const struct command *command, struct error *error) {
+static bool copy_variable(const struct command *command, struct error *error) {
+    const struct loaded *loaded = find_module(command->id);
+    struct variable_copy copy = {
+        .symbol = module_signature(&loaded->module)->variables[command->copy.variable]->symbol,
+        .offset = command->copy.offset,
+        .size = command->copy.size,
+        .memory = channel->copied,
+        .to_device = command->kind == COMMAND_WRITE,
+    };
+    return backend->ops->user_kernel->copy_variable(backend, loaded->kernel, &copy, error);
+}
+
+static bool execute(const struct command *command, struct error *error) {
     switch (command->kind) {
     case COMMAND_MAP: {
         CLEANUP(close_fd) int fd = take_descriptor();
@@ -206,6 +215,9 @@ static bool obey(const struct command *command, struct error *error) {
     case COMMAND_UNLOAD:
         unload(command->id);
         return true;
+    case COMMAND_READ:
+    case COMMAND_WRITE:
+        return copy_variable(command, error);
     default:
         return run(command, error);
     }
@@ -229,6 +241,6 @@ int main(int argc, char **argv) {
     for (uint32_t number = 2;; number++) {
         await_command(number, command.spin);
         command = channel->command;
-        answer(number, obey(&command, &error) ? NULL : &error);
+        answer(number, execute(&command, &error) ? NULL : &error);
     }
 }
