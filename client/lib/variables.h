@@ -1,5 +1,5 @@
 /* Which variables of kernels' sources have changed. Every load names them, so that a daemon which
- * no longer has their values, after a restart or a fork, refuses to run without them. */
+ * no longer has their values, after a crash, a stop or a fork, refuses to run without them. */
 #pragma once
 
 #include "client/lib/connection.h"

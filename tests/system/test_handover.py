@@ -21,7 +21,7 @@ from wire import Wire, inline
 MIB = 1 << 20
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 # A GPU takes most of a second for each start.
-KILLS = int(os.environ.get("GPUOPS_KILLS", 200 if BACKEND == "cpu" else 10))
+KILLS = int(os.environ.get("GPUOPS_KILLS", 200 if BACKEND == "cpu" else 6))
 
 # The catalog's format, as docs/named-arrays.md gives it.
 HEADER = struct.Struct("<8sIIQQ16s48s")

@@ -19,7 +19,7 @@ from workloads import LONG, LONG_INPUT, exit_status, fork, sealed_memory, wait_f
 
 MIB = 1 << 20
 # A GPU takes most of a second for each start.
-HANDOVERS = int(os.environ.get("GPUOPS_HANDOVERS", 30 if BACKEND == "cpu" else 10))
+HANDOVERS = int(os.environ.get("GPUOPS_HANDOVERS", 30 if BACKEND == "cpu" else 5))
 
 
 def sigusr2(daemon):

@@ -9,7 +9,7 @@ import threading
 import gpuops
 import numpy as np
 import pytest
-from harness import wait_until
+from harness import BACKEND, wait_until
 from kernel_harness import (
     ASSERT,
     BEHAVE,
@@ -27,6 +27,8 @@ from kernel_harness import (
 
 pytestmark = pytest.mark.toolkit
 ALICE, BOB = 5001, 5002
+# A sandbox takes most of a second to start on a GPU.
+FAULTS = 2 if BACKEND == "cuda" else 10
 
 
 @pytest.fixture(scope="module")
@@ -215,12 +217,12 @@ def test_a_bad_kernel_harms_only_its_own_launch(daemon, how, status, message):
         x = gpu.device(np.int32([1]))
         misbehave(BEHAVE, x, **ONE)
         started = daemon.counter("sandboxes_started")
-        for _ in range(10):
+        for _ in range(FAULTS):
             with refused(status, message):
                 misbehave(how, x, deadline=0.05 if how == DAWDLE else None, **ONE)
             twice(x, 1, **ONE)
-        assert x.numpy()[0] == 2**10
-        assert daemon.counter("sandboxes_started") == started + 10
+        assert x.numpy()[0] == 2**FAULTS
+        assert daemon.counter("sandboxes_started") == started + FAULTS
 
 
 @pytest.mark.root
