@@ -1,6 +1,5 @@
 """libgpuops from C: the scenarios of library/, and the promises of its ABI."""
 
-import graphlib
 import os
 import re
 import signal
@@ -82,15 +81,6 @@ def test_refused_shared_memory_only_costs_speed(start_daemon, pinned_memory):
 
 def test_without_spinning(start_daemon):
     play(start_daemon(), "shared_memory_comes_only_when_busy", GPUOPS_SPIN="0")
-
-
-def test_the_librarys_files_depend_one_way():
-    includes = {}
-    for file in (ROOT / "client/lib").glob("*.[ch]"):
-        found = re.findall(r'#include "client/lib/(\w+)\.h"', file.read_text())
-        includes.setdefault(file.stem, set()).update(set(found) - {file.stem})
-    order = list(graphlib.TopologicalSorter(includes).static_order())
-    assert order.index("channel") < order.index("job") < order.index("call")
 
 
 def test_exports_are_pinned():

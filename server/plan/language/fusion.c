@@ -1,66 +1,8 @@
-/* Decides where one formula ends and the next begins. Only the structure of the graph counts, never
- * a size or a value, so that changing those needs no new kernel. */
+/* Applies elementwise operations, and decides where one formula ends and the next begins. Only the
+ * structure of the graph counts, never a size or a value, so that changing those needs no new
+ * kernel. */
+#include "kernels/scalar.h"
 #include "server/plan/language/graph.h"
-
-static bool visit(struct graph *graph, struct node *node, struct schedule *schedule) {
-    if (node->visit == graph->visit)
-        return true;
-    node->visit = graph->visit;
-    /* The operand that needs the most registers goes first, while the fewest are held. */
-    struct node *order[3];
-    unsigned count = 0;
-    for (; count < 3 && node->operands[count]; count++) {
-        unsigned at = count;
-        for (; at && order[at - 1]->pressure < node->operands[count]->pressure; at--)
-            order[at] = order[at - 1];
-        order[at] = node->operands[count];
-    }
-    for (unsigned i = 0; i < count; i++)
-        if (!visit(graph, order[i], schedule))
-            return false;
-    if (schedule->count == FORMULA_MAX_LENGTH)
-        return false;
-    node->place = (uint8_t)schedule->count++;
-    struct scheduled *entry = &schedule->entries[node->place];
-    *entry = (struct scheduled){.node = node};
-    for (unsigned i = 0; i < count; i++)
-        entry->operands[i] = node->operands[i]->place;
-    return true;
-}
-
-/* A target is never one of the instruction's own operands, so backends need not care for that. */
-static bool assign_registers(struct schedule *schedule) {
-    uint8_t last_use[FORMULA_MAX_LENGTH] = {0};
-    for (unsigned place = 0; place < schedule->count; place++)
-        for (unsigned i = 0; i < 3 && schedule->entries[place].node->operands[i]; i++)
-            last_use[schedule->entries[place].operands[i]] = (uint8_t)place;
-    unsigned unused = (1U << FORMULA_MAX_REGISTERS) - 1;
-    for (unsigned place = 0; place < schedule->count; place++) {
-        struct scheduled *entry = &schedule->entries[place];
-        if (!unused)
-            return false;
-        entry->target = (uint8_t)__builtin_ctz(unused);
-        unused &= unused - 1;
-        for (unsigned i = 0; i < 3 && entry->node->operands[i]; i++)
-            if (last_use[entry->operands[i]] == place)
-                unused |= 1U << schedule->entries[entry->operands[i]].target;
-    }
-    return true;
-}
-
-bool schedule_nodes(struct graph *graph, struct node *root, struct schedule *schedule) {
-    graph->visit++;
-    schedule->count = 0;
-    bool is_short = visit(graph, root, schedule);
-    charge_work(graph, schedule->count);
-    unsigned inputs = 0, constants = 0;
-    for (unsigned place = 0; place < schedule->count; place++) {
-        inputs += schedule->entries[place].node->opcode == OP_INPUT;
-        constants += schedule->entries[place].node->opcode == OP_CONSTANT;
-    }
-    return is_short && inputs <= FORMULA_MAX_INPUTS && constants <= FORMULA_MAX_CONSTANTS &&
-           assign_registers(schedule);
-}
 
 /* The node over the axes of `type` along which it varies. */
 static struct lazy distinct_part(struct node *node, const struct array_type *type) {
@@ -113,4 +55,39 @@ struct node *node_for_step(struct graph *graph, const struct lazy *x) {
     return x->node->is_costly && lazy_count(&part) < lazy_count(x)
                ? spill(graph, x->node, &x->type)
                : node_prefer_stored(x->node, &x->type);
+}
+
+static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuops_dtype dtype,
+                                  const struct lazy *a, const struct lazy *b,
+                                  const struct lazy *c) {
+    struct array_type type = a->type;
+    type.dtype = dtype;
+    if (b)
+        type = broadcast_type(graph, &type, &b->type);
+    if (c)
+        type = broadcast_type(graph, &type, &c->type);
+    struct node operation = {.opcode = opcode,
+                             .dtype = dtype,
+                             .operands = {a->node, b ? b->node : NULL, c ? c->node : NULL}};
+    return lazy_new(graph, type,
+                    array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
+}
+
+const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype) {
+    return x->type.dtype == dtype ? x : combine(graph, OP_CAST, dtype, x, NULL, NULL);
+}
+
+const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                              const struct lazy *b) {
+    return combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
+}
+
+const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                                     struct value weak) {
+    return lazy_apply(graph, opcode, a, lazy_constant(graph, a->type.dtype, weak));
+}
+
+const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
+                              const struct lazy *a, const struct lazy *b) {
+    return combine(graph, OP_WHERE, a->type.dtype, condition, a, b);
 }

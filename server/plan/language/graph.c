@@ -138,41 +138,6 @@ const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct
     return lazy_filled(graph, (struct array_type){.dtype = dtype}, weak);
 }
 
-static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuops_dtype dtype,
-                                  const struct lazy *a, const struct lazy *b,
-                                  const struct lazy *c) {
-    struct array_type type = a->type;
-    type.dtype = dtype;
-    if (b)
-        type = broadcast_type(graph, &type, &b->type);
-    if (c)
-        type = broadcast_type(graph, &type, &c->type);
-    struct node operation = {.opcode = opcode,
-                             .dtype = dtype,
-                             .operands = {a->node, b ? b->node : NULL, c ? c->node : NULL}};
-    return lazy_new(graph, type,
-                    array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
-}
-
-const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype) {
-    return x->type.dtype == dtype ? x : combine(graph, OP_CAST, dtype, x, NULL, NULL);
-}
-
-const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
-                              const struct lazy *b) {
-    return combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
-}
-
-const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
-                                     struct value weak) {
-    return lazy_apply(graph, opcode, a, lazy_constant(graph, a->type.dtype, weak));
-}
-
-const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
-                              const struct lazy *a, const struct lazy *b) {
-    return combine(graph, OP_WHERE, a->type.dtype, condition, a, b);
-}
-
 const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail) {
     for (const struct memo *memo = from->node->memos; memo; memo = memo->next)
         if (memo->how == how && memo->detail == detail &&

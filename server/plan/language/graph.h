@@ -41,7 +41,7 @@ struct storage {
     uint64_t bytes;
     bool on_host;
     bool is_ramp;         /* holds 0, 1, 2, ... as i64 */
-    bool is_from_search;  /* see padding.c */
+    bool is_from_search;  /* see marks.c */
     uint32_t device_copy; /* of a variable on the host, once there is one */
 };
 
@@ -105,14 +105,6 @@ const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32
 /* Of rank 0. An integer must be in the dtype's range, and a float is truncated to one. */
 const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct value weak);
 const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak);
-const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype);
-/* These broadcast, but do not promote. `b` is null for a unary operation. */
-const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
-                              const struct lazy *b);
-const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
-                                     struct value weak);
-const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
-                              const struct lazy *a, const struct lazy *b);
 
 /* What has been derived from an array by steps, so that they are emitted once. */
 enum derivation {
@@ -125,7 +117,7 @@ const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t
 const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
                             uint32_t detail, const struct lazy *result);
 
-/* fusion.c: how much goes into one formula */
+/* schedule.c */
 
 struct schedule {
     unsigned count;
@@ -137,6 +129,17 @@ struct schedule {
 };
 /* Orders a graph and gives it registers. False if it is beyond a formula's limits. */
 bool schedule_nodes(struct graph *graph, struct node *root, struct schedule *schedule);
+
+/* fusion.c: elementwise operations, and how many go into one formula */
+
+const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype);
+/* These broadcast, but do not promote. `b` is null for a unary operation. */
+const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                              const struct lazy *b);
+const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,
+                                     struct value weak);
+const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
+                              const struct lazy *a, const struct lazy *b);
 /* A load of the node, if a step has already stored it; otherwise the node. */
 struct node *node_prefer_stored(struct node *node, const struct array_type *type);
 /* Interns an operation over `type`'s shape, after storing the operands that should not join it. */
@@ -194,7 +197,12 @@ const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum r
 /* 0, 1, 2, ... as i64. This one may be empty. */
 const struct lazy *lazy_ramp(struct graph *graph, int64_t length);
 
-/* padding.c: which arrays may hold the -1 that pads a search's row numbers */
+/* joins.c: along an axis, which is a new one if `stacks` */
+
+const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
+                             uint32_t axis, bool stacks);
+
+/* marks.c and padding.c: which arrays may hold the -1 that pads a search's row numbers */
 
 bool lazy_is_from_search(struct graph *graph, const struct lazy *x);
 /* `stored` is a load, or empty. */

@@ -1,17 +1,13 @@
-/* Python's grammar for expressions and plain assignments, by recursive descent. */
+/* Python's grammar for expressions, by recursive descent. */
 #include "server/plan/language/parser.h"
 
 #include "proto/util.h"
 #include "server/plan/language/nearest.h"
 #include "server/plan/language/types.h"
 
-#include <stdio.h>
-
 enum {
-    PARSE_MEMORY_BYTES = 8 << 20,
     COMPARISON_LEVEL = 1,
     LAST_BITWISE_LEVEL = 4,
-    MAX_QUOTED_BYTES = 100,
 };
 
 static const struct infix {
@@ -59,7 +55,7 @@ static const char *remedy_for(struct word word) {
     return "";
 }
 
-static _Noreturn void unexpected(struct parser *parser, const char *expected) {
+_Noreturn void refuse_unexpected(struct parser *parser, const char *expected) {
     const struct token *token = &parser->lexer.token;
     if (token->kind == TOKEN_END || word_is(token->word, "\n"))
         refuse_at(parser, token->at, "expected %s, but the %s ends", expected,
@@ -78,14 +74,14 @@ void parse_open(struct parser *parser) {
 
 void parse_close(struct parser *parser, const char *bracket) {
     if (!lexer_accept(&parser->lexer, bracket))
-        unexpected(parser, *bracket == ')' ? "')'" : "']'");
+        refuse_unexpected(parser, *bracket == ')' ? "')'" : "']'");
     parser->depth--;
 }
 
 static struct token take_name(struct parser *parser) {
     struct token name = parser->lexer.token;
     if (name.kind != TOKEN_NAME || *remedy_for(name.word))
-        unexpected(parser, "a name");
+        refuse_unexpected(parser, "a name");
     lexer_advance(&parser->lexer);
     return name;
 }
@@ -146,7 +142,7 @@ static const struct term *parse_subscript(struct parser *parser) {
     return make_term(parser, TERM_SEQUENCE, VALUE_SLICE, parts, COUNT_OF(parts), at);
 }
 
-static struct value keyword_value(struct word name) {
+struct value keyword_value(struct word name) {
     if (word_is(name, "True") || word_is(name, "False"))
         return truth_value(word_is(name, "True"));
     return (struct value){.kind = word_is(name, "None") ? VALUE_NONE : VALUE_UNKNOWN};
@@ -201,7 +197,7 @@ static const struct term *parse_atom(struct parser *parser) {
     if (lexer_at(lexer, "..."))
         token.literal = (struct value){.kind = VALUE_ELLIPSIS};
     else if (token.kind != TOKEN_LITERAL)
-        unexpected(parser, "a value");
+        refuse_unexpected(parser, "a value");
     lexer_advance(lexer);
     return term_literal(parser, token.literal, token.at);
 }
@@ -268,64 +264,6 @@ static const struct infix *find_infix(const struct lexer *lexer) {
     return NULL;
 }
 
-/* The operators & | and ^ of one expression that no brackets enclose. */
-struct bare_operators {
-    struct bare_operator {
-        const struct term *term;
-        const char *symbol;
-        struct position at;
-    } * all;
-    size_t count;
-    const char *start; /* of the expression */
-};
-
-static struct word trimmed(const char *start, const char *end) {
-    while (start < end && *start == ' ')
-        start++;
-    while (start < end && end[-1] == ' ')
-        end--;
-    return (struct word){start, (int)(end - start)};
-}
-
-/* The expression that has just ended, with brackets around the comparison at `symbol`. */
-static const char *with_brackets(struct parser *parser, const struct bare_operators *bare,
-                                 const char *symbol) {
-    const char *start = bare->start, *end = parser->lexer.token.word.start;
-    if (end - start > MAX_QUOTED_BYTES || memchr(start, '\n', (size_t)(end - start)))
-        return "(a == b) & c";
-    const char *open = start, *close = end;
-    for (size_t i = 0; i < bare->count; i++) {
-        if (bare->all[i].symbol < symbol)
-            open = MAX(open, bare->all[i].symbol + 1);
-        else
-            close = MIN(close, bare->all[i].symbol);
-    }
-    struct word before = trimmed(start, open), inside = trimmed(open, close);
-    struct word after = trimmed(close, end);
-    size_t size = (size_t)(end - start) + sizeof " () ";
-    char *text = workspace_alloc(&parser->space, size);
-    snprintf(text, size, "%.*s%s(%.*s)%s%.*s", before.length, before.start,
-             before.length ? " " : "", inside.length, inside.start, after.length ? " " : "",
-             after.length, after.start);
-    return text;
-}
-
-/* Whether brackets are missing depends on dtypes, so the planner decides. */
-static void add_precedence_checks(struct parser *parser, const struct bare_operators *bare,
-                                  const char *symbol, const struct term *const *compared) {
-    struct value text = {.kind = VALUE_TEXT, .text = with_brackets(parser, bare, symbol)};
-    for (size_t i = 0; i < bare->count; i++) {
-        const struct term *term = bare->all[i].term;
-        const struct term *operands[] = {term->children[0], term->children[1], compared[0],
-                                         compared[1]};
-        term_add(parser, (struct term){.kind = TERM_PRECEDENCE,
-                                       .children = operands,
-                                       .child_count = COUNT_OF(operands),
-                                       .literal = text,
-                                       .at = bare->all[i].at});
-    }
-}
-
 static const struct term *parse_infix(struct parser *parser, int lowest_level,
                                       struct bare_operators *bare) {
     const struct term *left = parse_unary(parser);
@@ -356,104 +294,14 @@ const struct term *parse_expression(struct parser *parser) {
     return parse_infix(parser, COMPARISON_LEVEL, &bare);
 }
 
+const struct term *parse_tuple(struct parser *parser) {
+    return parse_items(parser, VALUE_TUPLE, parse_expression);
+}
+
 const struct term *parse_stored(struct parser *parser, struct word text, struct position at) {
     struct lexer outer = parser->lexer;
     parser->lexer = lexer_start(&parser->space, text, at);
     const struct term *term = parse_expression(parser);
     parser->lexer = outer;
     return term;
-}
-
-struct targets {
-    struct token names[MAX_RESULTS];
-    uint32_t count;
-    bool unpacks;
-};
-
-/* Passes "a =", "a, b =" or "(a, b) =". False, with nothing passed, if that is not what follows. */
-static bool parse_targets(struct parser *parser, struct targets *targets) {
-    struct lexer ahead = parser->lexer;
-    bool bracketed = lexer_accept(&ahead, "("), more = true;
-    targets->count = 0;
-    targets->unpacks = false;
-    while (more && ahead.token.kind == TOKEN_NAME && !keyword_value(ahead.token.word).kind &&
-           targets->count < COUNT_OF(targets->names)) {
-        targets->names[targets->count++] = ahead.token;
-        lexer_advance(&ahead);
-        more = lexer_accept(&ahead, ",");
-        targets->unpacks |= more;
-    }
-    if (!targets->count || (bracketed && !lexer_accept(&ahead, ")")) || !lexer_accept(&ahead, "="))
-        return false;
-    parser->lexer = ahead;
-    return true;
-}
-
-/* Gives the statement's value, or null for an assignment. */
-static const struct term *parse_statement(struct parser *parser) {
-    struct targets targets;
-    bool assigns = parse_targets(parser, &targets);
-    const struct term *value = parse_items(parser, VALUE_TUPLE, parse_expression);
-    if (parser->lexer.token.kind != TOKEN_BREAK && parser->lexer.token.kind != TOKEN_END)
-        unexpected(parser, "an operator");
-    for (uint32_t i = 0; assigns && i < targets.count; i++) {
-        const struct token *name = &targets.names[i];
-        scope_bind(parser, name->word,
-                   targets.unpacks ? term_item(parser, value, i, targets.count, name->at) : value);
-    }
-    return assigns ? NULL : value;
-}
-
-/* A statement that follows a value must read that value, as `_`. */
-static const struct term *parse_sequel(struct parser *parser, const struct term *previous) {
-    struct position at = parser->lexer.token.at;
-    scope_bind(parser, word_of("_"), previous);
-    struct binding *binding = scope_find(parser, word_of("_"));
-    binding->is_read = false;
-    const struct term *value = parse_statement(parser);
-    if (!binding->is_read)
-        refuse_at(parser, at, "only the last statement gives results; put commas between several");
-    return value;
-}
-
-static void parse_text(struct parser *parser, struct word text) {
-    struct lexer *lexer = &parser->lexer;
-    parser->expression = workspace_alloc(&parser->space, sizeof *parser->expression);
-    parser->bucket_count = (size_t)text.length / 2 + 1;
-    parser->buckets = workspace_alloc(&parser->space, parser->bucket_count * sizeof(void *));
-    parser->bindings = workspace_alloc(&parser->space, parser->bucket_count * sizeof(void *));
-    *lexer = lexer_start(&parser->space, text, (struct position){0});
-    const struct term *result = NULL;
-    while (lexer->token.kind != TOKEN_END) {
-        if (lexer->token.kind == TOKEN_BREAK)
-            lexer_advance(lexer);
-        else
-            result = result ? parse_sequel(parser, result) : parse_statement(parser);
-    }
-    if (!result)
-        unexpected(parser, "a result");
-    terms_finish(parser, result);
-}
-
-static bool try_to_parse(struct parser *parser, struct word text) {
-    if (setjmp(parser->space.escape))
-        return false;
-    parse_text(parser, text);
-    return true;
-}
-
-bool expression_parse(const char *text, size_t length, struct expression **expression,
-                      struct error *error) {
-    if (length > MAX_EXPRESSION_BYTES)
-        return fail(error, GPUOPS_LIMIT, "an expression has at most %d bytes, not %zu",
-                    MAX_EXPRESSION_BYTES, length);
-    struct parser parser = {.space = {.error = error, .at = {1, 1}}};
-    arena_init(&parser.space.arena, NULL, 0, PARSE_MEMORY_BYTES);
-    if (!try_to_parse(&parser, (struct word){length ? text : "", (int)length})) {
-        arena_free(&parser.space.arena);
-        return false;
-    }
-    parser.expression->arena = parser.space.arena;
-    *expression = parser.expression;
-    return true;
 }

@@ -1,5 +1,5 @@
-/* What the parser's files share: terms.c keeps terms and names, parser.c has the grammar, and
- * calls.c binds arguments to parameters. */
+/* What the parser's files share: terms.c keeps terms and names, parser.c has the grammar of
+ * expressions, calls.c binds arguments to parameters, and statements.c reads a whole text. */
 #pragma once
 
 #include "server/plan/language/lexer.h"
@@ -41,7 +41,26 @@ void scope_bind(struct parser *parser, struct word name, const struct term *term
 /* Flattens tuples into the results, and puts the optional variables last. */
 void terms_finish(struct parser *parser, const struct term *result);
 
+/* The operators & | and ^ of one expression that no brackets enclose. */
+struct bare_operators {
+    struct bare_operator {
+        const struct term *term;
+        const char *symbol;
+        struct position at;
+    } * all;
+    size_t count;
+    const char *start; /* of the expression */
+};
+/* Whether brackets are missing depends on dtypes, so this adds terms for the planner to check. */
+void add_precedence_checks(struct parser *parser, const struct bare_operators *bare,
+                           const char *symbol, const struct term *const *compared);
+
+_Noreturn void refuse_unexpected(struct parser *parser, const char *expected);
+/* True, False or None. For any other name, its kind is VALUE_UNKNOWN. */
+struct value keyword_value(struct word name);
 const struct term *parse_expression(struct parser *parser);
+/* Expressions between commas, or a single one. */
+const struct term *parse_tuple(struct parser *parser);
 /* Parses a function's own text, in the parser's scope, as if it all stood at one position. */
 const struct term *parse_stored(struct parser *parser, struct word text, struct position at);
 void parse_open(struct parser *parser);

@@ -5,27 +5,6 @@
 
 #include <math.h>
 
-size_t ask_nonzero_count(struct graph *graph, const struct lazy *x) {
-    return probe_ask(graph, lazy_total(graph, lazy_cast(graph, x, GPUOPS_BOOL)));
-}
-
-const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
-    const struct lazy *mask = lazy_cast(graph, x, GPUOPS_BOOL);
-    const struct lazy *positions = recall(mask, DERIVED_POSITIONS, 0);
-    if (positions)
-        return positions;
-    int64_t length = lazy_count(mask);
-    int64_t count = length ? probe_answer(graph, ask_nonzero_count(graph, mask)) : 0;
-    count = MAX(MIN(count, length), 0);
-    positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
-    if (!count)
-        return positions;
-    struct operand input = lazy_operand(graph, mask, DEVICE_MEMORY);
-    step_add(graph, STEP_NONZERO)->nonzero =
-        (struct nonzero_step){input, operand_of(graph, positions->node), length, count};
-    return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
-}
-
 static struct value build_nonzero(struct graph *graph, const struct value *args, int is_flat) {
     const struct lazy *x = to_array(graph, args[0]);
     if (!is_flat && !x->type.rank)

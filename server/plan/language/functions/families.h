@@ -49,15 +49,9 @@ const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
 
 /* indexing.c */
 struct value subscript(struct graph *graph, struct value whole, struct value index);
-
-/* counting.c: where the flattened array is not zero. This costs a probe, which may be asked early.
- */
+/* Where the flattened array is not zero. This costs a probe, which may be asked early. */
 size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
 const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
-
-/* shaping.c: joins arrays along an axis, which is a new one if `stacks`. */
-const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
-                             int64_t axis, bool stacks);
 
 /* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
