@@ -74,8 +74,10 @@ static struct plan *try_plan(const char *text, struct setting setting, struct er
 /* Its steps must be of these kinds. It lasts until the next call. */
 static const struct plan *expect(const char *text, struct setting setting, const char *kinds) {
     static const char *const names[STEP_KIND_COUNT] = {
-        "copy",   "map",     "reduce",  "scan",      "sort",   "topk",  "softmax",
-        "gather", "scatter", "nonzero", "histogram", "matmul", "search"};
+#define STEP(kind, name, ...) #name,
+#define SPECIAL_STEP STEP
+#include "kernels/steps.def"
+    };
     static struct plan *plan;
     struct error error;
     plan_free(plan);

@@ -17,7 +17,7 @@ struct audit {
     size_t variable_count;
     const char *broken;
     struct extent reads[FORMULA_MAX_INPUTS];
-    size_t read_count;
+    size_t read_count, operand_count;
     uint64_t written[MAX_RESULTS];
 };
 
@@ -29,6 +29,7 @@ static struct extent locate(struct audit *audit, const struct operand *operand, 
     size_t result = operand->buffer - audit->variable_count;
     uint64_t bytes = audit->plan->temporary_bytes;
     bool on_host = false;
+    audit->operand_count++;
     if (operand->buffer < audit->variable_count) {
         const struct argument *argument = &audit->request->arguments[operand->buffer];
         bytes = argument->kind == ARGUMENT_ARRAY ? array_type_bytes(&argument->type) : 0;
@@ -149,7 +150,7 @@ static void check_matrix(struct audit *audit, const struct matrix *matrix, int64
 }
 
 static void check_step(struct audit *audit, const struct step *step) {
-    audit->read_count = 0;
+    audit->read_count = audit->operand_count = 0;
     switch (step->kind) {
     case STEP_COPY: {
         int64_t count = (int64_t)(step->copy.size / dtype_size(step->copy.source.dtype));
@@ -226,6 +227,11 @@ static void check_step(struct audit *audit, const struct step *step) {
         writes(audit, &search->found, search->query_count * search->k);
     }
     }
+    /* Its row of steps.def lists every operand, and is obeyed. */
+    struct step_operands operands = step_operands(step);
+    RULE(operands.count == audit->operand_count);
+    for (unsigned i = 0; i < operands.count; i++)
+        RULE(!(operands.all[i].traits & ON_DEVICE) || !operands.all[i].operand->on_host);
 }
 
 const char *plan_broken_rule(const struct plan *plan, const struct plan_request *request,

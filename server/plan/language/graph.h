@@ -190,7 +190,13 @@ enum memory_space {
 };
 /* The same elements as a contiguous load, which costs a step unless they are one. */
 const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum memory_space where);
-struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum memory_space where);
+/* A planner rule fills in a step's sizes, binds its operands, and emits it. An input is stored
+ * where steps.def wants it. An output is a new array. */
+void step_bind_input(struct graph *graph, struct step *step, struct operand *input,
+                     const struct lazy *x);
+const struct lazy *step_bind_output(struct graph *graph, struct operand *output,
+                                    struct array_type type);
+void step_emit(struct graph *graph, const struct step *step);
 /* Reduces the axes whose bits are set to length 1. `dtype` is the output's. */
 const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
                                uint32_t axes, gpuops_dtype dtype);

@@ -191,8 +191,26 @@ const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum me
     return remember(graph, x, DERIVED_STORE, 0, stored);
 }
 
-struct operand lazy_operand(struct graph *graph, const struct lazy *x, enum memory_space where) {
-    return operand_of(graph, lazy_store(graph, x, where)->node);
+void step_bind_input(struct graph *graph, struct step *step, struct operand *input,
+                     const struct lazy *x) {
+    input->dtype = x->type.dtype;
+    struct step_operands operands = step_operands(step);
+    enum memory_space where = ANY_MEMORY;
+    for (unsigned i = 0; i < operands.count; i++)
+        if (operands.all[i].operand == input && operands.all[i].traits & ON_DEVICE)
+            where = DEVICE_MEMORY;
+    *input = operand_of(graph, lazy_store(graph, x, where)->node);
+}
+
+const struct lazy *step_bind_output(struct graph *graph, struct operand *output,
+                                    struct array_type type) {
+    const struct lazy *array = lazy_output(graph, type);
+    *output = operand_of(graph, array->node);
+    return array;
+}
+
+void step_emit(struct graph *graph, const struct step *step) {
+    *step_add(graph, step->kind) = *step;
 }
 
 /* How far apart, in bytes and over all inputs, the elements along an axis are. */

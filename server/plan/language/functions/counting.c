@@ -42,15 +42,15 @@ static const struct lazy *count_into_bins(struct graph *graph, const struct lazy
     struct array_type type = checked_type(graph, weights ? GPUOPS_F64 : GPUOPS_I64, 1, &bins);
     if (!lazy_count(x) || !bins)
         return lazy_filled(graph, type, integer_value(0));
-    struct histogram_step step = {.length = lazy_count(x), .bins = bins};
-    step.input = lazy_operand(graph, x, ANY_MEMORY);
+    struct step step = {STEP_HISTOGRAM, .histogram = {.length = lazy_count(x), .bins = bins}};
+    step_bind_input(graph, &step, &step.histogram.input, x);
     if (edges)
-        step.edges = lazy_operand(graph, edges, DEVICE_MEMORY);
+        step_bind_input(graph, &step, &step.histogram.edges, edges);
     if (weights)
-        step.weights = lazy_operand(graph, lazy_cast(graph, weights, GPUOPS_F64), ANY_MEMORY);
-    const struct lazy *counts = lazy_output(graph, type);
-    step.output = operand_of(graph, counts->node);
-    step_add(graph, STEP_HISTOGRAM)->histogram = step;
+        step_bind_input(graph, &step, &step.histogram.weights,
+                        lazy_cast(graph, weights, GPUOPS_F64));
+    const struct lazy *counts = step_bind_output(graph, &step.histogram.output, type);
+    step_emit(graph, &step);
     return counts;
 }
 

@@ -53,9 +53,11 @@ const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
     positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
     if (!count)
         return positions;
-    struct operand input = lazy_operand(graph, mask, DEVICE_MEMORY);
-    step_add(graph, STEP_NONZERO)->nonzero =
-        (struct nonzero_step){input, operand_of(graph, positions->node), length, count};
+    struct step step = {STEP_NONZERO, .nonzero = {.output = operand_of(graph, positions->node),
+                                                  .length = length,
+                                                  .count = count}};
+    step_bind_input(graph, &step, &step.nonzero.mask, mask);
+    step_emit(graph, &step);
     return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
 }
 
@@ -96,17 +98,19 @@ static const struct lazy *gather(struct graph *graph, const struct lazy *table, 
         return lazy_new(graph, type, NULL);
     if (!table->type.shape[axis])
         refuse(graph, "every index is out of range for axis %u of shape %s", axis, SHAPE_OF(table));
-    struct gather_step step = {.outer = lazy_span(table, 0, axis),
-                               .length = table->type.shape[axis],
-                               .inner = lazy_span(table, axis + 1, table->type.rank),
-                               .count = lazy_count(indices),
-                               .refuses_negative = is_from_search};
-    step.table = lazy_operand(graph, table, DEVICE_MEMORY);
-    step.indices = lazy_operand(graph, indices, step.outer > 1 ? DEVICE_MEMORY : ANY_MEMORY);
-    const struct lazy *result = lazy_output(graph, type);
+    struct step step = {STEP_GATHER,
+                        .gather = {.outer = lazy_span(table, 0, axis),
+                                   .length = table->type.shape[axis],
+                                   .inner = lazy_span(table, axis + 1, table->type.rank),
+                                   .count = lazy_count(indices),
+                                   .refuses_negative = is_from_search}};
+    step_bind_input(graph, &step, &step.gather.table, table);
+    if (step.gather.outer > 1) /* then each index is read many times */
+        indices = lazy_store(graph, indices, DEVICE_MEMORY);
+    step_bind_input(graph, &step, &step.gather.indices, indices);
+    const struct lazy *result = step_bind_output(graph, &step.gather.output, type);
     lazy_pass_on_mark(graph, table, result);
-    step.output = operand_of(graph, result->node);
-    step_add(graph, STEP_GATHER)->gather = step;
+    step_emit(graph, &step);
     return result;
 }
 

@@ -11,49 +11,44 @@ static struct value build_cumsum(struct graph *graph, const struct value *args, 
     if (!lazy_count(x))
         return array_value(x);
     x = lazy_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
-    struct operand input = lazy_operand(graph, x, DEVICE_MEMORY);
-    const struct lazy *sums = lazy_output(graph, x->type);
-    step_add(graph, STEP_SCAN)->scan =
-        (struct scan_step){.input = input,
-                           .output = operand_of(graph, sums->node),
-                           .outer = lazy_span(x, 0, axis),
-                           .length = x->type.shape[axis],
-                           .inner = lazy_span(x, axis + 1, x->type.rank)};
+    struct step step = {STEP_SCAN, .scan = {.outer = lazy_span(x, 0, axis),
+                                            .length = x->type.shape[axis],
+                                            .inner = lazy_span(x, axis + 1, x->type.rank)}};
+    step_bind_input(graph, &step, &step.scan.input, x);
+    const struct lazy *sums = step_bind_output(graph, &step.scan.output, x->type);
+    step_emit(graph, &step);
     return array_value(lazy_cast(graph, sums, dtype));
 }
 
 /* Completes `step`, which has its kind, k and direction. Gives each output that is asked for. */
-static void order(struct graph *graph, const struct lazy *x, uint32_t axis, enum step_kind kind,
-                  struct order_step step, const struct lazy **values, const struct lazy **indices) {
+static void order(struct graph *graph, const struct lazy *x, uint32_t axis, struct step *step,
+                  const struct lazy **values, const struct lazy **indices) {
     uint32_t last = x->type.rank - 1;
     x = lazy_move_axis(graph, x, axis, last);
     struct array_type type = x->type;
-    type.shape[last] = step.k;
-    bool is_empty = !array_type_count(&type);
+    type.shape[last] = step->order.k;
     const struct lazy **outputs[] = {values, indices};
-    struct operand *operands[] = {&step.values, &step.indices};
+    struct operand *operands[] = {&step->order.values, &step->order.indices};
     for (size_t i = 0; i < COUNT_OF(outputs); i++, type.dtype = GPUOPS_I64) {
         if (!outputs[i])
             continue;
-        const struct lazy *output = lazy_output(graph, type);
-        *operands[i] = is_empty ? (struct operand){0} : operand_of(graph, output->node);
-        *outputs[i] = lazy_move_axis(graph, output, last, axis);
+        *outputs[i] = lazy_move_axis(graph, step_bind_output(graph, operands[i], type), last, axis);
     }
-    if (is_empty)
+    if (!array_type_count(&type))
         return;
     if (values)
         lazy_pass_on_mark(graph, x, *values);
-    step.input = lazy_operand(graph, x, DEVICE_MEMORY);
-    step.rows = lazy_span(x, 0, last);
-    step.length = x->type.shape[last];
-    step_add(graph, kind)->order = step;
+    step_bind_input(graph, step, &step->order.input, x);
+    step->order.rows = lazy_span(x, 0, last);
+    step->order.length = x->type.shape[last];
+    step_emit(graph, step);
 }
 
 static struct value build_sort(struct graph *graph, const struct value *args, int gives_indices) {
     const struct lazy *x = to_array(graph, args[0]), *result = NULL;
     uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
-    order(graph, x, axis, STEP_SORT, (struct order_step){.k = x->type.shape[axis]},
-          gives_indices ? NULL : &result, gives_indices ? &result : NULL);
+    struct step step = {STEP_SORT, .order = {.k = x->type.shape[axis]}};
+    order(graph, x, axis, &step, gives_indices ? NULL : &result, gives_indices ? &result : NULL);
     return array_value(result);
 }
 
@@ -65,8 +60,9 @@ static struct value build_topk(struct graph *graph, const struct value *args, in
     if (k < 0 || k > x->type.shape[axis])
         refuse(graph, "k = %" PRId64 " is out of range for axis %u of shape %s", k, axis,
                SHAPE_OF(x));
-    struct order_step step = {.k = k, .descending = to_flag(graph, args[3], "largest")};
-    order(graph, x, axis, STEP_TOPK, step, &values, &indices);
+    struct step step = {STEP_TOPK,
+                        .order = {.k = k, .descending = to_flag(graph, args[3], "largest")}};
+    order(graph, x, axis, &step, &values, &indices);
     return pair_value(graph, values, indices);
 }
 
@@ -92,13 +88,11 @@ static struct value build_softmax(struct graph *graph, const struct value *args,
         first--;
     if (axes & ((1U << first) - 1))
         return array_value(strided_softmax(graph, x, axes));
-    struct operand input = lazy_operand(graph, x, DEVICE_MEMORY);
-    const struct lazy *result = lazy_output(graph, x->type);
-    step_add(graph, STEP_SOFTMAX)->softmax =
-        (struct softmax_step){.input = input,
-                              .output = operand_of(graph, result->node),
-                              .rows = lazy_span(x, 0, first),
-                              .length = lazy_span(x, first, x->type.rank)};
+    struct step step = {STEP_SOFTMAX, .softmax = {.rows = lazy_span(x, 0, first),
+                                                  .length = lazy_span(x, first, x->type.rank)}};
+    step_bind_input(graph, &step, &step.softmax.input, x);
+    const struct lazy *result = step_bind_output(graph, &step.softmax.output, x->type);
+    step_emit(graph, &step);
     return array_value(result);
 }
 

@@ -57,8 +57,7 @@ static const struct lazy *multiply_matrices(struct graph *graph, const struct la
                                .k = a->type.shape[a->type.rank - 1]};
     step.a = matrix_operand(graph, a, &type);
     step.b = matrix_operand(graph, b, &type);
-    const struct lazy *product = lazy_output(graph, type);
-    step.output = operand_of(graph, product->node);
+    const struct lazy *product = step_bind_output(graph, &step.output, type);
     step.batch = lazy_span(product, 0, type.rank - 2);
     /* A batch that shares `b` is one taller matrix, which is faster. */
     if (!step.b.batch_stride && !step.a.transposed && step.a.batch_stride == step.m * step.a.lead) {
@@ -157,48 +156,47 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     if (rows->type.rank != 2 || !rows->type.shape[1] || dtype_class(rows->type.dtype) != GPUOPS_F32)
         refuse(graph, "rows must be a matrix of f32, f16 or bf16 with some columns, not %s",
                describe(array_value(rows)).text);
-    struct search_step step = {.row_count = rows->type.shape[0], .width = rows->type.shape[1]};
-    if (step.width > MAX_SEARCH_WIDTH)
+    struct search_step search = {.row_count = rows->type.shape[0], .width = rows->type.shape[1]};
+    if (search.width > MAX_SEARCH_WIDTH)
         workspace_fail(&graph->space, GPUOPS_LIMIT,
                        "a search takes rows of at most %d columns, not %" PRId64, MAX_SEARCH_WIDTH,
-                       step.width);
+                       search.width);
     uint32_t rank = queries->type.rank;
-    if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != step.width)
+    if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != search.width)
         refuse(graph, "queries of shape %s do not match rows of shape %s", SHAPE_OF(queries),
                SHAPE_OF(rows));
-    step.query_count = lazy_span(queries, 0, rank - 1);
-    step.k = to_integer(graph, args[2], "k");
-    if (step.k < 1 || step.k > MAX_SEARCH_K)
-        workspace_fail(&graph->space, step.k < 1 ? GPUOPS_INVALID : GPUOPS_LIMIT,
-                       "k must be from 1 to %d, not %" PRId64, MAX_SEARCH_K, step.k);
-    step.metric = to_metric(graph, args[3]);
-    const struct lazy *mask = to_row_mask(graph, args[4], step.row_count);
+    search.query_count = lazy_span(queries, 0, rank - 1);
+    search.k = to_integer(graph, args[2], "k");
+    if (search.k < 1 || search.k > MAX_SEARCH_K)
+        workspace_fail(&graph->space, search.k < 1 ? GPUOPS_INVALID : GPUOPS_LIMIT,
+                       "k must be from 1 to %d, not %" PRId64, MAX_SEARCH_K, search.k);
+    search.metric = to_metric(graph, args[3]);
+    const struct lazy *mask = to_row_mask(graph, args[4], search.row_count);
 
     struct array_type score_type = queries->type;
-    score_type.shape[rank - 1] = step.k;
+    score_type.shape[rank - 1] = search.k;
     struct array_type found_type = score_type;
     score_type.dtype = GPUOPS_F32;
     found_type.dtype = GPUOPS_I64;
-    if (!step.row_count || !step.query_count) {
-        struct value worst = real_value(step.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
+    if (!search.row_count || !search.query_count) {
+        struct value worst = real_value(search.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
         const struct lazy *padding = lazy_filled(graph, found_type, integer_value(-1));
-        if (step.query_count)
+        if (search.query_count)
             padding = lazy_store(graph, padding, ANY_MEMORY);
         lazy_mark_from_search(graph, padding);
         return pair_value(graph, lazy_filled(graph, score_type, worst), padding);
     }
     if (!dtype_is_float(queries->type.dtype))
         queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
-    step.rows = lazy_operand(graph, rows, DEVICE_MEMORY);
-    step.queries = lazy_operand(graph, queries, ANY_MEMORY);
+    struct step step = {STEP_SEARCH, .search = search};
+    step_bind_input(graph, &step, &step.search.rows, rows);
+    step_bind_input(graph, &step, &step.search.queries, queries);
     if (mask)
-        step.mask = lazy_operand(graph, mask, DEVICE_MEMORY);
-    const struct lazy *scores = lazy_output(graph, score_type);
-    const struct lazy *found = lazy_output(graph, found_type);
+        step_bind_input(graph, &step, &step.search.mask, mask);
+    const struct lazy *scores = step_bind_output(graph, &step.search.scores, score_type);
+    const struct lazy *found = step_bind_output(graph, &step.search.found, found_type);
     lazy_mark_from_search(graph, found);
-    step.scores = operand_of(graph, scores->node);
-    step.found = operand_of(graph, found->node);
-    step_add(graph, STEP_SEARCH)->search = step;
+    step_emit(graph, &step);
     return pair_value(graph, scores, found);
 }
 
