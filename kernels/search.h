@@ -1,8 +1,9 @@
-/* The backend's side of a circular scan: one slice of rows, for all the queries that ride it.
+/* The backend's side of a shared search: one slice of rows, for all the queries in progress. Slices
+ * wrap around the matrix, so a query may start at any of them, and ends once it has seen each row.
  *
  * A score is summed in f64, in an order that depends on the width alone, and rounded once to f32.
  * The answer is the best k by that score and then by the lower row, so it depends neither on where
- * a query's lap began nor on its company. */
+ * a query started nor on the other queries. */
 #pragma once
 
 #include "kernels/backend.h"
@@ -28,7 +29,7 @@ struct search_rows {
     gpuops_dtype dtype;
 };
 
-/* One query's part in a slice. Only `end`, `first` and `last` change during its lap. */
+/* One query's part in a slice. Only `end`, `first` and `last` change between slices. */
 struct search_query {
     void *state; /* device memory of state_bytes, on a 16-byte boundary */
     const void *vector;
@@ -50,7 +51,7 @@ struct search_slice {
 };
 
 struct search_ops {
-    /* What a shared slice should take: long beside its launch, and short beside a lap. */
+    /* What a shared slice should take: long beside its launch, and short beside all rows. */
     uint64_t shared_slice_ns;
     /* A multiple of 16. */
     uint64_t (*state_bytes)(const struct search_rows *rows, uint32_t k);

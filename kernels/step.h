@@ -131,7 +131,7 @@ struct matmul_step {
 };
 
 /* The best k of (row_count, width) f32, f16 or bf16 rows for each of (query_count, width) queries
- * of any float dtype. The engine runs it in a pass shared with other jobs: see search.h. */
+ * of any float dtype. The engine runs it together with other jobs': see search.h. */
 struct search_step {
     struct operand rows, queries, mask /* bool, optional */;
     struct operand scores /* f32 */, found /* i64 */;

@@ -13,7 +13,7 @@ enum {
     ALONG_CHUNK = 64 * BLOCK_LENGTH,
     ACROSS_CHUNK = 256,
     SHORT_AXIS = 16,
-    LANES = 16,
+    SIMD_WIDTH = 16,
 };
 
 struct partial {
@@ -105,22 +105,22 @@ SCALAR_INLINE struct partial element(enum reducer reducer, union scalar value, i
     return (struct partial){value, scalar_i64(finds_position(reducer) ? position : 0)};
 }
 
-/* Adds consecutive values to one partial, in lanes that the compiler turns into vectors. */
+/* Adds consecutive values to one partial, in an order that the compiler can vectorise. */
 SCALAR_INLINE void fold_along(enum reducer reducer, int dtype, struct partial *partial,
                               const void *values, int64_t count, int64_t position) {
     struct partial total = *partial;
     int64_t i = 0;
-    if (!finds_position(reducer) && count >= LANES) {
-        union scalar lanes[LANES];
-        memcpy(lanes, values, sizeof lanes);
-        for (i = LANES; i + LANES <= count; i += LANES)
+    if (!finds_position(reducer) && count >= SIMD_WIDTH) {
+        union scalar partials[SIMD_WIDTH];
+        memcpy(partials, values, sizeof partials);
+        for (i = SIMD_WIDTH; i + SIMD_WIDTH <= count; i += SIMD_WIDTH)
 #pragma GCC unroll 1
-            for (int lane = 0; lane < LANES; lane++)
-                scalar_store(dtype, lanes, lane,
-                             merge(reducer, dtype, scalar_load(dtype, lanes, lane),
-                                   scalar_load(dtype, values, i + lane)));
-        for (int lane = 0; lane < LANES; lane++)
-            total = combine(reducer, dtype, total, element(reducer, lanes[lane], 0));
+            for (int j = 0; j < SIMD_WIDTH; j++)
+                scalar_store(dtype, partials, j,
+                             merge(reducer, dtype, scalar_load(dtype, partials, j),
+                                   scalar_load(dtype, values, i + j)));
+        for (int j = 0; j < SIMD_WIDTH; j++)
+            total = combine(reducer, dtype, total, element(reducer, partials[j], 0));
     }
     for (; i < count; i++)
         total = combine(reducer, dtype, total,

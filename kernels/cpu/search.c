@@ -10,11 +10,11 @@ enum {
     /* A block of rows, as f64, stays in the first cache while every query passes over it. */
     BLOCK_ROWS = 8,
     BLOCK_COLUMNS = 384,
-    LANES = 16,
+    SIMD_WIDTH = 16,
 };
 
-/* A query's state. After the heap comes the query as f64, padded with zeroes to whole lanes. */
-struct rider {
+/* A query's state. After the heap comes the query as f64, padded with zeroes to whole vectors. */
+struct query_state {
     atomic_flag busy;
     _Atomic uint64_t threshold;
     double square;
@@ -34,14 +34,14 @@ struct block {
 };
 
 static double *vector_of(const struct search_query *query) {
-    return (double *)(((struct rider *)query->state)->heap + query->k);
+    return (double *)(((struct query_state *)query->state)->heap + query->k);
 }
 
 static uint64_t state_bytes(const struct search_rows *rows, uint32_t k) {
-    return round_up(sizeof(struct rider) + (k + round_up(rows->width, LANES)) * 8, 64);
+    return round_up(sizeof(struct query_state) + (k + round_up(rows->width, SIMD_WIDTH)) * 8, 64);
 }
 
-/* Fills `to` up to a whole number of lanes. */
+/* Fills `to` up to a whole number of vectors. */
 VECTORISED static void widen(int dtype, const void *from, int64_t first, int64_t count,
                              double *restrict to) {
 #define WIDEN(constant)                     \
@@ -53,7 +53,7 @@ VECTORISED static void widen(int dtype, const void *from, int64_t first, int64_t
     WIDEN(GPUOPS_F32)
     WIDEN(GPUOPS_F64)
 #undef WIDEN
-    for (int64_t i = count; i % LANES; i++)
+    for (int64_t i = count; i % SIMD_WIDTH; i++)
         to[i] = 0;
 }
 
@@ -61,9 +61,9 @@ VECTORISED static void widen(int dtype, const void *from, int64_t first, int64_t
 VECTORISED static double sum_over(const double *a, const double *b, int64_t count,
                                   bool differences) {
     typedef double four __attribute__((vector_size(32), aligned(8), may_alias));
-    four sums[LANES / 4] = {0};
-    for (int64_t first = 0; first < count; first += LANES)
-        for (int i = 0; i < LANES / 4; i++) {
+    four sums[SIMD_WIDTH / 4] = {0};
+    for (int64_t first = 0; first < count; first += SIMD_WIDTH)
+        for (int i = 0; i < SIMD_WIDTH / 4; i++) {
             four x = ((const four *)(a + first))[i], y = ((const four *)(b + first))[i];
             sums[i] += differences ? (x - y) * (x - y) : x * y;
         }
@@ -77,10 +77,10 @@ static void join(const void *arguments, uint64_t part, void *workspace) {
     const struct search_query *query = &slice->queries[part];
     if (!query->first)
         return;
-    struct rider *rider = query->state;
+    struct query_state *state = query->state;
     int64_t width = slice->rows.width;
     double *vector = vector_of(query);
-    memset(rider, 0, sizeof *rider + query->k * sizeof *rider->heap);
+    memset(state, 0, sizeof *state + query->k * sizeof *state->heap);
     widen(query->dtype, query->vector, 0, width, vector);
     if (query->metric != GPUOPS_COSINE)
         return;
@@ -91,7 +91,7 @@ static void join(const void *arguments, uint64_t part, void *workspace) {
     int exponent = isfinite(greatest) && greatest > 0 ? ilogb(greatest) : 0;
     for (int64_t i = 0; i < width; i++)
         vector[i] = scalbn(vector[i], -exponent);
-    rider->square = sum_over(vector, vector, width, false);
+    state->square = sum_over(vector, vector, width, false);
 }
 
 static void replace_least(uint64_t *heap, uint32_t count, uint64_t key) {
@@ -105,15 +105,15 @@ static void replace_least(uint64_t *heap, uint32_t count, uint64_t key) {
     heap[hole] = key;
 }
 
-static void offer(struct rider *rider, uint32_t k, uint64_t key) {
-    if (key <= atomic_load_explicit(&rider->threshold, memory_order_relaxed))
+static void offer(struct query_state *state, uint32_t k, uint64_t key) {
+    if (key <= atomic_load_explicit(&state->threshold, memory_order_relaxed))
         return;
-    while (atomic_flag_test_and_set_explicit(&rider->busy, memory_order_acquire))
+    while (atomic_flag_test_and_set_explicit(&state->busy, memory_order_acquire))
         sched_yield();
-    if (key > rider->heap[0])
-        replace_least(rider->heap, k, key);
-    atomic_store_explicit(&rider->threshold, rider->heap[0], memory_order_relaxed);
-    atomic_flag_clear_explicit(&rider->busy, memory_order_release);
+    if (key > state->heap[0])
+        replace_least(state->heap, k, key);
+    atomic_store_explicit(&state->threshold, state->heap[0], memory_order_relaxed);
+    atomic_flag_clear_explicit(&state->busy, memory_order_release);
 }
 
 static void score_block(const struct search_slice *slice, uint32_t first, struct block *block) {
@@ -160,13 +160,13 @@ static void search_part(const void *arguments, uint64_t part, void *workspace) {
         score_block(slice, first, block);
         for (uint32_t i = 0; i < slice->query_count; i++) {
             const struct search_query *query = &slice->queries[i];
-            struct rider *rider = query->state;
+            struct query_state *state = query->state;
             for (uint32_t row = 0; row < BLOCK_ROWS; row++) {
                 if (!(block->taken[i] >> row & 1))
                     continue;
                 float merit = search_merit(query->metric, block->sums[i][row], block->squares[row],
-                                           rider->square);
-                offer(rider, query->k, search_key(search_rank(merit), first + row));
+                                           state->square);
+                offer(state, query->k, search_key(search_rank(merit), first + row));
             }
         }
     }
@@ -177,7 +177,7 @@ static void finish(const void *arguments, uint64_t part, void *workspace) {
     const struct search_query *query = &((const struct task *)arguments)->slice.queries[part];
     if (!query->last)
         return;
-    uint64_t *heap = ((struct rider *)query->state)->heap;
+    uint64_t *heap = ((struct query_state *)query->state)->heap;
     for (uint32_t left = query->k; left--;) {
         search_write_result(query->metric, heap[0], query->scores + left, query->found + left);
         replace_least(heap, left, heap[left]);

@@ -51,7 +51,7 @@ static struct task *task_with_a_part_to_start(struct task_queue *queue) {
     return task->started < task->part_count ? task : NULL;
 }
 
-/* Bulk work and scans take turns. Short jobs go first, also with a worker that is not theirs. */
+/* Bulk work and searches take turns. Short jobs go first, also with a worker that is not theirs. */
 static struct task *choose_task(struct workers *workers, bool quick_only, enum queue *queue) {
     enum queue order[] = {QUEUE_QUICK, workers->scan_is_next ? QUEUE_SEARCH : QUEUE_BULK,
                           workers->scan_is_next ? QUEUE_BULK : QUEUE_SEARCH};

@@ -16,12 +16,12 @@ enum {
 extern const char fused_skeleton[];
 
 /* What follows the skeleton in a source: numbers only, and none of them a size or a constant. */
-struct recipe {
+struct suffix {
     char text[256 + FORMULA_MAX_LENGTH * sizeof "{255,255,255,255,255,255},"];
 };
 
 struct fused_module {
-    char *recipe;
+    char *suffix;
     CUmodule module;
     struct fused_kernels kernels;
     uint64_t last_use;
@@ -29,7 +29,7 @@ struct fused_module {
 
 struct fused {
     uint64_t generation, uses;
-    struct fused_module modules[MAX_MODULES]; /* free where there is no recipe */
+    struct fused_module modules[MAX_MODULES]; /* free where there is no suffix */
 };
 
 uint32_t map_vector_length(const struct map_step *map) {
@@ -47,10 +47,10 @@ static uint32_t choose_unroll(const struct elements *elements) {
     return unroll;
 }
 
-static void write_recipe(const struct step *step, struct recipe *recipe) {
+static void write_suffix(const struct step *step, struct suffix *suffix) {
     bool is_map = step->kind == STEP_MAP;
     const struct elements *elements = is_map ? &step->map.elements : &step->reduce.elements;
-    char *end = recipe->text;
+    char *end = suffix->text;
     end += sprintf(end,
                    "struct F {\n"
                    "static constexpr int dtype = %d, unroll = %u, vector_length = %u;\n"
@@ -68,10 +68,10 @@ static void write_recipe(const struct step *step, struct recipe *recipe) {
         sprintf(end, "};\n};\nREDUCE_KERNEL(%d)\n", step->reduce.reducer);
 }
 
-static struct fused_module *find_recipe(struct fused *fused, const char *recipe) {
+static struct fused_module *find_suffix(struct fused *fused, const char *suffix) {
     for (struct fused_module *module = fused->modules; module < fused->modules + MAX_MODULES;
          module++)
-        if (module->recipe && !strcmp(module->recipe, recipe))
+        if (module->suffix && !strcmp(module->suffix, suffix))
             return module;
     return NULL;
 }
@@ -83,9 +83,9 @@ const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct p
     if (!fused)
         return NULL;
     if (prepared->generation != fused->generation) {
-        struct recipe recipe;
-        write_recipe(prepared->base.base.step, &recipe);
-        prepared->module = find_recipe(fused, recipe.text);
+        struct suffix suffix;
+        write_suffix(prepared->base.base.step, &suffix);
+        prepared->module = find_suffix(fused, suffix.text);
         prepared->generation = fused->generation;
     }
     if (!prepared->module)
@@ -100,16 +100,16 @@ bool fused_is_loaded(struct backend *backend, const struct prepared *prepared) {
 
 char *fused_source(struct backend *backend, const struct prepared *prepared) {
     (void)backend;
-    struct recipe recipe;
-    write_recipe(prepared->step, &recipe);
+    struct suffix suffix;
+    write_suffix(prepared->step, &suffix);
     char *source;
-    return asprintf(&source, "%s%s", fused_skeleton, recipe.text) < 0 ? NULL : source;
+    return asprintf(&source, "%s%s", fused_skeleton, suffix.text) < 0 ? NULL : source;
 }
 
 static void unload(struct fused_module *module) {
     if (module->module)
         cuModuleUnload(module->module);
-    free(module->recipe);
+    free(module->suffix);
     *module = (struct fused_module){0};
 }
 
@@ -134,19 +134,19 @@ bool fused_load(struct backend *backend, const char *source, const void *cubin, 
     size_t skeleton_length = strlen(fused_skeleton);
     if (!size || strncmp(source, fused_skeleton, skeleton_length) != 0)
         return fail(error, GPUOPS_INVALID, "that is no fused kernel of this release");
-    const char *recipe = source + skeleton_length;
+    const char *suffix = source + skeleton_length;
     if (!cuda->fused && !(cuda->fused = calloc(1, sizeof *cuda->fused)))
         return fail_no_memory(error);
     struct fused *fused = cuda->fused;
-    if (find_recipe(fused, recipe))
+    if (find_suffix(fused, suffix))
         return true;
 
-    struct fused_module made = {.recipe = strdup(recipe), .last_use = ++fused->uses};
-    if (!made.recipe)
+    struct fused_module made = {.suffix = strdup(suffix), .last_use = ++fused->uses};
+    if (!made.suffix)
         return fail_no_memory(error);
     if (!driver_ok(cuModuleLoadData(&made.module, cubin), "load a fused kernel", error) ||
         !load_kernel(made.module, "general", &made.kernels.general, error) ||
-        (strstr(recipe, "MAP_KERNELS") &&
+        (strstr(suffix, "MAP_KERNELS") &&
          !load_kernel(made.module, "plain", &made.kernels.plain, error))) {
         unload(&made);
         return false;

@@ -42,7 +42,7 @@ template <int QUERIES> struct loader {
 #pragma unroll
         for (int i = 0; i < QUERIES / 32; i++)
             queries[i] =
-                pass.rows.rounded(pass.riders[min(i * 32 + threadIdx.x / 8, pass.count - 1)]) +
+                pass.rows.rounded(pass.states[min(i * 32 + threadIdx.x / 8, pass.count - 1)]) +
                 threadIdx.x % 8 * 16;
     }
 
@@ -296,7 +296,7 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
     if (threadIdx.x < pass.count)
         shared.ends[threadIdx.x] = pass.ends[threadIdx.x];
     const char *own_filter =
-        (const char *)&pass.riders[min(threadIdx.x / 2, pass.count - 1)]->filter;
+        (const char *)&pass.states[min(threadIdx.x / 2, pass.count - 1)]->filter;
     wait_for_last_kernel();
     static_assert(sizeof shared.filters == THREADS * 16);
     copy_or_zero<uint4>(__cvta_generic_to_shared(shared.filters) + threadIdx.x * 16,

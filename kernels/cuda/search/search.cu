@@ -75,7 +75,7 @@ __device__ double copy_vector(const search_query &query, int64_t width, double *
 __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ newcomers all) {
     const rows_layout &rows = all.rows;
     const search_query &query = all.queries[blockIdx.x];
-    rider *state = (rider *)query.state;
+    query_state *state = (query_state *)query.state;
     double *exact = rows.exact(state);
     wait_for_last_kernel();
     admit_next_kernel();
@@ -139,7 +139,7 @@ rows_layout layout_of(const search_rows *rows) {
 }
 
 uint64_t state_bytes(const search_rows *rows, uint32_t k) {
-    return round_up(sizeof(rider) + layout_of(rows).padded_bytes + (rows->width + k) * 8, 16);
+    return round_up(sizeof(query_state) + layout_of(rows).padded_bytes + (rows->width + k) * 8, 16);
 }
 
 uint32_t slice_rows(backend *backend, const search_rows *rows, uint32_t query_count, uint64_t *ns) {
@@ -185,7 +185,7 @@ bool launch_slice(backend *backend, const search_slice *slice, error *error) {
     uint32_t greatest_k = 1;
     for (uint32_t i = 0; i < slice->query_count; i++) {
         const search_query &query = slice->queries[i];
-        pass.riders[i] = (rider *)query.state;
+        pass.states[i] = (query_state *)query.state;
         pass.ends[i] = query.end;
         pass.last[i] = query.last;
         greatest_k = MAX(greatest_k, query.k);

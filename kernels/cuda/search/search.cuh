@@ -1,6 +1,6 @@
 /* What the three kernels of a search share. For each slice:
  *
- *   join    prepares the queries that begin their lap here;
+ *   join    prepares the queries that start with this slice;
  *   bound   multiplies all rows by all queries on the tensor cores, and gives each pair a merit
  *           that the true one cannot exceed;
  *   select  scores in f64 the few rows whose bound reaches a query's best k, and keeps the best.
@@ -33,7 +33,7 @@ struct alignas(16) filter {
 };
 
 /* The start of a query's state. The rounded query, the exact one and the best keys follow. */
-struct rider {
+struct query_state {
     struct filter filter;
     float *scores;
     int64_t *found;
@@ -47,14 +47,14 @@ struct rows_layout {
     int dtype;
     float error; /* of a product on the tensor cores, relative to the two norms */
 
-    __device__ char *rounded(rider *state) const {
+    __device__ char *rounded(query_state *state) const {
         return (char *)(state + 1);
     }
-    __device__ double *exact(rider *state) const {
+    __device__ double *exact(query_state *state) const {
         return (double *)(rounded(state) + padded_bytes);
     }
     /* k keys in descending order. */
-    __device__ uint64_t *best(rider *state) const {
+    __device__ uint64_t *best(query_state *state) const {
         return (uint64_t *)(exact(state) + width);
     }
 };
@@ -68,7 +68,7 @@ struct pass {
     /* [query][row]: NaN for a row that is left out. Written where the peak meets the threshold. */
     float *bounds;
     uint64_t *lists;
-    rider *riders[SEARCH_BATCH];
+    query_state *states[SEARCH_BATCH];
     uint32_t ends[SEARCH_BATCH];
     bool last[SEARCH_BATCH];
 };

@@ -10,7 +10,7 @@ constexpr uint32_t LISTED_GROUPS = 8192;
 constexpr uint32_t MAX_BLOCKS_FOR_A_QUERY = 32;
 
 /* By a whole warp. Each lane sums its own columns, whatever the row's alignment. */
-__device__ float exact_merit(const rows_layout &rows, rider *state, uint32_t number) {
+__device__ float exact_merit(const rows_layout &rows, query_state *state, uint32_t number) {
     constexpr int IN_FLIGHT = 12;
     const char *row = rows.data + number * rows.row_bytes;
     const double *query = rows.exact(state);
@@ -89,7 +89,7 @@ __shared__ uint32_t listed_count;
 /* One block's best k. All its threads make each call together. */
 struct selection {
     const pass &slice;
-    rider *state;
+    query_state *state;
     uint64_t *best;
     uint32_t k;
     uint64_t threshold;
@@ -250,7 +250,7 @@ struct selection {
     }
 };
 
-__device__ bool is_last_to_arrive(rider *state) {
+__device__ bool is_last_to_arrive(query_state *state) {
     __threadfence();
     __syncthreads();
     bool last = threadIdx.x == 0 && atomicInc(&state->arrivals, gridDim.y - 1) == gridDim.y - 1;
@@ -260,7 +260,7 @@ __device__ bool is_last_to_arrive(rider *state) {
 
 /* blockIdx.x is the query, and blockIdx.y its share of the slice. */
 __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ pass pass) {
-    rider *state = pass.riders[blockIdx.x];
+    query_state *state = pass.states[blockIdx.x];
     /* The pass has pushed the state out of the cache. */
     if (const char *line = (const char *)state + threadIdx.x * 64;
         line <= (const char *)pass.rows.best(state))

@@ -21,10 +21,10 @@ static struct node *spill(struct graph *graph, struct node *node, const struct a
 }
 
 struct node *node_prefer_stored(struct node *node, const struct array_type *type) {
-    if (!node->memos || !node->operands[0])
+    if (!node->derived || !node->operands[0])
         return node;
     struct lazy part = distinct_part(node, type);
-    const struct lazy *stored = recall(&part, DERIVED_STORE, 0);
+    const struct lazy *stored = derived_find(&part, DERIVED_STORE, 0);
     return stored ? stored->node : node;
 }
 

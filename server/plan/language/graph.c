@@ -11,9 +11,10 @@ enum {
     MAX_WORK = 1 << 20
 };
 
-struct memo {
+/* An array that steps have computed from a node. */
+struct derived {
     const struct lazy *result;
-    struct memo *next;
+    struct derived *next;
     struct array_type type;
     enum derivation how;
     uint32_t detail;
@@ -138,18 +139,18 @@ const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct
     return lazy_filled(graph, (struct array_type){.dtype = dtype}, weak);
 }
 
-const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail) {
-    for (const struct memo *memo = from->node->memos; memo; memo = memo->next)
-        if (memo->how == how && memo->detail == detail &&
-            array_type_equal(&memo->type, &from->type))
-            return memo->result;
+const struct lazy *derived_find(const struct lazy *from, enum derivation how, uint32_t detail) {
+    for (const struct derived *entry = from->node->derived; entry; entry = entry->next)
+        if (entry->how == how && entry->detail == detail &&
+            array_type_equal(&entry->type, &from->type))
+            return entry->result;
     return NULL;
 }
 
-const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
-                            uint32_t detail, const struct lazy *result) {
-    struct memo *memo = workspace_alloc(&graph->space, sizeof *memo);
-    *memo = (struct memo){result, from->node->memos, from->type, how, detail};
-    from->node->memos = memo;
+const struct lazy *derived_add(struct graph *graph, const struct lazy *from, enum derivation how,
+                               uint32_t detail, const struct lazy *result) {
+    struct derived *entry = workspace_alloc(&graph->space, sizeof *entry);
+    *entry = (struct derived){result, from->node->derived, from->type, how, detail};
+    from->node->derived = entry;
     return result;
 }

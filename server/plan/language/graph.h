@@ -22,7 +22,7 @@ struct node {
     int64_t stride[GPUOPS_MAX_RANK];
 
     struct node *next_in_bucket;
-    struct memo *memos;
+    struct derived *derived;
     uint32_t size;    /* as a tree */
     uint32_t visit;   /* the last walk that came here, */
     uint8_t place;    /* and where it put this node */
@@ -113,9 +113,9 @@ enum derivation {
     DERIVED_MEAN,
     DERIVED_POSITIONS,
 };
-const struct lazy *recall(const struct lazy *from, enum derivation how, uint32_t detail);
-const struct lazy *remember(struct graph *graph, const struct lazy *from, enum derivation how,
-                            uint32_t detail, const struct lazy *result);
+const struct lazy *derived_find(const struct lazy *from, enum derivation how, uint32_t detail);
+const struct lazy *derived_add(struct graph *graph, const struct lazy *from, enum derivation how,
+                               uint32_t detail, const struct lazy *result);
 
 /* schedule.c */
 

@@ -183,12 +183,12 @@ const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum me
     if (is_contiguous_load(x->node, &x->type) &&
         (where == ANY_MEMORY || !graph->storages[x->node->source].on_host))
         return lazy_new(graph, x->type, x->node);
-    const struct lazy *stored = recall(x, DERIVED_STORE, 0);
+    const struct lazy *stored = derived_find(x, DERIVED_STORE, 0);
     if (stored)
         return stored;
     stored = lazy_output(graph, x->type);
     lazy_write(graph, x, stored);
-    return remember(graph, x, DERIVED_STORE, 0, stored);
+    return derived_add(graph, x, DERIVED_STORE, 0, stored);
 }
 
 void step_bind_input(struct graph *graph, struct step *step, struct operand *input,
@@ -261,14 +261,14 @@ const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum r
                    ? lazy_filled(graph, type, integer_value(0))
                    : lazy_cast(graph, x, dtype);
     uint32_t detail = axes << 16 | (uint32_t)reducer << 8 | dtype;
-    const struct lazy *result = recall(x, DERIVED_REDUCTION, detail);
+    const struct lazy *result = derived_find(x, DERIVED_REDUCTION, detail);
     if (result)
         return result;
     result = lazy_output(graph, type);
     add_reduce(graph, x, reducer, axes, result);
     if (reducer != REDUCE_ARGMIN && reducer != REDUCE_ARGMAX)
         lazy_pass_on_mark(graph, x, result);
-    return remember(graph, x, DERIVED_REDUCTION, detail, result);
+    return derived_add(graph, x, DERIVED_REDUCTION, detail, result);
 }
 
 /* A map that reads the ramp in its own order uses OP_INDEX instead, so this step is often dropped.

@@ -44,7 +44,7 @@ size_t ask_nonzero_count(struct graph *graph, const struct lazy *x) {
 
 const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
     const struct lazy *mask = lazy_cast(graph, x, GPUOPS_BOOL);
-    const struct lazy *positions = recall(mask, DERIVED_POSITIONS, 0);
+    const struct lazy *positions = derived_find(mask, DERIVED_POSITIONS, 0);
     if (positions)
         return positions;
     int64_t length = lazy_count(mask);
@@ -58,7 +58,7 @@ const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
                                                   .count = count}};
     step_bind_input(graph, &step, &step.nonzero.mask, mask);
     step_emit(graph, &step);
-    return remember(graph, mask, DERIVED_POSITIONS, 0, positions);
+    return derived_add(graph, mask, DERIVED_POSITIONS, 0, positions);
 }
 
 static struct value subscript_sequence(struct graph *graph, struct value whole,

@@ -149,10 +149,10 @@ static const struct lazy *average(struct graph *graph, const struct sample *samp
 
 static const struct lazy *mean(struct graph *graph, const struct sample *sample) {
     uint32_t detail = sample->axes << 1 | (sample->counted != NULL);
-    const struct lazy *known = recall(sample->values, DERIVED_MEAN, detail);
+    const struct lazy *known = derived_find(sample->values, DERIVED_MEAN, detail);
     return known ? known
-                 : remember(graph, sample->values, DERIVED_MEAN, detail,
-                            average(graph, sample, sample->values, 0));
+                 : derived_add(graph, sample->values, DERIVED_MEAN, detail,
+                               average(graph, sample, sample->values, 0));
 }
 
 static struct value build_mean(struct graph *graph, const struct value *args, int variant) {
