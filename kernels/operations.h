@@ -3,12 +3,6 @@
 
 #include "kernels/formula.h"
 
-#include <stddef.h>
-
-enum {
-    FIRST_OPERATION = OP_WHERE + 1
-};
-
 struct operation {
     const char *name; /* NumPy's */
     enum opcode opcode;
@@ -16,8 +10,5 @@ struct operation {
     enum typing typing;
 };
 
-/* By opcode, from FIRST_OPERATION on. */
+/* By opcode. All zero for those that have no row, such as OP_INPUT. */
 extern const struct operation operations[OPCODE_COUNT];
-
-/* Null if no row has that name. */
-const struct operation *operation_find(const char *name, size_t length);

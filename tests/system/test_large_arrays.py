@@ -326,6 +326,9 @@ IDENTITIES = {
     "dot": "x = astype(arange(n) % (n // 1024) == 5, f16); x @ x == 1024",
     "matmul in blocks": "i = astype(arange(m) % 7, f32); one = full((m, 5001), 1, f32);"
     "all((i[:, None] * one) @ (i[:, None] * one).T == i[:, None] * i * 5001)",
+    "matmul in unequal batches": "i = astype(arange(37) % 7, f32)[:, None, None];"
+    "s = m // 6 + 1; x = i * full((37, s, s), 1, f32);"
+    "all(x @ x == i * i * s) & all(x[1:] @ x[1:] == (i * i)[1:] * s)",
     "matmul in layers": "i = astype(arange(m // 4) % 7, bf16); k = n // 4096;"
     "x = i[:, None] * full(k, 1, bf16); w = astype(i, f32);"
     "all(x @ x.T == astype(w[:, None] * w * k, bf16))",

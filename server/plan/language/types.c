@@ -88,9 +88,7 @@ gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak) {
 }
 
 gpuops_dtype dtype_class(gpuops_dtype dtype) {
-    if (dtype_is_float(dtype))
-        return MAX(dtype, GPUOPS_F32);
-    return dtype_is_unsigned(dtype) ? GPUOPS_U64 : GPUOPS_I64;
+    return DTYPE_WIDENED(dtype);
 }
 
 gpuops_dtype dtype_intermediate(gpuops_dtype real) {
