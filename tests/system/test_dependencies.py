@@ -1,5 +1,6 @@
-"""The C files of a folder depend on each other one way, but for the circles named here."""
+"""The C files of a folder depend on each other one way, but for the calls named here."""
 
+import graphlib
 import re
 
 import pytest
@@ -9,21 +10,26 @@ FOLDERS = ["client/lib"] + [
     str(path.parent.relative_to(ROOT)) for path in sorted(ROOT.glob("server/*/**/CMakeLists.txt"))
 ]
 
-CIRCLES = {
+# (user, used): each closes a circle.
+BACK_EDGES = {
     "server/plan/language": [
-        # A call's arguments are expressions, and an expression may be a call.
-        "calls parser",
-        # A formula that grows too long stores an operand, and a store writes a formula.
-        "fusion lowering",
+        # An expression may be a call, and a call's arguments are expressions.
+        ("calls", "parser"),
+        # A store writes a formula, and a formula that grows too long stores an operand.
+        ("fusion", "lowering"),
     ],
-    # These have no such reason. They may shrink, but not grow.
-    "server/engine": ["deferred engine execution express job search stream"],
-    "server/memory": ["allocator pool region span staging"],
-    "server/net": ["connection lanes"],
-    "server/requests": [
-        "arrays client dispatch kernels launch launch_arguments named query request results run "
-        "session store"
+    "server/engine": [
+        ("deferred", "engine"),
+        ("search", "engine"),
+        ("stream", "engine"),
+        ("job", "execution"),
     ],
+    # Memory is charged to accounts, and the allocator takes some back when they run short.
+    "server/memory": [("region", "allocator"), ("span", "allocator"), ("span", "pool")],
+    # A lane hands its messages to its connection.
+    "server/net": [("lanes", "connection")],
+    # A request that had to wait is undone and dispatched again.
+    "server/requests": [("request", "dispatch"), ("request", "run")],
 }
 
 DEFINITION = re.compile(r"^(static )?(?:\w[\w \n]*[ *]+)(\w+)(?:\([^;{]*\) \{|\[\w*\] =| =)", re.M)
@@ -45,24 +51,14 @@ def dependencies(texts):
     return graph
 
 
-def circles(graph):
-    reach = {file: set(used) for file, used in graph.items()}
-    for middle in graph:
-        for reached in reach.values():
-            if middle in reached:
-                reached |= reach[middle]
-    found = {frozenset(other for other in reach[file] if file in reach[other]) for file in graph}
-    return found - {frozenset()}
-
-
-def test_a_circle_is_found():
+def test_calls_and_objects_are_found():
     texts = {
         "a": "void one(void) {\n    two();\n}\n",
         "b": "const int *two(void) {\n    return table;\n}\n",
         "c": "const int table[] = {0};\nstatic void three(void) {\n    one();\n}\n",
         "d": "void four(void) {\n    one();\n}\n",
     }
-    assert circles(dependencies(texts)) == {frozenset("abc")}
+    assert dependencies(texts) == {"a": {"b"}, "b": {"c"}, "c": {"a"}, "d": {"a"}}
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -72,6 +68,6 @@ def test_files_depend_one_way(folder):
         files += (ROOT / folder / part).glob("*.c")
     graph = dependencies({file.stem: file.read_text() for file in files})
     assert len(graph) == len(files) > 0
-    allowed = [set(names.split()) for names in CIRCLES.get(folder, [])]
-    for circle in circles(graph):
-        assert any(circle <= each for each in allowed), " ".join(sorted(circle))
+    for user, used in BACK_EDGES.get(folder, []):
+        graph[user].discard(used)
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, with the circle's files
