@@ -8,6 +8,7 @@
 #include "proto/list.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
+#include "server/process/io.h"
 #include "server/process/process.h"
 
 #include <compile.pb-c.h>

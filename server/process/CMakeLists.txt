@@ -1,5 +1,5 @@
 # What the daemon and its helper programs share, and how those confine themselves.
-add_library(gpuops_process STATIC process.c)
+add_library(gpuops_process STATIC io.c process.c)
 target_link_libraries(gpuops_process PUBLIC gpuops_wire gpuops_kernels)
 
 if(GPUOPS_HAVE_CUDA)

@@ -1,9 +1,8 @@
-/* Starting the helper programs, and passing them descriptors and messages. */
+/* Starts the daemon's helper programs. */
 #pragma once
 
 #include "proto/error.h"
 
-#include <protobuf-c/protobuf-c.h>
 #include <sys/types.h>
 
 enum {
@@ -16,12 +15,3 @@ enum {
  * of *socket as DAEMON_SOCKET, and no other descriptor. */
 bool process_start(const char *const argv[], int output, pid_t *pid, int *socket,
                    struct error *error);
-
-/* On a SOCK_SEQPACKET socket. Neither blocks. descriptor_receive gives -1 if none came. */
-bool descriptor_send(int socket, int descriptor);
-int descriptor_receive(int socket);
-
-bool write_all(int fd, const void *bytes, size_t size);
-/* A whole file of at most `limit` bytes, with a NUL after it, for the caller to free; or null. */
-char *read_all(int fd, size_t limit, size_t *size);
-bool message_write(int fd, const ProtobufCMessage *message);

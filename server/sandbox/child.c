@@ -4,6 +4,7 @@
 #include "proto/frame.h"
 #include "proto/util.h"
 #include "server/base/log.h"
+#include "server/process/io.h"
 #include "server/process/process.h"
 
 #include <errno.h>

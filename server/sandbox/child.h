@@ -16,9 +16,8 @@ struct child {
     uint32_t doorbells_due;
 };
 
-/* Posts COMMAND_OPEN. `doorbell` should call child_take_doorbell and look for an answer; `exited`,
- * child_reap.
- */
+/* Posts COMMAND_OPEN. `doorbell` should call child_take_doorbell and look for an answer, and
+ * `exited` should call child_reap. */
 bool child_start(struct child *child, const struct backend *backend, struct event_base *events,
                  event_callback_fn doorbell, event_callback_fn exited, void *context,
                  struct error *error);

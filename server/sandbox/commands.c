@@ -1,7 +1,7 @@
 /* Chooses and posts a sandbox's next command. */
 #include "server/sandbox/commands.h"
 
-#include "server/process/process.h"
+#include "server/process/io.h"
 
 #include <errno.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 void command_await_answer(struct sandbox *sandbox) {
     sandbox->is_busy = true;
     sandbox->posted_ns = now_ns();
-    list_append(&sandbox->sandboxes->watched, &sandbox->in_watched);
+    list_append(&sandbox->sandboxes->polled, &sandbox->in_polled);
     *sandbox->sandboxes->wants_turns = true;
 }
 

@@ -1,7 +1,7 @@
 /* Chooses and posts a sandbox's next command. The last one must have been answered. */
 #pragma once
 
-#include "server/sandbox/sandbox.h"
+#include "server/sandbox/state.h"
 
 /* Marks the sandbox as busy, and has the event loop look for its answer. */
 void command_await_answer(struct sandbox *sandbox);

@@ -127,21 +127,21 @@ static void take_answer(struct sandbox *sandbox) {
     sandbox->served = NULL;
 }
 
-bool sandbox_look(struct sandbox *sandbox) {
+bool sandbox_poll(struct sandbox *sandbox) {
     if (!sandbox->is_busy || sandbox->child.killed) {
-        list_remove(&sandbox->in_watched);
+        list_remove(&sandbox->in_polled);
         return false;
     }
     if (!child_has_answered(&sandbox->child)) {
         bool may_spin = sandbox->command.spin && now_ns() - sandbox->posted_ns < SPIN_NS;
-        if (may_spin || list_is_empty(&sandbox->in_watched))
+        if (may_spin || list_is_empty(&sandbox->in_polled))
             return false;
-        list_remove(&sandbox->in_watched);
+        list_remove(&sandbox->in_polled);
         child_expect_doorbell(&sandbox->child);
         if (!child_has_answered(&sandbox->child))
             return false;
     }
-    list_remove(&sandbox->in_watched);
+    list_remove(&sandbox->in_polled);
     take_answer(sandbox);
     sandbox_advance(sandbox);
     return true;
@@ -150,10 +150,10 @@ bool sandbox_look(struct sandbox *sandbox) {
 static void on_doorbell(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct sandbox *sandbox = context;
-    sandbox_look(sandbox);
+    sandbox_poll(sandbox);
     child_take_doorbell(&sandbox->child);
     /* The doorbell may have been an old one. */
-    sandbox_look(sandbox);
+    sandbox_poll(sandbox);
 }
 
 /* Only now is it certain that nothing is mapped and that no kernel runs. */
@@ -181,7 +181,7 @@ static void reap(struct sandbox *sandbox) {
     }
     sandbox->is_busy = sandbox->has_served = false;
     sandbox->phase = SANDBOX_SERVING;
-    list_remove(&sandbox->in_watched);
+    list_remove(&sandbox->in_polled);
     evtimer_del(sandbox->grace);
     loans_return_all(&sandbox->loans);
     loaded_remove_all(&sandbox->loaded);
@@ -223,7 +223,7 @@ void sandbox_start(struct sandbox *sandbox) {
 static void on_grace_over(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct sandbox *sandbox = context;
-    if (sandbox_look(sandbox) || sandbox->child.killed)
+    if (sandbox_poll(sandbox) || sandbox->child.killed)
         return;
     counters.sandbox_deadlines++;
     log_message(LOG_INFO, "uid %u: %s", sandbox->account->uid, sandbox->served->error.message);
@@ -249,7 +249,7 @@ struct sandbox *sandbox_new(struct sandboxes *sandboxes, struct account *account
     }
     sandbox->sandboxes = sandboxes;
     sandbox->account = account;
-    list_init(&sandbox->in_watched);
+    list_init(&sandbox->in_polled);
     list_init(&sandbox->launches);
     loaded_init(&sandbox->loaded, account, sandboxes->review);
     loans_init(&sandbox->loans);

@@ -1,10 +1,12 @@
 /* Which uids have a sandbox: starts them on demand, within the cap, and ends idle or stuck ones. */
+#include "server/sandbox/sandboxes.h"
+
 #include "server/base/log.h"
 #include "server/base/timer.h"
-#include "server/sandbox/sandbox.h"
+#include "server/sandbox/state.h"
 
 static const uint64_t REVIEW_EVERY_NS = 250 * MILLISECOND;
-/* How long a busy sandbox keeps its place while another uid waits for one. */
+/* How long a busy sandbox may go on while another uid waits for one. */
 static const uint64_t MIN_LIFETIME_NS = SECOND;
 static const uint64_t MAX_SAVING_NS = 5 * SECOND;
 
@@ -12,36 +14,41 @@ static bool is_idle(const struct sandbox *sandbox) {
     return list_is_empty(&sandbox->launches);
 }
 
-static bool is_leaving(const struct sandbox *sandbox) {
+static bool is_ending(const struct sandbox *sandbox) {
     return sandbox->child.killed || sandbox->phase != SANDBOX_SERVING;
+}
+
+static bool is_stuck(struct sandbox *sandbox, uint64_t now) {
+    if (sandbox->phase == SANDBOX_SAVING)
+        return now - sandbox->saving_since_ns > MAX_SAVING_NS;
+    /* A running kernel has a deadline of its own. */
+    return sandbox->command.kind != COMMAND_RUN &&
+           (now - sandbox->posted_ns) / SECOND >=
+               sandbox->sandboxes->allocator->settings->stuck_seconds &&
+           !sandbox_poll(sandbox);
 }
 
 static void review_process(struct sandbox *sandbox, uint64_t now) {
     const struct settings *settings = sandbox->sandboxes->allocator->settings;
     if (sandbox->child.killed)
         return;
-    if (sandbox->is_busy) {
-        /* A kernel has its deadline. */
-        bool is_stuck = sandbox->phase == SANDBOX_SAVING
-                            ? now - sandbox->saving_since_ns > MAX_SAVING_NS
-                            : sandbox->command.kind != COMMAND_RUN &&
-                                  (now - sandbox->posted_ns) / SECOND >= settings->stuck_seconds;
-        if (!is_stuck || (sandbox->phase != SANDBOX_SAVING && sandbox_look(sandbox)))
-            return;
+    if (sandbox->is_busy && is_stuck(sandbox, now)) {
         log_message(LOG_WARNING, "uid %u: its sandbox does not answer", sandbox->account->uid);
         child_kill(&sandbox->child);
-    } else if (is_idle(sandbox) && sandbox->phase == SANDBOX_SERVING &&
-               (!settings->user_kernels ||
-                (now - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds)) {
-        sandbox_begin_saving(sandbox, settings->user_kernels);
     }
+    if (sandbox->is_busy || is_ending(sandbox) || !is_idle(sandbox))
+        return;
+    if (!settings->user_kernels)
+        sandbox_begin_saving(sandbox, false);
+    else if ((now_ns() - sandbox->used_ns) / SECOND >= settings->sandbox_idle_seconds)
+        sandbox_begin_saving(sandbox, true);
 }
 
-/* The one that has been idle for longest, or else the one that has had its place for longest. */
-static struct sandbox *choose_to_yield(struct sandboxes *sandboxes, uint64_t now) {
+/* The one that has been idle for longest, or else the one that started first. */
+static struct sandbox *choose_to_end(struct sandboxes *sandboxes, uint64_t now) {
     struct sandbox *idle = NULL, *oldest = NULL;
     LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
-        if (!sandbox->child.pid || !sandbox->ready_ns || is_leaving(sandbox))
+        if (!sandbox->child.pid || !sandbox->ready_ns || is_ending(sandbox))
             continue;
         if (is_idle(sandbox) && (!idle || sandbox->used_ns < idle->used_ns))
             idle = sandbox;
@@ -55,12 +62,12 @@ static struct sandbox *choose_to_yield(struct sandboxes *sandboxes, uint64_t now
 static void review(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     struct sandboxes *sandboxes = context;
-    size_t waiting = 0, leaving = 0;
+    size_t waiting = 0, ending = 0;
     LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
         if (sandbox->child.pid) {
             review_process(sandbox, now_ns());
             sandbox_advance(sandbox);
-            leaving += is_leaving(sandbox);
+            ending += is_ending(sandbox);
         } else if (is_idle(sandbox)) {
             sandbox_free(sandbox);
         } else if (sandboxes->process_count < sandboxes->allocator->settings->max_sandboxes) {
@@ -69,8 +76,8 @@ static void review(evutil_socket_t unused, short what, void *context) {
             waiting++;
         }
     }
-    for (struct sandbox *chosen;
-         leaving < waiting && (chosen = choose_to_yield(sandboxes, now_ns())); leaving++) {
+    for (struct sandbox *chosen; ending < waiting && (chosen = choose_to_end(sandboxes, now_ns()));
+         ending++) {
         chosen->phase = SANDBOX_ENDING;
         sandbox_advance(chosen);
     }
@@ -111,13 +118,13 @@ bool sandboxes_turn(struct sandboxes *sandboxes) {
     /* One that is given its next command goes to the back, and waits for the next turn. */
     struct link last;
     bool any = false;
-    list_append(&sandboxes->watched, &last);
-    for (struct link *link = sandboxes->watched.next, *next; link != &last; link = next) {
+    list_append(&sandboxes->polled, &last);
+    for (struct link *link = sandboxes->polled.next, *next; link != &last; link = next) {
         next = link->next;
-        any |= sandbox_look(CONTAINER_OF(link, struct sandbox, in_watched));
+        any |= sandbox_poll(CONTAINER_OF(link, struct sandbox, in_polled));
     }
     list_remove(&last);
-    *sandboxes->wants_turns = !list_is_empty(&sandboxes->watched);
+    *sandboxes->wants_turns = !list_is_empty(&sandboxes->polled);
     return any;
 }
 
@@ -125,7 +132,7 @@ void sandboxes_end_all(struct sandboxes *sandboxes) {
     LIST_FOR_EACH (struct sandbox, sandbox, &sandboxes->all, in_all) {
         if (list_is_empty(&sandbox->loaded.in_use)) {
             child_kill(&sandbox->child);
-        } else if (!is_leaving(sandbox)) {
+        } else if (!is_ending(sandbox)) {
             sandbox->phase = SANDBOX_ENDING;
             sandbox_advance(sandbox);
         }
@@ -144,7 +151,7 @@ struct sandboxes *sandboxes_new(struct allocator *allocator, struct event_base *
     *sandboxes =
         (struct sandboxes){.allocator = allocator, .events = events, .wants_turns = wants_turns};
     list_init(&sandboxes->all);
-    list_init(&sandboxes->watched);
+    list_init(&sandboxes->polled);
     if (!(sandboxes->review = evtimer_new(events, review, sandboxes))) {
         free(sandboxes);
         return NULL;

@@ -4,7 +4,7 @@
 
 #include "server/base/closer.h"
 #include "server/base/log.h"
-#include "server/process/process.h"
+#include "server/process/io.h"
 
 #include <errno.h>
 #include <string.h>

@@ -126,6 +126,30 @@ def test_what_cannot_be_saved_keeps_an_idle_sandbox_and_is_missed_after_a_handov
     assert result(constant, np.int32) == 2
 
 
+def test_a_variable_over_the_quota_is_missed_and_the_others_are_kept():
+    with kernel_daemon(pinned_memory="2M") as daemon, daemon.connect() as gpu:
+        large, counted = gpu.kernel(HISTORY % MIB, "exchanged"), gpu.kernel(COUNTING, "counted")
+        assert (exchange(large, 7, 0), result(counted, np.int32)) == (0, 1)
+        hand_over(daemon)
+        assert result(counted, np.int32) == 2
+        with refused("GONE", "could not be saved"):
+            exchange(large, 8, 0)
+
+
+def test_a_client_may_leave_while_its_variables_are_being_read(daemon, gpu):
+    counted = gpu.kernel(COUNTING, "counted")
+    with daemon.connect() as leaving:
+        exchange(leaving.kernel(HISTORY % MIB, "exchanged"), 7, 0)
+        result(counted, np.int32)
+        before = pinned_bytes(daemon)
+        (pid,) = sandbox_pids(daemon)
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: pinned_bytes(daemon) >= before + 4 * MIB)
+    wait_until(lambda: pinned_bytes(daemon) < before)
+    os.kill(pid, signal.SIGCONT)
+    assert result(counted, np.int32) == 2
+
+
 @pytest.mark.root
 def test_a_sandbox_that_makes_way_keeps_its_variables(daemon, gpu):
     with connect_as(daemon, 5001) as other:

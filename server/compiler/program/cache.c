@@ -3,7 +3,7 @@
 
 #include "proto/util.h"
 #include "server/compiler/compiler.h"
-#include "server/process/process.h"
+#include "server/process/io.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -10,6 +10,7 @@
 #include "server/compiler/program/cache.h"
 #include "server/compiler/program/translate.h"
 #include "server/process/confine.h"
+#include "server/process/io.h"
 #include "server/process/process.h"
 
 #include <errno.h>

@@ -6,7 +6,7 @@
 #include "proto/util.h"
 #include "server/compiler/compiler.h"
 #include "server/compiler/program/signature.h"
-#include "server/process/process.h"
+#include "server/process/io.h"
 
 #include <ctype.h>
 #include <elf.h>

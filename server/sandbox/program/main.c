@@ -5,6 +5,7 @@
 #include "proto/util.h"
 #include "server/compiler/module.h"
 #include "server/process/confine.h"
+#include "server/process/io.h"
 #include "server/process/process.h"
 #include "server/sandbox/channel.h"
 #include "server/sandbox/program/mappings.h"
