@@ -1,7 +1,8 @@
 /* What the daemon asks of a device. A backend knows no client, uid or protobuf.
  *
- * One thread makes every call. None waits for the device, except those marked "drained", which
- * would stall everyone: they are made only while nothing is queued and express_stop says so. */
+ * One thread makes every call but those marked "any thread". None waits for the device, except
+ * those marked "drained", which would stall everyone: they are made only while nothing is queued
+ * and express_stop says so. */
 #pragma once
 
 #include "kernels/step.h"
@@ -63,10 +64,12 @@ struct backend_ops {
      * loads no built-in kernel: it is for memory and users' kernels alone. */
     bool (*open)(const char *device, bool bare, struct backend **backend, struct error *error);
     void (*close)(struct backend *backend);
+    void (*enter_thread)(struct backend *backend); /* may be null: see backend_enter_thread */
     uint64_t (*free_bytes)(struct backend *backend);
 
     /* Memory. Sizes and addresses are multiples of SLAB_GRAIN. A slab lives while it is mapped,
-     * undestroyed, or any process holds a descriptor of it. A new one is not cleared. */
+     * undestroyed, or any process holds a descriptor of it. A new one is not cleared.
+     * Any thread may clear, unmap, destroy and unreserve. */
     bool (*reserve)(struct backend *backend, uint64_t size, uint64_t *address, struct error *error);
     void (*unreserve)(struct backend *backend, uint64_t address, uint64_t size);
     bool (*slab_create)(struct backend *backend, uint64_t size, uint64_t *slab,
@@ -78,8 +81,10 @@ struct backend_ops {
     bool (*map)(struct backend *backend, uint64_t address, uint64_t size, uint64_t slab,
                 bool writable, struct error *error);
     void (*unmap)(struct backend *backend, uint64_t address, uint64_t size);
-    /* Zeroes a slab that was just made and mapped, ahead of all queues, and waits for that. */
-    bool (*clear)(struct backend *backend, uint64_t address, uint64_t size, struct error *error);
+    /* Zeroes a slab that was just made and mapped, ahead of all queues, and waits for that. It may
+     * find only now that there is no room for it. */
+    bool (*clear)(struct backend *backend, uint64_t slab, uint64_t address, uint64_t size,
+                  struct error *error);
     /* Afterwards steps reach the memory at its host address. */
     bool (*host_register)(struct backend *backend, void *memory, size_t size, struct error *error);
     void (*host_unregister)(struct backend *backend, void *memory); /* drained */
@@ -121,6 +126,12 @@ struct backend_ops {
     const struct search_ops *search;           /* search.h */
     const struct user_kernel_ops *user_kernel; /* user_kernel.h; null on the CPU */
 };
+
+/* For a thread other than the one that opened the backend, before its other calls. */
+static inline void backend_enter_thread(struct backend *backend) {
+    if (backend->ops->enter_thread)
+        backend->ops->enter_thread(backend);
+}
 
 /* Each backend is a module, gpuops-NAME.so, that exports `const struct backend_ops gpuops_backend`.
  * So the daemon starts on a machine with no driver, and a sandbox loads no BLAS. */

@@ -240,12 +240,6 @@ static void cpu_host_unregister(struct backend *backend, void *memory) {
     (void)backend, (void)memory;
 }
 
-static bool cpu_clear(struct backend *backend, uint64_t address, uint64_t size,
-                      struct error *error) {
-    (void)backend, (void)address, (void)size, (void)error;
-    return true;
-}
-
 static bool cpu_check(struct backend *backend, struct error *error) {
     (void)backend, (void)error;
     return true;
@@ -264,7 +258,7 @@ const struct backend_ops gpuops_backend = {
     .slab_destroy = memory_slab_destroy,
     .map = memory_map,
     .unmap = memory_unmap,
-    .clear = cpu_clear,
+    .clear = memory_clear,
     .host_register = cpu_host_register,
     .host_unregister = cpu_host_unregister,
     .prepare = cpu_prepare,

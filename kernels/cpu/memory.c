@@ -15,6 +15,7 @@ enum {
     RESERVED = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
     /* Left to the rest of the daemon, which the kernel would kill rather than refuse. */
     HEADROOM_BYTES = 128 << 20,
+    PIECE_BYTES = 16 << 20,
 };
 
 /* What follows `key` on the first line that starts with it. */
@@ -96,28 +97,40 @@ void memory_unreserve(struct backend *backend, uint64_t address, uint64_t size) 
     munmap((void *)(uintptr_t)address, size);
 }
 
-/* The pages are taken now, since a shortage at first touch would be a signal and not an error. */
-static bool commit_pages(int fd, uint64_t size) {
-    while (fallocate(fd, 0, 0, (off_t)size))
-        if (errno != EINTR)
-            return false;
-    return !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
+static bool has_room(struct backend *backend, uint64_t size, struct error *error) {
+    uint64_t room = memory_free_bytes(backend);
+    return size <= room ||
+           fail(error, GPUOPS_NO_MEMORY, "out of memory: %s needed, and the machine has %s free",
+                size_text(size).text, size_text(room).text);
 }
 
 bool memory_slab_create(struct backend *backend, uint64_t size, uint64_t *slab,
                         struct error *error) {
-    uint64_t room = memory_free_bytes(backend);
-    if (size > room)
-        return fail(error, GPUOPS_NO_MEMORY,
-                    "out of memory: %s needed, and the machine has %s free", size_text(size).text,
-                    size_text(room).text);
+    if (!has_room(backend, size, error))
+        return false;
     int fd = memfd_create("gpuops-slab", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (fd < 0 || !commit_pages(fd, size)) {
+    if (fd < 0 || ftruncate(fd, (off_t)size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)) {
         fail_with_errno(error, "allocate", size);
         close_fd(&fd);
         return false;
     }
     *slab = (uint64_t)fd;
+    return true;
+}
+
+/* A new memfd is zeroes already. Its pages are taken now, since a shortage at first touch would be
+ * a signal and not an error. Other threads may be taking pages too. */
+bool memory_clear(struct backend *backend, uint64_t slab, uint64_t address, uint64_t size,
+                  struct error *error) {
+    (void)address;
+    for (uint64_t done = 0; done < size; done += PIECE_BYTES) {
+        if (done && !has_room(backend, size - done, error))
+            return false;
+        while (fallocate((int)slab, 0, (off_t)done, (off_t)MIN(size - done, PIECE_BYTES)))
+            if (errno != EINTR)
+                return fail_with_errno(error, "allocate", size);
+    }
     return true;
 }
 
@@ -157,6 +170,9 @@ bool memory_map(struct backend *backend, uint64_t address, uint64_t size, uint64
 
 void memory_unmap(struct backend *backend, uint64_t address, uint64_t size) {
     (void)backend;
+    /* Dropping the pages in one call would block every other thread's mmap meanwhile. */
+    for (uint64_t done = 0; done < size; done += PIECE_BYTES)
+        madvise((void *)(uintptr_t)(address + done), MIN(size - done, PIECE_BYTES), MADV_DONTNEED);
     /* Mapped over, and not unmapped: the addresses stay reserved. */
     (void)mmap((void *)(uintptr_t)address, size, PROT_NONE, RESERVED | MAP_FIXED, -1, 0);
 }

@@ -15,3 +15,5 @@ void memory_slab_destroy(struct backend *backend, uint64_t slab);
 bool memory_map(struct backend *backend, uint64_t address, uint64_t size, uint64_t slab,
                 bool writable, struct error *error);
 void memory_unmap(struct backend *backend, uint64_t address, uint64_t size);
+bool memory_clear(struct backend *backend, uint64_t slab, uint64_t address, uint64_t size,
+                  struct error *error);

@@ -1,7 +1,6 @@
 /* Names, who may read and change them, and commits. */
 #include "server/catalog/catalog.h"
 
-#include <grp.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -209,10 +208,8 @@ bool audience_parse(const char *text, struct audience *audience, struct error *e
     *audience = (struct audience){.kind = strcmp(text, "all") ? AUDIENCE_NONE : AUDIENCE_ALL};
     if (!strncmp(text, prefix, strlen(prefix))) {
         const char *name = text + strlen(prefix);
-        const struct group *group = strlen(name) < LOGIN_NAME_MAX ? getgrnam(name) : NULL;
-        if (group)
-            audience->group = group->gr_gid;
-        else if (!parse_id(name, strlen(name), &audience->group))
+        if (!(strlen(name) < LOGIN_NAME_MAX && group_find(name, &audience->group)) &&
+            !parse_id(name, strlen(name), &audience->group))
             return fail(error, GPUOPS_NOT_FOUND, "there is no group '%.100s'", name);
         audience->kind = AUDIENCE_GROUP;
     } else if (audience->kind == AUDIENCE_NONE && strcmp(text, "none") != 0) {

@@ -8,7 +8,7 @@
 struct owner {
     struct owner *next;
     struct account *account;
-    struct user_name name; /* looked up once, since that can mean a network */
+    struct user_name name;
 };
 
 struct name_key {
@@ -41,7 +41,8 @@ struct catalog {
     struct entry *entries;
     struct owner *owners;
     bool slot_is_taken[MAX_NAMES];
-    struct name_lock *locks; /* see catalog/locks.h */
+    struct wait_queue set_ended; /* readers of entries that are held */
+    struct name_lock *locks;     /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */
     struct error trouble;
 };
@@ -71,6 +72,7 @@ struct entry *catalog_claim(struct catalog *catalog, const struct name_key *key,
                             struct error *error);
 /* Frees the entry if it is empty, as after a put that failed, or a removal. */
 void catalog_release(struct catalog *catalog, struct entry *entry);
+/* Waits for the name service, and so is for a worker or for start-up. */
 bool audience_parse(const char *text, struct audience *audience, struct error *error);
 
 struct update {

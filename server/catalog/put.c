@@ -29,9 +29,13 @@ bool transaction_put(struct transaction *transaction, size_t index, bool given_u
     uint64_t bytes = array_type_bytes(&source->type);
     bool exists = next->version;
     target->adopted = given_up && may_adopt(transaction, index);
-    if (!(target->adopted ? version_adopt(transaction->catalog, span_hold(source->buffer->span),
-                                          &next->version, error)
-                          : version_new(transaction->catalog, owner, bytes, &next->version, error)))
+    job_begin_allocating(transaction->job);
+    bool made = target->adopted
+                    ? version_adopt(transaction->catalog, span_hold(source->buffer->span),
+                                    &next->version, error)
+                    : version_new(transaction->catalog, owner, bytes, &next->version, error);
+    job_end_allocating(transaction->job);
+    if (!made)
         return false;
     next->version->buffer.span->is_recycled |= target->adopted;
     transaction_fill(transaction, source->buffer && !target->adopted ? source : NULL, next->version,

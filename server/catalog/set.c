@@ -4,6 +4,7 @@
  * Where a reader takes long, the set goes to a copy of the array instead, and commits like a put.
  */
 #include "kernels/scalar.h"
+#include "server/base/timer.h"
 #include "server/catalog/transaction.h"
 
 #include <inttypes.h>
@@ -31,6 +32,8 @@ static void add_redo_step(struct transaction *transaction, const struct version 
 static void hold_readers(struct transaction *transaction, bool held) {
     for (size_t i = 0; i < transaction->count; i++)
         transaction->updates[i].entry->held = held;
+    if (!held)
+        wait_queue_wake(&transaction->catalog->set_ended);
 }
 
 static enum job_state commit_without_redo(struct job *job) {
@@ -66,10 +69,12 @@ static bool make_copies(struct transaction *transaction) {
     struct version *copies[MAX_ARGUMENTS] = {0};
     struct error unused;
     bool made = true;
+    job_begin_allocating(transaction->job);
     for (size_t i = 0; made && i < transaction->count; i++)
         made =
             version_new(transaction->catalog, transaction->job->queue->account,
                         array_type_bytes(&transaction->updates[i].next.type), &copies[i], &unused);
+    job_end_allocating(transaction->job);
     for (size_t i = 0; i < transaction->count; i++) {
         struct contents *next = &transaction->updates[i].next;
         if (!made) {
@@ -85,8 +90,23 @@ static bool make_copies(struct transaction *transaction) {
     return made;
 }
 
+void transaction_stop_watching(struct transaction *transaction) {
+    if (transaction->watched)
+        version_unwatch(transaction->watched);
+    if (transaction->patience)
+        event_free(transaction->patience);
+    transaction->watched = NULL;
+    transaction->patience = NULL;
+}
+
+static void lose_patience(evutil_socket_t unused, short what, void *readers_gone) {
+    (void)unused, (void)what;
+    wait_queue_wake(readers_gone);
+}
+
 static enum job_state await_readers(struct job *job) {
     struct transaction *transaction = job->transaction;
+    transaction_stop_watching(transaction);
     size_t busy = 0;
     while (busy < transaction->count &&
            !version_has_readers(transaction->updates[busy].next.version))
@@ -107,7 +127,15 @@ static enum job_state await_readers(struct job *job) {
             "a job has been reading @%s for %d s, and there is no room to set the rows in "
             "a copy: nothing was changed",
             transaction->targets[busy].key.name, GIVE_UP_AFTER_MS / 1000);
-    return job_retry(job, "readers", await_readers);
+    transaction->patience =
+        evtimer_new(transaction->events, lose_patience, &transaction->readers_gone);
+    if (!transaction->patience)
+        return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
+    uint64_t due_ms = transaction->may_copy ? COPY_AFTER_MS : GIVE_UP_AFTER_MS;
+    timer_set(transaction->patience, (due_ms - waited_ms) * MILLISECOND);
+    transaction->watched = transaction->updates[busy].next.version;
+    version_watch(transaction->watched, &transaction->readers_gone);
+    return job_wait(job, &transaction->readers_gone, "readers", await_readers);
 }
 
 enum job_state transaction_apply_set(struct transaction *transaction, job_stage *then) {
@@ -173,8 +201,11 @@ static bool stage_redo(struct transaction *transaction, size_t index, struct err
         bytes > MAX_ARRAY_BYTES)
         return fail(error, GPUOPS_LIMIT, "the rows of one set may take %s",
                     size_text(MAX_ARRAY_BYTES).text);
-    if (!version_new(transaction->catalog, transaction->job->queue->account, offset + bytes,
-                     &next->redo, error))
+    job_begin_allocating(transaction->job);
+    bool made = version_new(transaction->catalog, transaction->job->queue->account, offset + bytes,
+                            &next->redo, error);
+    job_end_allocating(transaction->job);
+    if (!made)
         return false;
     next->redo_rows = count;
     transaction_copy(transaction, &transaction->row_numbers, next->redo, 0,

@@ -221,9 +221,10 @@ enum job_state transaction_run(struct transaction *transaction, job_stage *then)
     if (needs_barrier && !descriptor_store_barrier(&transaction->barrier, &job->error))
         return JOB_DONE;
     transaction->then = then;
-    return transaction->step_count ? job_run_steps(job, transaction->steps, transaction->step_count,
-                                                   transaction->buffers, await_barrier)
-                                   : await_barrier(job);
+    bool has_work = transaction->step_count || !list_is_empty(&job->dirty_spans);
+    return has_work ? job_run_steps(job, transaction->steps, transaction->step_count,
+                                    transaction->buffers, await_barrier)
+                    : await_barrier(job);
 }
 
 /* The end */
@@ -253,6 +254,7 @@ void transaction_end(struct job *job) {
     if (!transaction)
         return;
     end_barrier(transaction);
+    transaction_stop_watching(transaction);
     executable_free(transaction->executable);
     if (transaction->written_in_place) {
         for (size_t i = 0; i < transaction->count; i++)
@@ -266,6 +268,8 @@ void transaction_end(struct job *job) {
             version_discard(update->next.version);
         if (update->next.redo != update->entry->contents.redo)
             version_discard(update->next.redo);
+        if (transaction->held_ns)
+            wait_queue_wake(&transaction->catalog->set_ended);
         update->entry->held = false;
         catalog_release(transaction->catalog, update->entry);
     }

@@ -44,6 +44,9 @@ struct transaction {
 
     struct executable *executable; /* that applies a set */
     job_stage *after_set;
+    struct version *watched;
+    struct wait_queue readers_gone;
+    struct event *patience;
     uint64_t held_ns;
     bool may_copy;
 
@@ -113,3 +116,5 @@ bool transaction_stage_set(struct transaction *transaction);
 /* In place of a commit, once the job holds none of the arrays. It also finishes a set that an
  * earlier daemon committed. */
 enum job_state transaction_apply_set(struct transaction *transaction, job_stage *then);
+/* Ends a set's wait for readers, if there is one. */
+void transaction_stop_watching(struct transaction *transaction);

@@ -22,9 +22,24 @@ static uint64_t addresses_for(const struct catalog *catalog, uint64_t bytes) {
     return round_up(MAX(MAX(bytes, 1), MIN(ROOM_TO_GROW * bytes, device)), SLAB_GRAIN);
 }
 
+void version_watch(struct version *version, struct wait_queue *readers_gone) {
+    version->readers_gone = readers_gone;
+    version->buffer.references--;
+}
+
+void version_unwatch(struct version *version) {
+    version->buffer.references += version->readers_gone != NULL;
+    version->readers_gone = NULL;
+}
+
 static void destroy(struct buffer *buffer) {
     struct version *version = CONTAINER_OF(buffer, struct version, buffer),
                    *next = version->successor;
+    if (version->readers_gone) {
+        wait_queue_wake(version->readers_gone);
+        version_unwatch(version);
+        return;
+    }
     /* version_move took this charge away, so that the slabs were not paid for twice. */
     if (next) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);

@@ -18,6 +18,7 @@ struct version {
     struct version *successor;
     size_t settled; /* the slabs known to be with the descriptor store, which alone a record may
                        list */
+    struct wait_queue *readers_gone; /* see version_watch */
     uint64_t ids[MAX_VERSION_SLABS];
 };
 
@@ -44,5 +45,10 @@ void version_close(struct version *version);
 struct buffer *version_read(struct version *version, struct account *reader);
 
 static inline bool version_has_readers(const struct version *version) {
-    return version->buffer.references > 1;
+    return version->buffer.references > 1 || version->readers_gone;
 }
+
+/* Wakes the queue when the last of its readers has ended. Until then, or until version_unwatch, the
+ * catalog's own reference is not counted, so readers pay nothing for this. */
+void version_watch(struct version *version, struct wait_queue *readers_gone);
+void version_unwatch(struct version *version);

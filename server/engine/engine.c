@@ -1,5 +1,6 @@
 /* The engine's turn, and its watch on the device's health. */
 #include "server/base/log.h"
+#include "server/base/workers.h"
 #include "server/engine/executors/search.h"
 #include "server/engine/internal.h"
 
@@ -141,6 +142,7 @@ bool engine_turn(struct engine *engine) {
         any |= poller->busy && poller->turn(poller);
         device_is_shared |= poller->shares_device;
     }
+    any |= workers_collect();
     any |= jobs_turn(engine);
     bool scanning = scans_are_busy(engine->scans);
     if (engine->fatal_error.status) {

@@ -1,7 +1,7 @@
 /* Takes a job through its executable, choosing an executor for each stretch of steps. */
 #include "server/engine/executors/search.h"
 #include "server/engine/internal.h"
-#include "server/memory/pool.h"
+#include "server/memory/span.h"
 #include "server/memory/staging.h"
 
 #include <inttypes.h>
@@ -50,6 +50,31 @@ static enum job_state go_on(struct job *job) {
     return scans_join(engine->scans, job, search, execution->buffers, go_on);
 }
 
+static job_stage clear_new_memory;
+
+static enum job_state after_clearing(struct job *job) {
+    return span_end_clearing(LIST_FIRST(&job->dirty_spans, struct span, link), &job->error)
+               ? clear_new_memory(job)
+               : JOB_DONE;
+}
+
+static enum job_state clear_new_memory(struct job *job) {
+    if (list_is_empty(&job->dirty_spans))
+        return go_on(job);
+    struct span *span = LIST_FIRST(&job->dirty_spans, struct span, link);
+    if (!span_start_clearing(span, &job->error))
+        return JOB_DONE;
+    return job_await_task(job, &span->clearing->task, "clearing", after_clearing);
+}
+
+static enum job_state take_scratch(struct job *job) {
+    struct execution *execution = &job->execution;
+    uint64_t bytes = execution->executable->scratch_bytes;
+    if (bytes && !job_alloc(job, PURPOSE_SCRATCH, bytes, &execution->scratch))
+        return job_await_memory(job, take_scratch);
+    return clear_new_memory(job);
+}
+
 static enum job_state equip(struct job *job) {
     struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
@@ -57,28 +82,24 @@ static enum job_state equip(struct job *job) {
     struct executable *executable = execution->executable;
 
     if (executable->fusable && engine->settings->tier == TIER_FUSED) {
-        bool ready;
-        if (!jit_require(engine->jit, executable, &ready, &job->error))
+        struct wait_queue *compiled;
+        if (!jit_require(engine->jit, executable, &compiled, &job->error))
             return JOB_DONE;
-        if (!ready)
-            return job_retry(job, "compile", equip);
+        if (compiled)
+            return job_wait(job, compiled, "compile", equip);
         execution->express = false;
     }
     if (executable->fusable && !execution->express && engine->settings->tier == TIER_AUTO)
         jit_consider(engine->jit, executable);
 
     if (executable->reports) {
-        if (!staging_has_room(account, sizeof(struct step_report)))
-            return job_retry(job, "staging", equip);
-        if (!staging_alloc(account, sizeof(struct step_report), &execution->report, &job->error))
+        if (!staging_alloc_report(account, &execution->report, &job->error))
             return JOB_DONE;
+        if (!execution->report)
+            return job_wait(job, staging_queue(account->allocator), "staging", equip);
         *(struct step_report *)(uintptr_t)execution->report->address = (struct step_report){0};
     }
-    if (executable->scratch_bytes &&
-        !pool_alloc(account, PURPOSE_SCRATCH, executable->scratch_bytes, &execution->scratch,
-                    &job->error))
-        return JOB_DONE;
-    return go_on(job);
+    return take_scratch(job);
 }
 
 static enum job_state start(struct job *job, struct executable *executable, bool owned,

@@ -54,8 +54,10 @@ struct jit *jit_new(struct engine *engine, struct compiler *compiler);
 void jit_free(struct jit *jit);
 /* Starts compiling what the executable lacks, if it deserves that. */
 void jit_consider(struct jit *jit, struct executable *executable);
-/* For `tier = fused`: sets *ready, or fails if a kernel cannot be had. */
-bool jit_require(struct jit *jit, struct executable *executable, bool *ready, struct error *error);
+/* For `tier = fused`. Sets *compiled to the queue to wait in, or to null if every kernel is loaded.
+ * Fails if one cannot be had. */
+bool jit_require(struct jit *jit, struct executable *executable, struct wait_queue **compiled,
+                 struct error *error);
 bool jit_has_images(const struct jit *jit);
 /* The device must be drained. */
 void jit_load_one(struct jit *jit);

@@ -33,6 +33,7 @@ struct jit {
     struct compiler *compiler;
     struct link orders, compiled;
     size_t order_count;
+    struct wait_queue order_ended;
 };
 
 struct jit *jit_new(struct engine *engine, struct compiler *compiler) {
@@ -68,6 +69,7 @@ void jit_free(struct jit *jit) {
 static void give_up(struct order *order) {
     log_message(LOG_WARNING, "no fused kernel, so the interpreter serves: %s",
                 order->failure.message);
+    wait_queue_wake(&order->jit->order_ended);
     order->failed_ns = order->jit->engine->now_ns;
     list_remove(&order->in_compiled);
 }
@@ -100,6 +102,7 @@ void jit_load_one(struct jit *jit) {
         return;
     }
     counters.fused_kernels_loaded++;
+    wait_queue_wake(&jit->order_ended);
     free_order(order);
 }
 
@@ -135,31 +138,43 @@ static struct order *order_for(struct jit *jit, const struct prepared *prepared)
     return order;
 }
 
-bool jit_require(struct jit *jit, struct executable *executable, bool *ready, struct error *error) {
+static bool lacks_kernel(const struct jit *jit, const struct prepared *prepared) {
     struct backend *backend = jit->engine->backend;
-    uint64_t now = jit->engine->now_ns;
-    bool may_ask = now - executable->jit_asked_ns > ASK_EVERY_NS;
-    *ready = true;
+    return prepared && prepared->fusable && !backend->ops->is_fused(backend, prepared);
+}
+
+static bool has_live_order(const struct jit *jit) {
+    LIST_FOR_EACH (const struct order, order, &jit->orders, link)
+        if (!order->failed_ns)
+            return true;
+    return false;
+}
+
+bool jit_require(struct jit *jit, struct executable *executable, struct wait_queue **compiled,
+                 struct error *error) {
+    *compiled = NULL;
     for (uint32_t i = 0; i < executable->count; i++) {
-        const struct prepared *prepared = executable->prepared[i];
-        if (!prepared || !prepared->fusable || backend->ops->is_fused(backend, prepared))
+        if (!lacks_kernel(jit, executable->prepared[i]))
             continue;
-        *ready = false;
-        if (!may_ask)
-            break;
-        executable->jit_asked_ns = now;
-        const struct order *order = order_for(jit, prepared);
+        const struct order *order = order_for(jit, executable->prepared[i]);
         if (order && order->failed_ns) {
             *error = order->failure;
             return false;
         }
+        if (!order && !has_live_order(jit))
+            return fail(error, GPUOPS_NO_MEMORY, "there is no room to compile a fused kernel");
+        *compiled = &jit->order_ended;
     }
     return true;
 }
 
 void jit_consider(struct jit *jit, struct executable *executable) {
-    bool ready;
-    struct error logged;
-    if (++executable->runs >= HOT_RUNS || executable->estimate_ns >= LARGE_NS)
-        jit_require(jit, executable, &ready, &logged);
+    uint64_t now = jit->engine->now_ns;
+    if ((++executable->runs < HOT_RUNS && executable->estimate_ns < LARGE_NS) ||
+        now - executable->jit_asked_ns <= ASK_EVERY_NS)
+        return;
+    executable->jit_asked_ns = now;
+    for (uint32_t i = 0; i < executable->count; i++)
+        if (lacks_kernel(jit, executable->prepared[i]))
+            order_for(jit, executable->prepared[i]);
 }

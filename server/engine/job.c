@@ -1,6 +1,7 @@
 /* A job's life: its place in its connection's queue, its stages, its deadline. */
 #include "server/base/timer.h"
 #include "server/engine/internal.h"
+#include "server/memory/pool.h"
 
 static const uint64_t RETRY_NS = 30 * MICROSECOND;
 
@@ -70,6 +71,33 @@ enum job_state job_wait(struct job *job, struct wait_queue *queue, const char *r
                         job_stage *then) {
     wait_queue_add(queue, &job->link, &job->queue->engine->ready);
     return job_park(job, reason, stop_waiting, then);
+}
+
+enum job_state job_await_task(struct job *job, struct task *task, const char *reason,
+                              job_stage *then) {
+    return task->is_pending ? job_wait(job, &task->ended, reason, then) : then(job);
+}
+
+bool job_alloc(struct job *job, enum purpose purpose, uint64_t size, struct buffer **buffer) {
+    job_begin_allocating(job);
+    bool allocated = pool_alloc(job->queue->account, purpose, size, buffer, &job->error);
+    job_end_allocating(job);
+    return allocated;
+}
+
+/* Memory that a worker is freeing counts against no limit, so only a full device waits for it. */
+bool job_expects_memory(const struct job *job) {
+    const struct account *account = job->queue->account;
+    gpuops_status status = job->error.status;
+    return (account->returning && (status == GPUOPS_LIMIT || status == GPUOPS_NO_MEMORY)) ||
+           (account->allocator->freeing_bytes && account->allocator->device_was_full);
+}
+
+enum job_state job_await_memory(struct job *job, job_stage *again) {
+    if (!job_expects_memory(job))
+        return JOB_DONE;
+    job->error.status = GPUOPS_OK;
+    return job_wait(job, &job->queue->account->allocator->memory_returned, "freed memory", again);
 }
 
 enum job_state job_retry(struct job *job, const char *reason, job_stage *then) {
@@ -167,6 +195,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     job->execution.executable = NULL;
     list_init(&job->link);
     list_init(&job->in_deadlines);
+    list_init(&job->dirty_spans);
     list_append(&queue->jobs, &job->in_queue);
     job_wait_in(job, NULL, "", first);
     if (deadline_ns)

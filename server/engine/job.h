@@ -3,7 +3,7 @@
 #pragma once
 
 #include "proto/list.h"
-#include "server/base/wait_queue.h"
+#include "server/base/workers.h"
 #include "server/engine/executable.h"
 #include "server/memory/allocator.h"
 #include "server/memory/array.h"
@@ -54,6 +54,7 @@ struct job {
     bool batch;
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
+    struct link dirty_spans; /* its new memory, which is cleared before its next steps run */
     struct execution execution;
     struct error error;
 };
@@ -80,11 +81,32 @@ enum job_state job_park(struct job *job, const char *reason, void (*interrupt)(s
  * job that was woken earlier may have changed it. */
 enum job_state job_wait(struct job *job, struct wait_queue *queue, const char *reason,
                         job_stage *then);
+/* Waits for a task that has been started. A job that is stopped does not wait for it. */
+enum job_state job_await_task(struct job *job, struct task *task, const char *reason,
+                              job_stage *then);
+/* What a stage returns after an allocation has failed. While freed memory is on its way back, the
+ * job waits for it and runs `again`. Otherwise it fails. */
+enum job_state job_await_memory(struct job *job, job_stage *again);
 /* Comes back in some tens of microseconds, to look at a condition again. */
 enum job_state job_retry(struct job *job, const char *reason, job_stage *then);
 /* For a stage that blocks for up to a millisecond: such stages are spaced out between others' work.
  * With `drained`, the stage runs while no kernel does, and may make calls that stop the world. */
 enum job_state job_defer(struct job *job, bool drained, job_stage *then);
+
+/* Whether an allocation that has just failed may work once freed memory is back. */
+bool job_expects_memory(const struct job *job);
+/* Between these two calls, the clearing of large new slabs is left to a worker, and the job waits
+ * for that in its next job_run. Nothing else may touch or publish the memory before then. */
+static inline void job_begin_allocating(struct job *job) {
+    job->queue->account->allocator->dirty_spans = &job->dirty_spans;
+}
+
+static inline void job_end_allocating(struct job *job) {
+    job->queue->account->allocator->dirty_spans = NULL;
+}
+
+/* pool_alloc for the job's account, between those. */
+bool job_alloc(struct job *job, enum purpose purpose, uint64_t size, struct buffer **buffer);
 
 /* Ends a park, from the next turn on. Fill in job->error first to fail the job instead. */
 void job_resume(struct job *job);

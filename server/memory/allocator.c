@@ -121,7 +121,8 @@ static struct supply supply_of(const struct allocator *allocator, enum resource 
     uint64_t total = totals[resource], unused = total - MIN(total, allocator->used[resource]);
     if (resource != RESOURCE_DEVICE)
         return (struct supply){total, unused, "daemon"};
-    uint64_t on_device = allocator->backend->ops->free_bytes(allocator->backend);
+    uint64_t on_device =
+        allocator->backend->ops->free_bytes(allocator->backend) + allocator->freeing_bytes;
     return on_device < unused
                ? (struct supply){allocator->backend->device.memory_bytes, on_device, "device"}
                : (struct supply){total, unused, "pool"};

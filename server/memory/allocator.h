@@ -4,6 +4,7 @@
 #include "kernels/backend.h"
 #include "proto/list.h"
 #include "server/base/settings.h"
+#include "server/base/wait_queue.h"
 
 #include <event2/event.h>
 #include <uthash.h>
@@ -31,12 +32,13 @@ struct account {
     struct allocator *allocator;
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
-    uint64_t staged_bytes;
+    uint64_t staged_bytes, staged_reserve_bytes;
     uint64_t buffered_bytes;       /* of its connections' messages */
     uint64_t saved_variable_bytes; /* of its kernels' variables, in the daemon's memory */
     uint64_t gpu_ns;
     uint32_t region_count;
     uint32_t returning; /* spans that nothing uses any more, but that are still charged */
+    uint32_t borrowed;  /* old versions of others' arrays, which it pays for while it reads them */
     struct link pooled[PURPOSE_COUNT];
     UT_hash_handle hh;
 };
@@ -57,6 +59,11 @@ struct allocator {
     uint64_t next_trim_ns; /* 0 while the timer is not set */
     struct link dying_regions;
     struct staging *staging;
+    uint64_t freeing_bytes; /* refunded, but a worker has yet to give them to the driver */
+    bool device_was_full;   /* that refused the last allocation, though those bytes would do */
+    struct wait_queue memory_returned;
+    /* While set, a large new span is not cleared, but joins this list: see span_start_clearing. */
+    struct link *dirty_spans;
 
     /* Set by whoever borrows spans: asks for span_return, now or later, once for each loan. */
     void (*recall)(void *context, struct span *span);

@@ -12,7 +12,7 @@ struct borrower {
 /* Only between accounts: the device's total counts the span once. */
 static void bill(struct borrower *borrower) {
     borrower->account->used[RESOURCE_DEVICE] += borrower->span->size;
-    borrower->account->returning++;
+    borrower->account->borrowed++;
 }
 
 struct borrower *borrower_hold(struct span *span, struct account *account) {
@@ -41,7 +41,8 @@ void borrower_drop(struct borrower *borrower) {
         *place = borrower->next;
         if (span->borrowers_pay) {
             borrower->account->used[RESOURCE_DEVICE] -= span->size;
-            borrower->account->returning--;
+            borrower->account->borrowed--;
+            wait_queue_wake(&borrower->account->allocator->memory_returned);
         }
         if (span->borrowers_pay && !span->borrowers) {
             span->borrowers_pay = false;

@@ -106,7 +106,7 @@ static void give_back(struct buffer *buffer) {
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->detached)
+    if (slab->detached || slab->span->is_dirty)
         free_slab(allocator, slab);
     else if (!slab->used_bytes)
         start_idling(allocator, slab);
@@ -252,7 +252,8 @@ void pool_detach(struct buffer *buffer) {
 }
 
 void pool_retire(struct span *span) {
-    bool is_reusable = span->references == 1 && span->slab_count == 1 && !span->exposed;
+    bool is_reusable =
+        span->references == 1 && span->slab_count == 1 && !span->exposed && !span->is_dirty;
     struct pool_slab *slab = is_reusable ? calloc(1, sizeof *slab) : NULL;
     if (!slab) {
         span_drop(span);

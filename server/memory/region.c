@@ -147,6 +147,7 @@ void region_reclaim_piece(struct allocator *allocator) {
     if (span->size)
         return;
     span->owner->returning--;
+    wait_queue_wake(&allocator->memory_returned);
     span->owner->region_count--;
     account_refund(span->owner, RESOURCE_DESCRIPTORS, 1);
     list_remove(&span->link);

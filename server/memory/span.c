@@ -5,7 +5,9 @@
 #include "server/memory/pool.h"
 
 enum {
-    PLENTY_BYTES = 256 << 20
+    PLENTY_BYTES = 256 << 20,
+    /* Clearing or freeing this much is left to a worker. */
+    LARGE_BYTES = 16 << 20,
 };
 
 static bool refuse_size(struct backend *backend, uint64_t size, struct error *error) {
@@ -33,7 +35,7 @@ bool span_new(struct account *owner, uint64_t reserved, struct span **span, stru
 }
 
 /* Takes the slab, also when it fails. */
-static bool attach(struct span *span, uint64_t handle, uint64_t size, bool fresh,
+static bool attach(struct span *span, uint64_t handle, uint64_t size, bool needs_clearing,
                    struct error *error) {
     struct backend *backend = span->owner->allocator->backend;
     uint64_t address = span->address + span->size;
@@ -42,7 +44,7 @@ static bool attach(struct span *span, uint64_t handle, uint64_t size, bool fresh
         span->slabs = slabs;
     bool mapped = slabs ? backend->ops->map(backend, address, size, handle, true, error)
                         : fail_no_memory(error);
-    if (mapped && (!fresh || backend->ops->clear(backend, address, size, error))) {
+    if (mapped && (!needs_clearing || backend->ops->clear(backend, handle, address, size, error))) {
         span->slabs[span->slab_count++] = (struct slab){handle, size, -1};
         span->size += size;
         return true;
@@ -61,7 +63,8 @@ static bool create_slab(struct allocator *allocator, uint64_t size, uint64_t *ha
         return refuse_size(backend, size, error);
     while (!backend->ops->slab_create(backend, size, handle, &attempt)) {
         bool is_full = attempt.status == GPUOPS_NO_MEMORY;
-        if (is_full && pool_trim_one(allocator, NULL))
+        allocator->device_was_full = is_full;
+        if (is_full && !allocator->freeing_bytes && pool_trim_one(allocator, NULL))
             continue;
         /* With plenty free, something else has run out, such as descriptors. */
         if (is_full && size + PLENTY_BYTES > backend->ops->free_bytes(backend))
@@ -92,17 +95,67 @@ static bool charge(struct span *span, enum resource resource, uint64_t amount,
 }
 
 bool span_grow(struct span *span, uint64_t size, struct error *error) {
+    span->owner->allocator->device_was_full = false;
     if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
         return false;
+    struct allocator *allocator = span->owner->allocator;
+    /* Others may read a span that has slabs already, so its next one is cleared at once. */
+    bool stays_dirty = allocator->dirty_spans && size >= LARGE_BYTES && !span->slab_count;
     uint64_t handle = 0;
     if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
-        if (create_slab(span->owner->allocator, size, &handle, error) &&
-            attach(span, handle, size, true, error))
+        if (create_slab(allocator, size, &handle, error) &&
+            attach(span, handle, size, !stays_dirty, error)) {
+            span->is_dirty = stays_dirty;
+            if (stays_dirty)
+                list_append(allocator->dirty_spans, &span->link);
             return true;
+        }
         account_refund(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
     }
     account_refund(span->owner, RESOURCE_DEVICE, size);
     return false;
+}
+
+static void clear(struct task *task) {
+    struct clearing *clearing = CONTAINER_OF(task, struct clearing, task);
+    const struct span *span = clearing->span;
+    struct backend *backend = span->owner->allocator->backend;
+    backend_enter_thread(backend);
+    backend->ops->clear(backend, span->slabs[0].handle, span->address, span->size,
+                        &clearing->error);
+}
+
+static void free_clearing(struct task *task) {
+    struct clearing *clearing = CONTAINER_OF(task, struct clearing, task);
+    span_return(clearing->span);
+    free(clearing);
+}
+
+bool span_start_clearing(struct span *span, struct error *error) {
+    if (!(span->clearing = malloc(sizeof *span->clearing)))
+        return fail_no_memory(error);
+    *span->clearing = (struct clearing){{.run = clear, .destroy = free_clearing}, .span = span};
+    /* As a loan, so that the memory counts as on its way back if its job is stopped. */
+    span->loans++;
+    task_start(TASK_MEMORY, &span->clearing->task);
+    return true;
+}
+
+static void release_clearing(struct span *span) {
+    struct clearing *clearing = span->clearing;
+    span->clearing = NULL;
+    if (clearing)
+        task_release(&clearing->task);
+}
+
+bool span_end_clearing(struct span *span, struct error *error) {
+    span->is_dirty = span->clearing->error.status;
+    if (span->is_dirty)
+        *error = span->clearing->error;
+    else
+        list_remove(&span->link);
+    release_clearing(span);
+    return !span->is_dirty;
 }
 
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error) {
@@ -126,41 +179,75 @@ bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     return true;
 }
 
+static void free_slabs(struct task *task) {
+    const struct span *span = CONTAINER_OF(task, struct span, freeing);
+    struct backend *backend = span->owner->allocator->backend;
+    uint64_t address = span->address;
+    backend_enter_thread(backend);
+    for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
+        backend->ops->unmap(backend, address, slab->size);
+        backend->ops->slab_destroy(backend, slab->handle);
+        close_fd(&slab->fd);
+        address += slab->size;
+    }
+    backend->ops->unreserve(backend, span->address, span->reserved);
+}
+
+static void free_span(struct task *task) {
+    struct span *span = CONTAINER_OF(task, struct span, freeing);
+    struct allocator *allocator = span->owner->allocator;
+    counters.slabs_destroyed += span->slab_count;
+    allocator->freeing_bytes -= span->size;
+    /* Not before the last, or a job that frees some itself whenever it starts over might never find
+     * all of it back. */
+    if (span->size >= LARGE_BYTES && !allocator->freeing_bytes)
+        wait_queue_wake(&allocator->memory_returned);
+    free(span->slabs);
+    free(span);
+}
+
+/* The refund comes at once, so that trimming the pool makes room under a quota without a wait. */
 static void destroy(struct span *span) {
     struct allocator *allocator = span->owner->allocator;
     if (span->on_host) {
         list_append(&allocator->dying_regions, &span->link);
         return;
     }
-    struct backend *backend = allocator->backend;
-    uint64_t address = span->address;
-    for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
-        backend->ops->unmap(backend, address, slab->size);
-        backend->ops->slab_destroy(backend, slab->handle);
-        close_fd(&slab->fd);
-        address += slab->size;
-        counters.slabs_destroyed++;
-    }
-    backend->ops->unreserve(backend, span->address, span->reserved);
     account_refund(span->owner, RESOURCE_DEVICE, span->size);
     account_refund(span->owner, RESOURCE_DESCRIPTORS, span->slab_count * slab_descriptors(span));
     span->owner->returning--;
-    free(span->slabs);
-    free(span);
+    allocator->freeing_bytes += span->size;
+    span->freeing = (struct task){.run = free_slabs, .destroy = free_span};
+    if (span->size >= LARGE_BYTES)
+        task_start(TASK_MEMORY, &span->freeing);
+    else
+        free_slabs(&span->freeing);
+    task_release(&span->freeing);
 }
 
 void span_drop(struct span *span) {
     if (!span || --span->references)
         return;
     struct allocator *allocator = span->owner->allocator;
+    if (span->is_dirty)
+        list_remove(&span->link);
     span->owner->returning++;
+    if (!span->loans) {
+        destroy(span);
+        return;
+    }
     /* The extra loan keeps the span alive while the borrower returns the real ones. */
-    if (span->loans++)
+    span->loans++;
+    if (span->is_dirty)
+        release_clearing(span);
+    else
         allocator->recall(allocator->recall_context, span);
     span_return(span);
 }
 
 void span_return(struct span *span) {
-    if (!--span->loans && !span->references)
-        destroy(span);
+    if (--span->loans || span->references)
+        return;
+    wait_queue_wake(&span->owner->allocator->memory_returned);
+    destroy(span);
 }

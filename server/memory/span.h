@@ -2,12 +2,19 @@
  * device that is slabs, end to end; on the host it is one client's memfd (see region.h). */
 #pragma once
 
+#include "server/base/workers.h"
 #include "server/memory/allocator.h"
 
 struct slab {
     uint64_t handle; /* the backend's */
     uint64_t size;
     int fd; /* -1 until exported */
+};
+
+struct clearing {
+    struct task task;
+    struct span *span;
+    struct error error;
 };
 
 struct span {
@@ -17,6 +24,7 @@ struct span {
     bool exposed;     /* a sandbox may have had its slabs, and may have kept a descriptor */
     bool is_scratch;  /* set before it grows, and then it is never exported */
     bool is_recycled; /* it may hold its owner's earlier bytes */
+    bool is_dirty;    /* may hold other uids' bytes, so it ends with the job that made it */
     uint32_t references, loans;
     struct borrower *borrowers;
     bool borrowers_pay;
@@ -24,13 +32,19 @@ struct span {
     uint64_t size; /* of its slabs; on the host, how much is registered */
     struct slab *slabs;
     size_t slab_count;
-    struct link link; /* among the dying regions */
+    struct link link; /* among the dying regions, or a job's dirty spans */
+    struct clearing *clearing;
+    struct task freeing;
 };
 
 /* Sizes are multiples of SLAB_GRAIN. The span starts with no slab and one reference. */
 bool span_new(struct account *owner, uint64_t reserved, struct span **span, struct error *error);
-/* Adds a zeroed slab at the end, charged to the owner. */
+/* Adds a slab at the end, charged to the owner. It is zeroed, but see allocator.dirty_spans. */
 bool span_grow(struct span *span, uint64_t size, struct error *error);
+/* Starts span->clearing, for a dirty span. Once that task has ended, span_end_clearing says whether
+ * it worked. The span may be dropped meanwhile. */
+bool span_start_clearing(struct span *span, struct error *error);
+bool span_end_clearing(struct span *span, struct error *error);
 /* Adds an existing slab at the end, whatever the quota. Leaves `fd` open. */
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error);
 /* Gives a descriptor that the span keeps. */

@@ -104,7 +104,7 @@ enum job_state handle_copy(struct job *job) {
 
 static job_stage register_piece;
 
-/* A chore of its own, which halves the longest time that others wait. */
+/* A deferred call of its own, which halves the longest time that others wait. */
 static enum job_state touch_piece(struct job *job) {
     region_touch_piece(request_of(job)->state);
     return job_defer(job, false, register_piece);
@@ -125,7 +125,8 @@ enum job_state handle_add_region(struct job *job) {
     struct request *request = request_of(job);
     struct buffer *region;
     if (!region_open(request->client->account, &request->descriptor, &region, &job->error)) {
-        request->over_quota = job->error.status == GPUOPS_LIMIT;
+        if (job->error.status == GPUOPS_LIMIT)
+            request_block_on_memory(request);
         return request_failed(request);
     }
     if (!request_keep(request, region))

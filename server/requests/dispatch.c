@@ -159,14 +159,13 @@ void requests_free_spares(struct server *server) {
 static void unpack(struct request *request, const uint8_t *message, size_t size) {
     request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
     request->state = NULL;
-    request->cleanup = NULL;
+    request->cleanups = NULL;
     request->run = NULL;
     request->job.transaction = NULL;
-    request->held = NULL;
     request->descriptor_is_charged = false;
-    request->over_quota = false;
+    request->lacks_staging = false;
     request->inline_bytes = 0;
-    request->must_wait_for = NULL;
+    request->blocked_on = NULL;
     struct arena *arena = &request->arena;
     arena_init(arena, request->first_bytes, sizeof request->first_bytes, size + UNPACK_BYTES);
     request->bytes =

@@ -24,8 +24,8 @@ static struct launching *launching_of(struct job *job) {
     return request_of(job)->state;
 }
 
-static void clean_up(struct request *request) {
-    struct launching *launching = request->state;
+static void clean_up(void *object) {
+    struct launching *launching = object;
     buffer_drop(launching->staging);
     free(launching->in_sandbox.output);
 }
@@ -64,10 +64,10 @@ static enum job_state download(struct job *job) {
     uint64_t size = launching->bound.returned_bytes;
     if (!size)
         return JOB_DONE;
-    if (!staging_has_room(job->queue->account, size))
-        return job_retry(job, "staging", download);
     if (!staging_alloc(job->queue->account, size, &launching->staging, &job->error))
         return JOB_DONE;
+    if (!launching->staging)
+        return request_await_staging(launching->request, download);
     return copy(job, launching->bound.block, launching->staging, size, give_results);
 }
 
@@ -178,10 +178,10 @@ static enum job_state run_kernel(struct job *job) {
 static enum job_state upload(struct job *job) {
     struct launching *launching = launching_of(job);
     const struct bound_launch *bound = &launching->bound;
-    if (!staging_has_room(job->queue->account, bound->block_bytes))
-        return job_retry(job, "staging", upload);
     if (!staging_alloc(job->queue->account, bound->block_bytes, &launching->staging, &job->error))
         return JOB_DONE;
+    if (!launching->staging)
+        return request_await_staging(launching->request, upload);
     /* The gaps too, where staging holds other uids' bytes. */
     memset(staged_bytes(launching), 0, bound->block_bytes);
     for (uint32_t i = 0; i < bound->part_count; i++) {
@@ -213,7 +213,7 @@ static enum job_state lock_names(struct job *job, const Gpuops__Signature *signa
             continue;
         if (!job->transaction &&
             !named_begin(request_of(job), signature->n_parameters, launch->n_args))
-            return JOB_DONE;
+            return request_failed(request_of(job));
         transaction_add_write_in_place(job->transaction, value->named);
     }
     if (!job->transaction)
@@ -231,9 +231,8 @@ enum job_state handle_launch(struct job *job) {
     if (!kernel || !kernel_is_permitted(client, kernel->trusted, &job->error))
         return JOB_DONE;
     struct launching *launching = request->state = request_alloc(request, 1, sizeof *launching);
-    if (!launching)
+    if (!launching || !request_add_cleanup(request, clean_up, launching))
         return JOB_DONE;
-    request->cleanup = clean_up;
     launching->request = request;
     launching->kernel = kernel;
     uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;

@@ -40,7 +40,8 @@ static void abandon(struct job *job) {
     job_resume(job);
 }
 
-static void end_loading(struct request *request) {
+static void end_loading(void *object) {
+    const struct request *request = object;
     const struct loading *loading = request->state;
     account_refund(request->client->account, RESOURCE_DESCRIPTORS, 1);
     if (loading->kernel)
@@ -53,9 +54,9 @@ static enum job_state compile(struct request *request, struct compile_request *c
     struct loading *loading = request->state = request_alloc(request, 1, sizeof *loading);
     /* The source waits for a compiler in a memfd. */
     if (!loading ||
-        !account_charge(request->client->account, RESOURCE_DESCRIPTORS, 1, &request->job.error))
+        !account_charge(request->client->account, RESOURCE_DESCRIPTORS, 1, &request->job.error) ||
+        !request_add_cleanup(request, end_loading, request))
         return JOB_DONE;
-    request->cleanup = end_loading;
     compile_request->uid = request->client->who.uid;
     compile_request->trusted_folder = server->settings->trusted_folder;
     loading->compilation =

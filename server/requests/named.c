@@ -18,10 +18,23 @@ enum job_state handle_describe(struct job *job) {
     return JOB_DONE;
 }
 
+bool named_knows_user(struct request *request, uid_t uid) {
+    struct wait_queue *pending;
+    if (!user_look_up(uid, &pending))
+        return fail_no_memory(&request->job.error);
+    return !pending || request_block(request, pending, "the name service");
+}
+
+static void end_transaction(void *job) {
+    transaction_end(job);
+}
+
 bool named_begin(struct request *request, size_t writes, size_t reads) {
     const struct client *client = request->client;
-    return transaction_begin(&request->job, client->server->catalog, &client->who,
-                             client->server->events, writes, reads);
+    return named_knows_user(request, client->who.uid) &&
+           transaction_begin(&request->job, client->server->catalog, &client->who,
+                             client->server->events, writes, reads) &&
+           request_add_cleanup(request, end_transaction, &request->job);
 }
 
 void named_add_reads(struct request *request, Gpuops__Value *const *values, size_t count) {
@@ -35,22 +48,54 @@ static enum job_state change_one_name(struct job *job, const char *name, bool an
     return named_begin(request_of(job), 1, 0) &&
                    transaction_add_write(job->transaction, name, anyones)
                ? transaction_lock(job->transaction, then)
-               : JOB_DONE;
+               : request_failed(request_of(job));
+}
+
+struct audience_lookup {
+    struct task task;
+    struct audience audience;
+    struct error error;
+    char text[];
+};
+
+static void look_up_audience(struct task *task) {
+    struct audience_lookup *lookup = CONTAINER_OF(task, struct audience_lookup, task);
+    audience_parse(lookup->text, &lookup->audience, &lookup->error);
+}
+
+static void free_lookup(struct task *task) {
+    free(CONTAINER_OF(task, struct audience_lookup, task));
 }
 
 static enum job_state share(struct job *job) {
     struct transaction *transaction = job->transaction;
-    struct update *update = transaction->updates;
-    if (!transaction_find(transaction, false) ||
-        !audience_parse(request_of(job)->message->share->audience, &update->next.audience,
-                        &job->error))
+    const struct audience_lookup *lookup = request_of(job)->state;
+    if (!transaction_find(transaction, false))
         return JOB_DONE;
+    job->error = lookup->error;
+    if (job->error.status)
+        return JOB_DONE;
+    transaction->updates[0].next.audience = lookup->audience;
     transaction_commit(transaction);
     return JOB_DONE;
 }
 
-enum job_state handle_share(struct job *job) {
+static enum job_state lock_and_share(struct job *job) {
     return change_one_name(job, request_of(job)->message->share->named, false, share);
+}
+
+enum job_state handle_share(struct job *job) {
+    struct request *request = request_of(job);
+    const char *text = request->message->share->audience;
+    size_t size = strlen(text) + 1;
+    struct audience_lookup *lookup = request->state = calloc(1, sizeof *lookup + size);
+    if (!lookup)
+        return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
+    lookup->task = (struct task){.run = look_up_audience, .destroy = free_lookup};
+    memcpy(lookup->text, text, size);
+    return request_start_task(request, TASK_NAMES, &lookup->task)
+               ? job_await_task(job, &lookup->task, "the name service", lock_and_share)
+               : JOB_DONE;
 }
 
 static enum job_state remove_name(struct job *job) {

@@ -105,9 +105,13 @@ static json_t *totals(const struct allocator *allocator) {
                      "requests", INTEGER(counters.requests));
 }
 
+static bool sees_all_users(const struct client *client) {
+    return client->who.uid == 0 || client->who.uid == geteuid();
+}
+
 static json_t *clients(const struct client *asking) {
     struct server *server = asking->server;
-    bool sees_all = asking->who.uid == 0 || asking->who.uid == geteuid();
+    bool sees_all = sees_all_users(asking);
     json_t *users = json_array(), *list = json_array();
     for (const struct account *account = server->allocator.accounts; account;
          account = account->hh.next)
@@ -175,8 +179,13 @@ static const struct {
     {"all-arrays", all_arrays}, {"clients", clients}, {"metrics", metrics},
 };
 
-static void free_text(struct request *request) {
-    free(request->state);
+static bool knows_every_user(struct request *request) {
+    bool known = true;
+    for (const struct account *account = request->client->server->allocator.accounts; account;
+         account = account->hh.next)
+        if (sees_all_users(request->client) || account == request->client->account)
+            known = named_knows_user(request, account->uid) && known;
+    return known;
 }
 
 enum job_state handle_query(struct job *job) {
@@ -185,13 +194,15 @@ enum job_state handle_query(struct job *job) {
     for (size_t i = 0; i < COUNT_OF(topics); i++) {
         if (strcmp(topic, topics[i].name) != 0)
             continue;
+        if (topics[i].describe == clients && !knows_every_user(request))
+            return request_failed(request);
         json_t *answer = topics[i].describe(request->client);
-        request->state = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(12)) : NULL;
+        char *text = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(12)) : NULL;
         json_decref(answer);
-        if (!request->state)
+        if (!text)
             return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
-        request->reply.text = request->state;
-        request->cleanup = free_text;
+        if (request_add_cleanup(request, free, text))
+            request->reply.text = text;
         return JOB_DONE;
     }
     return job_fail(

@@ -1,17 +1,17 @@
 /* What a request holds while it runs: memory for its handler, and the arrays that it names. */
 #include "server/requests/request.h"
 
-#include "server/catalog/transaction.h"
-#include "server/memory/pool.h"
+#include "server/catalog/catalog.h"
 #include "server/memory/staging.h"
 #include "server/requests/run.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-struct held {
-    struct held *next;
-    struct buffer *buffer;
+struct cleanup {
+    struct cleanup *below;
+    void (*undo)(void *object);
+    void *object;
 };
 
 void *request_alloc(struct request *request, size_t count, size_t size) {
@@ -24,74 +24,132 @@ void *request_alloc(struct request *request, size_t count, size_t size) {
     return NULL;
 }
 
-bool request_keep(struct request *request, struct buffer *buffer) {
-    struct held *held = request_alloc(request, 1, sizeof *held);
-    if (!held) {
-        buffer_drop(buffer);
-        return false;
+bool request_add_cleanup(struct request *request, void (*undo)(void *object), void *object) {
+    struct cleanup *cleanup = arena_alloc(&request->arena, sizeof *cleanup);
+    if (!cleanup) {
+        undo(object);
+        return fail_no_memory(&request->job.error);
     }
-    *held = (struct held){request->held, buffer};
-    request->held = held;
+    *cleanup = (struct cleanup){request->cleanups, undo, object};
+    request->cleanups = cleanup;
     return true;
 }
 
-void request_let_go(struct request *request) {
-    for (; request->held; request->held = request->held->next)
-        buffer_drop(request->held->buffer);
+static void pop_cleanup(struct request *request) {
+    const struct cleanup *top = request->cleanups;
+    request->cleanups = top->below;
+    top->undo(top->object);
 }
 
 void request_clean_up(struct request *request) {
-    if (request->cleanup)
-        request->cleanup(request);
     if (request->run)
         run_clean_up(request);
-    transaction_end(&request->job);
     request->run = NULL;
-    request->cleanup = NULL;
-    request->state = NULL;
-    request_let_go(request);
+    while (request->cleanups)
+        pop_cleanup(request);
+}
+
+static void drop_buffer(void *buffer) {
+    buffer_drop(buffer);
+}
+
+bool request_keep(struct request *request, struct buffer *buffer) {
+    return request_add_cleanup(request, drop_buffer, buffer);
+}
+
+void request_let_go(struct request *request) {
+    while (request->cleanups && request->cleanups->undo == drop_buffer)
+        pop_cleanup(request);
+}
+
+static void release_task(void *task) {
+    task_release(task);
+}
+
+bool request_start_task(struct request *request, enum task_kind kind, struct task *task) {
+    if (!request_add_cleanup(request, release_task, task))
+        return false;
+    task_start(kind, task);
+    return true;
+}
+
+bool request_block(struct request *request, struct wait_queue *queue, const char *reason) {
+    request->blocked_on = queue;
+    request->blocked_reason = reason;
+    return false;
+}
+
+/* Old versions that the uid reads count too, since a request that starts over holds none. */
+bool request_block_on_memory(struct request *request) {
+    struct account *account = request->client->account;
+    return (job_expects_memory(&request->job) || account->borrowed) &&
+           request_block(request, &account->allocator->memory_returned, "freed memory");
+}
+
+static void leave_staging_line(void *waiter) {
+    const struct request *request = waiter;
+    staging_leave_line(request->client->account->allocator, waiter);
+}
+
+static enum job_state try_staging_again(struct job *job) {
+    struct request *request = request_of(job);
+    job_stage *again = request->after_staging;
+    request->after_staging = NULL;
+    enum job_state state = again(job);
+    if (!request->after_staging)
+        leave_staging_line(request);
+    return state;
+}
+
+enum job_state request_await_staging(struct request *request, job_stage *again) {
+    struct account *account = request->client->account;
+    if (!request_add_cleanup(request, leave_staging_line, request))
+        return JOB_DONE;
+    leave_staging_line(request);
+    staging_join_line(account, request);
+    request->after_staging = again;
+    return job_wait(&request->job, staging_queue(account->allocator), "staging", try_staging_again);
 }
 
 enum job_state request_failed(struct request *request) {
     struct job *job = &request->job;
-    const char *reason = request->must_wait_for;
-    /* What the uid has freed may take a moment to come back from the driver or a sandbox. */
-    if (!reason && request->over_quota && request->client->account->returning)
-        reason = "freed memory";
-    if (!reason)
+    struct wait_queue *queue = request->blocked_on;
+    if (!queue && !request->lacks_staging)
         return JOB_DONE;
+    /* It joins first, so that it is woken if what it lets go of is what it was waiting for. */
+    if (queue)
+        job_wait(job, queue, request->blocked_reason, request_dispatch);
     request_clean_up(request);
     buffer_drop(request->temporary);
     request->temporary = NULL;
     arena_rewind(&request->arena, &request->arena_at_start);
     request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
-    request->must_wait_for = NULL;
-    request->over_quota = false;
+    request->blocked_on = NULL;
+    request->lacks_staging = false;
     request->inline_bytes = 0;
     job->error.status = GPUOPS_OK;
-    return job_retry(job, reason, request_dispatch);
+    return queue ? JOB_WAITING : request_await_staging(request, request_dispatch);
 }
 
 bool request_staged_array(struct request *request, const struct array_type *type,
                           struct array *array) {
     struct account *account = request->client->account;
-    uint64_t bytes = array_type_bytes(type);
     *array = (struct array){.type = *type};
-    if (staging_alloc(account, bytes, &array->buffer, &request->job.error))
+    if (!staging_alloc(account, array_type_bytes(type), &array->buffer, &request->job.error))
+        return false;
+    if (array->buffer)
         return request_keep(request, array->buffer);
-    if (bytes <= MAX_INLINE_BYTES && !staging_has_room(account, bytes))
-        request->must_wait_for = "staging";
+    error_format(&request->job.error, GPUOPS_NO_MEMORY, "the daemon's staging memory is full");
+    request->lacks_staging = true;
     return false;
 }
 
 bool request_device_array(struct request *request, const struct array_type *type,
                           struct array *array) {
     *array = (struct array){.type = *type};
-    if (pool_alloc(request->client->account, PURPOSE_ARRAY, array_type_bytes(type), &array->buffer,
-                   &request->job.error))
-        return request_keep(request, array->buffer);
-    request->over_quota = true;
-    return false;
+    return job_alloc(&request->job, PURPOSE_ARRAY, array_type_bytes(type), &array->buffer)
+               ? request_keep(request, array->buffer)
+               : request_block_on_memory(request);
 }
 
 bool request_stage_data(struct request *request, const ProtobufCBinaryData *data,
@@ -142,18 +200,16 @@ static bool bind_named(struct request *request, const Gpuops__Value *value, stru
         return false;
     const struct contents *contents = &entry->contents;
     if (entry->held || contents->redo) {
-        request->must_wait_for = "set";
-        return fail(error, GPUOPS_CHANGED, "@%s is being changed", value->named);
+        error_format(error, GPUOPS_CHANGED, "@%s is being changed", value->named);
+        return request_block(request, &client->server->catalog->set_ended, "set");
     }
     if (value->revision && value->revision != contents->revision)
         return fail(error, GPUOPS_CHANGED, "@%s was replaced or set while it was being read",
                     value->named);
     /* A uid that old versions have put over its quota takes on no more until it lets them go. */
-    if (entry->key.uid != client->who.uid && client->account->returning &&
-        !account_charge(client->account, RESOURCE_DEVICE, 0, error)) {
-        request->over_quota = true;
-        return false;
-    }
+    if (entry->key.uid != client->who.uid && client->account->borrowed &&
+        !account_charge(client->account, RESOURCE_DEVICE, 0, error))
+        return request_block_on_memory(request);
     *array = (struct array){.buffer = version_read(contents->version, client->account),
                             .type = contents->type};
     return array->buffer ? request_keep(request, array->buffer) : fail_no_memory(error);

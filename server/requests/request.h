@@ -21,16 +21,15 @@ struct request {
     const Gpuops__Request *message;
     const uint8_t *bytes; /* the packed message, if it is short */
     size_t size;
-    Gpuops__Reply reply; /* sent at the end; on failure, its `text` joins the message */
-    void *state;         /* the handler's */
-    /* Called once when the request ends, however it does, after the reply is packed; also before
-     * it starts over. */
-    void (*cleanup)(struct request *request);
+    Gpuops__Reply reply;      /* sent at the end; on failure, its `text` joins the message */
+    void *state;              /* the handler's */
+    struct cleanup *cleanups; /* a stack: see request_add_cleanup */
     struct run *run;
-    struct held *held;
     uint64_t inline_bytes;
-    const char *must_wait_for;
-    bool over_quota; /* what failed may work once memory that the uid has freed is back */
+    struct wait_queue *blocked_on; /* what failed may work once this is woken */
+    const char *blocked_reason;
+    bool lacks_staging;
+    job_stage *after_staging;
     struct arena arena, arena_at_start;
     char first_bytes[3072];
 };
@@ -43,10 +42,15 @@ static inline struct request *request_of(struct job *job) {
 
 /* Zeroed. */
 void *request_alloc(struct request *request, size_t count, size_t size);
-/* Takes the caller's reference, also when it fails. */
+/* Pushes a call of undo(object). The calls are made last first, when the request ends (after its
+ * reply is packed) or starts over. On failure, this one is made at once. */
+bool request_add_cleanup(struct request *request, void (*undo)(void *object), void *object);
+/* Pushes the drop of the caller's reference. */
 bool request_keep(struct request *request, struct buffer *buffer);
-/* Drops what the request has kept so far. */
+/* Drops the buffers that were kept since the last other cleanup was pushed. */
 void request_let_go(struct request *request);
+/* Pushes the release of a task, and starts it. */
+bool request_start_task(struct request *request, enum task_kind kind, struct task *task);
 /* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.
  * Bind all of a job's arrays in one stage, so that it sees one snapshot. */
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array);
@@ -60,10 +64,16 @@ bool request_staged_array(struct request *request, const struct array_type *type
                           struct array *array);
 bool request_device_array(struct request *request, const struct array_type *type,
                           struct array *array);
-/* What a stage returns after one of those has failed. Where it was only too early (staging is full,
- * a `set` holds readers off), everything is let go and the handler starts over a little later, so
- * a handler binds its arrays before it changes anything. */
+/* Marks a failure as one that may not come again once the queue is woken. Gives false. */
+bool request_block(struct request *request, struct wait_queue *queue, const char *reason);
+/* Likewise for an allocation, if freed memory is on its way back. */
+bool request_block_on_memory(struct request *request);
+/* What a stage returns after one of those has failed. If the request is blocked (staging is full, a
+ * `set` holds readers off), it is undone, waits, and starts over. So a handler binds its arrays
+ * before it changes anything. */
 enum job_state request_failed(struct request *request);
+/* After staging_alloc found no room, for a request that holds none. */
+enum job_state request_await_staging(struct request *request, job_stage *again);
 
 /* Adds a value to the reply, with the type's dtype and shape if one is given. */
 Gpuops__Value *request_reply_value(struct request *request, const struct array_type *type);

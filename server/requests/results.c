@@ -178,7 +178,7 @@ enum job_state results_lock_names(struct request *request, job_stage *then) {
     if (!count)
         return then(job);
     if (!named_begin(request, count, message->n_args))
-        return JOB_DONE;
+        return request_failed(request);
     for (size_t i = 0; i < message->n_results; i++)
         if (message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED &&
             !transaction_add_write(job->transaction, message->results[i]->named, false))
@@ -192,16 +192,24 @@ static enum job_state commit_results(struct job *job) {
     return JOB_DONE;
 }
 
+/* The job has run, so it cannot start over: it goes on from the first name that has no memory. */
+static enum job_state store_results(struct job *job) {
+    struct transaction *transaction = job->transaction;
+    for (size_t i = 0; i < transaction->count; i++) {
+        const struct update *update = &transaction->updates[i];
+        if (update->next.version == update->entry->contents.version &&
+            !transaction_put(transaction, i, true))
+            return job_await_memory(job, store_results);
+    }
+    return transaction_run(transaction, commit_results);
+}
+
 enum job_state results_deliver(struct request *request, struct run *run) {
     struct transaction *transaction = request->job.transaction;
     if (!give_new_arrays(request, run) || !transaction || !transaction_find(transaction, true))
         return JOB_DONE;
-    for (size_t i = 0, target = 0; i < run->result_count; i++) {
-        if (run->results[i].destination != TO_NAME)
-            continue;
-        transaction->targets[target].source = run->results[i].array;
-        if (!transaction_put(transaction, target++, true))
-            return JOB_DONE;
-    }
-    return transaction_run(transaction, commit_results);
+    for (size_t i = 0, target = 0; i < run->result_count; i++)
+        if (run->results[i].destination == TO_NAME)
+            transaction->targets[target++].source = run->results[i].array;
+    return store_results(&request->job);
 }

@@ -212,7 +212,7 @@ static enum job_state plan_and_run(struct job *job) {
         return request_failed(request);
     if (!request_temporaries(request, plan->temporary_bytes,
                              &run->buffers[run->variable_count + plan->result_count])) {
-        request->over_quota = true;
+        request_block_on_memory(request);
         return request_failed(request);
     }
     return job_run(job, run->planned->executable, run->buffers,

@@ -1,6 +1,7 @@
 /* Opens and closes the parts that handlers use, in order. */
 #include "server/requests/server.h"
 
+#include "server/base/workers.h"
 #include "server/catalog/catalog.h"
 #include "server/compiler/compiler.h"
 #include "server/plan/plans.h"
@@ -18,7 +19,7 @@ bool server_open(struct server *server, struct error *error) {
                                           .memory_bytes = settings->compile_bytes};
     server->compiler = compiler_new(server->events, &compiling);
     server->plans = plans_new(server->backend);
-    if (!server->compiler || !server->plans)
+    if (!server->compiler || !server->plans || !workers_open(server->events))
         return fail_no_memory(error);
     return allocator_open(&server->allocator, settings, server->backend, server->events, error) &&
            engine_open(&server->engine, &server->allocator, server->compiler, server->events,
@@ -29,6 +30,8 @@ bool server_open(struct server *server, struct error *error) {
 bool server_close(struct server *server) {
     if (!server->started_ns)
         return true;
+    workers_close();
+    users_forget();
     if (server->kernels)
         kernels_close(server);
     /* Unloading and unregistering would otherwise wait for a resident kernel to time out. */

@@ -56,7 +56,7 @@ static bool bind_rows(struct job *job, int64_t lone_count, int64_t *count) {
 }
 
 static enum job_state out_of_memory(struct job *job) {
-    request_of(job)->over_quota = true;
+    request_block_on_memory(request_of(job));
     return request_failed(request_of(job));
 }
 
@@ -201,7 +201,7 @@ enum job_state handle_store(struct job *job) {
                         "a store of %zu names needs as many generations, not %zu", store->n_values,
                         store->n_if_generations);
     if (!named_begin(request_of(job), store->n_values, store->n_values + 1))
-        return JOB_DONE;
+        return request_failed(request_of(job));
     for (size_t i = 0; i < store->n_values; i++)
         if (!transaction_add_write(job->transaction, store->values[i]->name, false))
             return JOB_DONE;

@@ -1,9 +1,9 @@
 /* The daemon's life. */
 #include "server/service/daemon.h"
 
-#include "server/base/closer.h"
 #include "server/base/log.h"
 #include "server/base/timer.h"
+#include "server/base/workers.h"
 #include "server/compiler/compiler.h"
 #include "server/requests/client.h"
 #include "server/requests/kernels.h"
@@ -216,6 +216,10 @@ static bool awaits_jobs(const struct daemon *daemon) {
     return may_keep_connections(daemon) && has_jobs(daemon);
 }
 
+static bool awaits_workers(const struct daemon *daemon) {
+    return may_keep_connections(daemon) && workers_are_busy();
+}
+
 static bool awaits_long_jobs(const struct daemon *daemon) {
     return may_keep_connections(daemon) && net_has_long_jobs(&daemon->net);
 }
@@ -266,6 +270,8 @@ static void prepare_handover(struct daemon *daemon) {
     else
         sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu",
                    now_ns() / MICROSECOND);
+    /* What no job waits for, such as freeing a slab, mostly ends while clients are still served. */
+    serve_while(daemon, awaits_workers, SHORT_JOB_NS);
     await_running_jobs(daemon);
     if (awaits_sandboxes(daemon)) {
         kernels_end_sandboxes(&daemon->server);
@@ -280,10 +286,17 @@ static void prepare_handover(struct daemon *daemon) {
     take_last_signals(daemon);
 }
 
-static void hand_over(struct daemon *daemon, struct error *error) {
-    struct server *server = &daemon->server;
+/* After a fatal error, a worker may be waiting for the device for ever. */
+static void stop_helpers(struct server *server) {
     kernels_close(server);
     compiler_free(server->compiler);
+    if (!server->engine.fatal_error.status)
+        workers_close();
+}
+
+static void hand_over(struct daemon *daemon, struct error *error) {
+    struct server *server = &daemon->server;
+    stop_helpers(server);
     handover_exec(&daemon->handover, server, daemon->options->argv, error);
 }
 
@@ -305,7 +318,6 @@ static bool finish(struct daemon *daemon) {
         server->backend->ops->close(server->backend);
     if (server->events)
         event_base_free(server->events);
-    closer_stop();
     return clean;
 }
 
@@ -317,8 +329,7 @@ static void stop_listening(struct daemon *daemon) {
 /* Frees no connection, since that would close it for the next daemon too. */
 static bool leave_for_restart(struct daemon *daemon, struct error *error) {
     struct handover *handover = &daemon->handover;
-    kernels_close(&daemon->server);
-    compiler_free(daemon->server.compiler);
+    stop_helpers(&daemon->server);
     stop_listening(daemon);
     return handover->connections < 0 || handover_store_connections(handover, error);
 }

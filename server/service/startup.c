@@ -1,7 +1,6 @@
 /* The choices made at start. */
 #include "server/service/startup.h"
 
-#include "server/base/closer.h"
 #include "server/base/log.h"
 #include "server/base/users.h"
 #include "server/net/net.h"
@@ -48,8 +47,7 @@ bool startup_process(struct event_base **events, struct error *error) {
         *events = event_base_new_with_config(config);
         event_config_free(config);
     }
-    return (*events && closer_start()) ||
-           fail(error, GPUOPS_NO_MEMORY, "out of memory, threads or descriptors");
+    return *events || fail(error, GPUOPS_NO_MEMORY, "out of memory or descriptors");
 }
 
 /* Where a client with the same flags and environment will look. */

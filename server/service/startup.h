@@ -7,7 +7,7 @@
 /* The config file, with the flags over it. */
 bool startup_settings(const struct daemon_options *options, struct settings *settings,
                       struct error *error);
-/* Limits, signals, the closer's thread and the event base. */
+/* Limits, signals and the event base. */
 bool startup_process(struct event_base **events, struct error *error);
 /* Makes a socket unless one was handed over, and sets server->socket either way. */
 bool startup_listener(const struct settings *settings, struct handover *handover,

@@ -123,6 +123,7 @@ static enum job_state start_loading(struct job *job) {
     if (!npy_open(&startup->reader, startup->file, &job->error) ||
         !staging_alloc(job->queue->account, MAX_INLINE_BYTES, &startup->staging, &job->error))
         return JOB_DONE;
+    /* No other job runs, so there was room. */
     transaction->targets[0].source.type = startup->reader.type;
     return transaction_put(transaction, 0, false) ? transaction_run(transaction, load_next_piece)
                                                   : JOB_DONE;

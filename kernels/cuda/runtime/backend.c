@@ -179,6 +179,7 @@ const struct backend_ops gpuops_backend = {
     .map = memory_map,
     .unmap = memory_unmap,
     .clear = memory_clear,
+    .enter_thread = memory_enter_thread,
     .host_register = memory_host_register,
     .host_unregister = memory_host_unregister,
     .prepare = cuda_prepare,

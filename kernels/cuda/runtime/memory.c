@@ -83,12 +83,25 @@ void memory_unmap(struct backend *backend, uint64_t address, uint64_t size) {
     cuMemUnmap(address, size);
 }
 
-bool memory_clear(struct backend *backend, uint64_t address, uint64_t size, struct error *error) {
+/* The current context is a thread's own. */
+void memory_enter_thread(struct backend *backend) {
+    cudaSetDevice(cuda_of(backend)->device);
+}
+
+/* In pieces, since small jobs have the same priority and do not overtake a kernel that runs. */
+bool memory_clear(struct backend *backend, uint64_t slab, uint64_t address, uint64_t size,
+                  struct error *error) {
+    (void)slab;
     const char *action = "clear device memory";
+    const uint64_t piece = 256 << 20;
     cudaStream_t stream = cuda_of(backend)->clearing;
-    launch_zeroing(address, size, stream);
-    return runtime_ok(cudaGetLastError(), action, error) &&
-           runtime_ok(cudaStreamSynchronize(stream), action, error);
+    for (uint64_t done = 0; done < size; done += piece) {
+        launch_zeroing(address + done, MIN(size - done, piece), stream);
+        if (!runtime_ok(cudaGetLastError(), action, error) ||
+            !runtime_ok(cudaStreamSynchronize(stream), action, error))
+            return false;
+    }
+    return true;
 }
 
 bool memory_host_register(struct backend *backend, void *memory, size_t size, struct error *error) {

@@ -1,0 +1,41 @@
+/* Preloaded into gpuopsd: makes calls slow. Each waits while the folder $GPUOPS_SLOW_CALLS has a
+ * file with its name, and says so by adding the file NAME.waits. */
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static void wait_while_slow(const char *name) {
+    char path[PATH_MAX], sign[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", getenv("GPUOPS_SLOW_CALLS"), name);
+    snprintf(sign, sizeof sign, "%s/%s.waits", getenv("GPUOPS_SLOW_CALLS"), name);
+    if (!access(path, F_OK))
+        close(creat(sign, 0666));
+    while (!access(path, F_OK))
+        usleep(1000);
+}
+
+#define SLOW(name, parameters, arguments)                              \
+    __attribute__((visibility("default"))) int name parameters {       \
+        wait_while_slow(#name);                                        \
+        return ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))arguments; \
+    }
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+SLOW(getgrnam_r,
+     (const char *name, struct group *record, char *text, size_t size, struct group **found),
+     (name, record, text, size, found))
+SLOW(getpwnam_r,
+     (const char *name, struct passwd *record, char *text, size_t size, struct passwd **found),
+     (name, record, text, size, found))
+SLOW(getpwuid_r, (uid_t uid, struct passwd *record, char *text, size_t size, struct passwd **found),
+     (uid, record, text, size, found))
+/* The CPU backend clears and frees slabs with these. */
+SLOW(fallocate, (int fd, int mode, off_t from, off_t size), (fd, mode, from, size))
+SLOW(madvise, (void *at, size_t size, int advice), (at, size, advice))
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,178 @@
+"""A job that has to wait, for a worker, for staging or for memory, holds up nobody else."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import BACKEND, wait_until
+from slow_calls import SlowDaemon
+from wire import Wire, inline, status_name, to_numpy
+from workloads import LONG, LONG_INPUT, check_served
+
+LARGE = {"dtype": "U8", "shape": [32 << 20]}
+
+
+@pytest.fixture
+def slow():
+    daemon = SlowDaemon(backend="cpu", idle_slab_seconds=0, device_memory="48M")
+    with daemon, daemon.connect() as gpu:
+        # So that a small job needs no new slab.
+        keeps_a_slab = gpu.eval("arange(4)", place="device")
+        yield daemon
+        del keeps_a_slab
+
+
+def has_reply(wire):
+    return bool(select.select([wire.socket], [], [], 0)[0])
+
+
+def waiting_for(daemon):
+    return [client["waiting_for"] for client in daemon.query("clients")["clients"]]
+
+
+def answer(wire):
+    reply = wire.receive()[1]
+    assert status_name(reply) == "OK", reply.message
+    return reply
+
+
+def put(wire, name):
+    wire.send(store={"values": [inline(np.arange(3), name)]})
+
+
+def wire_of(daemon, uid):
+    os.seteuid(uid)
+    try:
+        return Wire(daemon.socket)
+    finally:
+        os.seteuid(0)
+
+
+def test_no_worker_starts_before_it_is_needed(start_daemon):
+    daemon = start_daemon()
+    check_served(daemon)
+    threads = Path(f"/proc/{daemon.process.pid}/task").iterdir()
+    names = {(thread / "comm").read_text().strip() for thread in threads}
+    assert {name for name in names if name.startswith("worker")} <= {"worker-close"}
+
+
+@pytest.mark.parametrize("call", ["getpwuid_r", "getgrnam_r"])
+def test_only_the_client_that_asked_waits_for_the_name_service(slow, call):
+    with Wire(slow.socket) as wire:
+        with slow.holding(call) as wait_for_call:
+            put(wire, "x")
+            if call == "getgrnam_r":
+                answer(wire)
+                wire.send(share={"named": "x", "audience": "group:root"})
+            wait_for_call()
+            check_served(slow)
+            assert not has_reply(wire)
+        answer(wire)
+    assert slow.query("arrays")[0]["sharing"] == ("none" if "pw" in call else "group:root")
+
+
+def test_a_deadline_ends_a_wait_for_the_name_service(slow):
+    with Wire(slow.socket) as wire, slow.holding("getgrnam_r"):
+        reply = wire.ask(share={"named": "x", "audience": "group:root"}, deadline_ms=20)
+        assert status_name(reply) == "DEADLINE"
+
+
+def test_others_are_served_while_a_large_slab_is_cleared_and_freed(slow):
+    with Wire(slow.socket) as wire:
+        with slow.holding("fallocate") as wait_for_call:
+            wire.send(new_array=LARGE)
+            wait_for_call()
+            check_served(slow)
+            assert not has_reply(wire)
+        handle = answer(wire).handle
+        with slow.holding("madvise") as wait_for_call:
+            wire.call(release={"handles": [handle]})
+            wait_for_call()
+            check_served(slow)
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"new_array": LARGE},
+        {"run": {"expression": "cumsum(arange(2400000))[-1]"}},
+        {"run": {"expression": "arange(3000000)", "results": [{"named": "x"}]}},
+    ],
+    ids=["array", "temporary", "named result"],
+)
+def test_an_allocation_waits_for_memory_that_is_on_its_way_back(slow, request_):
+    with Wire(slow.socket) as wire:
+        with slow.holding("fallocate"):
+            assert status_name(wire.ask(new_array=LARGE, deadline_ms=50)) == "DEADLINE"
+            wire.send(**request_)
+            wait_until(lambda: has_reply(wire) or "freed memory" in waiting_for(slow))
+            assert not has_reply(wire)
+        answer(wire)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2], ids=["stop", "handover"])
+def test_a_stop_and_a_handover_wait_for_workers(slow, number):
+    with Wire(slow.socket) as wire, slow.holding("getgrnam_r") as wait_for_call:
+        wire.ask(share={"named": "x", "audience": "group:root"}, deadline_ms=20)
+        wait_for_call()
+        slow.process.send_signal(number)
+        time.sleep(0.4)
+        assert slow.process.poll() is None and slow.log().count(" serves ") == 1
+    if number == signal.SIGTERM:
+        assert slow.process.wait(20) == 0
+    else:
+        wait_until(lambda: slow.log().count(" serves ") == 2)
+
+
+def test_requests_that_fill_their_staging_and_need_more_all_end(daemon):
+    x = np.linspace(-1, 1, 4_194_048 // 4, dtype=np.float32)
+    run = {"expression": "sum(x[x > mean(sin(arange(3000000)))] > 0.5)", "args": [inline(x, "x")]}
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(Wire(daemon.socket)) for _ in range(3)]
+        for wire in wires:
+            wire.send(run=run)
+        for wire in wires:
+            assert to_numpy(answer(wire).values[0]) == (x > 0.5).sum()
+
+
+@pytest.mark.root
+def test_a_few_uids_cannot_keep_staging_from_the_rest(start_daemon):
+    daemon = start_daemon()
+    x = np.resize(LONG_INPUT, (1 << 20) - 256)
+    long = {
+        "expression": f"x = padded[:{LONG_INPUT.size}]; sum({LONG})",
+        "args": [inline(x, "padded")],
+    }
+    with contextlib.ExitStack() as stack:
+        hogs = [stack.enter_context(wire_of(daemon, 60001 + i // 3)) for i in range(7)]
+        for hog in hogs:
+            running = hog.send(run=long)
+        wait_until(lambda: waiting_for(daemon).count("device") == 7)
+        hogs[-1].send(run=long)
+        newcomer = stack.enter_context(wire_of(daemon, 60009))
+        assert newcomer.eval("x + 1", x=np.arange(3)).tolist() == [1, 2, 3]
+
+        newcomer.send(run={"expression": "max(x)", "args": [inline(x, "x")]})
+        wait_until(lambda: "staging" in waiting_for(daemon))
+        # The hog's next job is ready before the newcomer is woken, and must not get the room.
+        hogs[-1].send(cancel={"request": running})
+        assert to_numpy(answer(newcomer).values[0]) == x.max()
+
+
+@pytest.mark.skipif(BACKEND != "cpu", reason="the GPU's loop spins while the device works")
+def test_a_waiting_job_costs_no_time(slow):
+    with Wire(slow.socket) as wire, slow.holding("getgrnam_r") as wait_for_call:
+        wire.send(share={"named": "x", "audience": "group:root"})
+        wait_for_call()
+        status = Path(f"/proc/{slow.process.pid}/status")
+
+        def sleeps():
+            time.sleep(0.1)
+            return status.read_text().partition("voluntary_ctxt_switches")[2]
+
+        wait_until(lambda: sleeps() == sleeps(), what="a loop that stays asleep")
