@@ -12,7 +12,7 @@ add_custom_command(
 
 add_library(gpuops_common STATIC dtype.c error.c shape.c)
 
-add_library(gpuops_wire STATIC "${generated}.c" arena.c frame.c)
+add_library(gpuops_wire STATIC "${generated}.c" arena.c compact.c frame.c)
 target_include_directories(gpuops_wire SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(gpuops_wire PUBLIC gpuops_common "${PROTOBUF_C_LIBRARY}")
 

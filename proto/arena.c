@@ -4,19 +4,18 @@
 #include "proto/util.h"
 
 enum {
-    ALIGNMENT = 16,
     BLOCK_BYTES = 4096,
 };
 
 struct arena_block {
     struct arena_block *next;
-    _Alignas(ALIGNMENT) char bytes[];
+    _Alignas(ARENA_ALIGNMENT) char bytes[];
 };
 
-void *arena_alloc(struct arena *arena, size_t size) {
+void *arena_alloc_block(struct arena *arena, size_t size) {
     if (size > SIZE_MAX / 2)
         return NULL;
-    size = round_up(MAX(size, 1), ALIGNMENT);
+    size = round_up(MAX(size, 1), ARENA_ALIGNMENT);
     if (size > (size_t)(arena->end - arena->next)) {
         size_t bytes = MAX(size, (size_t)BLOCK_BYTES);
         struct arena_block *block = bytes > arena->allowance ? NULL : malloc(sizeof *block + bytes);
@@ -43,9 +42,10 @@ static void keep(void *arena, void *pointer) {
 
 void arena_init(struct arena *arena, void *first, size_t first_size, size_t allowance) {
     *arena = (struct arena){.allocator = {allocate, keep, arena}, .allowance = allowance};
-    if (first_size >= ALIGNMENT) {
-        arena->next = (char *)first + (-(uintptr_t)first & (ALIGNMENT - 1));
-        arena->end = (char *)first + first_size;
+    if (first_size >= ARENA_ALIGNMENT) {
+        arena->next = (char *)first + (-(uintptr_t)first & (ARENA_ALIGNMENT - 1));
+        arena->end = arena->next +
+                     ((char *)first + first_size - arena->next) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
     }
 }
 

@@ -3,7 +3,7 @@
  * Request number N may go in slot N % LANE_SLOTS if it fits, carries no descriptor, and the slot's
  * last request has had its reply taken. Any other goes by the socket; the numbers restore the
  * order. The reply to a request from a slot goes in the same slot of `replies` if it fits, and
- * every other reply by the socket.
+ * every other reply by the socket. A slot holds protobuf, or the form of compact.h.
  *
  * To sleep, a side sets its word, fences, and looks once more. After posting, the other side
  * fences, and wakes the sleeper if it finds the word set. The daemon trusts nothing in here. */
@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 enum {
-    LANE_LAYOUT = 2,
+    LANE_LAYOUT = 3,
     LANE_SLOTS = 16,
     LANE_MESSAGE_BYTES = 504,
     CACHE_LINE = 64,

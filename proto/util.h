@@ -24,6 +24,11 @@ static inline uint64_t round_up(uint64_t amount, uint64_t unit) {
     return divide_up(amount, unit) * unit;
 }
 
+static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    return hash ^ (hash >> 32);
+}
+
 static inline uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

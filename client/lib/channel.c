@@ -2,6 +2,7 @@
 #include "client/lib/channel.h"
 
 #include "client/lib/descriptors.h"
+#include "proto/compact.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -89,10 +90,9 @@ static struct pending *add_pending(struct channel *channel, bool in_lane) {
     return pending;
 }
 
-static struct lane_slot *free_slot(struct channel *channel, size_t size) {
+static struct lane_slot *free_slot(struct channel *channel) {
     uint32_t id = channel->last_id + 1;
-    if (!channel->lane || channel->broken || !id || size > LANE_MESSAGE_BYTES ||
-        channel->busy_slots & 1U << id % LANE_SLOTS)
+    if (!channel->lane || channel->broken || !id || channel->busy_slots & 1U << id % LANE_SLOTS)
         return NULL;
     return &channel->lane->requests[id % LANE_SLOTS];
 }
@@ -114,14 +114,21 @@ static struct pending *publish(struct channel *channel, struct lane_slot *slot, 
 
 struct pending *channel_post(struct channel *channel, const Gpuops__Request *request,
                              int descriptor, struct error *error) {
-    size_t size = gpuops__request__get_packed_size(request);
+    struct lane_slot *slot = descriptor < 0 ? free_slot(channel) : NULL;
+    /* Copied in at once, since each look of the daemon's takes the slot's cache line away. */
+    uint8_t compact[LANE_MESSAGE_BYTES];
+    size_t size = slot ? compact_pack_request(request, compact) : 0;
+    if (size) {
+        memcpy(slot->message, compact, size);
+        return publish(channel, slot, size);
+    }
+    size = gpuops__request__get_packed_size(request);
     if (size > MAX_FRAME_BYTES) {
         error_format(error, GPUOPS_LIMIT, "a request of %s is over the limit of %s",
                      size_text(size).text, size_text(MAX_FRAME_BYTES).text);
         return NULL;
     }
-    struct lane_slot *slot = descriptor < 0 ? free_slot(channel, size) : NULL;
-    if (slot)
+    if (slot && size <= LANE_MESSAGE_BYTES)
         return publish(channel, slot, gpuops__request__pack(request, slot->message));
 
     struct frame_header header = {(uint32_t)size, channel->last_id + 1, 0};
@@ -143,27 +150,6 @@ struct pending *channel_post(struct channel *channel, const Gpuops__Request *req
         return NULL;
     }
     gpuops__request__pack(request, message);
-    struct pending *pending = add_pending(channel, false);
-    flush(channel);
-    return pending;
-}
-
-struct pending *channel_post_packed(struct channel *channel, const uint8_t *message, size_t size,
-                                    struct error *error) {
-    struct lane_slot *slot = free_slot(channel, size);
-    if (slot) {
-        /* The daemon's cache keeps the lines that a repeated request leaves alone. */
-        if (memcmp(slot->message, message, size) != 0)
-            memcpy(slot->message, message, size);
-        return publish(channel, slot, size);
-    }
-    uint8_t *to =
-        add_frame(channel, (struct frame_header){(uint32_t)size, channel->last_id + 1, 0});
-    if (!to) {
-        (void)fail_no_memory(error);
-        return NULL;
-    }
-    memcpy(to, message, size);
     struct pending *pending = add_pending(channel, false);
     flush(channel);
     return pending;

@@ -96,8 +96,6 @@ bool channel_may_have_run(const struct channel *channel, struct mark mark);
  * stays the caller's. */
 struct pending *channel_post(struct channel *channel, const Gpuops__Request *request,
                              int descriptor, struct error *error);
-struct pending *channel_post_packed(struct channel *channel, const uint8_t *message, size_t size,
-                                    struct error *error);
 bool channel_cancel(struct channel *channel, uint32_t id, struct error *error);
 
 /* Gives the oldest request's reply. FRAME_CLOSED comes only after the last reply. */

@@ -1,5 +1,6 @@
 /* A connection's messages to its caller, and its dealings with the daemon outside any job. */
 #include "client/lib/connection.h"
+#include "proto/compact.h"
 
 #include <string.h>
 #include <sys/mman.h>
@@ -213,6 +214,10 @@ void connection_abandon(gpuops_connection *connection, const void *owner) {
 
 /* Replies */
 
+enum {
+    REPLY_STACK_BYTES = 1024
+};
+
 static void discard(gpuops_connection *connection, const struct pending *pending,
                     const Gpuops__Reply *reply) {
     if (reply->handle)
@@ -231,10 +236,14 @@ enum frame_result connection_receive(gpuops_connection *connection) {
         return result;
     const struct pending *pending = &answer.pending;
     bool kept = pending->handler && pending->keep_reply;
-    Gpuops__Reply *unpacked = NULL;
+    char first[REPLY_STACK_BYTES];
+    CLEANUP(arena_free) struct arena arena;
+    arena_init(&arena, first, sizeof first, SIZE_MAX);
     Gpuops__Reply *reply =
-        kept ? NULL : memo_unpack(&connection->memo, answer.message, answer.size);
-    if (!reply && !(reply = unpacked = gpuops__reply__unpack(NULL, answer.size, answer.message))) {
+        !kept && is_compact(answer.message, answer.size)
+            ? compact_unpack_reply(&arena, answer.message, answer.size)
+            : gpuops__reply__unpack(kept ? NULL : &arena.allocator, answer.size, answer.message);
+    if (!reply) {
         error_format(&channel->ending, GPUOPS_PROTOCOL,
                      "a reply is malformed, or there is no memory to read it");
         return FRAME_BROKEN;
@@ -245,8 +254,6 @@ enum frame_result connection_receive(gpuops_connection *connection) {
         discard(connection, pending, reply);
     if (pending->staging_end)
         staging_release(&connection->staging, pending->staging_end);
-    if (unpacked && !kept)
-        gpuops__reply__free_unpacked(unpacked, NULL);
     connection->last_heard = connection->now;
     return connection->greeted ? FRAME_READY : FRAME_CLOSED;
 }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "client/lib/channel.h"
-#include "client/lib/memo.h"
 #include "client/lib/staging.h"
 #include "client/lib/watch.h"
 #include "proto/list.h"
@@ -51,7 +50,6 @@ struct gpuops_connection {
     struct lane *offered_lane;
     struct staging staging;
     struct channel channel;
-    struct reply_memo memo;
 
     Gpuops__Reply *reply; /* the last that a blocking call's outputs point into */
     char *output;

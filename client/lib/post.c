@@ -98,7 +98,6 @@ static void set_value(const gpuops_job *job, size_t index, Gpuops__Value *messag
 
 static struct pending *post_run(gpuops_job *job, Gpuops__Value **values, struct error *error) {
     gpuops_connection *connection = job->connection;
-    struct request_memo *memo = &job->program->memo;
     Gpuops__Run run = GPUOPS__RUN__INIT;
     run.what_case = GPUOPS__RUN__WHAT_PROGRAM;
     run.program = job->program->handle;
@@ -109,10 +108,7 @@ static struct pending *post_run(gpuops_job *job, Gpuops__Value **values, struct 
     Gpuops__Request *request = REQUEST(RUN, run, &run);
     request->priority = (Gpuops__Request__Priority)job->options.priority;
     request->deadline_ms = job->options.deadline_ms;
-    struct pending *pending =
-        memo_pack(memo, request)
-            ? channel_post_packed(&connection->channel, memo->message, memo->size, error)
-            : channel_post(&connection->channel, request, -1, error);
+    struct pending *pending = channel_post(&connection->channel, request, -1, error);
     for (size_t i = 0; pending && i < run.n_results; i++) {
         const struct operand *result = &job->operands[job->arg_count + i];
         if (operand_is_new(result) || result->route >= ROUTE_DIRECT)

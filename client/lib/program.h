@@ -11,7 +11,6 @@ struct gpuops_program {
     Gpuops__Request *source;     /* Prepare or LoadKernel */
     Gpuops__Reply *description;  /* the first reply to it; null until then */
     uint32_t rooms[MAX_RESULTS]; /* what each result is expected to need */
-    struct request_memo memo;
 };
 
 static inline bool program_is_kernel(const gpuops_program *program) {

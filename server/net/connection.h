@@ -6,11 +6,6 @@
 #include "server/net/net.h"
 #include "server/requests/client.h"
 
-enum route {
-    ROUTE_SOCKET,
-    ROUTE_LANE,
-};
-
 /* Bytes that the socket has not taken yet. */
 struct outbox {
     uint8_t *bytes;

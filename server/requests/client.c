@@ -3,7 +3,6 @@
 
 #include "server/base/users.h"
 #include "server/requests/kernel.h"
-#include "server/requests/memo.h"
 
 #include <inttypes.h>
 
@@ -102,6 +101,16 @@ void client_settle(struct client *client) {
     free(client);
 }
 
+static unsigned hash_of(uint64_t id) {
+    return (unsigned)hash_word(0, id);
+}
+
+static struct handle *look_up(const struct client *client, uint64_t id) {
+    struct handle *handle;
+    HASH_FIND_BYHASHVALUE(hh, client->handles, &id, sizeof id, hash_of(id), handle);
+    return handle;
+}
+
 /* `sign` is 1 or -1. */
 static void tally(struct client *client, const struct handle *handle, int sign) {
     client->handle_counts[handle->kind] += sign;
@@ -120,7 +129,7 @@ bool handle_add(struct client *client, enum handle_kind kind, void *object,
     if (!handle)
         return fail_no_memory(error);
     *handle = (struct handle){++client->last_handle, kind, object, drop, {0}};
-    HASH_ADD(hh, client->handles, id, sizeof handle->id, handle);
+    HASH_ADD_BYHASHVALUE(hh, client->handles, id, sizeof handle->id, hash_of(handle->id), handle);
     if (!handle->hh.tbl) {
         free(handle);
         return fail_no_memory(error);
@@ -160,8 +169,7 @@ bool handle_add_region_buffer(struct client *client, struct buffer *region, uint
 }
 
 void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
-    struct handle *handle;
-    HASH_FIND(hh, client->handles, &id, sizeof id, handle);
+    struct handle *handle = look_up(client, id);
     if (handle && handle->kind == kind)
         return handle->object;
     error_format(error, kinds[kind].if_unknown, "handle %" PRIu64 " is no %s of this connection",
@@ -176,18 +184,15 @@ static void free_handle(struct client *client, struct handle *handle) {
 }
 
 bool handle_release(struct client *client, uint64_t id) {
-    struct handle *handle;
-    HASH_FIND(hh, client->handles, &id, sizeof id, handle);
+    struct handle *handle = look_up(client, id);
     if (!handle)
         return false;
-    memos_forget(client);
     HASH_DEL(client->handles, handle);
     free_handle(client, handle);
     return true;
 }
 
 void handles_release_all(struct client *client) {
-    memos_forget(client);
     struct handle *handle = client->handles;
     HASH_CLEAR(hh, client->handles);
     while (handle) {

@@ -4,6 +4,11 @@
 #include "proto/limits.h"
 #include "server/requests/server.h"
 
+enum route {
+    ROUTE_SOCKET,
+    ROUTE_LANE,
+};
+
 /* How a client's messages travel. */
 struct transport {
     /* `route` is what came with the request. */
@@ -30,15 +35,10 @@ struct handle {
     UT_hash_handle hh;
 };
 
-enum {
-    MEMO_COUNT = 4
-};
-
 struct client {
     struct job_queue queue;
     struct server *server;
     struct transport *transport; /* null once the connection has closed */
-    struct memo *memos[MEMO_COUNT];
     uint64_t requests, request_ns;
     uint64_t queued_bytes;
     bool greeted, closing;

@@ -1,8 +1,8 @@
 /* Takes a message to its handler, and the outcome back as a reply. */
+#include "proto/compact.h"
 #include "server/base/closer.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
-#include "server/requests/memo.h"
 #include "server/requests/request.h"
 
 #include <stdio.h>
@@ -91,7 +91,7 @@ static void send_failure(struct request *request) {
     reply.status =
         (Gpuops__Status)(request->job.committed ? GPUOPS_OUTCOME_UNKNOWN : error->status);
     /* What a compiler or a kernel printed says why, so it goes with the cause. */
-    const char *text = request->memo ? "" : request->reply.text;
+    const char *text = request->reply.text;
     CLEANUP(free_pointer) char *explained = NULL;
     if (*text && asprintf(&explained, "%s\n%s", error->message, text) < 0)
         explained = NULL;
@@ -103,8 +103,12 @@ static void send_failure(struct request *request) {
 }
 
 static void answer(struct request *request) {
-    if (request->memo && !request->job.error.status)
-        send_bytes(request, request->memo->reply, request->memo->reply_size);
+    uint8_t compact[LANE_MESSAGE_BYTES];
+    size_t size = request->is_compact && !request->job.error.status
+                      ? compact_pack_reply(&request->reply, compact)
+                      : 0;
+    if (size)
+        send_bytes(request, compact, size);
     else if (request->job.error.status || !send_reply(request, &request->reply))
         send_failure(request);
 
@@ -125,13 +129,12 @@ static void finish(struct job *job) {
         answer(request);
 
     buffer_drop(request->temporary);
-    if (!request->memo) {
-        request_clean_up(request);
-        arena_free(&request->arena);
+    request_clean_up(request);
+    arena_free(&request->arena);
+    if (request->descriptor >= 0)
         close_later(&request->descriptor);
-        if (request->descriptor_is_charged)
-            account_refund(client->account, RESOURCE_DESCRIPTORS, 1);
-    }
+    if (request->descriptor_is_charged)
+        account_refund(client->account, RESOURCE_DESCRIPTORS, 1);
     if (server->spare_request_count < MAX_SPARE_REQUESTS) {
         /* At the front, where the next one is taken while it is still in the cache. */
         list_append(server->spare_requests.next, &job->link);
@@ -168,9 +171,10 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->blocked_on = NULL;
     struct arena *arena = &request->arena;
     arena_init(arena, request->first_bytes, sizeof request->first_bytes, size + UNPACK_BYTES);
-    request->bytes =
-        size <= MAX_MEMO_BYTES ? memcpy(arena_alloc(arena, size), message, size) : NULL;
-    request->message = gpuops__request__unpack(&arena->allocator, size, message);
+    request->is_compact = request->route == ROUTE_LANE && is_compact(message, size);
+    request->message = request->is_compact
+                           ? compact_unpack_request(arena, message, size)
+                           : gpuops__request__unpack(&arena->allocator, size, message);
     /* Empty values unpack to fifty times their size. */
     request->queued_bytes = MAX(size, size + UNPACK_BYTES - arena->allowance);
     arena->allowance = HANDLER_BYTES;
@@ -207,34 +211,22 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
     request->id = id;
     request->route = route;
     request->descriptor = descriptor;
-    request->size = size;
     request->arrived_ns = client->server->engine.now_ns;
     request->temporary = NULL;
-    request->queued_bytes = 0;
 
-    /* Only with no job ahead, which might release what the memo refers to. */
-    request->memo =
-        client->queue.count || descriptor >= 0 ? NULL : memo_find(client, message, size);
-    uint32_t deadline_ms;
-    if (request->memo) {
-        request->job.batch = request->memo->batch;
-        deadline_ms = request->memo->deadline_ms;
-    } else {
-        unpack(request, message, size);
-        const Gpuops__Request *unpacked = request->message;
-        request->job.batch = unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
-        deadline_ms = unpacked ? unpacked->deadline_ms : 0;
-        client->queued_bytes += request->queued_bytes;
-        if (unpacked && unpacked->kind_case == GPUOPS__REQUEST__KIND_CANCEL) {
-            request->job.error.status = GPUOPS_OK;
-            request->job.committed = false;
-            request_dispatch(&request->job);
-            finish(&request->job);
-            return true;
-        }
+    unpack(request, message, size);
+    const Gpuops__Request *unpacked = request->message;
+    request->job.batch = unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
+    uint32_t deadline_ms = unpacked ? unpacked->deadline_ms : 0;
+    client->queued_bytes += request->queued_bytes;
+    if (unpacked && unpacked->kind_case == GPUOPS__REQUEST__KIND_CANCEL) {
+        request->job.error.status = GPUOPS_OK;
+        request->job.committed = false;
+        request_dispatch(&request->job);
+        finish(&request->job);
+        return true;
     }
     uint64_t deadline_ns = deadline_ms ? request->arrived_ns + deadline_ms * MILLISECOND : 0;
-    job_submit(&client->queue, &request->job, deadline_ns,
-               request->memo ? memo_run : charge_descriptor(request), finish);
+    job_submit(&client->queue, &request->job, deadline_ns, charge_descriptor(request), finish);
     return true;
 }

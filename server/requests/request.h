@@ -14,13 +14,11 @@ struct request {
     bool descriptor_is_charged;
     uint64_t arrived_ns;
     size_t queued_bytes; /* its part of the client's */
-    struct memo *memo;   /* if set, it answers, and the fields below are unused */
+    bool is_compact;     /* it came in the form of compact.h, and its reply may go so */
     struct buffer *temporary;
     struct job job;
 
     const Gpuops__Request *message;
-    const uint8_t *bytes; /* the packed message, if it is short */
-    size_t size;
     Gpuops__Reply reply;      /* sent at the end; on failure, its `text` joins the message */
     void *state;              /* the handler's */
     struct cleanup *cleanups; /* a stack: see request_add_cleanup */

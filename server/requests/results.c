@@ -149,7 +149,6 @@ bool results_place(struct request *request, struct run *run) {
             !place(request, result, &types[i]))
             return false;
         run->buffers[run->variable_count + i] = array_address(&result->array);
-        run->repeatable &= result->destination == TO_GIVEN || result->destination == TO_ROOM;
     }
     return true;
 }

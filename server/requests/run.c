@@ -1,8 +1,8 @@
 /* Prepare and Run: binds an expression's arguments, plans, probes where needed, and runs. */
 #include "server/requests/run.h"
 
+#include "server/memory/pool.h"
 #include "server/plan/language/nearest.h"
-#include "server/requests/memo.h"
 
 #include <string.h>
 
@@ -103,8 +103,6 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     *argument = (struct argument){.on_host = array.buffer->on_host, .type = array.type};
     results_note_overlaps(run, &array, argument);
     run->buffers[variable] = array_address(&array);
-    run->repeatable &= value->place_case == GPUOPS__VALUE__PLACE_ARRAY ||
-                       value->place_case == GPUOPS__VALUE__PLACE_REGION;
     return true;
 }
 
@@ -136,7 +134,6 @@ static bool bind_all(struct request *request, struct run *run) {
     /* A probe may have more results than the expression. */
     run->buffers = request_alloc(request, run->variable_count + MAX_RESULTS + 1, sizeof(uint64_t));
     run->plan_request.arguments = run->arguments;
-    run->repeatable = true;
     if (!run->arguments || !run->results || !run->buffers || !results_bind(request, run))
         return false;
     for (size_t variable = 0; variable < run->variable_count; variable++)
@@ -178,7 +175,6 @@ static bool place_probe(struct request *request, struct run *run) {
     }
     for (size_t i = 0; i < plan->result_count; i++)
         run->buffers[run->variable_count + i] = (uintptr_t)&run->probe_output[i * PROBE_STRIDE];
-    run->repeatable = false;
     return true;
 }
 
@@ -195,10 +191,22 @@ static enum job_state after_probe(struct job *job) {
 
 static enum job_state deliver(struct job *job) {
     struct request *request = request_of(job);
-    struct run *run = request->run;
-    if (run->repeatable)
-        memo_add(request, run->planned, run->buffers, run->variable_count + run->result_count + 1);
-    return results_deliver(request, run);
+    return results_deliver(request, request->run);
+}
+
+static bool place_temporaries(struct request *request, struct run *run) {
+    const struct plan *plan = run->planned->plan;
+    buffer_drop(request->temporary);
+    request->temporary = NULL;
+    if (!plan->temporary_bytes)
+        return true;
+    if (!pool_alloc(request->client->account, PURPOSE_SCRATCH, plan->temporary_bytes,
+                    &request->temporary, &request->job.error)) {
+        request_block_on_memory(request);
+        return false;
+    }
+    run->buffers[run->variable_count + plan->result_count] = request->temporary->address;
+    return true;
 }
 
 static enum job_state plan_and_run(struct job *job) {
@@ -208,13 +216,9 @@ static enum job_state plan_and_run(struct job *job) {
         (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
         return JOB_DONE;
     const struct plan *plan = run->planned->plan;
-    if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)))
+    if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)) ||
+        !place_temporaries(request, run))
         return request_failed(request);
-    if (!request_temporaries(request, plan->temporary_bytes,
-                             &run->buffers[run->variable_count + plan->result_count])) {
-        request_block_on_memory(request);
-        return request_failed(request);
-    }
     return job_run(job, run->planned->executable, run->buffers,
                    plan->is_probe ? after_probe : deliver);
 }

@@ -29,7 +29,6 @@ struct run {
     uint64_t *buffers;
     int64_t *probed;
     const int64_t *probe_output;
-    bool repeatable; /* all of its arrays are handles, so the same bytes mean the same thing */
 };
 
 void run_clean_up(struct request *request);

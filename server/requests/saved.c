@@ -4,7 +4,7 @@
 #include "server/memory/pool.h"
 #include "server/memory/region.h"
 #include "server/plan/plans.h"
-#include "server/requests/memo.h"
+#include "server/requests/request.h"
 #include "server/requests/saved_kernels.h"
 
 #include <stdio.h>
@@ -70,10 +70,7 @@ static bool save_request(const struct request *request, struct saving *saving,
     saved->descriptor_number = request->descriptor;
     saved->deadline_ns = request->job.deadline_ns;
     saved->stop = (Gpuops__Status)request->job.stop;
-    if (request->memo)
-        saved->message =
-            (ProtobufCBinaryData){request->memo->request_size, (uint8_t *)request->memo->request};
-    else if (!request->message)
+    if (!request->message)
         saved->message = (ProtobufCBinaryData){sizeof malformed, malformed};
     else if (!saving_pack(saving, &request->message->base, &saved->message))
         return false;

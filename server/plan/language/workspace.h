@@ -6,6 +6,7 @@
 
 #include "proto/arena.h"
 #include "proto/error.h"
+#include "proto/util.h"
 
 #include <setjmp.h>
 
@@ -36,8 +37,3 @@ char *workspace_text(struct workspace *space, const char *text, size_t length);
 /* Gives `items`, or a copy of them, with room for one more. Start from null and grow by ones. */
 void *workspace_grow(struct workspace *space, void *items, size_t count, size_t item_size)
     __attribute__((returns_nonnull));
-
-static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
-    hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    return hash ^ (hash >> 32);
-}

@@ -1,0 +1,25 @@
+/* The compact form of a Run and of its reply, which only a lane carries.
+ *
+ * It holds the same structs as protobuf does, but its fields are in a fixed order and have no tags.
+ * So it is ten times quicker to write and to read, and a usual request fits one cache line. It
+ * starts with a zero byte, as no protobuf message can. Changing it changes LANE_LAYOUT. */
+#pragma once
+
+#include "gpuops.pb-c.h"
+#include "proto/arena.h"
+
+#include <stdbool.h>
+
+static inline bool is_compact(const uint8_t *message, size_t size) {
+    return size && !message[0];
+}
+
+/* These write at most LANE_MESSAGE_BYTES, and give the size. They give 0 for a message that is
+ * longer or holds what the form has no place for, such as an array's data: use protobuf then. */
+size_t compact_pack_request(const Gpuops__Request *request, uint8_t *message);
+/* For a Run that succeeded, whose reply has nothing but values. */
+size_t compact_pack_reply(const Gpuops__Reply *reply, uint8_t *message);
+
+/* Null if the message is malformed or the arena runs out. Nothing points into the message. */
+Gpuops__Request *compact_unpack_request(struct arena *arena, const uint8_t *message, size_t size);
+Gpuops__Reply *compact_unpack_reply(struct arena *arena, const uint8_t *message, size_t size);
