@@ -30,8 +30,19 @@ struct elements {
     int64_t shape[GPUOPS_MAX_RANK];
     struct formula formula;
     uint64_t constants[FORMULA_MAX_CONSTANTS]; /* the bits of a register: see formula.h */
+    /* Unless 0, the entry of the job's buffers that holds the constant's bits instead. */
+    uint16_t constant_buffers[FORMULA_MAX_CONSTANTS];
     struct strided inputs[FORMULA_MAX_INPUTS];
 };
+
+/* The constants of one run. */
+static inline void elements_constants(const struct elements *elements, const uint64_t *buffers,
+                                      uint64_t *constants) {
+    for (unsigned i = 0; i < elements->formula.constant_count; i++) {
+        unsigned buffer = elements->constant_buffers[i];
+        constants[i] = buffer ? buffers[buffer] : elements->constants[i];
+    }
+}
 
 /* Bytes, of any alignment. With no source, zeroes. */
 struct copy_step {

@@ -13,4 +13,5 @@ struct workload {
     void (*finish)(void);
 };
 
-extern const struct workload add_workload, connect_workload, elementwise_workload, search_workload;
+extern const struct workload add_workload, scale_workload, connect_workload, elementwise_workload,
+    search_workload;

@@ -1,4 +1,4 @@
-/* The workloads that add a number to an f32 array, in the caller's memory or on the device. */
+/* The workloads of simple arithmetic on an f32 array, in the caller's memory or on the device. */
 #include "client/ctl/progress.h"
 #include "client/ctl/session.h"
 #include "client/ctl/workload.h"
@@ -14,6 +14,8 @@ enum {
 };
 
 static int64_t length;
+static bool varies_number, varies_length;
+static uint64_t seed;
 static gpuops_job_options options;
 static gpuops_program *program;
 static gpuops_value args[2], result;
@@ -21,7 +23,8 @@ static float *input, *output, *expected;
 
 static void configure(struct words operands, uint64_t default_bytes) {
     if (operands.count)
-        die(EXIT_USAGE, "only bench search takes an operand such as \"%s\"", operands.items[0]);
+        die(EXIT_USAGE, "only bench scale and bench search take an operand such as \"%s\"",
+            operands.items[0]);
     length =
         option_count(OPTION_SIZE, sizeof(float), MAX_ARRAY_BYTES, default_bytes) / sizeof(float);
     options = job_options();
@@ -72,6 +75,38 @@ static void request_connect(uint64_t number) {
     disconnect();
 }
 
+static void configure_scale(struct words operands) {
+    for (size_t i = 0; i < operands.count; i++) {
+        bool is_number = !strcmp(operands.items[i], "number");
+        if (!is_number && strcmp(operands.items[i], "length") != 0)
+            die(EXIT_USAGE, "bench scale varies number or length, not \"%s\"", operands.items[i]);
+        *(is_number ? &varies_number : &varies_length) = true;
+    }
+    configure_add((struct words){0});
+}
+
+static void prepare_scale(unsigned client) {
+    prepare_memory(client);
+    seed = client;
+    check(gpuops_prepare(connection(), "x * s + 1", &program));
+}
+
+static void request_scale(uint64_t number) {
+    uint64_t random = hash_word(hash_word(seed, number), number);
+    int64_t count = varies_length ? 1 + (int64_t)(random % (uint64_t)length) : length;
+    float scale = varies_number ? (float)(random >> 40) : 3;
+    input[number % (uint64_t)count] = -(float)(number % (1 << 23)) - 2;
+    args[0] = gpuops_memory("x", input, GPUOPS_F32, 1, &count);
+    args[1] = gpuops_float("s", scale);
+    result = gpuops_memory(NULL, output, GPUOPS_F32, 1, &count);
+    check(gpuops_run(program, args, 2, &result, 1, &options));
+    int wrong = 0;
+    for (int64_t i = 0; i < count; i++)
+        wrong |= output[i] != input[i] * scale + 1;
+    if (wrong)
+        die(EXIT_FAILURE, "x * s + 1 gave a wrong result");
+}
+
 static void configure_elementwise(struct words operands) {
     configure(operands, 64 << 20);
 }
@@ -117,6 +152,8 @@ static void finish_elementwise(void) {
 }
 
 const struct workload add_workload = {"add", configure_add, prepare_add, request_add, NULL};
+const struct workload scale_workload = {"scale", configure_scale, prepare_scale, request_scale,
+                                        NULL};
 const struct workload connect_workload = {"connect", configure_add, prepare_memory, request_connect,
                                           NULL};
 const struct workload elementwise_workload = {"elementwise", configure_elementwise,

@@ -149,6 +149,8 @@ static void find_operands(struct run *run, const struct cpu_prepared *prepared,
         const struct operand_use *use = &prepared->operands.all[i];
         run->at[use->position] = operand_pointer(use->operand, buffers);
     }
+    if (prepared->recipe.elements)
+        elements_constants(prepared->recipe.elements, buffers, run->constants);
 }
 
 static void run_part(const void *arguments, uint64_t part, void *workspace) {

@@ -84,8 +84,9 @@ void store_strided(const struct elements *elements, const struct strided *output
     }
 }
 
-const void *evaluate(const struct elements *elements, void *const *inputs, int64_t first,
-                     int64_t count, struct evaluator *evaluator) {
+const void *evaluate(const struct elements *elements, void *const *inputs,
+                     const uint64_t *constants, int64_t first, int64_t count,
+                     struct evaluator *evaluator) {
     const void *values[FORMULA_MAX_REGISTERS] = {0}, *result = NULL;
     void *owned[FORMULA_MAX_REGISTERS], *spare = evaluator->blocks[FORMULA_MAX_REGISTERS];
     for (size_t i = 0; i < FORMULA_MAX_REGISTERS; i++)
@@ -100,7 +101,7 @@ const void *evaluate(const struct elements *elements, void *const *inputs, int64
                                   block);
             break;
         case OP_CONSTANT:
-            block_fill(code.dtype, block, scalar_u64(elements->constants[code.a]), count);
+            block_fill(code.dtype, block, scalar_u64(constants[code.a]), count);
             break;
         case OP_INDEX:
             for (int64_t i = 0; i < count; i++)

@@ -12,8 +12,9 @@ struct evaluator {
 
 /* The values of `count` elements from position `first` in C order. `inputs` has the address of each
  * input's first element. The result is a block in `evaluator`, or a part of an input. */
-const void *evaluate(const struct elements *elements, void *const *inputs, int64_t first,
-                     int64_t count, struct evaluator *evaluator);
+const void *evaluate(const struct elements *elements, void *const *inputs,
+                     const uint64_t *constants, int64_t first, int64_t count,
+                     struct evaluator *evaluator);
 
 /* Writes what `evaluate` gave. */
 void store_strided(const struct elements *elements, const struct strided *output, void *array,

@@ -14,6 +14,7 @@ enum {
 struct run {
     const struct step *step;
     void *at[STEP_MAX_OPERANDS]; /* in the order of steps.def; null for an absent one */
+    uint64_t constants[FORMULA_MAX_CONSTANTS];
     void *scratch;
     struct step_report *report;
     int64_t round;
@@ -30,6 +31,7 @@ struct phase {
 };
 
 struct recipe {
+    const struct elements *elements; /* if it has a formula */
     struct phase phases[MAX_PHASES];
     size_t phase_count;
     uint64_t scratch_bytes;

@@ -160,7 +160,8 @@ VECTORISED static void fold(const struct reduction *r, struct partial *partials,
 
 static const void *evaluate_wide(const struct run *run, const struct elements *elements,
                                  int64_t first, int64_t count, struct reduce_workspace *space) {
-    const void *values = evaluate(elements, run->at, first, count, &space->evaluator);
+    const void *values =
+        evaluate(elements, run->at, run->constants, first, count, &space->evaluator);
     if (class_of(elements->formula.result_dtype) != CLASS_F32)
         return values;
     doubles_load(GPUOPS_F32, space->widened, values, count);
@@ -249,7 +250,7 @@ static void combine_chunks(const struct run *run, int64_t first, int64_t end, vo
 
 struct recipe reduce_recipe(const struct step *step) {
     const struct elements *elements = &step->reduce.elements;
-    struct recipe recipe = {0};
+    struct recipe recipe = {.elements = elements};
     struct reduction r = describe(&step->reduce);
     double length = (double)MIN(r.reduced, r.chunk_length);
     if (r.across) {

@@ -21,9 +21,22 @@ void cache_clear(struct cache *cache) {
     shrink_to(cache, 0);
 }
 
+/* A word at a time, since uthash's own takes longer than all the rest of a look-up. */
+static unsigned hash_of(const char *key, size_t size) {
+    uint64_t hash = size, word;
+    for (; size >= sizeof word; key += sizeof word, size -= sizeof word) {
+        memcpy(&word, key, sizeof word);
+        hash = hash_word(hash, word);
+    }
+    while (size)
+        hash = hash_word(hash, (uint8_t)key[--size]);
+    return (unsigned)hash;
+}
+
 void *cache_find(struct cache *cache, const void *key, size_t size) {
     struct cached *cached;
-    HASH_FIND(hh, cache->table, key, size, cached);
+    unsigned hash = hash_of(key, size);
+    HASH_FIND_BYHASHVALUE(hh, cache->table, key, size, hash, cached);
     if (!cached)
         return NULL;
     list_remove(&cached->by_age);
@@ -32,7 +45,8 @@ void *cache_find(struct cache *cache, const void *key, size_t size) {
 }
 
 void cache_add(struct cache *cache, struct cached *cached, const void *key, size_t size) {
-    HASH_ADD_KEYPTR(hh, cache->table, key, size, cached);
+    unsigned hash = hash_of(key, size);
+    HASH_ADD_KEYPTR_BYHASHVALUE(hh, cache->table, key, size, hash, cached);
     if (!cached->hh.tbl)
         return;
     cached_hold(cached);

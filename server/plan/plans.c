@@ -9,8 +9,9 @@ enum {
     CACHE_BYTES = 16 << 20,
     /* Rough weights, in bytes, of what the parser and the backend keep. */
     BYTES_FOR_EACH_CHARACTER = 64,
+    BYTES_FOR_EACH_NUMBER = 48,
     BYTES_FOR_EACH_STEP = 2 * sizeof(struct step),
-    MAX_KEY_WORDS = 2 + MAX_PROBED + MAX_ARGUMENTS * (1 + GPUOPS_MAX_RANK),
+    MAX_KEY_WORDS = 3 + MAX_PROBED + MAX_ARGUMENTS * (1 + GPUOPS_MAX_RANK),
 };
 
 struct plans {
@@ -59,6 +60,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
                                    .weight = 4096 + length * BYTES_FOR_EACH_CHARACTER,
                                    .destroy = destroy_program};
     made->serial = ++plans->last_serial;
+    made->free_variables = UINT64_MAX;
     made->expression = expression;
     cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
     *program = made;
@@ -70,14 +72,16 @@ static size_t make_key(const struct program *program, const struct plan_request 
                        uint64_t *key) {
     uint64_t *word = key;
     *word++ = program->serial;
+    *word++ = request->free_variables;
     *word++ = request->probed_count << 16 | request->results_on_host;
     for (size_t i = 0; i < request->probed_count; i++)
         *word++ = (uint64_t)request->probed[i];
-    for (size_t i = 0; i < expression_variable_count(program->expression); i++) {
+    for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++) {
         const struct argument *argument = &request->arguments[i];
         if (argument->kind != ARGUMENT_ARRAY) {
             *word++ = argument->kind;
-            *word++ = argument->kind == ARGUMENT_TRUTH ? argument->truth : argument->natural;
+            if (!(request->free_variables >> i & 1))
+                *word++ = argument->kind == ARGUMENT_TRUTH ? argument->truth : argument->natural;
             continue;
         }
         *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
@@ -97,30 +101,91 @@ static void destroy_plan(struct cached *cached) {
     free(planned);
 }
 
-bool plans_find(struct plans *plans, const struct program *program,
-                const struct plan_request *request, struct cached_plan **planned,
-                struct error *error) {
+static struct cached_plan *look_up(struct plans *plans, const struct program *program,
+                                   const struct plan_request *request) {
+    uint64_t key[MAX_KEY_WORDS];
+    return cache_find(&plans->planned, key, make_key(program, request, key));
+}
+
+/* Takes the plan, and gives a reference or null. */
+static struct cached_plan *add_plan(struct plans *plans, const struct program *program,
+                                    const struct plan_request *request, struct plan *plan,
+                                    struct error *error) {
     uint64_t key[MAX_KEY_WORDS];
     size_t key_size = make_key(program, request, key);
-    if ((*planned = cache_find(&plans->planned, key, key_size))) {
+    struct cached_plan *made = calloc(1, sizeof *made + key_size);
+    if (!made) {
+        plan_free(plan);
+        (void)fail_no_memory(error);
+        return NULL;
+    }
+    made->plan = plan;
+    if (!executable_new(plans->backend, plan->steps, plan->step_count, &made->executable, error)) {
+        destroy_plan(&made->cached);
+        return NULL;
+    }
+    made->cached = (struct cached){.references = 1,
+                                   .weight = sizeof *plan + plan->step_count * BYTES_FOR_EACH_STEP +
+                                             plan->number_count * BYTES_FOR_EACH_NUMBER,
+                                   .destroy = destroy_plan};
+    cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
+    return made;
+}
+
+static bool bind_numbers(const struct program *program, const struct plan_request *request,
+                         const struct plan *plan, uint64_t *buffers) {
+    return plan_bind_numbers(plan, request->arguments,
+                             expression_variable_count(program->expression), buffers);
+}
+
+static uint64_t scalar_variables(const struct program *program, const struct argument *arguments) {
+    uint64_t scalars = 0;
+    for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++)
+        scalars |= (uint64_t)(arguments[i].kind != ARGUMENT_ARRAY) << i;
+    return scalars;
+}
+
+/* Null unless a plan with free variables works for these values. */
+static struct plan *plan_freely(struct program *program, struct plan_request *request,
+                                uint64_t *buffers) {
+    struct plan *plan;
+    if (!plan_make(program->expression, request, &plan, &(struct error){0}))
+        return NULL;
+    program->free_variables &= ~plan->looked_at;
+    request->free_variables &= ~plan->looked_at;
+    if (bind_numbers(program, request, plan, buffers))
+        return plan;
+    plan_free(plan);
+    return NULL;
+}
+
+bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
+                uint64_t *buffers, struct cached_plan **planned, struct error *error) {
+    uint64_t free_variables =
+        program->free_variables & scalar_variables(program, request->arguments);
+    request->free_variables = free_variables;
+    struct cached_plan *found = look_up(plans, program, request);
+    bool may_be_free = !found && free_variables;
+    if (found && !bind_numbers(program, request, found->plan, buffers)) {
+        cached_drop(found);
+        found = NULL;
+    }
+    /* A rare value, such as 300 compared with a u8, has a plan of its own. */
+    request->free_variables = 0;
+    if (!found && free_variables)
+        found = look_up(plans, program, request);
+    if (found) {
         counters.plan_cache_hits++;
+        *planned = found;
         return true;
     }
     counters.plan_cache_misses++;
-    struct cached_plan *made = calloc(1, sizeof *made + key_size);
-    if (!made)
-        return fail_no_memory(error);
-    if (!plan_make(program->expression, request, &made->plan, error) ||
-        !executable_new(plans->backend, made->plan->steps, made->plan->step_count,
-                        &made->executable, error)) {
-        destroy_plan(&made->cached);
-        return false;
+    request->free_variables = free_variables;
+    struct plan *plan = may_be_free ? plan_freely(program, request, buffers) : NULL;
+    if (!plan) {
+        request->free_variables = 0;
+        if (!plan_make(program->expression, request, &plan, error))
+            return false;
     }
-    made->cached =
-        (struct cached){.references = 1,
-                        .weight = sizeof *made->plan + made->plan->step_count * BYTES_FOR_EACH_STEP,
-                        .destroy = destroy_plan};
-    cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
-    *planned = made;
-    return true;
+    return (*planned = add_plan(plans, program, request, plan, error));
 }

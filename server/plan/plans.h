@@ -8,6 +8,7 @@
 struct program {
     struct cached cached;
     uint64_t serial;
+    uint64_t free_variables; /* a bit for each whose value no plan has depended on so far */
     struct expression *expression;
     char text[];
 };
@@ -26,6 +27,6 @@ void plans_free(struct plans *plans);
 /* Both give a reference, to be dropped with cached_drop. */
 bool plans_parse(struct plans *plans, const char *text, struct program **program,
                  struct error *error);
-bool plans_find(struct plans *plans, const struct program *program,
-                const struct plan_request *request, struct cached_plan **planned,
-                struct error *error);
+/* Chooses the request's free variables, and sets the plan's constants among `buffers`. */
+bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
+                uint64_t *buffers, struct cached_plan **planned, struct error *error);

@@ -131,10 +131,13 @@ static bool bind_all(struct request *request, struct run *run) {
     run->result_count = expression_result_count(run->program->expression);
     run->arguments = request_alloc(request, run->variable_count, sizeof *run->arguments);
     run->results = request_alloc(request, run->result_count, sizeof *run->results);
-    /* A probe may have more results than the expression. */
-    run->buffers = request_alloc(request, run->variable_count + MAX_RESULTS + 1, sizeof(uint64_t));
+    /* Not zeroed, since most of it is never used. */
+    run->buffers =
+        arena_alloc(&request->arena, plan_buffer_count(run->variable_count) * sizeof(uint64_t));
     run->plan_request.arguments = run->arguments;
-    if (!run->arguments || !run->results || !run->buffers || !results_bind(request, run))
+    if (!run->arguments || !run->results || !run->buffers)
+        return fail_no_memory(&request->job.error);
+    if (!results_bind(request, run))
         return false;
     for (size_t variable = 0; variable < run->variable_count; variable++)
         if (!bind_argument(request, run, variable))
@@ -145,8 +148,8 @@ static bool bind_all(struct request *request, struct run *run) {
 
 static bool find_plan(struct request *request, struct run *run) {
     struct cached_plan *found;
-    if (!plans_find(request->client->server->plans, run->program, &run->plan_request, &found,
-                    &request->job.error))
+    if (!plans_find(request->client->server->plans, run->program, &run->plan_request, run->buffers,
+                    &found, &request->job.error))
         return false;
     cached_drop(run->planned);
     run->planned = found;

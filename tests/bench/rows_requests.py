@@ -62,6 +62,13 @@ def rate_rows(daemon, seconds):
     yield row(name, "req/s", twelve["rate"], "12 processes under MPS", under_mps, (">=", 1))
     apart = baseline("small", 12, seconds)["rate"]
     yield row("  the same", "req/s", twelve["rate"], "12 separate contexts", apart, (">=", 100))
+    for name, varied, bound in [
+        ("x * s + 1 on 4 KiB: 12 processes", [], 1.7),
+        ("  with a new number each time", ["number"], 1.4),
+        ("  with a new length each time, up to 4 KiB", ["length"], 1.4),
+    ]:
+        rate = load(daemon, "scale", *varied, "--clients", 12, "--duration", seconds)["rate"]
+        yield row(name, "req/s", rate, "12 processes under MPS", under_mps, (">=", bound))
 
 
 def crowd_rows(daemon, seconds):

@@ -106,8 +106,8 @@ bool express_post(struct backend *backend, struct prepared *prepared, const uint
     struct word *slot = express->board->rings[worker][job % EXPRESS_RING];
     for (uint32_t i = 0; i < packet->word_count; i++)
         slot[i] = packet->words[i];
-    for (uint32_t i = 0; i < packet->operand_count; i++)
-        slot[packet->operands[i].word].value += buffers[packet->operands[i].buffer];
+    for (uint32_t i = 0; i < packet->patch_count; i++)
+        slot[packet->patches[i].word].value += buffers[packet->patches[i].buffer];
     /* The laps come last, when all that they vouch for is in place. */
     __atomic_thread_fence(__ATOMIC_RELEASE);
     uint32_t lap = lap_of(job) << CODE_LAP;

@@ -53,13 +53,15 @@ struct express_launch {
     } shifts[EXPRESS_WORKERS];
 };
 
-/* A step encoded at prepare. An operand's word holds its offset, to which a post adds its buffer.
- */
+/* A post adds this entry of the job's buffers to the word's value: an address or a constant. */
+struct patch {
+    uint16_t word, buffer;
+};
+
+/* A step encoded at prepare. */
 struct packet {
-    uint32_t word_count, operand_count;
-    struct {
-        uint32_t word, buffer;
-    } operands[FORMULA_MAX_INPUTS + 1];
+    uint32_t word_count, patch_count;
+    struct patch *patches;
     struct word words[];
 };
 

@@ -14,6 +14,10 @@ struct PacketSource {
 
     uint32_t width;
 
+    DEVICE uint64_t constant(const word &op) const {
+        return op.value;
+    }
+
     DEVICE Spot spot(const word &input, uint32_t index, int count) const {
         Spot spot = {input.value, {}, count, false};
         uint32_t row = index < width ? 0 : index / width, column = index - row * width;

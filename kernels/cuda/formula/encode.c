@@ -4,26 +4,95 @@
 
 #include <string.h>
 
-_Static_assert(FORMULA_MAX_REGISTERS <= 16 && FORMULA_MAX_CONSTANTS <= 16 && DTYPE_END <= 16 &&
-                   OPCODE_COUNT <= 256 && FORMULA_MAX_LENGTH < 128,
+_Static_assert((int)FORMULA_MAX_REGISTERS <= NO_TARGET && FORMULA_MAX_CONSTANTS <= 16 &&
+                   DTYPE_END <= 16 && OPCODE_COUNT <= 256 && FORMULA_MAX_LENGTH < 128,
                "the fields of a word are wide enough");
 _Static_assert((int)EXPRESS_PACKET_WORDS > FORMULA_MAX_LENGTH, "a packet holds any formula");
 
-uint32_t encode_program(const struct formula *formula, const uint64_t *constants,
-                        struct program *program) {
-    uint32_t register_count = 1, inputs_seen = 0;
-    program->summary = (struct summary){.length = formula->length, .dtype = formula->result_dtype};
-    for (uint32_t at = 0; at < formula->length; at++) {
+enum {
+    NO_INSTRUCTION = FORMULA_MAX_LENGTH
+};
+
+/* Which instructions an instruction reads, and how others read it. */
+struct flow {
+    uint8_t operand_count, from[3];
+    uint8_t constant; /* the operand that joins its word, or NO_INSTRUCTION */
+    bool has_word;    /* false for a constant that joins all that read it */
+    bool needs_register;
+};
+
+static uint8_t operand_count(uint8_t opcode) {
+    static const uint8_t counts[OPCODE_COUNT] = {
+        [OP_CAST] = 1,
+        [OP_WHERE] = 3,
+#define OPERATION(code, name, arity, ...) [OP_##code] = (arity),
+#include "kernels/operations.def"
+#undef OPERATION
+    };
+    return counts[opcode];
+}
+
+static void trace_flows(const struct formula *formula, struct flow *flows) {
+    uint8_t writers[FORMULA_MAX_REGISTERS] = {0};
+    for (uint8_t at = 0; at < formula->length; at++) {
         struct instruction op = formula->code[at];
+        struct flow *flow = &flows[at];
+        *flow = (struct flow){.operand_count = operand_count(op.opcode),
+                              .constant = NO_INSTRUCTION,
+                              .has_word = op.opcode != OP_CONSTANT || at + 1 == formula->length};
+        for (uint8_t i = 0; i < flow->operand_count; i++) {
+            uint8_t from = flow->from[i] = writers[(uint8_t[]){op.a, op.b, op.c}[i]];
+            if (op.opcode > OP_WHERE && formula->code[from].opcode == OP_CONSTANT &&
+                flow->constant == NO_INSTRUCTION)
+                flow->constant = from;
+            flows[from].has_word |= from != flow->constant;
+        }
+        writers[op.target] = at;
+    }
+}
+
+/* Also notes which of the operands need a register. */
+static uint32_t choose_flags(uint8_t opcode, struct flow *flows, uint32_t at, uint32_t previous) {
+    const struct flow *flow = &flows[at];
+    uint32_t flags = opcode > OP_WHERE && flow->operand_count == 1 ? B_IS_PREVIOUS : 0;
+    for (uint32_t i = 0; i < flow->operand_count; i++) {
+        if (flow->from[i] == flow->constant)
+            flags |= A_IS_CONSTANT << i;
+        else if (flow->from[i] == previous && opcode != OP_WHERE)
+            flags |= A_IS_PREVIOUS << i;
+        else
+            flows[flow->from[i]].needs_register = true;
+    }
+    return flags;
+}
+
+uint32_t encode_program(const struct formula *formula, struct program *program) {
+    struct flow flows[FORMULA_MAX_LENGTH];
+    uint32_t flags[FORMULA_MAX_LENGTH], register_count = 1, inputs_seen = 0;
+    trace_flows(formula, flows);
+    for (uint32_t at = 0, previous = NO_INSTRUCTION; at < formula->length; at++) {
+        flags[at] = choose_flags(formula->code[at].opcode, flows, at, previous);
+        if (flows[at].has_word)
+            previous = at;
+    }
+    program->summary = (struct summary){.dtype = formula->result_dtype};
+    for (uint32_t at = 0; at < formula->length; at++) {
+        const struct flow *flow = &flows[at];
+        struct instruction op = formula->code[at];
+        if (!flow->has_word)
+            continue;
         if (op.opcode > OP_WHERE)
             op.c = is_predicate(op.opcode) ? GPUOPS_BOOL : op.dtype;
         if (op.opcode == OP_INPUT && ++inputs_seen == 2)
-            program->summary.second_input = at;
-        /* The result never reaches a register. */
-        if (at + 1 < formula->length)
+            program->summary.second_input = program->summary.length;
+        if (flow->needs_register)
             register_count = MAX(register_count, op.target + 1U);
-        program->words[at] = (struct word){
-            .value = op.opcode == OP_CONSTANT ? constants[op.a] : 0,
+        else
+            op.target = NO_TARGET;
+        uint32_t constant = op.opcode == OP_CONSTANT ? at : flow->constant;
+        program->words[program->summary.length++] = (struct word){
+            .value = constant == NO_INSTRUCTION ? 0 : formula->code[constant].a,
+            .flags = flags[at],
             .code = op.opcode | op.dtype << CODE_DTYPE | op.target << CODE_TARGET | op.a << CODE_A |
                     op.b << CODE_B | op.c << CODE_C,
         };
@@ -40,13 +109,21 @@ uint32_t map_pack_length(const struct map_step *map) {
     return halves ? 2 : PACK_LENGTH;
 }
 
-static bool add_operand(struct packet *packet, uint32_t word, const struct operand *operand) {
-    if (packet->operand_count == COUNT_OF(packet->operands))
-        return false;
-    packet->operands[packet->operand_count].word = word;
-    packet->operands[packet->operand_count++].buffer = operand->buffer;
+static void add_patch(struct packet *packet, uint32_t word, uint32_t buffer) {
+    packet->patches[packet->patch_count++] = (struct patch){(uint16_t)word, (uint16_t)buffer};
+}
+
+static void add_operand(struct packet *packet, uint32_t word, const struct operand *operand) {
+    add_patch(packet, word, operand->buffer);
     packet->words[word].value = (uint64_t)operand->offset;
-    return true;
+}
+
+static void add_constant(struct packet *packet, uint32_t word, const struct elements *elements) {
+    uint64_t number = packet->words[word].value;
+    uint32_t buffer = elements->constant_buffers[number];
+    packet->words[word].value = buffer ? 0 : elements->constants[number];
+    if (buffer)
+        add_patch(packet, word, buffer);
 }
 
 static bool add_input(struct packet *packet, uint32_t word, const struct strided *input,
@@ -57,7 +134,8 @@ static bool add_input(struct packet *packet, uint32_t word, const struct strided
             return false;
         packet->words[word].stride[i] = (int16_t)stride;
     }
-    return add_operand(packet, word, &input->at);
+    add_operand(packet, word, &input->at);
+    return true;
 }
 
 static struct packet *encode_map(const struct map_step *map) {
@@ -69,26 +147,35 @@ static struct packet *encode_map(const struct map_step *map) {
     struct program program;
     walk_init(&output, elements, &map->output, 0);
     if (elements->rank > 2 || count > EXPRESS_MAX_PACKS * pack_length || !output.dense ||
-        encode_program(formula, elements->constants, &program) > EXPRESS_REGISTERS)
+        encode_program(formula, &program) > EXPRESS_REGISTERS)
         return NULL;
 
-    struct packet *packet = calloc(1, sizeof *packet + (formula->length + 1) * sizeof(struct word));
+    uint32_t word_count = program.summary.length + 1;
+    struct packet *packet =
+        calloc(1, sizeof *packet + word_count * (sizeof(struct word) + sizeof(struct patch)));
     if (!packet)
         return NULL;
-    packet->word_count = formula->length + 1;
+    packet->word_count = word_count;
+    packet->patches = (struct patch *)(packet->words + word_count);
     struct word *header = packet->words;
     program.summary.pack_length = pack_length;
     memcpy(&header->code, &program.summary, sizeof header->code);
     header->code &= (1U << CODE_LAP) - 1;
     header->shape[0] = elements->rank ? elements->shape[elements->rank - 1] : 1;
     header->shape[1] = count;
-    memcpy(header + 1, program.words, formula->length * sizeof(struct word));
+    memcpy(header + 1, program.words, program.summary.length * sizeof(struct word));
 
-    bool fits = add_operand(packet, 0, &map->output.at);
-    for (uint32_t at = 0; fits && at < formula->length; at++)
-        if (formula->code[at].opcode == OP_INPUT)
+    add_operand(packet, 0, &map->output.at);
+    bool fits = true;
+    for (uint32_t at = 1; fits && at < word_count; at++) {
+        const struct word *word = &packet->words[at];
+        uint8_t opcode = (uint8_t)word->code;
+        if (opcode == OP_INPUT)
             fits =
-                add_input(packet, at + 1, &elements->inputs[formula->code[at].a], elements->rank);
+                add_input(packet, at, &elements->inputs[word->code >> CODE_A & 15], elements->rank);
+        else if (opcode == OP_CONSTANT || word->flags & (A_IS_CONSTANT | B_IS_CONSTANT))
+            add_constant(packet, at, elements);
+    }
     if (fits)
         return packet;
     free(packet);

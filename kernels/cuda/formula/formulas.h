@@ -29,7 +29,8 @@ uint64_t element_count(const struct elements *elements, uint32_t first_axis, uin
 void layout_init(struct layout *layout, const struct elements *elements, uint32_t slowest);
 void walk_init(struct walk *walk, const struct elements *elements, const struct strided *operand,
                uint32_t slowest);
-/* Fills in the addresses, and says whether every input is dense and starts aligned. */
+/* Fills in the addresses and constants, and says whether every input is dense and starts aligned.
+ */
 bool layout_bind(struct layout *layout, const struct elements *elements, const uint64_t *buffers);
 bool walk_bind(struct walk *walk, const struct operand *operand, const uint64_t *buffers);
 /* The bytes of one element of every input. */
@@ -39,8 +40,7 @@ uint64_t formula_ns(const struct cuda_backend *cuda, const struct elements *elem
                     const struct operand *output, uint64_t output_count);
 
 /* encode.c. Gives the number of registers that the interpreter needs. */
-uint32_t encode_program(const struct formula *formula, const uint64_t *constants,
-                        struct program *program);
+uint32_t encode_program(const struct formula *formula, struct program *program);
 /* Two where a thread's pair of vectors would cross the bus as scattered halves. */
 uint32_t map_pack_length(const struct map_step *map);
 

@@ -14,6 +14,10 @@ struct LayoutSource {
 
     const layout &operands;
 
+    DEVICE uint64_t constant(const word &op) const {
+        return operands.constants[op.value];
+    }
+
     DEVICE Spot spot(const word &input, uint64_t index, int count) const {
         return locate(operands, operands.inputs[input.code >> CODE_A & 15], index, count);
     }

@@ -1,5 +1,6 @@
 /* The interpreter: a Program (see map.cuh) for any formula, with its registers in shared memory.
- * A Source says where inputs are: spot(word, index, count), and whether to read them FRESH. */
+ * A Source says where inputs are: spot(word, index, count), and whether to read them FRESH. It also
+ * gives a word's constant(word). */
 #pragma once
 
 #include "kernels/cuda/formula/packs.cuh"
@@ -106,11 +107,18 @@ template <class Source> struct Interpreter {
                                     : Pack{};
     }
 
+    /* Operand 0 or 1. It must hold the previous word's result already. */
+    DEVICE void get_operand(const word &op, int side, int dtype, Values &values) const {
+        if (op.flags & A_IS_CONSTANT << side)
+            fill(values, [&](int) { return scalar_u64(source.constant(op)); });
+        else if (!(op.flags & A_IS_PREVIOUS << side))
+            get(field(op.code, side ? CODE_B : CODE_A), dtype, values);
+    }
+
     /* False for a long operation. */
-    template <int DTYPE> static DEVICE bool operate_short(uint32_t code, Values &values) {
-        Values a, b;
-        get(field(code, CODE_A), DTYPE, a);
-        get(field(code, CODE_B), DTYPE, b);
+    template <int DTYPE>
+    static DEVICE bool operate_short(uint32_t code, const Values &a, const Values &b,
+                                     Values &values) {
         switch (code & 0xff) {
 #define OPERATION(name, text, arity, typing, ...)                                     \
     case OP_##name:                                                                   \
@@ -124,30 +132,34 @@ template <class Source> struct Interpreter {
         }
     }
 
-    static DEVICE void operate(uint32_t code, int dtype, Values &values) {
+    DEVICE void operate(const word &op, int dtype, Values &values) const {
+        const uint32_t code = op.code;
+        Values b;
+        fill(b, [&](int i) { return values[i]; });
+        get_operand(op, 0, dtype, values);
+        get_operand(op, 1, dtype, b);
         bool done;
         with_constant<GPUOPS_F32, GPUOPS_I64, GPUOPS_F64, GPUOPS_U64>(
-            widened(dtype), [&](auto wide) { done = operate_short<wide.value>(code, values); });
-        if (!done) {
-            Values a, b;
-            get(field(code, CODE_A), dtype, a);
-            get(field(code, CODE_B), dtype, b);
-            fill(values,
-                 [&](int i) { return scalar_u64(apply_long(code & 0xff, dtype, a[i].u, b[i].u)); });
-        }
+            widened(dtype),
+            [&](auto wide) { done = operate_short<wide.value>(code, values, b, values); });
+        if (!done)
+            fill(values, [&](int i) {
+                return scalar_u64(apply_long(code & 0xff, dtype, values[i].u, b[i].u));
+            });
         with_dtype(field(code, CODE_C), [&](auto rounded) {
             fill(values, [&](int i) { return scalar_round(rounded.value, values[i]); });
         });
     }
 
     DEVICE void evaluate(const Loaded &second, uint64_t index, int count, Values &values) const {
+        fill(values, [](int) { return scalar_u64(0); });
 #pragma unroll 1
         for (uint32_t at = 0;;) {
             const word op = words[at];
             const int opcode = op.code & 0xff;
             int dtype = field(op.code, CODE_DTYPE);
             if (opcode > OP_WHERE) {
-                operate(op.code, dtype, values);
+                operate(op, dtype, values);
                 dtype = field(op.code, CODE_C);
             } else if (opcode == OP_INPUT) {
                 Pack pack =
@@ -156,10 +168,11 @@ template <class Source> struct Interpreter {
                     fill(values, [&](int i) { return pack.get<stored.value>(i); });
                 });
             } else if (opcode == OP_CONSTANT) {
-                fill(values, [&](int) { return scalar_u64(op.value); });
+                fill(values, [&](int) { return scalar_u64(source.constant(op)); });
             } else if (opcode == OP_CAST) {
                 int from = field(op.code, CODE_B);
-                get(field(op.code, CODE_A), from, values);
+                if (!(op.flags & A_IS_PREVIOUS))
+                    get(field(op.code, CODE_A), from, values);
                 fill(values,
                      [&](int i) { return scalar_u64(cast_long(dtype, from, values[i].u)); });
             } else if (opcode == OP_WHERE) {
@@ -175,7 +188,8 @@ template <class Source> struct Interpreter {
             }
             if (++at == program.length)
                 return;
-            set(field(op.code, CODE_TARGET), dtype, values);
+            if (field(op.code, CODE_TARGET) != NO_TARGET)
+                set(field(op.code, CODE_TARGET), dtype, values);
         }
     }
 

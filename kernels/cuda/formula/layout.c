@@ -36,8 +36,6 @@ void layout_init(struct layout *layout, const struct elements *elements, uint32_
     layout->rank = elements->rank;
     for (uint32_t i = 0; i < elements->rank; i++)
         layout->axes[i] = make_divisor((uint64_t)elements->shape[step_axis(elements, slowest, i)]);
-    for (uint32_t i = 0; i < elements->formula.constant_count; i++)
-        layout->constants[i] = elements->constants[i];
     for (uint32_t i = 0; i < elements->formula.input_count; i++)
         walk_init(&layout->inputs[i], elements, &elements->inputs[i], slowest);
 }
@@ -48,6 +46,7 @@ bool walk_bind(struct walk *walk, const struct operand *operand, const uint64_t 
 }
 
 bool layout_bind(struct layout *layout, const struct elements *elements, const uint64_t *buffers) {
+    elements_constants(elements, buffers, layout->constants);
     bool plain = true;
     for (uint32_t i = 0; i < elements->formula.input_count; i++)
         plain &= walk_bind(&layout->inputs[i], &elements->inputs[i].at, buffers);

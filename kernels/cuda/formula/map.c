@@ -18,8 +18,7 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     struct prepared_map *made = (struct prepared_map *)prepared;
     const struct map_step *map = &prepared->step->map;
     const struct elements *elements = &map->elements;
-    made->formula.register_count =
-        encode_program(&elements->formula, elements->constants, &made->formula.program);
+    made->formula.register_count = encode_program(&elements->formula, &made->formula.program);
     layout_init(&made->work.layout, elements, 0);
     walk_init(&made->work.output, elements, &map->output, 0);
     made->work.pack_length = map_pack_length(map);

@@ -89,8 +89,7 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     const struct reduce_step *reduce = &prepared->step->reduce;
     const struct elements *elements = &reduce->elements;
     struct reduce_work *work = &made->work;
-    made->formula.register_count =
-        encode_program(&elements->formula, elements->constants, &made->formula.program);
+    made->formula.register_count = encode_program(&elements->formula, &made->formula.program);
     work->kept = element_count(elements, 0, reduce->kept_rank);
     work->reduced = element_count(elements, reduce->kept_rank, elements->rank);
     work->across = goes_across(reduce, work->reduced);

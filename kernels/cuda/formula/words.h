@@ -4,9 +4,10 @@
 #include "kernels/cuda/formula/work.h"
 
 struct __attribute__((aligned(16))) word {
-    uint64_t value; /* of a constant; in express also an operand's address */
+    uint64_t value; /* a constant's number; in express its bits, or an operand's address */
     union {
         int16_t stride[2]; /* of an input in express: along a row, and between rows */
+        uint32_t flags;    /* of any other instruction */
         uint16_t shape[2]; /* in an express header: the length of a row, and of all rows */
     };
     uint32_t code;
@@ -21,6 +22,20 @@ enum {
     CODE_B = 20,
     CODE_C = 24,
     CODE_LAP = 28, /* see express.h */
+};
+
+/* An operation of the table takes an operand from a register, unless one of these says otherwise.
+ * Most results are used at once and most constants once, so few words touch a register. */
+enum word_flag {
+    A_IS_PREVIOUS = 1, /* the result of the word before */
+    B_IS_PREVIOUS = 2,
+    A_IS_CONSTANT = 4, /* this word's own */
+    B_IS_CONSTANT = 8,
+};
+
+/* The target of a word whose result goes to no register. */
+enum {
+    NO_TARGET = 15
 };
 
 /* What precedes the instructions. In express it stands in a word's `code`. */

@@ -57,6 +57,7 @@ bool expression_variable_default(const struct expression *expression, size_t ind
 
 enum {
     MAX_PROBED = 64,
+    MAX_NUMBERS = 128, /* a plan depends on the values of any further ones */
     MAX_PLAN_STEPS = 1024,
     MAX_SEARCH_K = 8192,
     /* Slices cut only between rows, so one row must not take long. */
@@ -69,10 +70,13 @@ struct plan_request {
     uint16_t results_on_host;         /* a bit for each result that may be placed there */
     const int64_t *probed;            /* what the probes so far have found, in order */
     size_t probed_count;
+    /* A bit for each variable whose value the plan should leave open if it can. Planning may then
+     * fail where it would not otherwise, so an error counts only if this is 0. */
+    uint64_t free_variables;
 };
 
 /* Buffers are numbered: the variables (a scalar's is unused), the results, then one that holds all
- * the temporaries.
+ * the temporaries. Further entries hold no address, but a constant that plan_bind_numbers sets.
  *
  * Where a shape depends on data (x[mask], bincount) the plan is a probe: its results are i64
  * scalars on the host, which are added to `probed` before planning again. */
@@ -81,10 +85,22 @@ struct plan {
     size_t step_count;
     bool is_probe;
     size_t result_count;
-    struct array_type results[MAX_RESULTS];
     uint64_t temporary_bytes;
+    uint64_t looked_at; /* the free variables that it depends on after all */
+    const struct number *numbers;
+    size_t number_count;
+    struct array_type results[MAX_RESULTS];
 };
+
+/* Enough for any plan of an expression, probes included. */
+static inline size_t plan_buffer_count(size_t variable_count) {
+    return variable_count + MAX_RESULTS + 1 + MAX_NUMBERS;
+}
 
 bool plan_make(const struct expression *expression, const struct plan_request *request,
                struct plan **plan, struct error *error);
 void plan_free(struct plan *plan);
+/* Sets the constants that follow from free variables. False if these values need a plan of their
+ * own, or are an error: plan with no free variable then. */
+bool plan_bind_numbers(const struct plan *plan, const struct argument *arguments,
+                       size_t variable_count, uint64_t *buffers);

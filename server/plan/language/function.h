@@ -17,7 +17,10 @@ struct function {
     const char *text; /* or an expression in the parameters */
     int variant;
     uint8_t width; /* if it gives a tuple of a fixed length */
-    bool spreads;  /* x.f(1, 2) means f(x, (1, 2)) */
+    /* A bit for each parameter where a number's value decides nothing, and only becomes a constant.
+     */
+    uint8_t free_parameters;
+    bool spreads; /* x.f(1, 2) means f(x, (1, 2)) */
 };
 
 /* A table's row. The parser reads the parameters and their defaults from the signature. */

@@ -1,10 +1,8 @@
 /* Makes lazy arrays and the nodes behind them. */
 #include "server/plan/language/graph.h"
 
-#include "kernels/scalar.h"
 #include "proto/util.h"
 
-#include <math.h>
 #include <string.h>
 
 enum {
@@ -112,26 +110,21 @@ const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32
     return lazy_new(graph, type, node_intern(graph, &load));
 }
 
-static uint64_t constant_bits(struct graph *graph, gpuops_dtype dtype, struct value weak) {
-    double real = weak_real(weak);
-    if (dtype_is_float(dtype))
-        return scalar_cast(dtype, GPUOPS_F64, scalar_f64(real)).u;
-    if (dtype == GPUOPS_BOOL)
-        return real != 0;
-    if (fabs(real) < 0x1p100) {
-        wide_int integer = weak.kind == VALUE_REAL ? (wide_int)real : weak.integer;
-        if (integer >= dtype_lowest(dtype) && integer <= dtype_highest(dtype))
-            return (uint64_t)integer;
-    }
-    refuse(graph, "%.20Lg is out of range for %s",
-           weak.kind == VALUE_REAL ? real : (long double)weak.integer, dtype_name(dtype));
-}
-
 const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak) {
+    uint64_t bits;
+    if (!weak_to_bits(&weak, type.dtype, &bits))
+        refuse(graph, "%.20Lg is out of range for %s",
+               weak.kind == VALUE_REAL ? weak.real : (long double)weak.integer,
+               dtype_name(type.dtype));
     struct node constant = {.opcode = OP_CONSTANT,
                             .dtype = type.dtype,
                             .source = graph->next_origin++,
-                            .datum = (int64_t)constant_bits(graph, type.dtype, weak)};
+                            .datum = (int64_t)bits};
+    int place = numbers_add_constant(&graph->numbers, weak, type.dtype);
+    if (place >= 0) {
+        constant.source |= FREE_CONSTANT;
+        constant.datum = number_buffer(graph->variable_count, (size_t)place);
+    }
     return lazy_new(graph, type, node_intern(graph, &constant));
 }
 

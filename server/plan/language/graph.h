@@ -8,7 +8,11 @@
 #pragma once
 
 #include "server/plan/language/expr.h"
+#include "server/plan/language/numbers.h"
 #include "server/plan/language/types.h"
+
+/* In the `source` of a constant whose `datum` is the buffer that holds its bits. */
+#define FREE_CONSTANT (1ULL << 63)
 
 struct node {
     /* Equal nodes are one node. They are compared as bytes, up to `next_in_bucket`. */
@@ -61,6 +65,7 @@ struct graph {
     uint32_t storage_count, variable_count;
     struct step **steps;
     size_t step_count;
+    struct numbers numbers;
     struct probe *probes;
     size_t probe_count, answer_count;
     bool is_waiting; /* the last jump to `escape` was for a probe, and no failure */

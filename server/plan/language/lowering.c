@@ -105,7 +105,10 @@ static void encode(struct graph *graph, struct node *root, const struct array_ty
                                      from[0],      from[1],     from[2]};
         if (node->opcode == OP_CONSTANT) {
             code->a = formula->constant_count++;
-            elements->constants[code->a] = (uint64_t)node->datum;
+            if (node->source & FREE_CONSTANT)
+                elements->constant_buffers[code->a] = (uint16_t)node->datum;
+            else
+                elements->constants[code->a] = (uint64_t)node->datum;
         } else if (node->opcode == OP_CAST) {
             code->b = from_dtype[0];
         } else if (node->opcode != OP_INPUT) {

@@ -178,10 +178,17 @@ struct plan *place_results(struct graph *graph, const struct lazy *const *result
         if (lazy_count(results[i]))
             deliver(&placement, storages[i], i, results[i]->type.dtype);
 
-    struct plan *plan = malloc(sizeof *plan + graph->step_count * sizeof *plan->steps);
+    /* The numbers come first, since every run reads them and the plan, and few read the steps. */
+    size_t numbers_at = round_up(sizeof(struct plan), _Alignof(struct number));
+    size_t number_bytes = graph->numbers.count * sizeof(struct number);
+    struct plan *plan = malloc(numbers_at + number_bytes + graph->step_count * sizeof *plan->steps);
     if (!plan)
         workspace_fail(&graph->space, GPUOPS_NO_MEMORY, "out of host memory");
-    *plan = (struct plan){.steps = (struct step *)(plan + 1),
+    char *numbers = memcpy((char *)plan + numbers_at, graph->numbers.all, number_bytes);
+    *plan = (struct plan){.steps = (struct step *)(numbers + number_bytes),
+                          .looked_at = graph->numbers.looked_at,
+                          .numbers = (struct number *)numbers,
+                          .number_count = graph->numbers.count,
                           .step_count = graph->step_count,
                           .is_probe = is_probe,
                           .result_count = count,

@@ -18,20 +18,11 @@ struct planner {
 
 static struct value variable_value(struct graph *graph, uint32_t index) {
     const struct argument *argument = &graph->request->arguments[index];
-    switch (argument->kind) {
-    case ARGUMENT_INT:
-        return integer_value(argument->integer);
-    case ARGUMENT_UINT:
-        return integer_value(argument->natural);
-    case ARGUMENT_FLOAT:
-        return real_value(argument->real);
-    case ARGUMENT_TRUTH:
-        return truth_value(argument->truth);
-    default:
-        graph->storages[index].bytes = array_type_bytes(&argument->type);
-        graph->storages[index].on_host = argument->on_host;
-        return array_value(lazy_load(graph, argument->type, index));
-    }
+    if (argument->kind != ARGUMENT_ARRAY)
+        return numbers_add_argument(&graph->numbers, graph->request, index);
+    graph->storages[index].bytes = array_type_bytes(&argument->type);
+    graph->storages[index].on_host = argument->on_host;
+    return array_value(lazy_load(graph, argument->type, index));
 }
 
 static struct value unpack(struct graph *graph, const struct term *term, struct value whole) {
@@ -59,6 +50,13 @@ static struct value check_precedence(struct graph *graph, const struct term *ter
     return (struct value){.kind = VALUE_NONE};
 }
 
+/* Whether the term may be given a free number as this child. */
+static bool takes_free_number(const struct term *term, uint32_t child) {
+    if (term->function)
+        return term->function->free_parameters >> child & 1;
+    return term->kind == TERM_OPERATOR || term->kind == TERM_PRECEDENCE;
+}
+
 static struct value build_term(struct planner *planner, const struct term *term) {
     struct graph *graph = &planner->graph;
     struct value few[MAX_PARAMETERS] = {0}, *args = few, sequence = {0};
@@ -74,8 +72,11 @@ static struct value build_term(struct planner *planner, const struct term *term)
         sequence = sequence_new(graph, term->number, term->child_count);
         args = sequence.sequence->items;
     }
-    for (uint32_t i = 0; i < term->child_count; i++)
+    for (uint32_t i = 0; i < term->child_count; i++) {
         args[i] = planner->values[term->children[i]->index];
+        if (!takes_free_number(term, i))
+            args[i] = numbers_look_at(&graph->numbers, args[i]);
+    }
 
     switch (term->kind) {
     case TERM_LITERAL:
@@ -154,9 +155,11 @@ static bool try_to_plan(struct planner *planner) {
 bool plan_make(const struct expression *expression, const struct plan_request *request,
                struct plan **plan, struct error *error) {
     char first[PLAN_STACK_BYTES];
-    struct planner planner = {
-        .graph = {.space = {.error = error, .at = {1, 1}}, .request = request},
-        .expression = expression};
+    struct number numbers[MAX_NUMBERS];
+    struct planner planner = {.graph = {.space = {.error = error, .at = {1, 1}},
+                                        .request = request,
+                                        .numbers.all = numbers},
+                              .expression = expression};
     arena_init(&planner.graph.space.arena, first, sizeof first, PLAN_MEMORY_BYTES);
     bool planned = try_to_plan(&planner);
     arena_free(&planner.graph.space.arena);

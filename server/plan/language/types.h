@@ -24,6 +24,8 @@ gpuops_dtype dtype_intermediate(gpuops_dtype real);
 wide_int dtype_lowest(gpuops_dtype integer);
 wide_int dtype_highest(gpuops_dtype integer);
 
+/* A constant's bits. A float is truncated to an integer dtype. False if it is out of range. */
+bool weak_to_bits(const struct value *weak, gpuops_dtype dtype, uint64_t *bits);
 /* An operator on weak scalars, with Python's result or Python's refusal. */
 struct value weak_operate(struct workspace *space, enum opcode opcode, struct value a,
                           struct value b);

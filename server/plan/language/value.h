@@ -23,6 +23,7 @@ enum value_kind {
 
 struct value {
     enum value_kind kind;
+    uint8_t number; /* not 0 if this is a free number: see numbers.h */
     union {
         wide_int integer;
         double real;

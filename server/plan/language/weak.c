@@ -1,11 +1,30 @@
 /* Folds operators on weak scalars, as Python would before NumPy sees them. */
 #include "server/plan/language/types.h"
 
+#include "kernels/scalar.h"
+
 #include <math.h>
 
 enum {
     WIDE_BITS = 127
 };
+
+bool weak_to_bits(const struct value *weak, gpuops_dtype dtype, uint64_t *bits) {
+    double real = weak_real(*weak);
+    if (dtype_is_float(dtype)) {
+        *bits = scalar_cast(dtype, GPUOPS_F64, scalar_f64(real)).u;
+        return true;
+    }
+    if (dtype == GPUOPS_BOOL) {
+        *bits = real != 0;
+        return true;
+    }
+    if (!(fabs(real) < 0x1p100))
+        return false;
+    wide_int integer = weak->kind == VALUE_REAL ? (wide_int)real : weak->integer;
+    *bits = (uint64_t)integer;
+    return integer >= dtype_lowest(dtype) && integer <= dtype_highest(dtype);
+}
 
 static _Noreturn void too_large(struct workspace *space) {
     workspace_fail(space, GPUOPS_LIMIT, "an integer has at most %d bits; write a float", WIDE_BITS);

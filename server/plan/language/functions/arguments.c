@@ -62,7 +62,7 @@ static const struct lazy *nested_to_array(struct graph *graph, struct value valu
     if (value.kind == VALUE_ARRAY)
         return dtype ? lazy_cast(graph, value.array, dtype) : value.array;
     if (value_is_weak(value)) {
-        bool needs_u64 = value.kind == VALUE_INTEGER && value.integer > INT64_MAX;
+        bool needs_u64 = value.kind == VALUE_INTEGER && !value.number && value.integer > INT64_MAX;
         if (!dtype)
             dtype = needs_u64 ? GPUOPS_U64 : common_dtype(&value, 1);
         return lazy_constant(graph, dtype, value);

@@ -134,8 +134,9 @@ const struct function creation_functions[] = {
              "evenly spaced values up to stop; arange(n) counts from 0", .build = build_arange),
     FUNCTION("linspace", "start, stop, num=50, endpoint=True, *, dtype=None",
              "num evenly spaced values", .build = build_linspace),
-    FUNCTION("full", "shape, fill_value, dtype=None", "an array of one value", .build = build_full),
+    FUNCTION("full", "shape, fill_value, dtype=None", "an array of one value", .build = build_full,
+             .free_parameters = 02),
     FUNCTION("full_like", "x, fill_value, dtype=None", "full, with the shape and dtype of x",
-             .build = build_full_like),
+             .build = build_full_like, .free_parameters = 02),
     {0},
 };

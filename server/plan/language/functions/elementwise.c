@@ -65,7 +65,8 @@ static const struct lazy *compare_exactly(struct graph *graph, enum opcode opcod
         struct array_type type = other.array->type;
         gpuops_dtype dtype = dtype_promote_weak(type.dtype, VALUE_INTEGER);
         type.dtype = GPUOPS_BOOL;
-        if (own.kind == VALUE_INTEGER &&
+        /* A free number that is out of range fails as a constant, and is then planned as fixed. */
+        if (own.kind == VALUE_INTEGER && !own.number &&
             (own.integer < dtype_lowest(dtype) || own.integer > dtype_highest(dtype)))
             return lazy_filled(graph, type, foregone(graph, opcode, side, own.integer < 0));
         if (own.kind != VALUE_ARRAY || !dtype_is_signed(own.array->type.dtype) ||
@@ -88,6 +89,7 @@ static const struct lazy *power(struct graph *graph, const struct lazy *base,
     static const char complaint[] =
         "an integer cannot have a negative power; convert it to a float";
     gpuops_dtype dtype = base->type.dtype;
+    exponent = numbers_look_at(&graph->numbers, exponent);
     double known = value_is_weak(exponent) ? weak_real(exponent) : NAN;
     if (known < 0 && !dtype_is_float(dtype))
         refuse(graph, "%s", complaint);
@@ -148,7 +150,7 @@ static bool is_list_arithmetic(struct graph *graph, enum opcode opcode, struct v
 struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args) {
     struct value a = args[0], b = args[operations[opcode].arity - 1];
     if (value_is_weak(a) && value_is_weak(b))
-        return weak_operate(&graph->space, opcode, a, b);
+        return numbers_operate(&graph->numbers, &graph->space, opcode, a, b);
     if (a.kind == VALUE_LIST && b.kind == VALUE_LIST && opcode == OP_ADD)
         refuse(graph, "Python would join these lists; write array(a) + b, or concatenate((a, b))");
     if (opcode == OP_ADD && a.kind == VALUE_TUPLE && b.kind == VALUE_TUPLE) {
@@ -162,7 +164,8 @@ struct value apply_operator(struct graph *graph, enum opcode opcode, const struc
     if (a.kind != VALUE_ARRAY && b.kind != VALUE_ARRAY && !is_list_arithmetic(graph, opcode, a, b))
         refuse(graph, "does not take %s; make an array with array(...), or pick an item",
                describe(value_is_weak(a) ? b : a).text);
-    if (opcode == OP_POWER && b.kind == VALUE_INTEGER && b.integer == 2)
+    if (opcode == OP_POWER && b.kind == VALUE_INTEGER &&
+        numbers_look_at(&graph->numbers, b).integer == 2)
         return build_square(graph, args, 0);
     return build_operation(graph, args, (int)opcode);
 }
@@ -188,7 +191,7 @@ static struct value build_clip(struct graph *graph, const struct value *args, in
     const struct lazy *x = lazy_cast(graph, operands[0].array, dtype);
     for (int i = 1; i < 3; i++) {
         struct value bound = operands[i];
-        if (bound.kind == VALUE_INTEGER && dtype_is_integer(dtype))
+        if (bound.kind == VALUE_INTEGER && !bound.number && dtype_is_integer(dtype))
             bound.integer = i == 1 ? MAX(bound.integer, dtype_lowest(dtype))
                                    : MIN(bound.integer, dtype_highest(dtype));
         if (bound.kind != VALUE_NONE)
@@ -259,15 +262,18 @@ static struct value build_astype(struct graph *graph, const struct value *args, 
 const struct function elementwise_functions[] = {
 #define OPERATION(code, name, arity, ...)                                       \
     FUNCTION(name, PARAMETERS_##arity, "elementwise", .build = build_operation, \
-             .variant = OP_##code),
+             .variant = OP_##code, .free_parameters = 03),
 #include "kernels/operations.def"
 #undef OPERATION
-    FUNCTION("square", "x", "elementwise", .build = build_square),
+    FUNCTION("square", "x", "elementwise", .build = build_square, .free_parameters = 01),
     FUNCTION("where", "condition, a, b", "a where the condition holds, else b",
-             .build = build_where),
-    FUNCTION("clip", "x, min=None, max=None", "x, kept within bounds", .build = build_clip),
+             .build = build_where, .free_parameters = 07),
+    FUNCTION("clip", "x, min=None, max=None", "x, kept within bounds", .build = build_clip,
+             .free_parameters = 07),
     FUNCTION("round", "x, decimals=0", "rounds, with ties to even", .build = build_round),
-    FUNCTION("astype", "x, dtype", "converts to a dtype", .build = build_astype),
-    FUNCTION("array", "x, dtype=None", "an array from a number or a list", .build = build_astype),
+    FUNCTION("astype", "x, dtype", "converts to a dtype", .build = build_astype,
+             .free_parameters = 01),
+    FUNCTION("array", "x, dtype=None", "an array from a number or a list", .build = build_astype,
+             .free_parameters = 01),
     {0},
 };
