@@ -43,7 +43,7 @@ static const struct verb verbs[] = {
     {"top", verb_top, 0, 0, TAKES(INTERVAL), "", "a live view of each client"},
     {"metrics", verb_metrics, 0, 0, 0, "", "counters and histograms, for Prometheus"},
     {"bench", verb_bench, 0, ANY, LOADS | SEARCHES,
-     "[add | connect | elementwise | search NAME [NAME=INPUT]...]",
+     "[add | scale [number] [length] | connect | elementwise | search NAME [NAME=INPUT]...]",
      "put checked load on the daemon, and report rate and latency"},
     {0},
 };

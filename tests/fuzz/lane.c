@@ -2,6 +2,7 @@
  */
 #include "proto/lane.h"
 
+#include "proto/compact.h"
 #include "proto/frame.h"
 #include "proto/util.h"
 #include "tests/fuzz/fuzz.h"
@@ -19,8 +20,27 @@ enum action {
     ACTION_COUNT,
 };
 
+enum {
+    MAX_PACKED_BYTES = 16 * UINT8_MAX
+};
+
 static void ring(void) {
     live_send(&(struct frame_header){.flags = FRAME_DOORBELL}, sizeof(struct frame_header));
+}
+
+/* Whatever is read as the compact form is the same message after it has been written again. */
+static void check_compact(const uint8_t *message, size_t size) {
+    uint8_t again[LANE_MESSAGE_BYTES], before[MAX_PACKED_BYTES], after[MAX_PACKED_BYTES];
+    CLEANUP(arena_free) struct arena arena;
+    arena_init(&arena, NULL, 0, SIZE_MAX);
+    const Gpuops__Request *request = compact_unpack_request(&arena, message, size);
+    size = request ? compact_pack_request(request, again) : 0;
+    if (!size)
+        return;
+    const Gpuops__Request *copy = compact_unpack_request(&arena, again, size);
+    REQUIRE(copy);
+    size = gpuops__request__pack(request, before);
+    REQUIRE(gpuops__request__pack(copy, after) == size && !memcmp(before, after, size));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -33,6 +53,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         struct lane_slot *slot = &lane->requests[id % LANE_SLOTS];
         switch (kind % ACTION_COUNT) {
         case POST:
+            if (is_compact(data, length))
+                check_compact(data, length);
             memcpy(slot->message, data, length);
             slot->size = (uint32_t)length;
             slot->id = id++;

@@ -1,6 +1,7 @@
 /* Makes lazy arrays and the nodes behind them. */
 #include "server/plan/language/graph.h"
 
+#include "kernels/scalar.h"
 #include "proto/util.h"
 
 #include <string.h>
