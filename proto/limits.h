@@ -13,6 +13,7 @@ enum {
     MAX_HANDLES = 1 << 16,
     MAX_PROGRAMS = 1024,
     MAX_REGIONS = 1024,
+    MAX_SNAPSHOTS = 4096,
     MAX_ARGUMENTS = 64,
     MAX_VARIABLES = 1024, /* of a kernel's source */
     MAX_RESULTS = 16,

@@ -60,7 +60,7 @@ void verb_get(struct words operands) {
         check(gpuops_eval(connection(), "x", &source, 1, result, 1, NULL));
     } else {
         result->kind = GPUOPS_ARRAY;
-        check(gpuops_array_open(connection(), name, &result->as.array));
+        check(gpuops_snapshot(connection(), &name, 1, &result->as.array));
     }
     output_deliver(result, 1);
 }

@@ -132,13 +132,19 @@ GPUOPS_API gpuops_status gpuops_array_new(gpuops_connection *connection, gpuops_
 /* Follows the name ("vectors", "alice/vectors"): each job sees the array as it then is. */
 GPUOPS_API gpuops_status gpuops_array_open(gpuops_connection *connection, const char *name,
                                            gpuops_array **array);
+/* Holds the named arrays as they all are at one moment, without a copy, and sets one of `arrays`
+ * for each. They can be viewed and read, but given to no job. Free them soon: until then a set has
+ * to copy the array, and a replaced one keeps its memory. */
+GPUOPS_API gpuops_status gpuops_snapshot(gpuops_connection *connection, const char *const *names,
+                                         size_t count, gpuops_array **arrays);
 /* `data` is null for an array on the device. For a named one this asks the daemon. */
 GPUOPS_API gpuops_status gpuops_array_view(gpuops_array *array, gpuops_view *view);
-/* A named array's generation as of the last open or view; 0 for any other array. */
+/* A snapshot's generation, or a named array's as of the last open or view; 0 for any other array.
+ */
 GPUOPS_API uint64_t gpuops_array_generation(const gpuops_array *array);
 /* Byte ranges, for streaming, after the jobs that use the array. Named arrays change only through
- * gpuops_store, and reading one fails with GPUOPS_CHANGED once it has been replaced or set since
- * the last open or view. */
+ * gpuops_store, and reading an open one fails with GPUOPS_CHANGED once it has been replaced or set
+ * since the last open or view: read a snapshot instead. */
 GPUOPS_API gpuops_status gpuops_array_write(gpuops_array *array, uint64_t offset, const void *data,
                                             size_t size);
 GPUOPS_API gpuops_status gpuops_array_read(gpuops_array *array, uint64_t offset, void *data,

@@ -110,7 +110,8 @@ gpuops_array *array_find_shared(gpuops_connection *connection, const void *data,
 
 bool array_check_alive(const gpuops_array *array, struct error *error) {
     if (array->place == GPUOPS_DEVICE && array->epoch != array->connection->epoch)
-        return fail(error, GPUOPS_GONE, "the device array is gone: %s",
+        return fail(error, GPUOPS_GONE, "the %s is gone: %s",
+                    array->is_snapshot ? "snapshot" : "device array",
                     array->epoch ? "it does not outlive a fork, or a stop or crash of the daemon"
                                  : "a store took it");
     return true;

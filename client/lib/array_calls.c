@@ -150,7 +150,7 @@ static bool copy_range(gpuops_array *array, uint64_t offset, void *data, size_t 
         return fail(&connection->error, GPUOPS_INVALID,
                     "%zu bytes at offset %" PRIu64 " do not fit an array of %" PRIu64 " bytes",
                     size, offset, bytes);
-    if (write && array->place == PLACE_NAMED)
+    if (write && (array->place == PLACE_NAMED || array->is_snapshot))
         return fail(&connection->error, GPUOPS_INVALID,
                     "a named array changes only by a put, an append or a set");
     if (!array_check_alive(array, &connection->error))

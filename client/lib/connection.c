@@ -222,10 +222,14 @@ static void discard(gpuops_connection *connection, const struct pending *pending
                     const Gpuops__Reply *reply) {
     if (reply->handle)
         connection_release(connection, reply->handle);
-    for (size_t i = 0; i < reply->n_values && i < MAX_RESULTS; i++)
-        if (pending->new_arrays >> i & 1 &&
-            reply->values[i]->place_case == GPUOPS__VALUE__PLACE_ARRAY)
-            connection_release(connection, reply->values[i]->array);
+    for (size_t i = 0; i < reply->n_values; i++) {
+        const Gpuops__Value *value = reply->values[i];
+        if (value->place_case == GPUOPS__VALUE__PLACE_SNAPSHOT)
+            connection_release(connection, value->snapshot);
+        else if (value->place_case == GPUOPS__VALUE__PLACE_ARRAY && i < MAX_RESULTS &&
+                 pending->new_arrays >> i & 1)
+            connection_release(connection, value->array);
+    }
 }
 
 enum frame_result connection_receive(gpuops_connection *connection) {

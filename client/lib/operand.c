@@ -9,6 +9,9 @@ static bool take_array(gpuops_job *job, struct operand *operand) {
     if (!array || array->connection != job->connection)
         return fail(&job->connection->error, GPUOPS_INVALID, "%s",
                     array ? "an array belongs to another connection" : "an array is null");
+    if (array->is_snapshot)
+        return fail(&job->connection->error, GPUOPS_INVALID,
+                    "a snapshot can only be read: give a job the name");
     operand->array = array;
     array->references++;
     if (array->place == PLACE_NAMED) {

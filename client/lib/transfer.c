@@ -122,6 +122,8 @@ static Gpuops__Value download_source(const gpuops_job *job, const struct operand
     gpuops_array *array = job->array;
     Gpuops__Value source =
         place(GPUOPS__VALUE__PLACE_ARRAY, array->handle, job->transfer.offset + operand->requested);
+    if (array->is_snapshot)
+        source.place_case = GPUOPS__VALUE__PLACE_SNAPSHOT;
     if (array->place == PLACE_NAMED) {
         source.place_case = GPUOPS__VALUE__PLACE_NAMED;
         source.named = array->tail;

@@ -12,6 +12,7 @@ bool catalog_open(struct allocator *allocator, struct catalog **result, struct e
         return fail_no_memory(error);
     catalog->allocator = allocator;
     catalog->file.fd = -1;
+    list_init(&catalog->snapshots);
     allocator->max_names = MAX_NAMES;
     allocator->max_stored_slabs = MAX_STORED_SLABS;
     *result = catalog;

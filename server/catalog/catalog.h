@@ -41,6 +41,7 @@ struct catalog {
     struct entry *entries;
     struct owner *owners;
     bool slot_is_taken[MAX_NAMES];
+    struct link snapshots;
     struct wait_queue set_ended; /* readers of entries that are held */
     struct name_lock *locks;     /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */

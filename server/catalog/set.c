@@ -5,6 +5,7 @@
  */
 #include "kernels/scalar.h"
 #include "server/base/timer.h"
+#include "server/catalog/snapshot.h"
 #include "server/catalog/transaction.h"
 
 #include <inttypes.h>
@@ -120,6 +121,10 @@ static enum job_state await_readers(struct job *job) {
             hold_readers(transaction, false);
             return transaction_run(transaction, commit_without_redo);
         }
+        /* A job ends by itself, but a client may keep a snapshot for ever. */
+        for (size_t i = 0; i < transaction->count; i++)
+            snapshots_revoke(transaction->catalog, transaction->updates[i].entry);
+        return await_readers(job);
     }
     if (waited_ms >= GIVE_UP_AFTER_MS)
         return job_fail(

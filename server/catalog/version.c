@@ -154,7 +154,7 @@ bool version_import(struct catalog *catalog, struct account *owner, const struct
                     error))
         return false;
     (*version)->settled = count;
-    account_force(owner, RESOURCE_STORED_SLABS, count);
+    account_force(owner, RESOURCE_STORED_SLABS, (*version)->ids[0] ? count : 0);
     return true;
 }
 
@@ -240,12 +240,12 @@ static void end_borrowing(struct buffer *buffer) {
     free(borrowed);
 }
 
-struct buffer *version_read(struct version *version, struct account *reader) {
+struct buffer *version_read(struct version *version, struct account *reader, bool lasts) {
     struct span *span = version->buffer.span;
     if (reader == span->owner)
         return buffer_hold(&version->buffer);
     struct borrowed *borrowed = malloc(sizeof *borrowed);
-    struct borrower *borrower = borrowed ? borrower_hold(span, reader) : NULL;
+    struct borrower *borrower = borrowed ? borrower_hold(span, reader, lasts) : NULL;
     if (!borrower) {
         free(borrowed);
         return NULL;

@@ -28,7 +28,8 @@ bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
 /* Takes a reference on a span from the pool, also when it fails. */
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
                    struct error *error);
-/* Of slabs that an earlier daemon stored. The descriptors stay the caller's. */
+/* Of slabs that an earlier daemon had, with ids of 0 unless the descriptor store has them. The
+ * descriptors stay the caller's. */
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
                     const int *fds, size_t count, struct version **version, struct error *error);
 
@@ -41,8 +42,8 @@ void version_discard(struct version *version);
 /* Takes a version, or null, and leaves its slabs with the descriptor store. */
 void version_close(struct version *version);
 
-/* A reference for a reader, or null if memory ran out. */
-struct buffer *version_read(struct version *version, struct account *reader);
+/* A reference for a reader, or null if memory ran out. For `lasts`, see borrower_hold. */
+struct buffer *version_read(struct version *version, struct account *reader, bool lasts);
 
 static inline bool version_has_readers(const struct version *version) {
     return version->buffer.references > 1 || version->readers_gone;

@@ -39,6 +39,7 @@ struct account {
     uint32_t region_count;
     uint32_t returning; /* spans that nothing uses any more, but that are still charged */
     uint32_t borrowed;  /* old versions of others' arrays, which it pays for while it reads them */
+    uint32_t borrowed_for_jobs; /* those that go without its clients doing anything */
     struct link pooled[PURPOSE_COUNT];
     UT_hash_handle hh;
 };

@@ -6,6 +6,7 @@ struct borrower {
     struct span *span;
     struct account *account;
     uint32_t references;
+    bool lasts;
     struct borrower *extension; /* held: of the same slabs at another address */
 };
 
@@ -13,16 +14,18 @@ struct borrower {
 static void bill(struct borrower *borrower) {
     borrower->account->used[RESOURCE_DEVICE] += borrower->span->size;
     borrower->account->borrowed++;
+    borrower->account->borrowed_for_jobs += !borrower->lasts;
 }
 
-struct borrower *borrower_hold(struct span *span, struct account *account) {
+struct borrower *borrower_hold(struct span *span, struct account *account, bool lasts) {
     struct borrower *borrower = span->borrowers;
-    while (borrower && borrower->account != account)
+    while (borrower && (borrower->account != account || borrower->lasts != lasts))
         borrower = borrower->next;
     if (!borrower) {
         if (!(borrower = malloc(sizeof *borrower)))
             return NULL;
-        *borrower = (struct borrower){.next = span->borrowers, .span = span, .account = account};
+        *borrower = (struct borrower){
+            .next = span->borrowers, .span = span, .account = account, .lasts = lasts};
         span->borrowers = borrower;
         span->loans++;
         if (span->borrowers_pay)
@@ -42,6 +45,7 @@ void borrower_drop(struct borrower *borrower) {
         if (span->borrowers_pay) {
             borrower->account->used[RESOURCE_DEVICE] -= span->size;
             borrower->account->borrowed--;
+            borrower->account->borrowed_for_jobs -= !borrower->lasts;
             wait_queue_wake(&borrower->account->allocator->memory_returned);
         }
         if (span->borrowers_pay && !span->borrowers) {
@@ -57,14 +61,14 @@ void borrower_drop(struct borrower *borrower) {
 bool borrowers_extend(struct span *old, struct span *new) {
     for (struct borrower *borrower = old->borrowers; borrower; borrower = borrower->next) {
         borrower_drop(borrower->extension);
-        if (!(borrower->extension = borrower_hold(new, borrower->account)))
+        if (!(borrower->extension = borrower_hold(new, borrower->account, borrower->lasts)))
             return false;
     }
     return true;
 }
 
 void borrowers_take_over(struct span *span) {
-    if (!span->borrowers)
+    if (!span->borrowers || span->borrowers_pay)
         return;
     span->borrowers_pay = true;
     span->owner->used[RESOURCE_DEVICE] -= span->size;

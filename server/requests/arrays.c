@@ -1,4 +1,5 @@
 /* Requests that make device arrays and regions, and move bytes between them. */
+#include "server/catalog/snapshot.h"
 #include "server/memory/region.h"
 #include "server/requests/request.h"
 
@@ -46,6 +47,20 @@ enum job_state handle_new_array(struct job *job) {
     return run_transfer(job, array_type_bytes(&type), give_array);
 }
 
+/* Only a Copy's source may be a snapshot, so nothing writes to one. */
+static bool bind_snapshot(struct request *request, uint64_t handle, struct array *array) {
+    struct error *error = &request->job.error;
+    const struct snapshot *snapshot = handle_find(request->client, HANDLE_SNAPSHOT, handle, error);
+    if (!snapshot)
+        return false;
+    if (!snapshot->array.buffer)
+        return fail(error, GPUOPS_CHANGED,
+                    "@%s was set while it was being read, and its owner had no room for a copy",
+                    snapshot->key.name);
+    *array = snapshot->array;
+    return request_keep(request, buffer_hold(array->buffer));
+}
+
 /* Narrows a Copy's source or target to its `size` bytes at `offset`. */
 static bool bind_bytes(struct request *request, const Gpuops__Value *value, uint64_t size,
                        struct array *array) {
@@ -54,6 +69,8 @@ static bool bind_bytes(struct request *request, const Gpuops__Value *value, uint
     struct array_type bytes = {GPUOPS_U8, 1, {(int64_t)value->data.len}};
     if (value->place_case == GPUOPS__VALUE__PLACE_DATA
             ? !request_stage_data(request, &value->data, &bytes, array)
+        : value->place_case == GPUOPS__VALUE__PLACE_SNAPSHOT
+            ? !bind_snapshot(request, value->snapshot, array)
             : !request_array(request, value, array))
         return false;
     uint64_t available = array_type_bytes(&array->type);

@@ -22,6 +22,7 @@ static const struct {
     [HANDLE_REGION] = {"region", MAX_REGIONS, GPUOPS_NOT_FOUND},
     [HANDLE_EXPRESSION] = {"prepared expression", MAX_PROGRAMS, GPUOPS_UNKNOWN_PROGRAM},
     [HANDLE_KERNEL] = {"loaded kernel", MAX_PROGRAMS, GPUOPS_UNKNOWN_PROGRAM},
+    [HANDLE_SNAPSHOT] = {"snapshot", MAX_SNAPSHOTS, GPUOPS_NOT_FOUND},
 };
 
 static bool charge_connection(struct account *account, struct error *error) {

@@ -24,6 +24,7 @@ enum handle_kind {
     HANDLE_REGION,     /* struct buffer */
     HANDLE_EXPRESSION, /* struct program */
     HANDLE_KERNEL,
+    HANDLE_SNAPSHOT,
     HANDLE_KIND_COUNT,
 };
 

@@ -35,6 +35,7 @@ static job_stage *const handlers[] = {
     [GPUOPS__REQUEST__KIND_REMOVE] = handle_remove,
     [GPUOPS__REQUEST__KIND_LOAD_KERNEL] = handle_load_kernel,
     [GPUOPS__REQUEST__KIND_COMPILE] = handle_compile,
+    [GPUOPS__REQUEST__KIND_SNAPSHOT] = handle_snapshot,
 };
 
 static enum job_state handle_cancel(struct job *job) {

@@ -79,10 +79,10 @@ bool request_block(struct request *request, struct wait_queue *queue, const char
     return false;
 }
 
-/* Old versions that the uid reads count too, since a request that starts over holds none. */
+/* Old versions that the uid's jobs read count too, since a request that starts over holds none. */
 bool request_block_on_memory(struct request *request) {
     struct account *account = request->client->account;
-    return (job_expects_memory(&request->job) || account->borrowed) &&
+    return (job_expects_memory(&request->job) || account->borrowed_for_jobs) &&
            request_block(request, &account->allocator->memory_returned, "freed memory");
 }
 
@@ -191,27 +191,39 @@ bool request_region_part(struct request *request, const Gpuops__Value *value, ui
     return true;
 }
 
-static bool bind_named(struct request *request, const Gpuops__Value *value, struct array *array) {
+const struct entry *request_readable_entry(struct request *request, const char *name) {
     struct client *client = request->client;
     struct error *error = &request->job.error;
     const struct entry *entry =
-        catalog_find_readable(client->server->catalog, &client->who, value->named, error);
+        catalog_find_readable(client->server->catalog, &client->who, name, error);
+    if (!entry)
+        return NULL;
+    if (entry->held || entry->contents.redo) {
+        request_block(request, &client->server->catalog->set_ended, "set");
+        error_format(error, GPUOPS_CHANGED, "@%s is being changed", name);
+        return NULL;
+    }
+    /* A uid that old versions have put over its quota takes on no more until it lets them go. */
+    if (entry->key.uid != client->who.uid && client->account->borrowed &&
+        !account_charge(client->account, RESOURCE_DEVICE, 0, error)) {
+        request_block_on_memory(request);
+        return NULL;
+    }
+    return entry;
+}
+
+static bool bind_named(struct request *request, const Gpuops__Value *value, struct array *array) {
+    struct error *error = &request->job.error;
+    const struct entry *entry = request_readable_entry(request, value->named);
     if (!entry)
         return false;
     const struct contents *contents = &entry->contents;
-    if (entry->held || contents->redo) {
-        error_format(error, GPUOPS_CHANGED, "@%s is being changed", value->named);
-        return request_block(request, &client->server->catalog->set_ended, "set");
-    }
     if (value->revision && value->revision != contents->revision)
         return fail(error, GPUOPS_CHANGED, "@%s was replaced or set while it was being read",
                     value->named);
-    /* A uid that old versions have put over its quota takes on no more until it lets them go. */
-    if (entry->key.uid != client->who.uid && client->account->borrowed &&
-        !account_charge(client->account, RESOURCE_DEVICE, 0, error))
-        return request_block_on_memory(request);
-    *array = (struct array){.buffer = version_read(contents->version, client->account),
-                            .type = contents->type};
+    *array =
+        (struct array){.buffer = version_read(contents->version, request->client->account, false),
+                       .type = contents->type};
     return array->buffer ? request_keep(request, array->buffer) : fail_no_memory(error);
 }
 

@@ -57,6 +57,8 @@ bool request_stage_data(struct request *request, const ProtobufCBinaryData *data
                         const struct array_type *type, struct array *array);
 bool request_region_part(struct request *request, const Gpuops__Value *value, uint64_t size,
                          struct array *array);
+/* The name's entry, if the client may start to read it now. */
+const struct entry *request_readable_entry(struct request *request, const char *name);
 /* A new array in staging, which the daemon can read and write. */
 bool request_staged_array(struct request *request, const struct array_type *type,
                           struct array *array);
@@ -87,4 +89,5 @@ job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.
 job_stage handle_prepare, handle_run;                                 /* run.c */
 job_stage handle_query;                                               /* query.c */
 job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
+job_stage handle_snapshot;                                            /* snapshots.c */
 job_stage handle_load_kernel, handle_launch, handle_compile;

@@ -1,6 +1,7 @@
 /* Saves a client's handles and waiting requests, and makes them again in the next daemon. */
 #include "server/requests/saved.h"
 
+#include "server/catalog/snapshot.h"
 #include "server/memory/pool.h"
 #include "server/memory/region.h"
 #include "server/plan/plans.h"
@@ -29,6 +30,35 @@ static bool save_array(struct array *array, struct saving *saving, Gpuops__Saved
            saving_add_descriptor(saving, saved->slab);
 }
 
+static bool save_snapshot(struct snapshot *snapshot, struct saving *saving,
+                          Gpuops__SavedSnapshot **result) {
+    Gpuops__SavedSnapshot *saved = *result = saving_alloc(saving, 1, sizeof *saved);
+    if (!saved)
+        return false;
+    gpuops__saved_snapshot__init(saved);
+    saved->owner = snapshot->key.uid;
+    saved->name = snapshot->key.name;
+    saved->revision = snapshot->revision;
+    saved->dtype = (Gpuops__Dtype)snapshot->array.type.dtype;
+    saved->n_shape = snapshot->array.type.rank;
+    saved->shape = snapshot->array.type.shape;
+    if (!snapshot->version || snapshot_is_current(snapshot->version->catalog, snapshot))
+        return true;
+    struct span *span = snapshot->version->buffer.span;
+    saved->n_slabs = saved->n_slab_sizes = span->slab_count;
+    saved->slabs = saving_alloc(saving, span->slab_count + 1, sizeof *saved->slabs);
+    saved->slab_sizes = saving_alloc(saving, span->slab_count + 1, sizeof *saved->slab_sizes);
+    if (!saved->slabs || !saved->slab_sizes)
+        return false;
+    for (size_t i = 0; i < span->slab_count; i++) {
+        saved->slab_sizes[i] = span->slabs[i].size;
+        if (!span_export(span, i, &saved->slabs[i], &saving->error) ||
+            !saving_add_descriptor(saving, saved->slabs[i]))
+            return false;
+    }
+    return true;
+}
+
 static bool save_handle(const struct handle *handle, struct saving *saving,
                         Gpuops__SavedHandle **result) {
     Gpuops__SavedHandle *saved = *result = saving_alloc(saving, 1, sizeof *saved);
@@ -51,6 +81,9 @@ static bool save_handle(const struct handle *handle, struct saving *saving,
     case HANDLE_KERNEL:
         saved->kind_case = GPUOPS__SAVED_HANDLE__KIND_KERNEL;
         return kernel_save(handle->object, saving, &saved->kernel);
+    case HANDLE_SNAPSHOT:
+        saved->kind_case = GPUOPS__SAVED_HANDLE__KIND_SNAPSHOT;
+        return save_snapshot(handle->object, saving, &saved->snapshot);
     case HANDLE_KIND_COUNT:
         break;
     }
@@ -148,6 +181,34 @@ static bool restore_array(struct client *client, const Gpuops__SavedArray *saved
     return added;
 }
 
+static bool restore_snapshot(struct client *client, const Gpuops__SavedSnapshot *saved,
+                             struct restoring *restoring) {
+    struct error *error = &restoring->error;
+    struct snapshot wanted = {.key.uid = saved->owner, .revision = saved->revision};
+    snprintf(wanted.key.name, sizeof wanted.key.name, "%s", saved->name);
+    if (!check_device(restoring) ||
+        !array_type_init(&wanted.array.type, saved->dtype, saved->n_shape, saved->shape, error))
+        return false;
+    if (saved->n_slabs > MAX_VERSION_SLABS || saved->n_slabs != saved->n_slab_sizes)
+        return fail(error, GPUOPS_UNSUPPORTED, "it has a snapshot of an unknown form");
+    struct slab_record slabs[MAX_VERSION_SLABS];
+    int fds[MAX_VERSION_SLABS];
+    for (size_t i = 0; i < saved->n_slabs; i++) {
+        const struct received_descriptor *from = find_descriptor(restoring, saved->slabs[i]);
+        if (!from)
+            return false;
+        slabs[i] = (struct slab_record){.size = saved->slab_sizes[i]};
+        fds[i] = from->fd;
+    }
+    struct snapshot *snapshot = snapshot_restore(client->server->catalog, &wanted, client->account,
+                                                 slabs, fds, saved->n_slabs, error);
+    uint64_t id;
+    if (!snapshot || handle_add(client, HANDLE_SNAPSHOT, snapshot, snapshot_free, &id, error))
+        return snapshot;
+    snapshot_free(snapshot);
+    return false;
+}
+
 static bool restore_region(struct client *client, int number, struct restoring *restoring) {
     struct error *error = &restoring->error;
     CLEANUP(close_fd) int fd = -1;
@@ -184,6 +245,8 @@ static bool restore_handle(struct client *client, const Gpuops__SavedHandle *sav
     switch (saved->kind_case) {
     case GPUOPS__SAVED_HANDLE__KIND_ARRAY:
         return restore_array(client, saved->array, restoring);
+    case GPUOPS__SAVED_HANDLE__KIND_SNAPSHOT:
+        return restore_snapshot(client, saved->snapshot, restoring);
     case GPUOPS__SAVED_HANDLE__KIND_REGION:
         return restore_region(client, saved->region, restoring);
     case GPUOPS__SAVED_HANDLE__KIND_EXPRESSION:

@@ -21,8 +21,8 @@ struct loan *loans_add(struct loans *loans, struct span *span, struct account *a
     if (!loan)
         return NULL;
     *loan = (struct loan){.id = span->id, .span = span};
-    if (!foreign_name ||
-        ((loan->name = strdup(foreign_name)) && (loan->borrower = borrower_hold(span, account))))
+    if (!foreign_name || ((loan->name = strdup(foreign_name)) &&
+                          (loan->borrower = borrower_hold(span, account, false))))
         HASH_ADD(hh, loans->by_id, id, sizeof loan->id, loan);
     if (!loan->hh.tbl) {
         borrower_drop(loan->borrower);

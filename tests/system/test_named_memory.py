@@ -27,6 +27,18 @@ def test_spare_room_leaves_a_tight_quota_to_real_needs(start_daemon):
         gpu.put("y", np.zeros(10 * MIB, np.uint8))
 
 
+@pytest.mark.parametrize("present", [0, 10 * MIB + 3])
+def test_an_append_fits_where_a_put_does(start_daemon, present):
+    rows = (np.arange(40 * MIB, dtype=np.uint32) % 251).astype(np.uint8)
+    with start_daemon(device_memory="64M").connect() as gpu:
+        gpu.put("x", np.ones(present, np.uint8))
+        assert gpu.append({"x": rows}) == present
+        assert np.array_equal(gpu.get("x")[present:], rows)
+        with refused("LIMIT", "quota on device memory"):
+            gpu.append({"x": rows})
+        assert gpu.named("x").shape == (present + len(rows),)
+
+
 def test_an_array_fills_its_quota_in_few_slabs(start_daemon):
     daemon = start_daemon(device_memory="256M")
     with daemon.connect() as gpu:

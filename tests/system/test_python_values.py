@@ -229,10 +229,7 @@ def test_a_generation_is_that_of_the_values_read(gpu, daemon, length):
             for _ in range(200 if length == 4 else 10):
                 x = gpu.get("x")
                 assert x[0] == x[-1]
-                try:
-                    read.append((x.generation, x[0]))
-                except gpuops.Error as error:
-                    assert error.status is Status.CHANGED
+                read.append((x.generation, x[0]))
         finally:
             stop.set()
         writer.result()

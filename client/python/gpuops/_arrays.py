@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 INOUT, IN, OUT = range(3)
 SHARED, DEVICE = 2, 3
-# A read that a change cuts short is tried again, until the tries have cost this much.
-_RETRY_BYTES, _LEAST_TRY_BYTES = 64 << 20, 256 << 10
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -30,7 +28,7 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 class Snapshot(np.ndarray[Any, np.dtype[Any]]):
     """A NumPy array with the values that a name had at one moment."""
 
-    _generation: int | None
+    _generation: int
     __array_priority__ = -1.0
 
     @property
@@ -38,8 +36,6 @@ class Snapshot(np.ndarray[Any, np.dtype[Any]]):
         """Of the values as they were read. Arrays that are made from this one have none."""
         if not hasattr(self, "_generation"):
             raise AttributeError("only the array that `get` returned has a generation")
-        if self._generation is None:
-            raise Error(Status.CHANGED, "the name kept changing while it was read: get it again")
         return self._generation
 
     def __array_wrap__(
@@ -58,12 +54,6 @@ class Snapshot(np.ndarray[Any, np.dtype[Any]]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
-
-
-def _snapshot(values: NDArray[Any], generation: int | None) -> Snapshot:
-    snapshot = values.view(Snapshot)
-    snapshot._generation = generation
-    return snapshot
 
 
 class _OnDevice:
@@ -168,23 +158,24 @@ class Named(_OnDevice):
         return self._describe()[2]
 
     def numpy(self) -> Snapshot:
-        handle = self._connection._session.open(self.name)
-        budget = _RETRY_BYTES
-        while budget > 0:
+        try:
+            return self._read()
+        except Error as error:
+            if error.status != Status.GONE:
+                raise
+        return self._read()  # Names can outlive a crash of the daemon, and snapshots do not.
+
+    def _read(self) -> Snapshot:
+        handle = self._connection._session.snapshot(self.name)
+        try:
             dtype, shape, generation = handle.describe()
             values = np.empty(shape, numpy_dtype(dtype))
-            try:
-                handle.read(0, _bytes_of(values))
-                return _snapshot(values, generation)
-            except Error as error:
-                if error.status != Status.CHANGED:
-                    raise
-            budget -= max(values.nbytes, _LEAST_TRY_BYTES)
-        # A job sees one snapshot however often the name changes, at the price of a device copy.
-        generation = handle.describe()[2]
-        copy = self._connection.device(self)
-        unchanged = handle.describe()[2] == generation
-        return _snapshot(copy.numpy(), generation if unchanged else None)
+            handle.read(0, _bytes_of(values))
+        finally:
+            del handle  # A traceback would keep it.
+        snapshot = values.view(Snapshot)
+        snapshot._generation = generation
+        return snapshot
 
     def __repr__(self) -> str:
         return f"Named({self.name!r})"

@@ -54,6 +54,9 @@ struct session {
     bool busy;         /* a thread is using the connection */
     unsigned long user;
     PyThreadState *thread;
+    bool runs_handlers;    /* during its waits; freeing and closing do not */
+    uint32_t timeout_ms;   /* of each blocking call, or 0 */
+    uint64_t deadline;     /* of a call that had to wait for its turn, or 0 */
     uint64_t handlers_due; /* when this call starts to run signal handlers; 0 until it is asked */
     gpuops_status status;  /* with `failure`, what session_leave raises */
     PyObject *failure;
@@ -78,6 +81,9 @@ struct handle {
 
 /* Waits for the connection, then releases the GIL. False with an exception. */
 bool session_enter(struct session *session);
+/* Likewise for a job's wait, which goes on for what is then left of *timeout_ms. False with no
+ * exception if that ran out. */
+bool session_enter_within(struct session *session, int *timeout_ms);
 /* Takes the GIL back. False if `status` is not OK, or a signal handler has raised. */
 bool session_return(struct session *session, gpuops_status status);
 /* Lets the next thread have the connection, raises the call's error, and passes `succeeded` on. */
@@ -122,6 +128,7 @@ PyObject *session_load(struct session *session, PyObject *args);
 PyObject *session_compile(struct session *session, PyObject *args);
 PyObject *session_new_array(struct session *session, PyObject *args);
 PyObject *session_open(struct session *session, PyObject *args);
+PyObject *session_snapshot(struct session *session, PyObject *args);
 PyObject *session_store(struct session *session, PyObject *args);
 PyObject *session_search(struct session *session, PyObject *args);
 PyObject *session_share(struct session *session, PyObject *args);

@@ -176,7 +176,7 @@ static PyObject *handle_poll(struct handle *job, PyObject *args) {
     if (!job->text && session->closed && !session->busy) {
         job->status = GPUOPS_INVALID;
         job->text = text_new(CLOSED_MESSAGE);
-    } else if (!job->text && session_enter(session)) {
+    } else if (!job->text && session_enter_within(session, &timeout_ms)) {
         /* Another thread may have seen it end while this one waited for its turn. */
         gpuops_status status =
             job->text ? GPUOPS_TIMEOUT : gpuops_job_wait(job->resource->job, timeout_ms);

@@ -63,6 +63,19 @@ PyObject *session_open(struct session *session, PyObject *args) {
     return handle_new(session, (struct resource){.array = array});
 }
 
+PyObject *session_snapshot(struct session *session, PyObject *args) {
+    const char *name;
+    gpuops_array *array = NULL;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    bool succeeded = SESSION_CALL(session, gpuops_snapshot(session->connection, &name, 1, &array));
+    /* A signal handler may have raised although the call succeeded. */
+    PyObject *handle = array ? handle_new(session, (struct resource){.array = array}) : NULL;
+    if (!succeeded)
+        Py_CLEAR(handle);
+    return handle;
+}
+
 PyObject *session_store(struct session *session, PyObject *args) {
     PyObject *values, *rows, *expected;
     int mode, take;

@@ -11,6 +11,7 @@
 #define HANDLER_DELAY (50 * MILLISECOND)
 /* A signal that another thread receives does not wake a wait for a turn. */
 #define SIGNAL_POLL (100 * MILLISECOND)
+#define TIMEOUT_MESSAGE "timed out waiting for gpuopsd, behind other threads on this connection"
 
 enum {
     FORK_POLL_US = 100,
@@ -43,23 +44,31 @@ static void take_gil(struct session *session) {
     session->thread = NULL;
 }
 
+static bool is_overdue(const struct session *session) {
+    return session->deadline && now_ns() >= session->deadline;
+}
+
+/* No handler may run while freeing or closing. Ctrl-C still ends the wait, and is raised later. */
+static bool is_interrupted(void) {
+    if (!PyOS_InterruptOccurred())
+        return false;
+    PyErr_SetInterrupt();
+    return true;
+}
+
 static bool keep_waiting(void *context) {
     struct session *session = context;
-    /* Freeing and closing wait with the GIL held, where no handler may run. Ctrl-C still ends the
-     * wait, and is raised afterwards. */
-    if (!session->thread) {
-        if (!PyOS_InterruptOccurred())
-            return true;
-        PyErr_SetInterrupt();
-        return false;
-    }
     uint64_t now = now_ns();
     if (!session->handlers_due)
         session->handlers_due = now + HANDLER_DELAY;
-    take_gil(session);
-    bool go_on = !PyErr_Occurred() && (now < session->handlers_due || !PyErr_CheckSignals());
+    /* Freeing starts with the GIL held, as it seldom waits. */
+    if (session->thread)
+        take_gil(session);
+    bool go_on = session->runs_handlers
+                     ? !PyErr_Occurred() && (now < session->handlers_due || !PyErr_CheckSignals())
+                     : !is_interrupted();
     release_gil(session);
-    return go_on;
+    return go_on && !is_overdue(session);
 }
 
 /* Taking turns */
@@ -79,24 +88,35 @@ static bool try_lock(struct session *session) {
     return true;
 }
 
-/* Frees the library's part of what was dropped, and gives the list of the rest. */
-static struct resource *free_garbage(struct session *session) {
-    struct resource *garbage = session->garbage;
-    session->garbage = NULL;
-    for (struct resource *resource = garbage; resource; resource = resource->next) {
-        gpuops_job_free(resource->job);
-        gpuops_program_free(resource->program);
-        gpuops_array_free(resource->array);
+/* Frees the library's part of what was dropped, hangs up if it must, and gives the list of the
+ * rest. Other threads may add to both while it waits. */
+static struct resource *clean_up(struct session *session) {
+    struct resource *garbage = NULL;
+    session->runs_handlers = false;
+    session->deadline = 0;
+    while (session->garbage || session->must_hang_up) {
+        struct resource *resource = session->garbage;
+        if (resource) {
+            session->garbage = resource->next;
+            resource->next = garbage;
+            garbage = resource;
+            gpuops_job_free(resource->job);
+            gpuops_program_free(resource->program);
+            gpuops_array_free(resource->array);
+        } else {
+            session->must_hang_up = false;
+            release_gil(session);
+            gpuops_disconnect(session->connection);
+        }
+        if (session->thread)
+            take_gil(session);
     }
     return garbage;
 }
 
 /* A waiter is handed the connection, so that a busy thread cannot starve it. */
 bool session_leave(struct session *session, bool succeeded) {
-    struct resource *garbage = free_garbage(session);
-    if (session->must_hang_up)
-        gpuops_disconnect(session->connection);
-    session->must_hang_up = false;
+    struct resource *garbage = clean_up(session);
     gpuops_status status = session->status;
     PyObject *failure = session->failure;
     session->failure = NULL;
@@ -129,9 +149,8 @@ void session_discard(struct session *session, struct resource *resource) {
         session_leave(session, true);
 }
 
-static bool lock(struct session *session) {
-    if (try_lock(session))
-        return true;
+/* False with an exception, or with none at the deadline. */
+static bool wait_for_turn(struct session *session, uint64_t deadline) {
     if (session->user == PyThread_get_thread_ident()) {
         PyErr_SetString(PyExc_RuntimeError, "a signal handler or a finalizer used the connection "
                                             "during a call on it: give it a connection of its own");
@@ -145,14 +164,14 @@ static bool lock(struct session *session) {
     }
     session->waiters++;
     for (;;) {
-        uint64_t end = now_ns() + SIGNAL_POLL;
+        uint64_t end = MIN(now_ns() + SIGNAL_POLL, deadline);
         struct timespec until = {(time_t)(end / SECOND), (long)(end % SECOND)};
         PyThreadState *thread = PyEval_SaveThread();
         bool has_turn = !sem_clockwait(&session->turn, CLOCK_MONOTONIC, &until);
         PyEval_RestoreThread(thread);
         if (has_turn)
             break;
-        if (PyErr_CheckSignals()) {
+        if (PyErr_CheckSignals() || now_ns() >= deadline) {
             if (!sem_trywait(&session->turn))
                 return session_leave(session, false);
             session->waiters--;
@@ -168,23 +187,55 @@ static void fail_call(struct session *session, gpuops_status status, const char 
     session->failure = text_new(message);
 }
 
-bool session_enter(struct session *session) {
-    if (!lock(session))
-        return false;
+static bool begin_call(struct session *session) {
     if (session->closed) {
         fail_call(session, GPUOPS_INVALID, CLOSED_MESSAGE);
         return session_leave(session, false);
     }
+    session->runs_handlers = true;
     session->handlers_due = 0;
     release_gil(session);
     return true;
+}
+
+static uint64_t call_deadline(const struct session *session) {
+    return session->timeout_ms ? now_ns() + session->timeout_ms * MILLISECOND : UINT64_MAX;
+}
+
+bool session_enter(struct session *session) {
+    if (try_lock(session))
+        return begin_call(session);
+    uint64_t deadline = call_deadline(session);
+    if (wait_for_turn(session, deadline)) {
+        session->deadline = deadline;
+        return begin_call(session);
+    }
+    if (!PyErr_Occurred())
+        raise_error(GPUOPS_TIMEOUT, TIMEOUT_MESSAGE);
+    return false;
+}
+
+bool session_enter_within(struct session *session, int *timeout_ms) {
+    if (try_lock(session))
+        return begin_call(session);
+    /* An event loop that asks whether a job is done needs the true answer, so it waits too. */
+    uint64_t deadline =
+        *timeout_ms > 0 ? now_ns() + (uint64_t)*timeout_ms * MILLISECOND : call_deadline(session);
+    if (!wait_for_turn(session, deadline))
+        return false;
+    uint64_t now = now_ns();
+    if (*timeout_ms > 0)
+        *timeout_ms = (int)((deadline - MIN(deadline, now)) / MILLISECOND);
+    return begin_call(session);
 }
 
 bool session_return(struct session *session, gpuops_status status) {
     take_gil(session);
     if (PyErr_Occurred())
         return false;
-    if (status != GPUOPS_OK)
+    if (status == GPUOPS_INTERRUPTED && is_overdue(session))
+        fail_call(session, GPUOPS_TIMEOUT, TIMEOUT_MESSAGE);
+    else if (status != GPUOPS_OK)
         fail_call(session, status, gpuops_error_message(session->connection));
     return status == GPUOPS_OK;
 }
@@ -202,6 +253,7 @@ static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     if (!session)
         return NULL;
     session->forks = forks;
+    session->timeout_ms = options.timeout_ms;
     sem_init(&session->turn, 0, 0);
     options.no_spin = !spin;
     options.context = session;
@@ -218,6 +270,7 @@ static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 }
 
 static void session_dealloc(struct session *session) {
+    session->must_hang_up = session->connection && !session->closed;
     if (try_lock(session))
         session_leave(session, true);
     gpuops_close(session->connection);
@@ -227,8 +280,8 @@ static void session_dealloc(struct session *session) {
     Py_DECREF(session_type);
 }
 
-/* Only hangs up: NumPy arrays may still point into the connection's memory. It never waits, since
- * a finalizer calls it: a call that is under way hangs up when it ends. */
+/* Only hangs up: NumPy arrays may still point into the connection's memory. It never waits for
+ * a turn, since a finalizer calls it: a call that is under way hangs up when it ends. */
 static PyObject *session_close(struct session *session, PyObject *unused) {
     (void)unused;
     session->closed = session->must_hang_up = true;
@@ -259,11 +312,14 @@ static PyObject *session_process(struct session *session, PyObject *unused) {
 #define METHOD(name, flags) \
     { #name, (PyCFunction)session_##name, flags, NULL }
 static PyMethodDef methods[] = {
-    METHOD(close, METH_NOARGS),   METHOD(path, METH_NOARGS),     METHOD(fileno, METH_NOARGS),
-    METHOD(process, METH_NOARGS), METHOD(query, METH_VARARGS),   METHOD(prepare, METH_VARARGS),
-    METHOD(load, METH_VARARGS),   METHOD(compile, METH_VARARGS), METHOD(new_array, METH_VARARGS),
-    METHOD(open, METH_VARARGS),   METHOD(store, METH_VARARGS),   METHOD(search, METH_VARARGS),
-    METHOD(share, METH_VARARGS),  METHOD(remove, METH_VARARGS),  {0},
+    METHOD(close, METH_NOARGS),      METHOD(path, METH_NOARGS),
+    METHOD(fileno, METH_NOARGS),     METHOD(process, METH_NOARGS),
+    METHOD(query, METH_VARARGS),     METHOD(prepare, METH_VARARGS),
+    METHOD(load, METH_VARARGS),      METHOD(compile, METH_VARARGS),
+    METHOD(new_array, METH_VARARGS), METHOD(open, METH_VARARGS),
+    METHOD(store, METH_VARARGS),     METHOD(search, METH_VARARGS),
+    METHOD(share, METH_VARARGS),     METHOD(remove, METH_VARARGS),
+    METHOD(snapshot, METH_VARARGS),  {0},
 };
 
 static PyType_Slot slots[] = {

@@ -1,6 +1,6 @@
 //! Typed arrays, on the host and on the device.
 
-use crate::error::{c_string, invalid, Result, Status};
+use crate::error::{c_string, invalid, Result};
 use crate::{ffi, Connection, Dtype, Element, Plain, Snapshot};
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -46,6 +46,16 @@ impl Untyped<'_> {
         self.connection.check(unsafe {
             ffi::gpuops_array_read(self.raw, offset, values.as_mut_ptr().cast(), size)
         })
+    }
+
+    /// For an array that nobody else can change.
+    fn read_whole<T: Plain>(&self) -> Result<Snapshot<T>> {
+        let shape = self.view::<T>()?.1;
+        // SAFETY: the array is alive.
+        let generation = unsafe { ffi::gpuops_array_generation(self.raw) };
+        let mut values = vec![T::default(); shape.iter().product()];
+        self.read(0, &mut values)?;
+        Ok(Snapshot { values, shape, generation })
     }
 }
 
@@ -120,6 +130,7 @@ pub struct DeviceArray<'c, T> {
     pub(crate) array: Untyped<'c>,
     /// The last view of a named array failed, perhaps because it now has another dtype.
     unchecked: Cell<bool>,
+    name: Option<String>,
     element: PhantomData<T>,
 }
 
@@ -128,7 +139,7 @@ impl<'c, T: Plain> DeviceArray<'c, T> {
         if !array.view::<T>()?.0.is_null() {
             return Err(invalid("the array is on the host, not on the device"));
         }
-        Ok(Self { array, unchecked: Cell::new(false), element: PhantomData })
+        Ok(Self { array, unchecked: Cell::new(false), name: None, element: PhantomData })
     }
 
     /// The length of each axis. For a named array this asks the daemon.
@@ -144,7 +155,7 @@ impl<'c, T: Plain> DeviceArray<'c, T> {
     }
 
     /// Fills `values` from element number `start` on. For a named array it fails with
-    /// [`Status::Changed`] once that has been replaced or set since it was
+    /// [`Status::Changed`](crate::Status::Changed) once that has been replaced or set since it was
     /// opened, or since the last [`shape`](Self::shape).
     pub fn read(&self, start: usize, values: &mut [T]) -> Result<()> {
         if self.unchecked.get() {
@@ -158,20 +169,11 @@ impl<'c, T: Plain> DeviceArray<'c, T> {
         Ok(self.snapshot()?.values)
     }
 
-    /// A copy of the array as it was at one moment. It starts over if a named array changes under
-    /// it, and fails with [`Status::Changed`] if that keeps happening.
+    /// A copy of the array as it was at one moment.
     pub fn snapshot(&self) -> Result<Snapshot<T>> {
-        let mut attempts_left = 100;
-        loop {
-            let shape = self.shape()?;
-            // SAFETY: the array is alive.
-            let generation = unsafe { ffi::gpuops_array_generation(self.array.raw) };
-            let mut values = vec![T::default(); shape.iter().product()];
-            attempts_left -= 1;
-            match self.read(0, &mut values) {
-                Err(error) if error.status == Status::Changed && attempts_left > 0 => {}
-                outcome => return outcome.map(|()| Snapshot { values, shape, generation }),
-            }
+        match &self.name {
+            Some(name) => self.array.connection.get(name),
+            None => self.array.read_whole(),
         }
     }
 
@@ -240,6 +242,14 @@ impl Connection {
         self.check(unsafe {
             ffi::gpuops_array_open(self.raw, c_string(name)?.as_ptr(), &mut raw)
         })?;
-        DeviceArray::new(Untyped { connection: self, raw })
+        let array = DeviceArray::new(Untyped { connection: self, raw })?;
+        Ok(DeviceArray { name: Some(name.to_owned()), ..array })
+    }
+
+    pub(crate) fn read_snapshot<T: Plain>(&self, name: &str) -> Result<Snapshot<T>> {
+        let (name, mut raw) = (c_string(name)?, null_mut());
+        // SAFETY: there is one name, and room for one array.
+        self.check(unsafe { ffi::gpuops_snapshot(self.raw, &name.as_ptr(), 1, &mut raw) })?;
+        Untyped { connection: self, raw }.read_whole()
     }
 }

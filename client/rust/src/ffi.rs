@@ -155,6 +155,12 @@ extern "C" {
         name: *const c_char,
         array: *mut *mut Array,
     ) -> u32;
+    pub fn gpuops_snapshot(
+        c: *mut Connection,
+        names: *const *const c_char,
+        count: usize,
+        arrays: *mut *mut Array,
+    ) -> u32;
     pub fn gpuops_array_view(array: *mut Array, view: *mut View) -> u32;
     pub fn gpuops_array_generation(array: *const Array) -> u64;
     pub fn gpuops_array_write(array: *mut Array, offset: u64, data: *const u8, size: usize) -> u32;

@@ -180,7 +180,11 @@ impl Connection {
 
     /// Reads a named array, with the generation of what was read.
     pub fn get<T: Plain>(&self, name: &str) -> Result<Snapshot<T>> {
-        self.open(name)?.snapshot()
+        match self.read_snapshot(name) {
+            // Names can outlive a crash of the daemon, and snapshots do not.
+            Err(error) if error.status == crate::Status::Gone => self.read_snapshot(name),
+            outcome => outcome,
+        }
     }
 
     /// Creates or replaces named arrays, all or none.

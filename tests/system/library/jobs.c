@@ -194,6 +194,41 @@ static void byte_ranges(void) {
     OK(gpuops_array_read(named, 0, y, 4));
 }
 
+static void snapshots(void) {
+    int64_t length = LARGE, first_row;
+    int32_t *x = counting(LARGE), *y = counting(LARGE), zero = 0;
+    const char *const names[] = {"first", "second", "absent"};
+    gpuops_value values[] = {vector(names[0], x, &length), vector(names[1], x, &length)};
+    OK(gpuops_store(gpu, values, 2, NULL, NULL));
+    gpuops_array *held[3] = {0}, *deferred = NULL;
+    EXPECT(GPUOPS_NOT_FOUND, gpuops_snapshot(gpu, names, 3, held));
+    CHECK(!held[0]);
+    OK(gpuops_snapshot(gpu, names, 2, held));
+    gpuops_job *job;
+    gpuops_defer(gpu, &job);
+    OK(gpuops_snapshot(gpu, names, 1, &deferred));
+    OK(gpuops_job_wait(job, -1));
+    gpuops_job_free(job);
+    CHECK(gpuops_array_generation(held[0]) == gpuops_array_generation(deferred));
+
+    gpuops_value row = gpuops_int(NULL, 5), used = gpuops_use("x", held[0]), result = {0};
+    values[0] = gpuops_memory(names[0], &zero, GPUOPS_I32, 0, NULL);
+    gpuops_store_options options = {.size = sizeof options, .mode = GPUOPS_SET, .rows = &row};
+    OK(gpuops_store(gpu, values, 1, &options, &first_row));
+    OK(gpuops_remove(gpu, names[1]));
+    for (int i = 0; i < 2; i++) {
+        memset(y, 0, 4 * LARGE);
+        OK(gpuops_array_read(held[i], 0, y, 4 * LARGE));
+        CHECK(counts_from(y, LARGE, 0));
+    }
+    EXPECT(GPUOPS_INVALID, gpuops_array_write(held[0], 0, x, 4));
+    EXPECT(GPUOPS_INVALID, gpuops_eval(gpu, "x", &used, 1, &result, 1, NULL));
+    OK(gpuops_remove(gpu, names[0]));
+    gpuops_array_free(held[0]);
+    gpuops_array_free(held[1]);
+    gpuops_array_free(deferred);
+}
+
 static void mistakes(void) {
     int64_t length = 4, negative = -1, shorter = 3;
     int32_t *x = counting(4);
@@ -267,6 +302,7 @@ const struct scenario job_scenarios[] = {
     SCENARIO(timeouts_leave_the_job_and_the_memory_alone),
     SCENARIO(interruption_and_cancellation),
     SCENARIO(byte_ranges),
+    SCENARIO(snapshots),
     SCENARIO(mistakes),
     SCENARIO(each_allocation_fails_in_turn),
     {0},
