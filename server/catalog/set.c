@@ -91,15 +91,6 @@ static bool make_copies(struct transaction *transaction) {
     return made;
 }
 
-void transaction_stop_watching(struct transaction *transaction) {
-    if (transaction->watched)
-        version_unwatch(transaction->watched);
-    if (transaction->patience)
-        event_free(transaction->patience);
-    transaction->watched = NULL;
-    transaction->patience = NULL;
-}
-
 static void lose_patience(evutil_socket_t unused, short what, void *readers_gone) {
     (void)unused, (void)what;
     wait_queue_wake(readers_gone);

@@ -249,6 +249,15 @@ static void hand_over_if_torn(struct transaction *transaction, const struct entr
     engine_fail(transaction->job->queue->engine, &cause);
 }
 
+void transaction_stop_watching(struct transaction *transaction) {
+    if (transaction->watched)
+        version_unwatch(transaction->watched);
+    if (transaction->patience)
+        event_free(transaction->patience);
+    transaction->watched = NULL;
+    transaction->patience = NULL;
+}
+
 void transaction_end(struct job *job) {
     struct transaction *transaction = job->transaction;
     if (!transaction)

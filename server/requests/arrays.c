@@ -61,17 +61,21 @@ static bool bind_snapshot(struct request *request, uint64_t handle, struct array
     return request_keep(request, buffer_hold(array->buffer));
 }
 
+static bool bind_whole(struct request *request, const Gpuops__Value *value, struct array *array) {
+    if (value->place_case == GPUOPS__VALUE__PLACE_SNAPSHOT)
+        return bind_snapshot(request, value->snapshot, array);
+    if (value->place_case != GPUOPS__VALUE__PLACE_DATA)
+        return request_array(request, value, array);
+    struct array_type bytes = {GPUOPS_U8, 1, {(int64_t)value->data.len}};
+    return request_stage_data(request, &value->data, &bytes, array);
+}
+
 /* Narrows a Copy's source or target to its `size` bytes at `offset`. */
 static bool bind_bytes(struct request *request, const Gpuops__Value *value, uint64_t size,
                        struct array *array) {
     if (value->place_case == GPUOPS__VALUE__PLACE_REGION)
         return request_region_part(request, value, size, array);
-    struct array_type bytes = {GPUOPS_U8, 1, {(int64_t)value->data.len}};
-    if (value->place_case == GPUOPS__VALUE__PLACE_DATA
-            ? !request_stage_data(request, &value->data, &bytes, array)
-        : value->place_case == GPUOPS__VALUE__PLACE_SNAPSHOT
-            ? !bind_snapshot(request, value->snapshot, array)
-            : !request_array(request, value, array))
+    if (!bind_whole(request, value, array))
         return false;
     uint64_t available = array_type_bytes(&array->type);
     if (value->offset > available || size > available - value->offset)
