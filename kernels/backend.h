@@ -39,18 +39,24 @@ struct backend {
 /* A step made ready to launch. A backend embeds this in its own state for the step. */
 struct prepared {
     const struct step *step; /* the caller's, and outlives this */
-    uint64_t scratch_bytes;  /* the same memory for all of a run's slices */
-    uint64_t estimate_ns;    /* for all slices together */
-    uint32_t slice_count;
-    bool express; /* small enough for express_post */
-    bool fusable; /* fused_source has something to say about it */
+    uint64_t scratch_bytes;  /* the same memory for all of a run's launches */
+    uint64_t estimate_ns;    /* of the whole step */
+    bool express;            /* small enough for express_post */
+    bool fusable;            /* fused_source has something to say about it */
+};
+
+/* A part of a step, as a range of its estimated time: from 0 to estimate_ns is all of it. */
+struct interval {
+    uint64_t begin_ns, end_ns;
 };
 
 struct launch {
     enum queue queue;
-    uint32_t slice; /* launched in order on one queue, maybe with others' work in between */
+    /* Parts are launched in order on one queue, maybe with others' work in between. The backend
+     * moves the end on to where it can cut the step. No result depends on where that is. */
+    struct interval *part;
     const uint64_t *buffers;
-    uint64_t scratch; /* a multiple of 256; its contents are arbitrary before slice 0 */
+    uint64_t scratch; /* a multiple of 256; its contents are arbitrary before the first part */
     struct step_report *report;
 };
 

@@ -2,6 +2,7 @@
 #include "kernels/cpu/family.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/workers.h"
+#include "kernels/slicing.h"
 
 #include <cblas.h>
 #include <stdio.h>
@@ -13,8 +14,11 @@ enum {
     EXPRESS_CAPACITY = 256,
 };
 
+static const double LONGEST_STEP_NS = 100.0 * 24 * 3600 * SECOND;
+
 struct cut {
-    int64_t units_per_part, units_per_slice, slices_per_round;
+    struct stretch stretch; /* of all the phase's rounds */
+    int64_t units_per_part;
 };
 
 struct cpu_prepared {
@@ -93,15 +97,6 @@ static bool cpu_open(const char *device, bool bare, struct backend **backend, st
     return true;
 }
 
-/* A slice gives every worker the same number of parts. */
-static struct cut cut_phase(const struct phase *phase, uint32_t workers) {
-    int64_t units_per_part = (int64_t)MAX(1, PART_NS / phase->unit_ns);
-    int64_t parts_each = (int64_t)MAX(1, SLICE_NS / ((double)units_per_part * phase->unit_ns));
-    int64_t units_per_slice = units_per_part * parts_each * workers;
-    return (struct cut){units_per_part, units_per_slice,
-                        piece_count(phase->units, units_per_slice)};
-}
-
 static bool cpu_prepare(struct backend *backend, const struct step *step, struct prepared **result,
                         struct error *error) {
     if (!recipes[step->kind])
@@ -109,23 +104,26 @@ static bool cpu_prepare(struct backend *backend, const struct step *step, struct
     struct cpu_prepared draft = {.operands = step_operands(step),
                                  .recipe = recipes[step->kind](step)};
     uint32_t workers = cpu_worker_count(backend);
-    double slices = 0, total_ns = 0;
+    uint64_t total_ns = 0;
     for (size_t i = 0; i < draft.recipe.phase_count; i++) {
         const struct phase *phase = &draft.recipe.phases[i];
-        draft.cuts[i] = cut_phase(phase, workers);
-        int64_t parts = piece_count(phase->units, draft.cuts[i].units_per_part);
-        slices += (double)phase->rounds * (double)draft.cuts[i].slices_per_round;
-        total_ns += (double)phase->rounds * (double)phase->units * phase->unit_ns /
+        int64_t units_per_part = (int64_t)MAX(1, PART_NS / phase->unit_ns);
+        int64_t parts = MAX(piece_count(phase->units, units_per_part), 1);
+        double ns = (double)phase->rounds * (double)phase->units * phase->unit_ns /
                     (double)MIN(parts, workers);
+        if (ns > LONGEST_STEP_NS)
+            return fail(error, GPUOPS_LIMIT, "the CPU backend would need %.0f days for this",
+                        ns / SECOND / (24 * 3600));
+        draft.cuts[i] =
+            (struct cut){{total_ns, (uint64_t)ns + 1, (uint64_t)(phase->rounds * phase->units),
+                          (uint64_t)MIN(phase->units, workers)},
+                         units_per_part};
+        total_ns += draft.cuts[i].stretch.ns;
     }
-    if (slices > UINT32_MAX)
-        return fail(error, GPUOPS_LIMIT, "the CPU backend would need %.0f days for this",
-                    total_ns / SECOND / (24 * 3600));
     draft.base = (struct prepared){
         .step = step,
         .scratch_bytes = draft.recipe.scratch_bytes,
-        .estimate_ns = (uint64_t)total_ns + 1,
-        .slice_count = (uint32_t)slices,
+        .estimate_ns = total_ns,
         .express = (step->kind == STEP_MAP || step->kind == STEP_COPY) && total_ns <= INLINE_NS,
     };
     struct cpu_prepared *prepared = malloc(sizeof *prepared);
@@ -159,35 +157,45 @@ static void run_part(const void *arguments, uint64_t part, void *workspace) {
     slice->function(&slice->run, first, MIN(first + slice->units_per_part, slice->end), workspace);
 }
 
-static bool cpu_launch(struct backend *backend, const struct prepared *base,
-                       const struct launch *launch, struct error *error) {
-    struct cpu_backend *cpu = cpu_of(backend);
-    const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
-    const struct phase *phase = prepared->recipe.phases;
-    const struct cut *cut = prepared->cuts;
-    int64_t number = launch->slice;
-    for (; number >= phase->rounds * cut->slices_per_round; phase++, cut++)
-        number -= phase->rounds * cut->slices_per_round;
-
-    int64_t first = number % cut->slices_per_round * cut->units_per_slice;
-    int64_t units = MIN(cut->units_per_slice, phase->units - first);
-    struct slice slice = {
-        .run = {.scratch = (void *)(uintptr_t)launch->scratch,
-                .report = launch->report,
-                .round = number / cut->slices_per_round},
-        .function = phase->function,
-        .first = first,
-        .end = first + units,
-        .units_per_part = cut->units_per_part,
-    };
-    find_operands(&slice.run, prepared, launch->buffers);
-    if (base->estimate_ns <= INLINE_NS && workers_queue_is_empty(cpu->workers, launch->queue)) {
-        phase->function(&slice.run, slice.first, slice.end, cpu->workspace);
+/* Launches units of one round, which `slice` names. */
+static bool launch_units(struct cpu_backend *cpu, const struct prepared *prepared, enum queue queue,
+                         const struct slice *slice, struct error *error) {
+    if (prepared->estimate_ns <= INLINE_NS && workers_queue_is_empty(cpu->workers, queue)) {
+        slice->function(&slice->run, slice->first, slice->end, cpu->workspace);
         return true;
     }
-    return cpu_submit(backend, launch->queue, run_part,
-                      (uint64_t)piece_count(units, cut->units_per_part), &slice, sizeof slice,
-                      error);
+    uint64_t parts = (uint64_t)piece_count(slice->end - slice->first, slice->units_per_part);
+    return cpu_submit(&cpu->base, queue, run_part, parts, slice, sizeof *slice, error);
+}
+
+static bool cpu_launch(struct backend *backend, const struct prepared *base,
+                       const struct launch *launch, struct error *error) {
+    const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
+    struct slice slice = {
+        .run = {.scratch = (void *)(uintptr_t)launch->scratch, .report = launch->report}};
+    find_operands(&slice.run, prepared, launch->buffers);
+    for (size_t i = 0; i < prepared->recipe.phase_count; i++) {
+        const struct phase *phase = &prepared->recipe.phases[i];
+        struct range range = take_units(launch->part, prepared->cuts[i].stretch);
+        slice.function = phase->function;
+        for (int64_t at = (int64_t)range.first, end = at + (int64_t)range.count; at < end;) {
+            slice.run.round = at / phase->units;
+            slice.first = at % phase->units;
+            int64_t count = MIN(end - at, phase->units - slice.first);
+            slice.end = slice.first + count;
+            slice.units_per_part = prepared->cuts[i].units_per_part;
+            /* A short slice may be a slow one, so it gives every worker the same. */
+            if (count < phase->units) {
+                int64_t workers = cpu_worker_count(backend);
+                int64_t parts_each = piece_count(count, slice.units_per_part * workers);
+                slice.units_per_part = piece_count(count, parts_each * workers);
+            }
+            if (!launch_units(cpu_of(backend), base, launch->queue, &slice, error))
+                return false;
+            at += count;
+        }
+    }
+    return true;
 }
 
 static uint64_t cpu_mark(struct backend *backend, enum queue queue) {

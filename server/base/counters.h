@@ -30,7 +30,7 @@
 #define HISTOGRAMS(X)                                                             \
     X(request_seconds, 1024, 1e-9, "Time from reading a request to answering it") \
     X(express_batch_jobs, 1, 1, "Small jobs started together")                    \
-    X(scan_batch_queries, 1, 1, "Search queries that shared a slice of a scan")
+    X(scan_batch_queries, 1, 1, "Search queries that shared a slice of a pass")
 
 enum {
     HISTOGRAM_BUCKETS = 25

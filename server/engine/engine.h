@@ -1,32 +1,7 @@
 /* The engine: moves jobs along, shares the device fairly, and notices what has finished. */
 #pragma once
 
-#include "server/engine/job.h"
-
-/* Something outside the engine that must be looked at every turn while it is `busy`. */
-struct poller {
-    struct link link;
-    bool busy;          /* the loop does not sleep for long */
-    bool shares_device; /* another context wants the GPU, so no kernel stays resident */
-    bool (*turn)(struct poller *poller); /* true if something happened */
-};
-
-/* Launches that end at one mark. */
-struct flight {
-    struct job *job;
-    uint64_t mark, launched_ns, estimate_ns;
-};
-
-enum {
-    MAX_FLIGHTS = 64,
-    MAX_EXPRESS_JOBS = 256,
-};
-
-struct flights {
-    struct flight ring[MAX_FLIGHTS];
-    uint32_t first, count;
-    uint64_t estimate_ns, landed_ns;
-};
+#include "server/engine/shares.h"
 
 /* How much is held back so that the device drains. */
 enum hold {
@@ -42,32 +17,26 @@ struct engine {
     uint64_t now_ns; /* at the start of this turn */
     uint32_t job_count, running_count;
 
-    struct link ready, retrying, deadlines, pollers;
-    uint64_t retry_at_ns;
+    struct link ready, deadlines;
+    struct link end_of_ready; /* in `ready` while its jobs are advanced */
     struct event *deadline_timer;
     uint64_t deadline_timer_ns;
 
-    struct link express_waiting, express_posted;
-    uint32_t express_count, express_batch;
+    struct link executors;
+    struct shares shares;
+
+    uint32_t express_count; /* steps posted and not ended */
     uint64_t express_advanced_ns;
     bool may_be_resident;
 
-    struct link quick_waiting;
-    struct flights flights[QUEUE_SEARCH];
     uint64_t marked[QUEUE_COUNT], passed[QUEUE_COUNT];
     uint64_t advanced_ns, checked_ns;
-
-    struct share *shares;
-    struct link contenders;
-    uint64_t virtual_floor_ns;
-    uint32_t bulk_waiting;
 
     struct link deferred, deferred_until_drained;
     enum hold hold;
     uint64_t deferred_at_ns, drain_wanted_ns;
     bool drained_last;
 
-    struct scans *scans;
     struct jit *jit;
 
     /* Has a status after a fatal (sticky) CUDA error. No job starts after that. */
@@ -84,6 +53,13 @@ void engine_close(struct engine *engine);
 bool engine_turn(struct engine *engine);
 /* Whether there is something to come back for that no event will announce. */
 bool engine_is_busy(const struct engine *engine);
+/* Whether the device would idle if the next turn came tens of microseconds late. */
+bool engine_is_urgent(const struct engine *engine);
+
+/* The rest is in device.c. */
+
+/* Reads the marks, and looks for a fault if they have stopped. */
+void engine_watch_device(struct engine *engine);
 bool engine_has_marks_ahead(const struct engine *engine);
 /* Also tells a resident kernel to leave. */
 bool engine_is_drained(struct engine *engine);
@@ -93,8 +69,9 @@ bool engine_health(const struct engine *engine, char *text, size_t size);
  * over. */
 void engine_fail(struct engine *engine, const struct error *cause);
 
-static inline void engine_add_poller(struct engine *engine, struct poller *poller) {
-    list_append(&engine->pollers, &poller->link);
+/* Library kernels plan on having every multiprocessor, and another context would have to wait. */
+static inline bool engine_allows_resident_kernel(const struct engine *engine) {
+    return engine->settings->spin && engine->shares.device_is_free && engine->hold != HOLD_ALL;
 }
 
 static inline bool engine_may_launch(const struct engine *engine) {

@@ -1,12 +1,26 @@
 /* Preparing steps for the backend. */
 #include "server/engine/executable.h"
 
+#include "kernels/search.h"
 #include "proto/util.h"
 
 /* Past this, a stream's back-to-back launches beat a round trip for each step. */
 enum {
     MAX_EXPRESS_STEPS = 3
 };
+
+/* A search is not prepared. Its scratch is a state for each query of a batch. */
+static bool add_search(struct executable *executable, const struct search_step *step,
+                       struct error *error) {
+    if (step->row_count > SEARCH_MAX_ROWS || step->k > SEARCH_MAX_K)
+        return fail(error, GPUOPS_LIMIT, "a search takes at most %lld rows and a k of %d",
+                    SEARCH_MAX_ROWS, SEARCH_MAX_K);
+    struct search_rows rows = {NULL, step->width, step->rows.dtype};
+    uint64_t bytes = (uint64_t)MIN(step->query_count, SEARCH_BATCH) *
+                     executable->backend->ops->search->state_bytes(&rows, (uint32_t)step->k);
+    executable->scratch_bytes = MAX(executable->scratch_bytes, bytes);
+    return true;
+}
 
 bool executable_new(struct backend *backend, const struct step *steps, size_t count,
                     struct executable **executable, struct error *error) {
@@ -18,14 +32,16 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
     made->count = (uint32_t)count;
     made->express = count <= MAX_EXPRESS_STEPS;
     for (size_t i = 0; i < count; i++) {
-        if (steps[i].kind == STEP_SEARCH)
-            continue;
-        if (!backend->ops->prepare(backend, &steps[i], &made->prepared[i], error)) {
+        if (steps[i].kind == STEP_SEARCH
+                ? !add_search(made, &steps[i].search, error)
+                : !backend->ops->prepare(backend, &steps[i], &made->prepared[i], error)) {
             made->prepared[i] = NULL;
             executable_free(made);
             return false;
         }
         const struct prepared *prepared = made->prepared[i];
+        if (!prepared)
+            continue;
         made->express &= prepared->express;
         made->fusable |= prepared->fusable;
         made->reports |= step_has_trait(&steps[i], STEP_CAN_FAIL);

@@ -1,21 +1,10 @@
 /* Takes a job through its executable, choosing an executor for each stretch of steps. */
-#include "server/engine/executors/search.h"
+#include "server/engine/executor.h"
 #include "server/engine/internal.h"
 #include "server/memory/span.h"
 #include "server/memory/staging.h"
 
 #include <inttypes.h>
-
-void execution_end(struct job *job) {
-    struct execution *execution = &job->execution;
-    if (!execution->executable)
-        return;
-    buffer_drop(execution->scratch);
-    buffer_drop(execution->report);
-    if (execution->owns_executable)
-        executable_free(execution->executable);
-    execution->executable = NULL;
-}
 
 static enum job_state conclude(struct job *job) {
     struct execution *execution = &job->execution;
@@ -42,12 +31,10 @@ static enum job_state go_on(struct job *job) {
         job->error = engine->fatal_error;
         return JOB_DONE;
     }
-    if (execution_has_slices(execution))
-        return execution->express ? express_start(job, go_on) : queues_start(job, go_on);
-    if (job_is_ahead(job))
-        return job_retry(job, "its share", go_on);
-    const struct search_step *search = &executable->steps[execution->step++].search;
-    return scans_join(engine->scans, job, search, execution->buffers, go_on);
+    LIST_FOR_EACH (struct executor, executor, &engine->executors, link)
+        if (executor->ops->takes && executor->ops->takes(job))
+            return executor_submit(executor, job, go_on);
+    return job_fail(job, GPUOPS_UNSUPPORTED, "no executor runs this kind of step");
 }
 
 static job_stage clear_new_memory;

@@ -3,8 +3,6 @@
 #include "server/engine/internal.h"
 #include "server/memory/pool.h"
 
-static const uint64_t RETRY_NS = 30 * MICROSECOND;
-
 void job_explain_stop(struct job *job) {
     if (job->stop == GPUOPS_DEADLINE)
         error_format(&job->error, GPUOPS_DEADLINE, "the job outran its deadline");
@@ -23,6 +21,17 @@ static void start_next(struct job_queue *queue) {
     queue->running = true;
     queue->engine->running_count++;
     job_resume(LIST_FIRST(&queue->jobs, struct job, in_queue));
+}
+
+void execution_end(struct job *job) {
+    struct execution *execution = &job->execution;
+    if (!execution->executable)
+        return;
+    buffer_drop(execution->scratch);
+    buffer_drop(execution->report);
+    if (execution->owns_executable)
+        executable_free(execution->executable);
+    execution->executable = NULL;
 }
 
 static void end(struct job *job) {
@@ -100,10 +109,6 @@ enum job_state job_await_memory(struct job *job, job_stage *again) {
     return job_wait(job, &job->queue->account->allocator->memory_returned, "freed memory", again);
 }
 
-enum job_state job_retry(struct job *job, const char *reason, job_stage *then) {
-    return job_wait_in(job, &job->queue->engine->retrying, reason, then);
-}
-
 void job_resume(struct job *job) {
     job->interrupt = NULL;
     list_append(&job->queue->engine->ready, &job->link);
@@ -119,26 +124,15 @@ void job_stop(struct job *job, gpuops_status why) {
         interrupt(job);
 }
 
-/* Advances those in the list now; what they add to it waits for the next turn. */
-static void advance_all(struct link *list) {
-    struct link last;
-    list_append(list, &last);
-    while (list->next != &last)
-        job_advance(first_job(list));
-    list_remove(&last);
-}
-
+/* Jobs that become ready meanwhile wait for the next turn. */
 bool jobs_turn(struct engine *engine) {
-    bool any_ready = !list_is_empty(&engine->ready);
-    if (any_ready)
-        advance_all(&engine->ready);
-    if (!list_is_empty(&engine->retrying) && engine->now_ns >= engine->retry_at_ns) {
-        advance_all(&engine->retrying);
-        /* However many there are, they get no more than half of the thread. */
-        uint64_t now = now_ns();
-        engine->retry_at_ns = now + MAX(RETRY_NS, now - engine->now_ns);
-    }
-    return any_ready;
+    if (list_is_empty(&engine->ready))
+        return false;
+    list_append(&engine->ready, &engine->end_of_ready);
+    while (engine->ready.next != &engine->end_of_ready)
+        job_advance(first_job(&engine->ready));
+    list_remove(&engine->end_of_ready);
+    return true;
 }
 
 /* The timer may go off early, for a job that has ended since; that only sets it again. */
@@ -178,7 +172,7 @@ void deadlines_expire(evutil_socket_t unused, short what, void *context) {
 
 bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account) {
     *queue = (struct job_queue){
-        .engine = engine, .account = account, .share = share_of(engine, account->uid)};
+        .engine = engine, .account = account, .share = share_of(&engine->shares, account->uid)};
     list_init(&queue->jobs);
     return queue->share;
 }

@@ -35,10 +35,21 @@ struct execution {
     struct executable *executable;
     const uint64_t *buffers;
     struct buffer *scratch, *report;
-    uint32_t step, slice, flights;
-    bool express, owns_executable;
+    uint32_t step;
+    uint64_t position_ns;        /* how much of the step is launched, by its estimate */
+    uint64_t slice_ns;           /* how much of it makes a slice; 0 until that is measured */
+    uint32_t slice_count;        /* on the device */
+    struct run_queue *run_queue; /* of the executor that has the job */
+    void *state;                 /* that executor's */
+    bool express, owns_executable, is_held;
     job_stage *then;
 };
+
+/* Null at the end, and at a step that the backend does not prepare. */
+static inline struct prepared *execution_prepared(const struct execution *execution) {
+    const struct executable *executable = execution->executable;
+    return execution->step < executable->count ? executable->prepared[execution->step] : NULL;
+}
 
 struct job {
     struct link in_queue;
@@ -87,8 +98,6 @@ enum job_state job_await_task(struct job *job, struct task *task, const char *re
 /* What a stage returns after an allocation has failed. While freed memory is on its way back, the
  * job waits for it and runs `again`. Otherwise it fails. */
 enum job_state job_await_memory(struct job *job, job_stage *again);
-/* Comes back in some tens of microseconds, to look at a condition again. */
-enum job_state job_retry(struct job *job, const char *reason, job_stage *then);
 /* For a stage that blocks for up to a millisecond: such stages are spaced out between others' work.
  * With `drained`, the stage runs while no kernel does, and may make calls that stop the world. */
 enum job_state job_defer(struct job *job, bool drained, job_stage *then);
@@ -116,11 +125,6 @@ void job_explain_stop(struct job *job);
 void job_stop(struct job *job, gpuops_status why);
 /* Brings the job's deadline forward to this time, if it has none or a later one. */
 void job_limit(struct job *job, uint64_t deadline_ns);
-
-/* For device time that the engine does not see: a scan's, a sandbox's. */
-void job_charge(struct job *job, uint64_t ns);
-/* Whether the job's uid has had more than its share while another waits. Such work should too. */
-bool job_is_ahead(const struct job *job);
 
 bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account);
 /* Of the job, only `batch` is read. It may start, and even finish, inside this call. */

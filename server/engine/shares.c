@@ -1,49 +1,73 @@
-/* Fair shares of device time: among uids, then among a uid's connections.
- *
- * Each has a virtual clock that runs while the device works for it, and the one that is furthest
- * behind goes next. Clocks are pulled up to a floor, so that idleness saves up little credit. */
-#include "server/engine/internal.h"
+/* Each uid has a clock that runs while the device works for it. Uids that contend for the device
+ * take turns, lowest clock first, and have it to themselves meanwhile: what work of different kinds
+ * costs while it overlaps cannot be measured, but the length of a turn can. */
+#include "server/engine/shares.h"
 
-/* A batch job's time counts this many times against its connection. */
 enum {
-    BATCH_WEIGHT = 8
+    /* A batch job's time counts this many times against its connection. */
+    BATCH_WEIGHT = 8,
+    /* With this many small jobs at once, for SATURATION_NS, a uid wants the whole device. */
+    SATURATION_JOBS = 4,
 };
 
+/* A turn ends when the holder's clock is this far past the lowest of the others. */
+static const uint64_t QUANTUM_NS = SLICE_NS / 2;
+/* The most that being idle saves up. */
 static const uint64_t CREDIT_NS = 2 * SLICE_NS;
-/* A client that asks one job at a time is away for a moment after each. Its place is kept that
- * long: briefly if the device then idles, and longer if it has other work. */
-static const uint64_t KEEP_IDLE_NS = 150 * MICROSECOND;
-static const uint64_t KEEP_BUSY_NS = SLICE_NS;
+/* How far ahead of the others a uid may be before even an occasional small job waits. */
+static const uint64_t MAX_LEAD_NS = 4 * SLICE_NS;
+/* A new holder waits for another uid's slice only until that is this old. */
+static const uint64_t LONG_SLICE_NS = 2 * SLICE_NS;
+/* A client that asks for one job at a time is away for a moment after each. */
+static const uint64_t ANTICIPATION_NS = 150 * MICROSECOND;
+static const uint64_t SATURATION_NS = 10 * MILLISECOND;
+/* A shorter lull does not end saturation: clients that slept through a turn are slow to wake. */
+static const uint64_t LULL_NS = 400 * MICROSECOND;
 
 struct share {
     uid_t uid;
-    uint64_t virtual_ns;
-    uint64_t connection_floor_ns;
-    uint64_t landed_ns;
-    uint32_t flights;
-    struct link waiting;
-    struct link in_contenders; /* while it has bulk work, and for a moment after */
+    uint64_t clock_ns, connection_floor_ns;
+    struct link in_contenders;
+
+    struct link queued; /* large jobs */
+    uint32_t large_jobs, slice_count;
+    uint64_t expected_ns; /* of its slices on the device */
+    uint64_t launched_ns, idle_since_ns;
+    uint64_t free_idle_ns; /* for how long it may still hold an idle device at no charge */
+    bool is_prompt;        /* last time, it was back within ANTICIPATION_NS */
+
+    struct link held; /* small jobs that are not admitted yet */
+    uint32_t small_jobs, held_jobs;
+    uint64_t busy_since_ns, lull_since_ns;
+    bool saturates;
+
     UT_hash_handle hh;
 };
 
-struct share *share_of(struct engine *engine, uid_t uid) {
+void shares_init(struct shares *shares, const uint64_t *now_ns) {
+    *shares = (struct shares){.device_is_free = true, .now_ns = now_ns};
+    list_init(&shares->contenders);
+}
+
+struct share *share_of(struct shares *shares, uid_t uid) {
     struct share *share;
-    HASH_FIND(hh, engine->shares, &uid, sizeof uid, share);
+    HASH_FIND(hh, shares->by_uid, &uid, sizeof uid, share);
     if (share || !(share = calloc(1, sizeof *share)))
         return share;
     share->uid = uid;
-    list_init(&share->waiting);
+    list_init(&share->queued);
+    list_init(&share->held);
     list_init(&share->in_contenders);
-    HASH_ADD(hh, engine->shares, uid, sizeof uid, share);
+    HASH_ADD(hh, shares->by_uid, uid, sizeof uid, share);
     if (share->hh.tbl)
         return share;
     free(share);
     return NULL;
 }
 
-void shares_free(struct engine *engine) {
-    struct share *share = engine->shares;
-    HASH_CLEAR(hh, engine->shares);
+void shares_free(struct shares *shares) {
+    struct share *share = shares->by_uid;
+    HASH_CLEAR(hh, shares->by_uid);
     while (share) {
         struct share *next = share->hh.next;
         free(share);
@@ -51,113 +75,255 @@ void shares_free(struct engine *engine) {
     }
 }
 
-static void pull_up(uint64_t *virtual_ns, uint64_t floor_ns) {
-    if (*virtual_ns + CREDIT_NS < floor_ns)
-        *virtual_ns = floor_ns - CREDIT_NS;
+static void limit_credit(uint64_t *clock_ns, uint64_t floor_ns) {
+    if (*clock_ns + CREDIT_NS < floor_ns)
+        *clock_ns = floor_ns - CREDIT_NS;
 }
 
-static bool contends(const struct engine *engine, const struct share *share, uint64_t keep_ns) {
-    return !list_is_empty(&share->waiting) || share->flights ||
-           engine->now_ns - share->landed_ns < keep_ns;
+static void contend(struct shares *shares, struct share *share) {
+    if (!list_is_empty(&share->in_contenders))
+        return;
+    limit_credit(&share->clock_ns, shares->floor_ns);
+    list_append(&shares->contenders, &share->in_contenders);
 }
 
-/* The lowest clock among those that want the bulk queue, or UINT64_MAX. */
-static uint64_t lowest_clock(struct engine *engine, uint64_t keep_ns) {
-    uint64_t lowest = UINT64_MAX;
-    LIST_FOR_EACH (struct share, share, &engine->contenders, in_contenders) {
-        if (contends(engine, share, keep_ns))
-            lowest = MIN(lowest, share->virtual_ns);
-        else if (!contends(engine, share, KEEP_BUSY_NS))
-            list_remove(&share->in_contenders);
-    }
-    return lowest;
-}
+/* Jobs */
 
-/* `ns` may be negative, modulo 2^64, to take back part of an estimate. */
-static void run_clocks(struct job *job, uint64_t ns) {
-    struct job_queue *queue = job->queue;
-    queue->virtual_ns += job->batch ? ns * BATCH_WEIGHT : ns;
-    queue->share->virtual_ns += ns;
-}
-
-static void record(struct job *job, uint64_t ns) {
-    struct engine *engine = job->queue->engine;
-    job->queue->gpu_ns += ns;
-    job->queue->account->gpu_ns += ns;
-    uint64_t lowest = lowest_clock(engine, KEEP_BUSY_NS);
-    lowest = MIN(lowest, job->queue->share->virtual_ns);
-    engine->virtual_floor_ns = MAX(engine->virtual_floor_ns, lowest);
-}
-
-void job_charge(struct job *job, uint64_t ns) {
+void shares_enter(struct run_queue *queue, struct job *job) {
     struct share *share = job->queue->share;
-    pull_up(&share->virtual_ns, job->queue->engine->virtual_floor_ns);
-    share->virtual_ns += ns;
-    record(job, ns);
+    uint64_t now = *queue->shares->now_ns;
+    job->execution.run_queue = queue;
+    queue->job_count++;
+    if (queue->class != JOBS_SMALL) {
+        if (!share->large_jobs++)
+            share->is_prompt = now - share->idle_since_ns < ANTICIPATION_NS;
+        contend(queue->shares, share);
+    } else if (++share->small_jobs >= SATURATION_JOBS && !share->saturates) {
+        if (share->small_jobs == SATURATION_JOBS && now - share->lull_since_ns > LULL_NS)
+            share->busy_since_ns = now;
+        share->saturates = now - share->busy_since_ns > SATURATION_NS;
+        if (share->saturates)
+            contend(queue->shares, share);
+    }
 }
 
-bool job_is_ahead(const struct job *job) {
-    const struct share *mine = job->queue->share;
-    uint64_t lowest = lowest_clock(job->queue->engine, KEEP_BUSY_NS);
-    return mine->virtual_ns > lowest && mine->virtual_ns - lowest > CREDIT_NS;
+void shares_leave(struct job *job) {
+    struct run_queue *queue = job->execution.run_queue;
+    struct share *share = job->queue->share;
+    queue->job_count--;
+    if (queue->class != JOBS_SMALL) {
+        if (!--share->large_jobs)
+            share->idle_since_ns = *queue->shares->now_ns;
+    } else if (share->small_jobs-- == SATURATION_JOBS) {
+        share->lull_since_ns = *queue->shares->now_ns;
+    }
+}
+
+static bool admits_small_jobs(const struct shares *shares, const struct share *share) {
+    if (!shares->holder)
+        return true;
+    if (share->saturates)
+        return share == shares->holder && shares->may_launch;
+    return share->clock_ns <= shares->floor_ns + MAX_LEAD_NS;
+}
+
+static void admit(struct job *job) {
+    struct run_queue *queue = job->execution.run_queue;
+    if (job->queue->share->saturates)
+        job->queue->share->launched_ns = *queue->shares->now_ns;
+    list_append(&queue->admitted, &job->link);
 }
 
 void shares_enqueue(struct job *job) {
-    struct engine *engine = job->queue->engine;
+    struct run_queue *queue = job->execution.run_queue;
     struct share *share = job->queue->share;
-    pull_up(&share->virtual_ns, engine->virtual_floor_ns);
-    pull_up(&job->queue->virtual_ns, share->connection_floor_ns);
-    list_append(&share->waiting, &job->link);
-    if (list_is_empty(&share->in_contenders))
-        list_append(&engine->contenders, &share->in_contenders);
-    engine->bulk_waiting++;
+    if (queue->class != JOBS_SMALL) {
+        /* Its clock also ran for work that did not pass through this queue. */
+        uint64_t *clock_ns = &job->queue->virtual_ns;
+        *clock_ns = MIN(*clock_ns, share->connection_floor_ns + BATCH_WEIGHT * CREDIT_NS);
+        limit_credit(clock_ns, share->connection_floor_ns);
+        list_append(&share->queued, &job->link);
+    } else if (!share->held_jobs && admits_small_jobs(queue->shares, share)) {
+        admit(job);
+    } else {
+        job->execution.is_held = true;
+        share->held_jobs++;
+        list_append(&share->held, &job->link);
+        contend(queue->shares, share);
+    }
 }
 
 void shares_dequeue(struct job *job) {
     list_remove(&job->link);
-    job->queue->engine->bulk_waiting--;
+    job->queue->share->held_jobs -= job->execution.is_held;
+    job->execution.is_held = false;
 }
 
-static struct share *furthest_behind(struct engine *engine) {
-    struct share *best = NULL;
-    LIST_FOR_EACH (struct share, share, &engine->contenders, in_contenders)
-        if (!list_is_empty(&share->waiting) && (!best || share->virtual_ns < best->virtual_ns))
-            best = share;
-    return best;
+static bool may_launch(const struct run_queue *queue, const struct share *share) {
+    const struct shares *shares = queue->shares;
+    return share == shares->holder && shares->may_launch &&
+           share->clock_ns + share->expected_ns <= shares->limit_ns &&
+           (queue->class == JOBS_ISOLATED || !queue->slice_count || queue->last_share == share);
 }
 
-struct job *shares_any_waiting(struct engine *engine) {
-    struct share *share = furthest_behind(engine);
-    return share ? first_job(&share->waiting) : NULL;
+bool shares_may_launch(const struct job *job) {
+    return may_launch(job->execution.run_queue, job->queue->share);
 }
 
-struct job *shares_pick(struct engine *engine) {
-    struct share *share = furthest_behind(engine);
-    uint64_t keep_ns = engine->flights[QUEUE_BULK].count ? KEEP_BUSY_NS : KEEP_IDLE_NS;
-    if (!share || lowest_clock(engine, keep_ns) < share->virtual_ns)
+struct job *shares_next(struct run_queue *queue) {
+    if (queue->class == JOBS_SMALL)
+        return list_is_empty(&queue->admitted) ? NULL
+                                               : LIST_FIRST(&queue->admitted, struct job, link);
+    struct share *share = queue->shares->holder;
+    if (!share || !may_launch(queue, share))
         return NULL;
-    struct job *best = first_job(&share->waiting);
-    for (struct link *link = share->waiting.next; link != &share->waiting; link = link->next) {
-        struct job *job = CONTAINER_OF(link, struct job, link);
-        /* It will only be taken off the list, and should not have to wait for that. */
-        if (job->stop && !job->committed)
-            return job;
-        if (job->queue->virtual_ns < best->queue->virtual_ns)
+    struct job *best = NULL;
+    LIST_FOR_EACH (struct job, job, &share->queued, link)
+        if (job->execution.run_queue == queue &&
+            (!best || job->queue->virtual_ns < best->queue->virtual_ns))
             best = job;
-    }
-    share->connection_floor_ns = MAX(share->connection_floor_ns, best->queue->virtual_ns);
+    if (best)
+        share->connection_floor_ns = MAX(share->connection_floor_ns, best->queue->virtual_ns);
     return best;
 }
 
-void shares_launched(struct job *job, uint64_t estimate_ns) {
-    job->queue->share->flights++;
-    run_clocks(job, estimate_ns);
+struct job *shares_any_queued(struct run_queue *queue) {
+    if (!list_is_empty(&queue->admitted))
+        return LIST_FIRST(&queue->admitted, struct job, link);
+    LIST_FOR_EACH (struct share, share, &queue->shares->contenders, in_contenders) {
+        struct link *jobs = queue->class == JOBS_SMALL ? &share->held : &share->queued;
+        LIST_FOR_EACH (struct job, job, jobs, link)
+            if (job->execution.run_queue == queue)
+                return job;
+    }
+    return NULL;
 }
 
-void shares_landed(struct job *job, uint64_t estimate_ns, uint64_t actual_ns) {
+void shares_launched(struct job *job, uint64_t expected_ns) {
+    struct run_queue *queue = job->execution.run_queue;
+    struct share *share = queue->last_share = job->queue->share;
+    queue->slice_count++;
+    share->slice_count++;
+    share->expected_ns += expected_ns;
+    share->launched_ns = *queue->shares->now_ns;
+}
+
+void shares_completed(struct job *job, uint64_t expected_ns) {
     struct share *share = job->queue->share;
-    share->flights--;
-    share->landed_ns = job->queue->engine->now_ns;
-    run_clocks(job, actual_ns - estimate_ns);
-    record(job, actual_ns);
+    job->execution.run_queue->slice_count--;
+    share->slice_count--;
+    share->expected_ns -= expected_ns;
+}
+
+void shares_record(struct job *job, uint64_t ns) {
+    struct job_queue *connection = job->queue;
+    struct share *share = connection->share;
+    const struct run_queue *queue = job->execution.run_queue;
+    struct shares *shares = queue->shares;
+    connection->gpu_ns += ns;
+    connection->account->gpu_ns += ns;
+    if (queue->class != JOBS_SMALL) {
+        connection->virtual_ns += job->batch ? ns * BATCH_WEIGHT : ns;
+    } else if (shares->holder && !share->saturates) {
+        /* It overtook the holder, who does not pay for that time. */
+        limit_credit(&share->clock_ns, shares->floor_ns);
+        share->clock_ns += ns;
+        shares->overtaken_ns = MIN(shares->overtaken_ns + ns, CREDIT_NS);
+    }
+}
+
+/* Turns */
+
+static bool is_on_device(const struct share *share) {
+    return share->slice_count || (share->saturates && share->small_jobs > share->held_jobs);
+}
+
+static void run_clocks(struct shares *shares) {
+    /* After a longer gap the daemon has slept, with nobody waiting. */
+    uint64_t ns = MIN(*shares->now_ns - shares->updated_ns, SLICE_NS);
+    uint64_t overtaken_ns = MIN(shares->overtaken_ns, ns);
+    shares->overtaken_ns -= overtaken_ns;
+    ns -= overtaken_ns;
+
+    uint32_t on_device = 0;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders)
+        on_device += is_on_device(share);
+    if (!on_device) {
+        uint64_t free_ns = MIN(shares->holder->free_idle_ns, ns);
+        shares->holder->free_idle_ns -= free_ns;
+        shares->holder->clock_ns += ns - free_ns;
+        return;
+    }
+    ns /= on_device;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders)
+        if (is_on_device(share)) {
+            share->clock_ns += ns;
+            share->free_idle_ns = MIN(share->free_idle_ns + ns / 2, ANTICIPATION_NS);
+        }
+}
+
+static void drop_idle_contenders(struct shares *shares) {
+    uint64_t now = *shares->now_ns;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders) {
+        if (share->small_jobs < SATURATION_JOBS && now - share->lull_since_ns > LULL_NS)
+            share->saturates = false;
+        if (share->large_jobs || share->held_jobs || share->saturates ||
+            (share->is_prompt && now - share->idle_since_ns < ANTICIPATION_NS))
+            continue;
+        list_remove(&share->in_contenders);
+        if (share == shares->holder)
+            shares->holder = NULL;
+    }
+}
+
+/* The contender with the lowest clock, other than the holder; or null. */
+static struct share *next_holder(struct shares *shares) {
+    struct share *next = NULL;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders)
+        if (share != shares->holder && (!next || share->clock_ns < next->clock_ns))
+            next = share;
+    return next;
+}
+
+static void choose_holder(struct shares *shares) {
+    struct share *next = next_holder(shares);
+    if (next && (!shares->holder || shares->holder->clock_ns > next->clock_ns + QUANTUM_NS)) {
+        shares->holder = next;
+        shares->may_launch = false;
+        next = next_holder(shares);
+    }
+    if (!shares->holder)
+        return;
+    shares->limit_ns = next ? next->clock_ns + QUANTUM_NS : UINT64_MAX;
+    uint64_t lowest_ns = MIN(shares->holder->clock_ns, next ? next->clock_ns : UINT64_MAX);
+    shares->floor_ns = MAX(shares->floor_ns, lowest_ns);
+}
+
+void shares_update(struct shares *shares) {
+    if (list_is_empty(&shares->contenders))
+        return;
+    if (shares->holder)
+        run_clocks(shares);
+    shares->updated_ns = *shares->now_ns;
+    drop_idle_contenders(shares);
+    choose_holder(shares);
+
+    bool others_are_done = true;
+    shares->device_is_free = !shares->holder || !shares->holder->large_jobs;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders) {
+        shares->device_is_free &= !share->slice_count;
+        others_are_done &= share == shares->holder || !is_on_device(share) ||
+                           *shares->now_ns - share->launched_ns > LONG_SLICE_NS;
+    }
+    shares->may_launch |= others_are_done;
+    LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders)
+        if (share->held_jobs && admits_small_jobs(shares, share))
+            LIST_FOR_EACH (struct job, job, &share->held, link) {
+                shares_dequeue(job);
+                admit(job);
+            }
+}
+
+bool shares_are_contended(const struct shares *shares) {
+    return shares->contenders.next != shares->contenders.previous;
 }

@@ -1,6 +1,5 @@
 /* The daemon's side of lanes, and the turn that looks at every active connection. */
 #include "server/base/counters.h"
-#include "server/engine/executors/search.h"
 #include "server/memory/region.h"
 #include "server/net/connection.h"
 
@@ -16,7 +15,7 @@ static const uint64_t LANE_LINGER_NS = 2 * MILLISECOND;
 static const uint32_t LONG_SPIN_NS = 2 * MILLISECOND;
 static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
 /* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
-static const uint32_t WAKES_DURING_A_SCAN = 4;
+static const uint32_t WAKES_IN_AN_URGENT_TURN = 4;
 
 bool lane_attach(struct transport *transport, int *fd, uint32_t layout, struct error *error) {
     struct connection *connection = CONTAINER_OF(transport, struct connection, transport);
@@ -173,7 +172,7 @@ bool net_turn(struct net *net) {
     /* One fence for all the replies since the last turn, before asking who sleeps. */
     if (!list_is_empty(&net->waking))
         atomic_thread_fence(memory_order_seq_cst);
-    uint32_t wakes = scans_are_busy(net->server->engine.scans) ? WAKES_DURING_A_SCAN : UINT32_MAX;
+    uint32_t wakes = engine_is_urgent(&net->server->engine) ? WAKES_IN_AN_URGENT_TURN : UINT32_MAX;
     while (wakes && !list_is_empty(&net->waking))
         wakes -= wake_client(LIST_FIRST(&net->waking, struct connection, in_waking));
     uint64_t now = net->server->engine.now_ns;

@@ -3,19 +3,13 @@
 
 #include "server/requests/kernel.h"
 
-static bool take_turn(struct poller *poller) {
-    return sandboxes_turn(CONTAINER_OF(poller, struct kernels, poller)->sandboxes);
-}
-
 bool kernels_open(struct server *server, struct error *error) {
     struct kernels *kernels = calloc(1, sizeof *kernels);
-    if (!kernels || !(kernels->sandboxes = sandboxes_new(&server->allocator, server->events,
-                                                         &kernels->poller.busy))) {
+    if (!kernels || !(kernels->executor = sandbox_executor_add(&server->engine, server->events))) {
         free(kernels);
         return fail_no_memory(error);
     }
-    kernels->poller.turn = take_turn;
-    engine_add_poller(&server->engine, &kernels->poller);
+    kernels->sandboxes = sandbox_executor_sandboxes(kernels->executor);
     server->kernels = kernels;
     return true;
 }
@@ -26,8 +20,7 @@ void kernels_close(struct server *server) {
     /* A kernel that is stuck would hold this up for ever. */
     if (!server->engine.fatal_error.status)
         kernel_unload_released(server->backend);
-    sandboxes_free(server->kernels->sandboxes);
-    list_remove(&server->kernels->poller.link);
+    sandbox_executor_remove(server->kernels->executor);
     free(server->kernels);
     server->kernels = NULL;
 }

@@ -1,13 +1,12 @@
 /* The daemon's state for users' kernels: sandboxes, and who may use them. */
 #pragma once
 
+#include "server/engine/executors/sandbox.h"
 #include "server/requests/client.h"
-#include "server/sandbox/sandboxes.h"
 
 struct kernels {
-    struct poller poller;
+    struct executor *executor;
     struct sandboxes *sandboxes;
-    uint32_t launch_count; /* in sandboxes */
 };
 
 /* Sets server->kernels. The allocator, the engine and the compiler are open. */

@@ -6,18 +6,16 @@
 #include "server/requests/launch_arguments.h"
 #include "server/requests/named.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 struct launching {
     struct request *request;
     struct kernel *kernel;
     struct bound_launch bound;
-    uint64_t deadline_ms;
     /* Held only for a copy: a kernel may run for long, and staging is short and for everyone. */
     struct buffer *staging;
     uint64_t copy_ends[2];
-    struct sandbox_launch in_sandbox;
+    struct sandbox_work in_sandbox;
 };
 
 static struct launching *launching_of(struct job *job) {
@@ -27,7 +25,7 @@ static struct launching *launching_of(struct job *job) {
 static void clean_up(void *object) {
     struct launching *launching = object;
     buffer_drop(launching->staging);
-    free(launching->in_sandbox.output);
+    free(launching->in_sandbox.launch.output);
 }
 
 static uint8_t *staged_bytes(const struct launching *launching) {
@@ -120,51 +118,22 @@ static enum job_state run_trusted(struct job *job) {
 
 static bool may_read(struct sandbox_launch *launch, const char *name, const struct span *span) {
     const struct client *client =
-        CONTAINER_OF(launch, struct launching, in_sandbox)->request->client;
+        CONTAINER_OF(launch, struct launching, in_sandbox.launch)->request->client;
     struct error unused;
     const struct entry *entry =
         catalog_find_readable(client->server->catalog, &client->who, name, &unused);
     return entry && entry->contents.version->buffer.span == span;
 }
 
-static void on_done(struct sandbox_launch *launch) {
-    struct request *request = CONTAINER_OF(launch, struct launching, in_sandbox)->request;
-    struct kernels *kernels = request->client->server->kernels;
-    kernels->poller.shares_device = --kernels->launch_count > 0;
-    job_charge(&request->job, launch->ran_ns);
-    if (launch->output)
-        request->reply.text = launch->output;
-    if (launch->error.status)
-        request->job.error = launch->error;
-    job_resume(&request->job);
-}
-
-static void interrupt(struct job *job) {
-    struct launching *launching = launching_of(job);
-    struct error why;
-    if (job->stop == GPUOPS_DEADLINE)
-        error_format(&why, GPUOPS_DEADLINE, "the launch outran its deadline of %" PRIu64 " ms",
-                     launching->deadline_ms);
-    else
-        error_format(&why, GPUOPS_CANCELLED, "the launch was cancelled");
-    sandbox_launch_stop(&launching->in_sandbox, &why);
-}
-
 static enum job_state run_in_sandbox(struct job *job) {
-    if (job_is_ahead(job))
-        return job_retry(job, "its share", run_in_sandbox);
     struct launching *launching = launching_of(job);
-    struct kernels *kernels = launching->request->client->server->kernels;
-    struct sandbox_launch *launch = &launching->in_sandbox;
+    struct sandbox_launch *launch = &launching->in_sandbox.launch;
     launch->kernel = &launching->kernel->base;
     launch->arguments = &launching->bound.arguments;
     launch->may_read = may_read;
-    launch->done = on_done;
-    kernels->launch_count++;
-    kernels->poller.shares_device = true;
-    enum job_state parked = job_park(job, "sandbox", interrupt, report_changes);
-    sandboxes_launch(kernels->sandboxes, job->queue->account, launch);
-    return parked;
+    launching->in_sandbox.text = &launching->request->reply.text;
+    return job_run_in_sandbox(job, launching->request->client->server->kernels->executor,
+                              &launching->in_sandbox, report_changes);
 }
 
 static enum job_state run_kernel(struct job *job) {
@@ -236,7 +205,8 @@ enum job_state handle_launch(struct job *job) {
     launching->request = request;
     launching->kernel = kernel;
     uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;
-    launching->deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
-    job_limit(job, client->server->engine.now_ns + launching->deadline_ms * MILLISECOND);
+    uint64_t deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
+    launching->in_sandbox.deadline_ms = deadline_ms;
+    job_limit(job, client->server->engine.now_ns + deadline_ms * MILLISECOND);
     return lock_names(job, module_signature(&kernel->base.module));
 }

@@ -4,9 +4,20 @@
 #include "server/base/workers.h"
 #include "server/catalog/catalog.h"
 #include "server/compiler/compiler.h"
+#include "server/engine/executors/builtin.h"
 #include "server/plan/plans.h"
 #include "server/requests/kernels.h"
 #include "server/requests/request.h"
+
+static bool add_executors(struct engine *engine, struct error *error) {
+    /* A step goes to the first that takes it. */
+    static const struct executor_ops *const executors[] = {&express_executor, &quick_executor,
+                                                           &bulk_executor, &search_executor};
+    for (size_t i = 0; i < COUNT_OF(executors); i++)
+        if (!executor_add(engine, executors[i]))
+            return fail_no_memory(error);
+    return true;
+}
 
 bool server_open(struct server *server, struct error *error) {
     const struct settings *settings = server->settings;
@@ -24,6 +35,7 @@ bool server_open(struct server *server, struct error *error) {
     return allocator_open(&server->allocator, settings, server->backend, server->events, error) &&
            engine_open(&server->engine, &server->allocator, server->compiler, server->events,
                        error) &&
+           add_executors(&server->engine, error) &&
            catalog_open(&server->allocator, &server->catalog, error) && kernels_open(server, error);
 }
 

@@ -1,12 +1,20 @@
-"""Fair shares between uids, and what a bystander feels of other clients."""
+"""Fair shares between uids, and what a bystander feels of other clients.
 
+A uid's share is measured from outside the daemon. Its speed is its rate beside the other uid over
+its rate alone, and its share is its speed over the sum of both speeds. Both speeds are shown too,
+since two sides that are equally slow would also be even.
+"""
+
+import contextlib
 import itertools
 import os
+import signal
 import time
 
 import numpy as np
 from harness import Daemon
 from load import load, outcome, start_load
+from rows_kernels import ONE, SOURCE
 from timing import is_wanted, row
 
 BULK = "elementwise", "--size", "1G"
@@ -35,6 +43,108 @@ def fairness_rows(daemon, seconds):
     share = 100 * lone / (lone + crowd)
     yield row("share of equal jobs: a uid with 1 connection", "%", share, target=(">=", 45))
     yield row("  beside a uid with 32", "%", 100 - share, target=(">=", 45))
+
+
+def launch_kernels(daemon, uid):
+    """Forks a process that launches 1 ms kernels without pause."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        os.setpgid(0, 0)
+        os.setuid(uid)
+        with daemon.connect() as gpu:
+            hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
+            while True:
+                hold(count, 1_000_000, **ONE)
+    finally:
+        os._exit(1)
+
+
+class Side:
+    """One uid's clients for one kind of work, which are stopped except inside `with`."""
+
+    def __init__(self, daemon, uid, commands):
+        self.daemon, self.uid = daemon, uid
+        endless = "--warmup", 0, "--duration", 600
+        self.loads = [
+            start_load(daemon, *command, *endless, user=uid, process_group=0)
+            for command in commands
+        ]
+        self.groups = [process.pid for process in self.loads] or [launch_kernels(daemon, uid)]
+
+    def signal(self, number):
+        for group in self.groups:
+            os.killpg(group, number)
+
+    def __enter__(self):
+        self.signal(signal.SIGCONT)
+
+    def __exit__(self, *exception):
+        self.signal(signal.SIGSTOP)
+
+    def close(self):
+        self.signal(signal.SIGKILL)
+        for group in self.groups:
+            os.waitpid(group, 0)
+
+
+def rates(gpu, sides, seconds):
+    def answered():
+        clients = gpu.query("clients")["clients"]
+        counts = [sum(c["requests"] for c in clients if c["uid"] == s.uid) for s in sides]
+        return np.array(counts), time.perf_counter()
+
+    with contextlib.ExitStack() as stack:
+        for side in sides:
+            stack.enter_context(side)
+        time.sleep(0.05)
+        before, start = answered()
+        time.sleep(seconds)
+        after, end = answered()
+    return (after - before) / (end - start)
+
+
+def pair_rows(daemon, seconds):
+    matrices = [f"m{i}" for i in range(8)]
+    kinds = {
+        "small jobs": [("add", "--clients", 8)],
+        "large jobs": [("elementwise", "--size", "1G", "--clients", 2)],
+        "searches of 1 matrix": [("search", "root/m", "--clients", 4)],
+        "searches of 8": [("search", f"root/{name}") for name in matrices],
+        "kernels": [],
+    }
+    with daemon.connect() as gpu, contextlib.ExitStack() as stack:
+        # Each side has its own matrices, or they would share passes and both run at full speed.
+        for name in (f"{name}-{side}" for name in ["m", *matrices] for side in "ab"):
+            rows = "astype(sin(arange(500000.0)[:, None] * sin(arange(768.0))), f16)"
+            gpu.eval(rows, out=gpu.named(name))
+            gpu.share(name, "all")
+        sides, uids = {}, itertools.count(OTHER_UIDS[0])
+        for kind, letter in itertools.product(kinds, "ab"):
+            commands = [
+                [f"{word}-{letter}" if str(word).startswith("root/") else word for word in command]
+                for command in kinds[kind]
+            ]
+            sides[kind, letter] = side = Side(daemon, next(uids), commands)
+            stack.callback(side.close)
+        time.sleep(0.1)
+        deadline, waiting = time.monotonic() + 30, list(sides.values())
+        while waiting:
+            assert time.monotonic() < deadline, f"uid {waiting[0].uid} does not get going"
+            clients = gpu.query("clients")["clients"]
+            for side in waiting[:]:
+                counts = [c["requests"] for c in clients if c["uid"] == side.uid]
+                if sum(count > 150 for count in counts) >= len(side.groups):
+                    side.signal(signal.SIGSTOP)
+                    waiting.remove(side)
+            time.sleep(0.02)
+        alone = {kind: rates(gpu, [sides[kind, "a"]], seconds / 2)[0] for kind in kinds}
+        for first, second in itertools.combinations_with_replacement(kinds, 2):
+            together = rates(gpu, [sides[first, "a"], sides[second, "b"]], seconds)
+            speeds = 100 * together / [alone[first], alone[second]]
+            name = f"lesser share: {first} {speeds[0]:.0f}% of alone, {second} {speeds[1]:.0f}%"
+            yield row(name, "%", float(100 * min(speeds) / sum(speeds)), target=(">=", 45))
 
 
 def bulk_rows(daemon, seconds):
@@ -78,6 +188,8 @@ def rows(options):
     with Daemon() as daemon:
         if is_wanted(options, "fairness") and os.geteuid() == 0:
             yield from fairness_rows(daemon, seconds)
+        if is_wanted(options, "pairs") and os.geteuid() == 0:
+            yield from pair_rows(daemon, seconds / 3)
         if is_wanted(options, "bulk"):
             yield from bulk_rows(daemon, seconds)
         if is_wanted(options, "churn"):

@@ -18,12 +18,6 @@ BACK_EDGES = {
         # A store writes a formula, and a formula that grows too long stores an operand.
         ("fusion", "lowering"),
     ],
-    "server/engine": [
-        ("deferred", "engine"),
-        ("search", "engine"),
-        ("stream", "engine"),
-        ("job", "execution"),
-    ],
     # Memory is charged to accounts, and the allocator takes some back when they run short.
     "server/memory": [("region", "allocator"), ("span", "allocator"), ("span", "pool")],
     # A lane hands its messages to its connection.

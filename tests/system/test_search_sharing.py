@@ -1,4 +1,4 @@
-"""Searches that share a scan: with each other, with writers, and with clients that go away."""
+"""Searches that share a pass: with each other, with writers, and with clients that go away."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from harness import BACKEND, wait_until
 from workloads import exit_status, fork
 
 METRICS = "dot", "cosine", "l2"
-# Enough for a lap of several slices.
+# Enough for a pass of several slices.
 COUNT, WIDTH = (2_500_000, 8) if BACKEND == "cuda" else (60_000, 32)
 RANDOM = np.random.default_rng(3)
 
@@ -29,7 +29,7 @@ def own(start_daemon):
 
 @pytest.fixture(scope="module")
 def rows():
-    """The second half repeats the first, so every score is tied across the lap."""
+    """The second half repeats the first, so every score is tied across the pass."""
     return np.tile(normal(COUNT // 2, WIDTH).astype("f2"), (2, 1))
 
 
@@ -44,13 +44,13 @@ def in_threads(daemon, *tasks):
         return list(pool.map(run, tasks))
 
 
-def slices_and_riders(daemon):
+def slices_and_queries(daemon):
     histogram = daemon.query("metrics")["histograms"]["scan_batch_queries"]
     return np.array([sum(histogram["counts"]), histogram["sum"]])
 
 
-def wait_for_scan(daemon):
-    wait_until(lambda: slices_and_riders(daemon).any(), what="the first slice")
+def wait_for_pass(daemon):
+    wait_until(lambda: slices_and_queries(daemon).any(), what="the first slice")
 
 
 def start_endless_search(daemon, gpu, **options):
@@ -58,7 +58,7 @@ def start_endless_search(daemon, gpu, **options):
     queries = gpu.zeros((1_000_000, WIDTH), "f16")
     search = gpu.prepare("search(x, q, 1)")
     job = search.submit(x=gpu.named("rows"), q=queries, place="device", **options)
-    wait_for_scan(daemon)
+    wait_for_pass(daemon)
     return job
 
 
@@ -81,15 +81,15 @@ def test_different_searches_share_slices_and_get_their_own_answers(own, rows):
             alone.append(ask(gpu))
             mask = tenant[:count] == i // 2 if where else True
             check(alone[-1], rows[:count], query, k, metric, mask)
-    before = slices_and_riders(own)
+    before = slices_and_queries(own)
     for answers, expected in zip(in_threads(own, *askers), alone, strict=True):
         for answer in answers:
             np.testing.assert_array_equal(answer, expected)
-    slices, riders = slices_and_riders(own) - before
-    assert riders > slices
+    slices, queries = slices_and_queries(own) - before
+    assert queries > slices
 
 
-def test_more_queries_than_seats(own):
+def test_more_queries_than_a_pass_holds(own):
     rows, batches = normal(3000, 8), [normal(size, 8) for size in [15] * 80 + [300] * 4]
     connections = [own.connect() for _ in batches]
     connections[0].put("rows", rows)
@@ -152,7 +152,7 @@ def test_each_search_sees_one_snapshot_while_another_client_writes(own, rows, ch
         check(gpu.search("rows", query, 20, "l2"), gpu.get("rows"), query, 20, "l2")
 
 
-def test_rows_masks_and_queries_that_change_in_mid_scan(own):
+def test_rows_masks_and_queries_that_change_in_mid_pass(own):
     with own.connect() as gpu:
         arrays = gpu.shared((20_000, 24), "f16"), gpu.shared((70, 24)), gpu.shared(20_000, bool)
         search = gpu.prepare('search(x, q, 50, metric="cosine", where=m)')
@@ -167,7 +167,7 @@ def test_rows_masks_and_queries_that_change_in_mid_scan(own):
 
 
 @pytest.mark.parametrize("status", ["CANCELLED", "DEADLINE"])
-def test_a_stopped_search_ends_and_its_company_goes_on(own, rows, status):
+def test_a_stopped_search_ends_and_the_others_go_on(own, rows, status):
     with own.connect() as gpu, own.connect() as other:
         gpu.put("rows", rows)
         job = start_endless_search(own, gpu, deadline=0.3 if status == "DEADLINE" else None)
@@ -182,14 +182,14 @@ def test_a_stopped_search_ends_and_its_company_goes_on(own, rows, status):
         np.testing.assert_array_equal(gpu.search("rows", query, 10), beside)
 
 
-def test_a_client_killed_in_mid_scan(start_daemon, rows):
+def test_a_client_killed_in_mid_pass(start_daemon, rows):
     daemon, query = start_daemon(idle_slab_seconds=0), normal(WIDTH)
     with daemon.connect() as gpu:
         gpu.put("rows", rows)
     with daemon.leaving_nothing(), daemon.connect() as gpu:
         victim = fork(lambda: start_endless_search(daemon, gpu).wait())
         try:
-            wait_for_scan(daemon)
+            wait_for_pass(daemon)
             job = gpu.prepare("search(x, q, 10)").submit(x=gpu.named("rows"), q=query)
         finally:
             os.kill(victim, signal.SIGKILL)
@@ -199,7 +199,7 @@ def test_a_client_killed_in_mid_scan(start_daemon, rows):
 
 
 @pytest.mark.root
-def test_another_user_rides_the_same_scan(own, rows):
+def test_another_user_joins_the_same_pass(own, rows):
     query = normal(WIDTH)
 
     def visit():
@@ -212,8 +212,8 @@ def test_another_user_rides_the_same_scan(own, rows):
         job = start_endless_search(own, gpu)
         assert exit_status(fork(visit, uid=60001)) == 0
         job.cancel()
-    slices, riders = slices_and_riders(own)
-    assert riders > 128 * slices
+    histogram = own.query("metrics")["histograms"]["scan_batch_queries"]
+    assert histogram["counts"][histogram["bounds"].index(256)], "no slice had 129 queries"
 
 
 def test_many_processes_search_one_copy(own):
@@ -231,12 +231,12 @@ def test_many_processes_search_one_copy(own):
         assert rows.nbytes <= gpu.query("status")["memory"]["pool"] < 2 * rows.nbytes
 
 
-def test_removing_the_rows_in_mid_scan(own, rows):
+def test_removing_the_rows_in_mid_pass(own, rows):
     with own.connect() as gpu, own.connect() as other:
         gpu.put("rows", rows)
         queries = np.tile(normal(WIDTH), (400, 1))
         job = gpu.prepare("search(x, q, 4)").submit(x=gpu.named("rows"), q=queries)
-        wait_for_scan(own)
+        wait_for_pass(own)
         other.remove("rows")
         other.put("others", np.zeros_like(rows))
         scores, found = job.wait(60)

@@ -7,11 +7,6 @@ constexpr int THREADS = 256, CHUNK = sizeof(uint4), TILE = THREADS * CHUNK;
 /* Up to here a kernel answers sooner, and does not wait behind other queues' transfers. */
 constexpr uint64_t KERNEL_TRANSFER_BYTES = 1 << 20;
 
-struct prepared_copy {
-    cuda_prepared base;
-    slicing bytes;
-};
-
 /* A thread writes one aligned chunk of the target, reading it in Words. No source gives zeroes. */
 template <class Word>
 __global__ void __launch_bounds__(THREADS)
@@ -76,15 +71,14 @@ bool prepare(cuda_backend *cuda, prepared *prepared, error *) {
     (copy.target.on_host ? host_bytes : device_bytes) += copy.size;
     if (copy.source.dtype)
         (copy.source.on_host ? host_bytes : device_bytes) += copy.size;
-    ((prepared_copy *)prepared)->bytes = cut_slices(
-        prepared, estimate_ns(cuda, device_bytes, host_bytes), copy.size, HOST_PIECE_BYTES);
+    prepared->estimate_ns = estimate_ns(cuda, device_bytes, host_bytes);
     return true;
 }
 
 bool launch_slice(cuda_backend *, const prepared *prepared, const launch *launch,
                   cudaStream_t stream, error *error) {
     const copy_step &copy = prepared->step->copy;
-    range bytes = slice_range(((prepared_copy *)prepared)->bytes, launch->slice);
+    range bytes = take_elements(prepared, launch, copy.size, HOST_PIECE_BYTES, 1);
     char *target = (char *)operand_pointer(&copy.target, launch->buffers) + bytes.first;
     const char *source = copy.source.dtype
                              ? (char *)operand_pointer(&copy.source, launch->buffers) + bytes.first
@@ -102,7 +96,7 @@ void launch_zeroing(uint64_t address, uint64_t size, cudaStream_t stream) {
 }
 
 const family copy_family = {
-    .prepared_size = sizeof(prepared_copy),
+    .prepared_size = sizeof(cuda_prepared),
     .warm_up = warm_up,
     .prepare = prepare,
     .launch = launch_slice,

@@ -134,9 +134,14 @@ static void count_as(const histogram_step &step, Phases &phases) {
     uint64_t ns = phases.elements_ns(step.input, length) +
                   phases.elements_ns(step.weights, length) +
                   phases.device_ns(length * atomic_bytes);
-    phases.kernel(count_bins<T, Total>, divide_up(length, span), THREADS, ns,
-                  phases.pointer<T>(step.input), phases.pointer<double>(step.weights), length, span,
-                  phases.pointer<T>(step.edges), bins, copies, totals);
+    auto start = [&](range part) {
+        count_bins<T, Total><<<(unsigned)part.count, THREADS, 0, phases.stream>>>(
+            part.first, phases.pointer<T>(step.input), phases.pointer<double>(step.weights), length,
+            (int)span, phases.pointer<T>(step.edges), bins, copies, totals);
+    };
+    /* Atomics on one hot bin run one after another, so then a few blocks make a whole slice. */
+    uint64_t least_blocks = copies ? 2 * phases.cuda.properties.multiProcessorCount : 16;
+    phases.run(divide_up(length, span), ns, start, least_blocks);
 }
 
 template <typename T> static void count_from(const histogram_step &step, Phases &phases) {

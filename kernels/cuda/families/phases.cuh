@@ -17,11 +17,7 @@ class Phases {
 
     Phases(const cuda_backend &backend, const prepared &measured, const struct launch &slice,
            cudaStream_t queue, struct error *failure)
-        : cuda(backend), stream(queue), error(failure), state(measured), job(&slice) {
-        uint64_t each = divide_up(measured.estimate_ns, measured.slice_count);
-        begin_ns = each * slice.slice;
-        end_ns = begin_ns + each;
-    }
+        : cuda(backend), stream(queue), error(failure), state(measured), job(&slice) {}
 
     /* Null for an absent operand. At prepare, only its alignment up to 16 is real. */
     template <typename T> T *pointer(const operand &at) const {
@@ -72,38 +68,35 @@ class Phases {
     }
 
     /* A phase of `units` equal parts that take `ns` together. `start` gets this slice's parts. */
-    template <typename Start> void run(uint64_t units, uint64_t ns, Start start) {
-        ns += launch_ns();
-        auto units_before = [&](uint64_t time) {
-            unsigned __int128 passed = MIN(MAX(time, elapsed_ns) - elapsed_ns, ns);
-            return (uint64_t)((passed * units + ns - 1) / ns);
-        };
-        uint64_t first = units_before(begin_ns), end = units_before(end_ns);
-        elapsed_ns += ns;
-        if (ok && first < end)
-            start(range{first, end - first});
+    template <typename Start>
+    void run(uint64_t units, uint64_t ns, Start start, uint64_t least_units = 1) {
+        stretch phase = {elapsed_ns, ns + launch_ns(), units, least_units};
+        elapsed_ns += phase.ns;
+        range part = job ? take_units(job->part, phase) : range{};
+        if (ok && part.count)
+            start(part);
     }
 
     /* The kernel's first parameter is the number of the launch's first block. */
     template <typename... Parameters, typename... Arguments>
     void kernel(void (*function)(uint64_t, Parameters...), uint64_t blocks, unsigned threads,
                 uint64_t ns, Arguments... arguments) {
-        run(blocks, ns, [&](range part) {
+        auto start = [&](range part) {
             function<<<(unsigned)part.count, threads, 0, stream>>>(part.first, arguments...);
-        });
+        };
+        run(blocks, ns, start, cuda.properties.multiProcessorCount * MAX(1024 / threads, 1));
     }
 
     void record(prepared &measured) const {
         measured.scratch_bytes = scratch_bytes;
         measured.estimate_ns = elapsed_ns;
-        measured.slice_count = MIN(MAX((elapsed_ns + SLICE_NS / 2) / SLICE_NS, 1), INT32_MAX);
     }
 
   private:
     static constexpr uint64_t SCRATCH_GRAIN = 256;
     const prepared &state;
     const struct launch *const job = nullptr;
-    uint64_t begin_ns = 0, end_ns = 0, elapsed_ns = 0, scratch_bytes = 0;
+    uint64_t elapsed_ns = 0, scratch_bytes = 0;
 
     uint64_t launch_ns() const {
         return estimate_ns(&cuda, 0, 0);

@@ -1,4 +1,4 @@
-/* STEP_MAP: cuts it into slices, and launches each in the best tier that is ready. */
+/* STEP_MAP: launches each part of it in the best tier that is ready. */
 #include "kernels/cuda/formula/formulas.h"
 
 /* A multiple of what a block of any map kernel takes. */
@@ -8,7 +8,7 @@ enum {
 
 struct prepared_map {
     struct prepared_formula formula;
-    struct slicing elements;
+    uint64_t count;
     uint32_t vector_length;
     struct map_work work;
 };
@@ -23,9 +23,8 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     walk_init(&made->work.output, elements, &map->output, 0);
     made->work.pack_length = map_pack_length(map);
     made->vector_length = map_vector_length(map);
-    uint64_t count = element_count(elements, 0, elements->rank);
-    made->elements = cut_slices(prepared, formula_ns(cuda, elements, &map->output.at, count), count,
-                                SLICE_GRAIN);
+    made->count = element_count(elements, 0, elements->rank);
+    prepared->estimate_ns = formula_ns(cuda, elements, &map->output.at, made->count);
     prepared->fusable = true;
     return true;
 }
@@ -35,7 +34,8 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
     const struct prepared_map *made = (const struct prepared_map *)prepared;
     const struct map_step *map = &prepared->step->map;
     struct map_work bound = made->work, *work = &bound;
-    struct range range = slice_range(made->elements, launch->slice);
+    struct range range = take_elements(prepared, launch, made->count, SLICE_GRAIN,
+                                       2 * (uint64_t)cuda->properties.multiProcessorCount);
     work->first = range.first;
     work->end = range.first + range.count;
     bool plain = layout_bind(&work->layout, &map->elements, launch->buffers);

@@ -24,8 +24,7 @@ static const uint64_t LONGEST_SLICE_NS = SECOND / 2;
 
 struct prepared_reduce {
     struct prepared_formula formula;
-    struct slicing blocks;
-    uint64_t part_count;
+    uint64_t block_count, part_count;
     bool rows_are_aligned;
     struct reduce_work work;
 };
@@ -112,11 +111,12 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     if (made->part_count > 1)
         prepared->scratch_bytes = positions_bytes(made) +
                                   made->part_count * work->kept * dtype_size(partial_dtype(reduce));
-    made->blocks = cut_slices(prepared, formula_ns(cuda, elements, &reduce->output, work->kept),
-                              tiles * made->part_count, BLOCKS_TO_FILL_DEVICE);
+    made->block_count = tiles * made->part_count;
+    prepared->estimate_ns = formula_ns(cuda, elements, &reduce->output, work->kept);
     prepared->fusable = true;
     /* Broadcasting can make even the least slice so long that the device would seem stuck. */
-    return prepared->estimate_ns / prepared->slice_count <= LONGEST_SLICE_NS ||
+    return prepared->estimate_ns / divide_up(made->block_count, BLOCKS_TO_FILL_DEVICE) <=
+               LONGEST_SLICE_NS ||
            fail(error, GPUOPS_LIMIT,
                 "the reduction is too long to share the GPU: reduce it in pieces");
 }
@@ -132,7 +132,8 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
     struct results parts = {.values = launch->scratch + positions_bytes(made),
                             .positions = launch->scratch,
                             .dtype = partial_dtype(reduce)};
-    struct range blocks = slice_range(made->blocks, launch->slice);
+    struct range blocks =
+        take_elements(prepared, launch, made->block_count, 1, BLOCKS_TO_FILL_DEVICE);
     work->first_block = blocks.first;
     work->results = made->part_count > 1 ? parts : output;
     work->layout.plain =
@@ -143,7 +144,7 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
         interpret_reduce(&made->formula, work, blocks.count, stream);
     else if (!fused_launch(fused->general, blocks.count, work, stream, error))
         return false;
-    if (made->part_count > 1 && launch->slice + 1 == prepared->slice_count)
+    if (made->part_count > 1 && blocks.first + blocks.count == made->block_count)
         join_parts((enum fold)reduce->reducer, parts, made->part_count, work->kept, output, stream);
     return true;
 }

@@ -136,7 +136,6 @@ static bool cuda_prepare(struct backend *backend, const struct step *step,
         return fail_no_memory(error);
     }
     made->base.step = step;
-    made->base.slice_count = 1;
     made->base.express = packet != NULL;
     made->family = family;
     made->packet = packet;

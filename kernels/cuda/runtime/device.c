@@ -3,7 +3,7 @@
 
 enum {
     LAUNCH_NS = 3000,
-    /* PCIe 4 gives half of this, and then slices take twice as long. */
+    /* PCIe 4 gives half of this. */
     HOST_BYTES_PER_NS = 50,
 };
 
@@ -55,11 +55,10 @@ uint64_t operand_ns(const struct cuda_backend *cuda, const struct operand *opera
     return operand->on_host ? estimate_ns(cuda, 0, bytes) : estimate_ns(cuda, bytes, 0);
 }
 
-struct slicing cut_slices(struct prepared *prepared, uint64_t ns, uint64_t total, uint64_t grain) {
-    uint64_t grains = divide_up(total, grain);
-    uint64_t wanted = MIN(MAX(divide_up(ns, SLICE_NS), 1), INT32_MAX);
-    uint64_t grains_each = MIN(divide_up(grains, wanted), INT32_MAX);
-    prepared->estimate_ns = ns;
-    prepared->slice_count = (uint32_t)divide_up(grains, grains_each);
-    return (struct slicing){.total = total, .each = grains_each * grain};
+struct range take_elements(const struct prepared *prepared, const struct launch *launch,
+                           uint64_t total, uint64_t grain, uint64_t least_grains) {
+    struct stretch step = {0, prepared->estimate_ns, divide_up(total, grain), least_grains};
+    struct range grains = take_units(launch->part, step);
+    uint64_t first = grains.first * grain;
+    return (struct range){first, MIN(grains.count * grain, total - first)};
 }

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-#include "kernels/backend.h"
+#include "kernels/slicing.h"
 #include "proto/util.h"
 
 /* A process opens one at a time, so a family may keep what its warm-up makes in statics. */
@@ -45,24 +45,10 @@ uint64_t estimate_ns(const struct cuda_backend *cuda, uint64_t device_bytes, uin
 /* Likewise, for bytes of one operand. */
 uint64_t operand_ns(const struct cuda_backend *cuda, const struct operand *operand, uint64_t bytes);
 
-/* `total` units of work (rows, tiles, bytes) in slices of `each`; the last may be shorter. */
-struct slicing {
-    uint64_t total, each;
-};
-
-struct range {
-    uint64_t first, count;
-};
-
-/* Cuts work that takes `ns` into slices of about SLICE_NS, each a multiple of `grain` units and at
- * most INT32_MAX grains. Sets the step's estimate_ns and slice_count. */
-struct slicing cut_slices(struct prepared *prepared, uint64_t ns, uint64_t total, uint64_t grain);
-
-static inline struct range slice_range(struct slicing slicing, uint32_t slice) {
-    uint64_t first = slicing.each * slice;
-    struct range range = {first, MIN(slicing.each, slicing.total - first)};
-    return range;
-}
+/* For a step that is one kernel: the launch's share of `total` elements, cut at multiples of
+ * `grain`, and if possible no fewer than `least_grains` of those. */
+struct range take_elements(const struct prepared *prepared, const struct launch *launch,
+                           uint64_t total, uint64_t grain, uint64_t least_grains);
 
 /* The first member of each family's state for a step. */
 struct cuda_prepared {
@@ -78,7 +64,7 @@ struct family {
     bool (*warm_up)(struct cuda_backend *cuda, struct error *error);
     /* Undoes warm_up, even one that failed or never ran. */
     void (*close)(struct cuda_backend *cuda);
-    /* `prepared` is prepared_size zeroed bytes with `step` set and a slice_count of 1.
+    /* `prepared` is prepared_size zeroed bytes with `step` set.
      * Decides all that `launch` needs, and writes to nothing else, so any thread may call it. */
     bool (*prepare)(struct cuda_backend *cuda, struct prepared *prepared, struct error *error);
     /* The caller collects the errors of <<<...>>> launches. */

@@ -240,7 +240,7 @@ static bool prepare_trusted(struct cuda_backend *cuda, struct prepared *prepared
 
 static bool launch_trusted(struct cuda_backend *cuda, const struct prepared *prepared,
                            const struct launch *launch, cudaStream_t stream, struct error *error) {
-    (void)launch;
+    launch->part->end_ns = prepared->estimate_ns;
     return start(cuda, prepared->step->launch, stream, error);
 }
 

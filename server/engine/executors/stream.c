@@ -1,186 +1,225 @@
-/* The quick and the bulk queue: launches slices, keeps little on the device, and sees them land. */
+/* Steps as launches on a stream: short jobs whole on the quick queue, and the rest on the bulk
+ * queue, in slices whose length follows the time that the job's earlier slices took. */
 #include "server/base/counters.h"
-#include "server/engine/internal.h"
+#include "server/engine/executors/builtin.h"
 
 enum {
-    /* One flight runs while the next waits, so the device does not idle between them. */
-    BULK_FLIGHTS = 2,
-    /* Launching takes the daemon's thread some microseconds each. */
-    MAX_FLIGHT_SLICES = 32,
+    MAX_SLICES = 64,
+    /* One slice runs while the next waits, so the device does not idle between them. */
+    BULK_SLICES = 2,
+    /* Each launch takes some microseconds of the daemon's thread. */
+    MAX_SLICE_LAUNCHES = 32,
     QUICK_JOBS_IN_A_TURN = 8,
+    /* From one slice to the next, since a cheap start says little of the rest. */
+    MAX_GROWTH = 8,
 };
 
 static const uint64_t QUICK_JOB_NS = 60 * MICROSECOND;
 static const uint64_t QUICK_BACKLOG_NS = 300 * MICROSECOND;
+/* Data can make a step tens of times slower than its estimate, so each starts with short slices. */
+static const uint64_t FIRST_SLICE_NS = 150 * MICROSECOND;
 
-static bool wants_more(const struct job *job) {
-    return execution_has_slices(&job->execution) && !job->error.status &&
-           (!job->stop || job->committed);
+/* Launches of one job that end at one mark. */
+struct slice {
+    struct job *job;
+    uint32_t last_step;
+    uint64_t mark, launched_ns;
+    uint64_t estimate_ns; /* the backend's */
+    uint64_t expected_ns; /* that, corrected by what has been measured */
+};
+
+struct stream {
+    struct executor base;
+    enum queue queue;
+    struct slice ring[MAX_SLICES];
+    uint32_t first, count;
+    uint64_t backlog_ns, completed_ns;
+};
+
+static struct stream *stream_of(struct executor *executor) {
+    return CONTAINER_OF(executor, struct stream, base);
 }
 
-static uint64_t next_slice_ns(const struct execution *execution) {
-    const struct prepared *prepared = execution->executable->prepared[execution->step];
-    return prepared->estimate_ns / prepared->slice_count;
+static struct slice *slice_at(struct stream *stream, uint32_t position) {
+    return &stream->ring[(stream->first + position) % MAX_SLICES];
 }
 
-static void launch_slice(struct engine *engine, struct job *job, enum queue queue) {
+static bool has_more(const struct job *job) {
+    return execution_prepared(&job->execution) && !job->error.status;
+}
+
+/* Launches about so much of the current step, by its estimate, and says how much that became. */
+static uint64_t launch_part(struct stream *stream, struct job *job, uint64_t ns) {
+    struct backend *backend = stream->base.engine->backend;
     struct execution *execution = &job->execution;
-    struct prepared *prepared = execution->executable->prepared[execution->step];
+    struct prepared *prepared = execution_prepared(execution);
+    struct interval part = {execution->position_ns, execution->position_ns + ns};
     struct launch launch = {
-        .queue = queue,
-        .slice = execution->slice,
+        .queue = stream->queue,
+        .part = &part,
         .buffers = execution->buffers,
         .scratch = execution->scratch ? execution->scratch->address : 0,
         .report = execution->report ? (void *)(uintptr_t)execution->report->address : NULL,
     };
-    if (!engine->backend->ops->launch(engine->backend, prepared, &launch, &job->error))
-        return;
+    if (!backend->ops->launch(backend, prepared, &launch, &job->error))
+        return 0;
     counters.slices++;
-    if (++execution->slice == prepared->slice_count) {
-        execution->slice = 0;
+    execution->position_ns = part.end_ns;
+    if (part.end_ns >= prepared->estimate_ns) {
+        execution->position_ns = execution->slice_ns = 0;
         execution->step++;
     }
+    return part.end_ns - part.begin_ns;
 }
 
-static struct flight *flight_at(struct flights *flights, uint32_t position) {
-    return &flights->ring[(flights->first + position) % MAX_FLIGHTS];
-}
-
-/* A mark costs as much as a launch, so the latest `count` flights share one. */
-static void mark_flights(struct engine *engine, enum queue queue, uint32_t count) {
-    struct flights *flights = &engine->flights[queue];
-    uint64_t mark = engine_mark(engine, queue);
-    for (uint32_t position = flights->count - count; position < flights->count; position++)
-        flight_at(flights, position)->mark = mark;
-}
-
-/* Mark it even after a failed launch, since part of it may be running on the job's memory. */
-static void launch_flight(struct engine *engine, struct job *job, enum queue queue) {
-    uint64_t estimate_ns = 0;
-    for (int slices = 0; slices < MAX_FLIGHT_SLICES && wants_more(job); slices++) {
-        uint64_t slice_ns = next_slice_ns(&job->execution);
-        if (slices && estimate_ns + slice_ns > SLICE_NS)
+/* It must be marked even after a failed launch, since some of it may be using the job's memory. */
+static struct slice *launch_slice(struct stream *stream, struct job *job) {
+    struct execution *execution = &job->execution;
+    struct slice *slice = slice_at(stream, stream->count++);
+    *slice = (struct slice){.job = job, .launched_ns = stream->base.engine->now_ns};
+    uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: FIRST_SLICE_NS;
+    for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(job); launches++) {
+        /* A short remainder is not worth a slice of its own. */
+        uint64_t rest_ns = execution_prepared(execution)->estimate_ns - execution->position_ns;
+        bool fits = slice->estimate_ns + rest_ns <= length_ns * 3 / 2;
+        if (launches && (!fits || measured_ns))
             break;
-        estimate_ns += slice_ns;
-        launch_slice(engine, job, queue);
+        slice->last_step = execution->step;
+        slice->estimate_ns += launch_part(stream, job, fits ? rest_ns : length_ns);
     }
-    struct flights *flights = &engine->flights[queue];
-    *flight_at(flights, flights->count++) =
-        (struct flight){.job = job, .launched_ns = engine->now_ns, .estimate_ns = estimate_ns};
-    flights->estimate_ns += estimate_ns;
-    job->execution.flights++;
-    if (queue == QUEUE_BULK)
-        shares_launched(job, estimate_ns);
+    slice->expected_ns = measured_ns ? MIN(slice->estimate_ns * SLICE_NS / measured_ns, SLICE_NS)
+                                     : slice->estimate_ns;
+    stream->backlog_ns += slice->estimate_ns;
+    execution->slice_count++;
+    return slice;
 }
 
-static bool quick_has_room(const struct engine *engine) {
-    const struct flights *flights = &engine->flights[QUEUE_QUICK];
-    return engine_may_launch(engine) && flights->count < MAX_FLIGHTS &&
-           flights->estimate_ns < QUICK_BACKLOG_NS;
+static void measure(const struct slice *slice, uint64_t took_ns) {
+    struct execution *execution = &slice->job->execution;
+    if (slice->last_step != execution->step)
+        return;
+    double growth = MIN((double)SLICE_NS / (double)(took_ns + 1), MAX_GROWTH);
+    execution->slice_ns = (uint64_t)MIN(growth * (double)slice->estimate_ns, 2 * SLICE_NS) + 1;
 }
 
-static bool fill_bulk(struct engine *engine) {
+/* Takes the oldest slice off the ring. Gives its job if that is neither queued nor on the device.
+ */
+static struct job *retire_slice(struct stream *stream) {
+    const struct slice *slice = slice_at(stream, 0);
+    struct job *job = slice->job;
+    uint64_t now = stream->base.engine->now_ns;
+    if (stream->queue == QUEUE_BULK) {
+        uint64_t took_ns = now - MAX(slice->launched_ns, stream->completed_ns);
+        measure(slice, took_ns);
+        shares_completed(job, slice->expected_ns);
+        shares_record(job, took_ns);
+    } else {
+        /* Its wall time is mostly launch latency, during which others use the device. */
+        shares_record(job, slice->estimate_ns);
+    }
+    stream->first = (stream->first + 1) % MAX_SLICES;
+    stream->count--;
+    stream->backlog_ns -= slice->estimate_ns;
+    stream->completed_ns = now;
+    return !--job->execution.slice_count && list_is_empty(&job->link) ? job : NULL;
+}
+
+static bool poll_stream(struct executor *executor) {
+    struct stream *stream = stream_of(executor);
     bool any = false;
-    while (engine->bulk_waiting && engine_may_launch(engine) &&
-           engine->flights[QUEUE_BULK].count < BULK_FLIGHTS) {
-        struct job *job = shares_pick(engine);
-        if (!job)
-            break;
-        if (wants_more(job)) {
-            /* Library kernels plan on having every multiprocessor. */
-            if (engine->may_be_resident)
-                engine->may_be_resident = !engine->backend->ops->express_stop(engine->backend);
-            launch_flight(engine, job, QUEUE_BULK);
-            mark_flights(engine, QUEUE_BULK, 1);
-        }
-        if (!wants_more(job)) {
-            shares_dequeue(job);
-            if (!job->execution.flights)
-                job_resume(job);
-        }
+    while (stream->count && slice_at(stream, 0)->mark <= executor->engine->passed[stream->queue]) {
+        struct job *job = retire_slice(stream);
+        if (job)
+            executor_finish(job);
         any = true;
     }
     return any;
 }
 
-enum job_state queues_start(struct job *job, job_stage *then) {
-    struct engine *engine = job->queue->engine;
-    if (job->batch || job->execution.executable->estimate_ns > QUICK_JOB_NS || job_is_ahead(job)) {
-        shares_enqueue(job);
-        return job_wait_in(job, NULL, "device", then);
+static void abandon(struct executor *executor, const struct error *error) {
+    struct stream *stream = stream_of(executor);
+    while (stream->count) {
+        slice_at(stream, 0)->job->error = *error;
+        struct job *job = retire_slice(stream);
+        if (job)
+            executor_finish_later(job);
     }
-    return job_wait_in(job, &engine->quick_waiting, "device", then);
 }
 
-static bool fill_quick(struct engine *engine) {
-    uint32_t count = 0;
-    for (; count < QUICK_JOBS_IN_A_TURN && !list_is_empty(&engine->quick_waiting) &&
-           quick_has_room(engine);
-         count++) {
-        struct job *job = first_job(&engine->quick_waiting);
-        list_remove(&job->link);
-        launch_flight(engine, job, QUEUE_QUICK);
+/* The quick queue */
+
+static void open_quick(struct executor *executor) {
+    stream_of(executor)->queue = QUEUE_QUICK;
+}
+
+static bool quick_takes(const struct job *job) {
+    return execution_prepared(&job->execution) && !job->batch &&
+           job->execution.executable->estimate_ns <= QUICK_JOB_NS;
+}
+
+static bool dispatch_quick(struct executor *executor) {
+    struct stream *stream = stream_of(executor);
+    uint32_t before = stream->count;
+    struct job *job;
+    while (engine_may_launch(executor->engine) && stream->backlog_ns < QUICK_BACKLOG_NS &&
+           stream->count < MIN(before + QUICK_JOBS_IN_A_TURN, MAX_SLICES) &&
+           (job = shares_next(&executor->queue))) {
+        executor_dequeue(job);
+        launch_slice(stream, job);
     }
-    if (count)
-        mark_flights(engine, QUEUE_QUICK, count);
-    return count;
+    if (stream->count == before)
+        return false;
+    /* A mark costs as much as a launch, so they share one. */
+    uint64_t mark = engine_mark(executor->engine, QUEUE_QUICK);
+    for (uint32_t position = before; position < stream->count; position++)
+        slice_at(stream, position)->mark = mark;
+    return true;
 }
 
-static struct job *land_first(struct engine *engine, enum queue queue) {
-    struct flights *flights = &engine->flights[queue];
-    struct flight flight = flights->ring[flights->first];
-    flights->first = (flights->first + 1) % MAX_FLIGHTS;
-    flights->count--;
-    flights->estimate_ns -= flight.estimate_ns;
-    uint64_t took_ns = engine->now_ns - MAX(flight.launched_ns, flights->landed_ns);
-    flights->landed_ns = engine->now_ns;
-    /* A quick flight's wall time is mostly launch latency, during which others use the device. */
-    if (queue == QUEUE_BULK)
-        shares_landed(flight.job, flight.estimate_ns, took_ns);
-    else
-        job_charge(flight.job, flight.estimate_ns);
-    flight.job->execution.flights--;
-    return flight.job;
+const struct executor_ops quick_executor = {
+    .size = sizeof(struct stream),
+    .class = JOBS_SMALL,
+    .waiting_for = "device",
+    .open = open_quick,
+    .takes = quick_takes,
+    .abandon = abandon,
+    .poll = poll_stream,
+    .dispatch = dispatch_quick,
+};
+
+/* The bulk queue */
+
+static void open_bulk(struct executor *executor) {
+    stream_of(executor)->queue = QUEUE_BULK;
 }
 
-/* A job with more slices to launch is still in its share's list. */
-static bool is_at_rest(const struct job *job) {
-    return !job->execution.flights && list_is_empty(&job->link);
+static bool bulk_takes(const struct job *job) {
+    return execution_prepared(&job->execution);
 }
 
-bool queues_turn(struct engine *engine) {
+static bool dispatch_bulk(struct executor *executor) {
+    struct stream *stream = stream_of(executor);
     bool any = false;
-    for (enum queue queue = QUEUE_QUICK; queue <= QUEUE_BULK; queue++) {
-        const struct flights *flights = &engine->flights[queue];
-        while (flights->count && flights->ring[flights->first].mark <= engine->passed[queue]) {
-            struct job *job = land_first(engine, queue);
-            if (is_at_rest(job))
-                job_advance(job);
-            any = true;
-        }
+    struct job *job;
+    while (engine_may_launch(executor->engine) && stream->count < BULK_SLICES &&
+           (job = shares_next(&executor->queue))) {
+        struct slice *slice = launch_slice(stream, job);
+        slice->mark = engine_mark(executor->engine, QUEUE_BULK);
+        shares_launched(job, slice->expected_ns);
+        if (!has_more(job))
+            executor_dequeue(job);
+        any = true;
     }
-    any |= fill_quick(engine);
-    any |= fill_bulk(engine);
     return any;
 }
 
-bool queues_are_idle(const struct engine *engine) {
-    return !engine->flights[QUEUE_QUICK].count && !engine->flights[QUEUE_BULK].count &&
-           !engine->bulk_waiting && list_is_empty(&engine->quick_waiting);
-}
-
-void queues_abandon(struct engine *engine) {
-    for (struct job *job; (job = shares_any_waiting(engine));) {
-        shares_dequeue(job);
-        job->error = engine->fatal_error;
-        if (is_at_rest(job))
-            job_resume(job);
-    }
-    for (enum queue queue = QUEUE_QUICK; queue <= QUEUE_BULK; queue++)
-        while (engine->flights[queue].count) {
-            struct job *job = land_first(engine, queue);
-            job->error = engine->fatal_error;
-            if (is_at_rest(job))
-                job_resume(job);
-        }
-}
+const struct executor_ops bulk_executor = {
+    .size = sizeof(struct stream),
+    .class = JOBS_LARGE,
+    .waiting_for = "device",
+    .open = open_bulk,
+    .takes = bulk_takes,
+    .abandon = abandon,
+    .poll = poll_stream,
+    .dispatch = dispatch_bulk,
+};
