@@ -10,9 +10,14 @@ struct borrower {
     struct borrower *extension; /* held: of the same slabs at another address */
 };
 
-/* Only between accounts: the device's total counts the span once. */
+/* Only between accounts: the device's total counts the span once. `sign` is 1 or -1. */
+static void tally(struct account *account, const struct span *span, int sign) {
+    account->used[RESOURCE_DEVICE] += sign * span->size;
+    account->used[RESOURCE_DESCRIPTORS] += sign * span_descriptors(span);
+}
+
 static void bill(struct borrower *borrower) {
-    borrower->account->used[RESOURCE_DEVICE] += borrower->span->size;
+    tally(borrower->account, borrower->span, 1);
     borrower->account->borrowed++;
     borrower->account->borrowed_for_jobs += !borrower->lasts;
 }
@@ -43,14 +48,14 @@ void borrower_drop(struct borrower *borrower) {
             place = &(*place)->next;
         *place = borrower->next;
         if (span->borrowers_pay) {
-            borrower->account->used[RESOURCE_DEVICE] -= span->size;
+            tally(borrower->account, span, -1);
             borrower->account->borrowed--;
             borrower->account->borrowed_for_jobs -= !borrower->lasts;
             wait_queue_wake(&borrower->account->allocator->memory_returned);
         }
         if (span->borrowers_pay && !span->borrowers) {
             span->borrowers_pay = false;
-            span->owner->used[RESOURCE_DEVICE] += span->size;
+            tally(span->owner, span, 1);
         }
         free(borrower);
         span_return(span);
@@ -71,7 +76,7 @@ void borrowers_take_over(struct span *span) {
     if (!span->borrowers || span->borrowers_pay)
         return;
     span->borrowers_pay = true;
-    span->owner->used[RESOURCE_DEVICE] -= span->size;
+    tally(span->owner, span, -1);
     for (struct borrower *borrower = span->borrowers; borrower; borrower = borrower->next)
         bill(borrower);
 }

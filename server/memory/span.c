@@ -88,6 +88,10 @@ static uint64_t slab_descriptors(const struct span *span) {
     return span->is_scratch ? 1 : 3;
 }
 
+uint64_t span_descriptors(const struct span *span) {
+    return span->slab_count * slab_descriptors(span);
+}
+
 static bool charge(struct span *span, enum resource resource, uint64_t amount,
                    struct error *error) {
     return (span->is_scratch ? account_charge_essential : account_charge)(span->owner, resource,
@@ -214,7 +218,7 @@ static void destroy(struct span *span) {
         return;
     }
     account_refund(span->owner, RESOURCE_DEVICE, span->size);
-    account_refund(span->owner, RESOURCE_DESCRIPTORS, span->slab_count * slab_descriptors(span));
+    account_refund(span->owner, RESOURCE_DESCRIPTORS, span_descriptors(span));
     span->owner->returning--;
     allocator->freeing_bytes += span->size;
     span->freeing = (struct task){.run = free_slabs, .destroy = free_span};

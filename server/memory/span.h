@@ -49,6 +49,8 @@ bool span_end_clearing(struct span *span, struct error *error);
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error);
 /* Gives a descriptor that the span keeps. */
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error);
+/* What its slabs are charged as. */
+uint64_t span_descriptors(const struct span *span);
 
 static inline struct span *span_hold(struct span *span) {
     span->references++;

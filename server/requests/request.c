@@ -205,7 +205,8 @@ const struct entry *request_readable_entry(struct request *request, const char *
     }
     /* A uid that old versions have put over its quota takes on no more until it lets them go. */
     if (entry->key.uid != client->who.uid && client->account->borrowed &&
-        !account_charge(client->account, RESOURCE_DEVICE, 0, error)) {
+        !(account_charge(client->account, RESOURCE_DEVICE, 0, error) &&
+          account_charge(client->account, RESOURCE_DESCRIPTORS, 0, error))) {
         request_block_on_memory(request);
         return NULL;
     }

@@ -183,3 +183,16 @@ def test_another_user_pays_for_the_old_versions_in_its_snapshots(start_daemon):
             hand_over(daemon)
         assert [read(wire, snapshot)[0] for snapshot in snapshots] == [0, 1, 2]
     assert bob.get(name)[0] == 3
+
+
+@pytest.mark.root
+def test_another_users_snapshots_leave_the_owner_descriptors(start_daemon):
+    daemon = start_daemon(wrapper=["prlimit", "--nofile=512:512"])
+    alice = connect_as(daemon, ALICE)
+    alice.put("x", [0])
+    alice.share("x", "all")
+    with wire_as(daemon, BOB) as wire:
+        for number in range(200):
+            reply = wire.ask(snapshot={"names": [f"{ALICE}/x"]})
+            alice.put("x", [number])
+        assert status_name(reply) == "LIMIT" and "descriptors" in reply.message
