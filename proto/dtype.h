@@ -22,21 +22,21 @@ static inline bool dtype_is_valid(int64_t number) {
     return number > 0 && number < DTYPE_END;
 }
 
-/* All zero for a number that is no dtype. */
+/* All zero for 0, which stands for no dtype. */
 static inline struct dtype_traits dtype_traits_of(gpuops_dtype dtype) {
 #define ROW(with, code, number, class, type, decode, encode, kind, fraction_bits, ...) \
     {sizeof(type), kind, fraction_bits},
     static const struct dtype_traits traits[] = {{0, 0, 0}, FOR_EACH_DTYPE(ROW, )};
 #undef ROW
-    return traits[dtype_is_valid(dtype) ? dtype : 0];
+    return traits[dtype];
 }
 
 static inline bool dtype_is_signed(gpuops_dtype dtype) {
-    return dtype_traits_of(dtype).kind == 'i';
+    return dtype_is_valid(dtype) && dtype_traits_of(dtype).kind == 'i';
 }
 
 static inline bool dtype_is_unsigned(gpuops_dtype dtype) {
-    return dtype_traits_of(dtype).kind == 'u';
+    return dtype_is_valid(dtype) && dtype_traits_of(dtype).kind == 'u';
 }
 
 static inline bool dtype_is_integer(gpuops_dtype dtype) {
@@ -44,7 +44,7 @@ static inline bool dtype_is_integer(gpuops_dtype dtype) {
 }
 
 static inline bool dtype_is_float(gpuops_dtype dtype) {
-    return dtype_traits_of(dtype).kind == 'f';
+    return dtype_is_valid(dtype) && dtype_traits_of(dtype).kind == 'f';
 }
 
 static inline size_t dtype_size(gpuops_dtype dtype) {
