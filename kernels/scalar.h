@@ -86,11 +86,12 @@ union scalar {
     double d;
 };
 
+/* As DTYPE_WIDENED. */
 SCALAR_INLINE enum scalar_class class_of(int dtype) {
-    return DTYPE_HAS_CLASS(dtype, GPUOPS_I64)   ? CLASS_I64
-           : DTYPE_HAS_CLASS(dtype, GPUOPS_U64) ? CLASS_U64
-           : DTYPE_HAS_CLASS(dtype, GPUOPS_F32) ? CLASS_F32
-                                                : CLASS_F64;
+    return dtype <= GPUOPS_I64   ? CLASS_I64
+           : dtype <= GPUOPS_U64 ? CLASS_U64
+           : dtype <= GPUOPS_F32 ? CLASS_F32
+                                 : CLASS_F64;
 }
 
 #define DEFINE_CONSTRUCTOR(name, type, member)    \
@@ -119,6 +120,8 @@ DEFINE_CONSTRUCTOR(scalar_f64, double, d)
 SCALAR_INLINE union scalar scalar_round(int dtype, union scalar value) {
 #define ROUND(with, code, number, class, type, decode, encode, ...) \
     case number:                                                    \
+        if (GPUOPS_##code == GPUOPS_##class)                        \
+            break;                                                  \
         return SCALAR_##class(decode((type)encode(value.MEMBER_##class)));
     switch (dtype) { FOR_EACH_DTYPE(ROUND, ) }
 #undef ROUND

@@ -3,9 +3,10 @@
 
 #include <string.h>
 
-#define CHECK_NUMBER(with, code, number, ...) \
-    _Static_assert(GPUOPS_##code == (number) && DTYPE_ROW_##code == (number), "as in gpuops.h");
-FOR_EACH_DTYPE(CHECK_NUMBER, )
+#define CHECK(with, code, number, class, ...)                                                    \
+    _Static_assert(GPUOPS_##code == (number) && DTYPE_ROW_##code == (number), "as in gpuops.h"); \
+    _Static_assert(DTYPE_WIDENED(number) == GPUOPS_##class, "DTYPE_WIDENED must know it");
+FOR_EACH_DTYPE(CHECK, )
 
 #define NAMES(with, code, number, class, type, decode, encode, kind, fraction_bits, ...) \
     [number] = {__VA_ARGS__},
