@@ -177,7 +177,8 @@ struct step {
 };
 
 enum step_trait {
-    STEP_CAN_FAIL = 1, /* may write a step_report */
+    STEP_CAN_FAIL = 1,     /* may write a step_report */
+    STEP_USES_LIBRARY = 2, /* so `prepare` may be slow, and may load a kernel */
 };
 
 enum operand_trait {

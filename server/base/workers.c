@@ -36,7 +36,7 @@ static bool is_closing;
 static atomic_bool any_ended;
 static int doorbell = -1;
 static struct event *doorbell_event;
-static size_t pending_count;
+static size_t pending_counts[TASK_KIND_COUNT];
 
 static void *work(void *context) {
     struct group *group = context;
@@ -87,8 +87,9 @@ static bool enqueue(enum task_kind kind, struct task *task) {
 }
 
 void task_start(enum task_kind kind, struct task *task) {
+    task->kind = kind;
     task->is_pending = doorbell_event && enqueue(kind, task);
-    pending_count += task->is_pending;
+    pending_counts[kind] += task->is_pending;
     if (!task->is_pending)
         task->run(task);
 }
@@ -113,7 +114,7 @@ bool workers_collect(void) {
         return false;
     atomic_store(&any_ended, false);
     for (struct task *task; (task = take_ended());) {
-        pending_count--;
+        pending_counts[task->kind]--;
         task->is_pending = false;
         wait_queue_wake(&task->ended);
         if (task->is_released)
@@ -122,8 +123,15 @@ bool workers_collect(void) {
     return true;
 }
 
+bool workers_have(enum task_kind kind) {
+    return pending_counts[kind];
+}
+
 bool workers_are_busy(void) {
-    return pending_count;
+    for (int kind = 0; kind < TASK_KIND_COUNT; kind++)
+        if (pending_counts[kind])
+            return true;
+    return false;
 }
 
 static void on_doorbell(evutil_socket_t fd, short what, void *context) {

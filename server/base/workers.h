@@ -9,7 +9,7 @@
 /* Each kind has workers of its own, so a name service that hangs holds up nothing else. */
 enum task_kind {
     TASK_CLOSE,
-    TASK_NAMES,
+    TASK_NAMES, /* whatever may ask the name service */
     TASK_MEMORY,
     TASK_PLAN,
     TASK_KIND_COUNT,
@@ -20,6 +20,7 @@ struct task {
     void (*run)(struct task *task);     /* on a worker */
     void (*destroy)(struct task *task); /* on the loop, once it has both ended and been released */
     struct wait_queue ended;
+    enum task_kind kind;
     bool is_pending, is_released;
     struct link link;
 };
@@ -31,6 +32,7 @@ void workers_close(void);
 /* Takes in the tasks that have ended. True if there were any. Costs one load if there are none. */
 bool workers_collect(void);
 bool workers_are_busy(void);
+bool workers_have(enum task_kind kind);
 
 /* Where no thread can be started, the task runs and ends inside this call. */
 void task_start(enum task_kind kind, struct task *task);

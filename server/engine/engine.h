@@ -69,9 +69,11 @@ bool engine_health(const struct engine *engine, char *text, size_t size);
  * over. */
 void engine_fail(struct engine *engine, const struct error *cause);
 
-/* Library kernels plan on having every multiprocessor, and another context would have to wait. */
+/* Library kernels plan on having every multiprocessor, and another context would have to wait.
+ * So would a planner that loads a library's kernel. */
 static inline bool engine_allows_resident_kernel(const struct engine *engine) {
-    return engine->settings->spin && engine->shares.device_is_free && engine->hold != HOLD_ALL;
+    return engine->settings->spin && engine->shares.device_is_free && engine->hold != HOLD_ALL &&
+           !workers_have(TASK_PLAN);
 }
 
 static inline bool engine_may_launch(const struct engine *engine) {

@@ -96,8 +96,7 @@ static size_t make_key(const struct program *program, const struct plan_request 
 static void destroy_plan(struct cached *cached) {
     struct cached_plan *planned = (struct cached_plan *)cached;
     executable_free(planned->executable);
-    if (planned->plan)
-        plan_free(planned->plan);
+    plan_free(planned->plan);
     free(planned);
 }
 
@@ -107,27 +106,25 @@ static struct cached_plan *look_up(struct plans *plans, const struct program *pr
     return cache_find(&plans->planned, key, make_key(program, request, key));
 }
 
-/* Takes the plan, and gives a reference or null. */
+/* Takes the planning's outcome, and gives a reference or null. */
 static struct cached_plan *add_plan(struct plans *plans, const struct program *program,
-                                    const struct plan_request *request, struct plan *plan,
-                                    struct error *error) {
+                                    struct planning *planning) {
     uint64_t key[MAX_KEY_WORDS];
-    size_t key_size = make_key(program, request, key);
-    struct cached_plan *made = calloc(1, sizeof *made + key_size);
-    if (!made) {
-        plan_free(plan);
-        (void)fail_no_memory(error);
-        return NULL;
-    }
-    made->plan = plan;
-    if (!executable_new(plans->backend, plan->steps, plan->step_count, &made->executable, error)) {
-        destroy_plan(&made->cached);
-        return NULL;
-    }
-    made->cached = (struct cached){.references = 1,
-                                   .weight = sizeof *plan + plan->step_count * BYTES_FOR_EACH_STEP +
-                                             plan->number_count * BYTES_FOR_EACH_NUMBER,
-                                   .destroy = destroy_plan};
+    size_t key_size = make_key(program, &planning->request, key);
+    /* Another job may have made the same plan meanwhile. */
+    struct cached_plan *made = cache_find(&plans->planned, key, key_size);
+    if (made || !(made = malloc(sizeof *made + key_size)))
+        return made;
+    struct plan *plan = planning->plan;
+    *made = (struct cached_plan){.cached = {.references = 1,
+                                            .weight = sizeof *plan +
+                                                      plan->step_count * BYTES_FOR_EACH_STEP +
+                                                      plan->number_count * BYTES_FOR_EACH_NUMBER,
+                                            .destroy = destroy_plan},
+                                 .plan = plan,
+                                 .executable = planning->executable};
+    planning->plan = NULL;
+    planning->executable = NULL;
     cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
     return made;
 }
@@ -145,22 +142,27 @@ static uint64_t scalar_variables(const struct program *program, const struct arg
     return scalars;
 }
 
-/* Null unless a plan with free variables works for these values. */
-static struct plan *plan_freely(struct program *program, struct plan_request *request,
-                                uint64_t *buffers) {
-    struct plan *plan;
-    if (!plan_make(program->expression, request, &plan, &(struct error){0}))
-        return NULL;
-    program->free_variables &= ~plan->looked_at;
-    request->free_variables &= ~plan->looked_at;
-    if (bind_numbers(program, request, plan, buffers))
-        return plan;
-    plan_free(plan);
-    return NULL;
+static bool take_outcome(struct plans *plans, struct program *program, struct planning *planning,
+                         uint64_t *buffers, struct cached_plan **planned, struct error *error) {
+    program->free_variables &= ~planning->looked_at;
+    if (planning->error.status)
+        *error = planning->error;
+    else if (!(*planned = add_plan(plans, program, planning)))
+        (void)fail_no_memory(error);
+    else
+        bind_numbers(program, &planning->request, (*planned)->plan, buffers);
+    task_release(&planning->task);
+    return *planned;
 }
 
 bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
-                uint64_t *buffers, struct cached_plan **planned, struct error *error) {
+                uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
+                struct error *error) {
+    struct planning *planning = *pending;
+    *pending = NULL;
+    *planned = NULL;
+    if (planning)
+        return take_outcome(plans, program, planning, buffers, planned, error);
     uint64_t free_variables =
         program->free_variables & scalar_variables(program, request->arguments);
     request->free_variables = free_variables;
@@ -180,12 +182,12 @@ bool plans_find(struct plans *plans, struct program *program, struct plan_reques
         return true;
     }
     counters.plan_cache_misses++;
-    request->free_variables = free_variables;
-    struct plan *plan = may_be_free ? plan_freely(program, request, buffers) : NULL;
-    if (!plan) {
-        request->free_variables = 0;
-        if (!plan_make(program->expression, request, &plan, error))
-            return false;
-    }
-    return (*planned = add_plan(plans, program, request, plan, error));
+    request->free_variables = may_be_free ? free_variables : 0;
+    if (!(planning =
+              planning_start(plans->backend, &program->cached, program->expression, request)))
+        return fail_no_memory(error);
+    if (!planning->task.is_pending)
+        return take_outcome(plans, program, planning, buffers, planned, error);
+    *pending = planning;
+    return false;
 }

@@ -1,9 +1,7 @@
 /* The caches of parsed expressions and of their plans, which all clients share. */
 #pragma once
 
-#include "server/engine/executable.h"
-#include "server/plan/cache.h"
-#include "server/plan/language/expr.h"
+#include "server/plan/planning.h"
 
 struct program {
     struct cached cached;
@@ -27,6 +25,9 @@ void plans_free(struct plans *plans);
 /* Both give a reference, to be dropped with cached_drop. */
 bool plans_parse(struct plans *plans, const char *text, struct program **program,
                  struct error *error);
-/* Chooses the request's free variables, and sets the plan's constants among `buffers`. */
+/* Chooses the request's free variables, and sets the plan's constants among `buffers`.
+ * Where a worker makes the plan, it gives false with no error, and sets *pending, which starts as
+ * null. Call it again once that task has ended, or release the task. */
 bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
-                uint64_t *buffers, struct cached_plan **planned, struct error *error);
+                uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
+                struct error *error);

@@ -43,7 +43,7 @@ enum job_state handle_new_array(struct job *job) {
     if (!transfer ||
         !array_type_init(&type, wanted->dtype, wanted->n_shape, wanted->shape, &job->error) ||
         !request_device_array(request, &type, &transfer->target))
-        return request_failed(request);
+        return request_restart_or_fail(request);
     return run_transfer(job, array_type_bytes(&type), give_array);
 }
 
@@ -116,7 +116,7 @@ enum job_state handle_copy(struct job *job) {
     struct transfer *transfer = request->state = request_alloc(request, 1, sizeof *transfer);
     if (!transfer || !bind_bytes(request, copy->source, copy->size, &transfer->source) ||
         !bind_copy_target(request, copy, &transfer->target))
-        return request_failed(request);
+        return request_restart_or_fail(request);
     if (ranges_overlap(array_address(&transfer->source), copy->size,
                        array_address(&transfer->target), copy->size))
         return job_fail(job, GPUOPS_INVALID, "a Copy's source and target overlap");
@@ -148,7 +148,7 @@ enum job_state handle_add_region(struct job *job) {
     if (!region_open(request->client->account, &request->descriptor, &region, &job->error)) {
         if (job->error.status == GPUOPS_LIMIT)
             request_block_on_memory(request);
-        return request_failed(request);
+        return request_restart_or_fail(request);
     }
     if (!request_keep(request, region))
         return JOB_DONE;

@@ -129,7 +129,6 @@ static void finish(struct job *job) {
     if (client->transport)
         answer(request);
 
-    buffer_drop(request->temporary);
     request_clean_up(request);
     arena_free(&request->arena);
     if (request->descriptor >= 0)
@@ -164,7 +163,6 @@ static void unpack(struct request *request, const uint8_t *message, size_t size)
     request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
     request->state = NULL;
     request->cleanups = NULL;
-    request->run = NULL;
     request->job.transaction = NULL;
     request->descriptor_is_charged = false;
     request->lacks_staging = false;
@@ -213,7 +211,6 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
     request->route = route;
     request->descriptor = descriptor;
     request->arrived_ns = client->server->engine.now_ns;
-    request->temporary = NULL;
 
     unpack(request, message, size);
     const Gpuops__Request *unpacked = request->message;

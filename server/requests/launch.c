@@ -164,7 +164,7 @@ static enum job_state upload(struct job *job) {
 static enum job_state bind_and_launch(struct job *job) {
     struct launching *launching = launching_of(job);
     if (!launch_bind(launching->request, &launching->kernel->base, &launching->bound))
-        return request_failed(launching->request);
+        return request_restart_or_fail(launching->request);
     if (job->transaction && !transaction_write_in_place(job->transaction))
         return JOB_DONE;
     return launching->bound.block ? upload(job) : run_kernel(job);
@@ -182,7 +182,7 @@ static enum job_state lock_names(struct job *job, const Gpuops__Signature *signa
             continue;
         if (!job->transaction &&
             !named_begin(request_of(job), signature->n_parameters, launch->n_args))
-            return request_failed(request_of(job));
+            return request_restart_or_fail(request_of(job));
         transaction_add_write_in_place(job->transaction, value->named);
     }
     if (!job->transaction)

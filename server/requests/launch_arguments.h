@@ -19,6 +19,7 @@ struct bound_launch {
     uint64_t block_bytes, returned_bytes; /* what goes back is within the first `returned_bytes` */
 };
 
-/* Checks a Launch against the kernel's signature, and binds its arrays. See request_failed. */
+/* Checks a Launch against the kernel's signature, and binds its arrays. See
+ * request_restart_or_fail. */
 bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
                  struct bound_launch *bound);

@@ -48,7 +48,7 @@ static enum job_state change_one_name(struct job *job, const char *name, bool an
     return named_begin(request_of(job), 1, 0) &&
                    transaction_add_write(job->transaction, name, anyones)
                ? transaction_lock(job->transaction, then)
-               : request_failed(request_of(job));
+               : request_restart_or_fail(request_of(job));
 }
 
 struct audience_lookup {

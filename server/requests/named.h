@@ -12,5 +12,5 @@ bool named_begin(struct request *request, size_t writes, size_t reads);
 void named_add_reads(struct request *request, Gpuops__Value *const *values, size_t count);
 /* The `arrays` and `all-arrays` topics. Null if memory ran out. */
 json_t *named_list(const struct client *client, bool all);
-/* Whether user_name would answer at once. If not, see request_failed. */
+/* Whether user_name would answer at once. If not, see request_restart_or_fail. */
 bool named_knows_user(struct request *request, uid_t uid);

@@ -195,7 +195,7 @@ enum job_state handle_query(struct job *job) {
         if (strcmp(topic, topics[i].name) != 0)
             continue;
         if (topics[i].describe == clients && !knows_every_user(request))
-            return request_failed(request);
+            return request_restart_or_fail(request);
         json_t *answer = topics[i].describe(request->client);
         char *text = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(12)) : NULL;
         json_decref(answer);

@@ -3,7 +3,6 @@
 
 #include "server/catalog/catalog.h"
 #include "server/memory/staging.h"
-#include "server/requests/run.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -42,9 +41,6 @@ static void pop_cleanup(struct request *request) {
 }
 
 void request_clean_up(struct request *request) {
-    if (request->run)
-        run_clean_up(request);
-    request->run = NULL;
     while (request->cleanups)
         pop_cleanup(request);
 }
@@ -111,7 +107,7 @@ enum job_state request_await_staging(struct request *request, job_stage *again) 
     return job_wait(&request->job, staging_queue(account->allocator), "staging", try_staging_again);
 }
 
-enum job_state request_failed(struct request *request) {
+enum job_state request_restart_or_fail(struct request *request) {
     struct job *job = &request->job;
     struct wait_queue *queue = request->blocked_on;
     if (!queue && !request->lacks_staging)
@@ -120,8 +116,6 @@ enum job_state request_failed(struct request *request) {
     if (queue)
         job_wait(job, queue, request->blocked_reason, request_dispatch);
     request_clean_up(request);
-    buffer_drop(request->temporary);
-    request->temporary = NULL;
     arena_rewind(&request->arena, &request->arena_at_start);
     request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
     request->blocked_on = NULL;

@@ -15,14 +15,12 @@ struct request {
     uint64_t arrived_ns;
     size_t queued_bytes; /* its part of the client's */
     bool is_compact;     /* it came in the form of compact.h, and its reply may go so */
-    struct buffer *temporary;
     struct job job;
 
     const Gpuops__Request *message;
     Gpuops__Reply reply;      /* sent at the end; on failure, its `text` joins the message */
     void *state;              /* the handler's */
     struct cleanup *cleanups; /* a stack: see request_add_cleanup */
-    struct run *run;
     uint64_t inline_bytes;
     struct wait_queue *blocked_on; /* what failed may work once this is woken */
     const char *blocked_reason;
@@ -71,7 +69,7 @@ bool request_block_on_memory(struct request *request);
 /* What a stage returns after one of those has failed. If the request is blocked (staging is full, a
  * `set` holds readers off), it is undone, waits, and starts over. So a handler binds its arrays
  * before it changes anything. */
-enum job_state request_failed(struct request *request);
+enum job_state request_restart_or_fail(struct request *request);
 /* After staging_alloc found no room, for a request that holds none. */
 enum job_state request_await_staging(struct request *request, job_stage *again);
 

@@ -177,7 +177,7 @@ enum job_state results_lock_names(struct request *request, job_stage *then) {
     if (!count)
         return then(job);
     if (!named_begin(request, count, message->n_args))
-        return request_failed(request);
+        return request_restart_or_fail(request);
     for (size_t i = 0; i < message->n_results; i++)
         if (message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED &&
             !transaction_add_write(job->transaction, message->results[i]->named, false))

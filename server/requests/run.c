@@ -1,7 +1,6 @@
 /* Prepare and Run: binds an expression's arguments, plans, probes where needed, and runs. */
 #include "server/requests/run.h"
 
-#include "server/memory/pool.h"
 #include "server/plan/language/nearest.h"
 
 #include <string.h>
@@ -106,10 +105,14 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     return true;
 }
 
-void run_clean_up(struct request *request) {
-    struct run *run = request->run;
+static void clean_up(void *object) {
+    struct request *request = object;
+    struct run *run = request->state;
     if (request->job.error.status && run->results)
         results_take_back(request, run);
+    if (run->planning)
+        task_release(&run->planning->task);
+    buffer_drop(run->temporary);
     cached_drop(run->planned);
     cached_drop(run->program);
 }
@@ -149,7 +152,7 @@ static bool bind_all(struct request *request, struct run *run) {
 static bool find_plan(struct request *request, struct run *run) {
     struct cached_plan *found;
     if (!plans_find(request->client->server->plans, run->program, &run->plan_request, run->buffers,
-                    &found, &request->job.error))
+                    &run->planning, &found, &request->job.error))
         return false;
     cached_drop(run->planned);
     run->planned = found;
@@ -184,7 +187,7 @@ static bool place_probe(struct request *request, struct run *run) {
 static job_stage plan_and_run;
 
 static enum job_state after_probe(struct job *job) {
-    struct run *run = request_of(job)->run;
+    struct run *run = request_of(job)->state;
     for (size_t i = 0; i < run->planned->plan->result_count; i++)
         run->probed[run->plan_request.probed_count++] = run->probe_output[i * PROBE_STRIDE];
     /* Through the loop, so that a chain of probes neither nests nor keeps others waiting. */
@@ -194,43 +197,42 @@ static enum job_state after_probe(struct job *job) {
 
 static enum job_state deliver(struct job *job) {
     struct request *request = request_of(job);
-    return results_deliver(request, request->run);
+    return results_deliver(request, request->state);
 }
 
 static bool place_temporaries(struct request *request, struct run *run) {
     const struct plan *plan = run->planned->plan;
-    buffer_drop(request->temporary);
-    request->temporary = NULL;
+    buffer_drop(run->temporary);
+    run->temporary = NULL;
     if (!plan->temporary_bytes)
         return true;
-    if (!pool_alloc(request->client->account, PURPOSE_SCRATCH, plan->temporary_bytes,
-                    &request->temporary, &request->job.error)) {
-        request_block_on_memory(request);
-        return false;
-    }
-    run->buffers[run->variable_count + plan->result_count] = request->temporary->address;
+    if (!job_alloc(&request->job, PURPOSE_SCRATCH, plan->temporary_bytes, &run->temporary))
+        return request_block_on_memory(request);
+    run->buffers[run->variable_count + plan->result_count] = run->temporary->address;
     return true;
 }
 
 static enum job_state plan_and_run(struct job *job) {
     struct request *request = request_of(job);
-    struct run *run = request->run;
+    struct run *run = request->state;
     if (!find_plan(request, run) ||
         (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
-        return JOB_DONE;
+        return run->planning ? job_await_task(job, &run->planning->task, "planning", plan_and_run)
+                             : JOB_DONE;
     const struct plan *plan = run->planned->plan;
     if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)) ||
         !place_temporaries(request, run))
-        return request_failed(request);
+        return request_restart_or_fail(request);
     return job_run(job, run->planned->executable, run->buffers,
                    plan->is_probe ? after_probe : deliver);
 }
 
 static enum job_state bind_and_run(struct job *job) {
     struct request *request = request_of(job);
-    if (!(request->run = request_alloc(request, 1, sizeof *request->run)))
+    struct run *run = request->state = request_alloc(request, 1, sizeof *run);
+    if (!run || !request_add_cleanup(request, clean_up, request))
         return JOB_DONE;
-    return bind_all(request, request->run) ? plan_and_run(job) : request_failed(request);
+    return bind_all(request, run) ? plan_and_run(job) : request_restart_or_fail(request);
 }
 
 enum job_state handle_run(struct job *job) {

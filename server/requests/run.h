@@ -22,6 +22,8 @@ struct result {
 struct run {
     struct program *program;
     struct cached_plan *planned;
+    struct planning *planning;
+    struct buffer *temporary;
     struct plan_request plan_request;
     size_t variable_count, result_count;
     struct argument *arguments;
@@ -30,8 +32,6 @@ struct run {
     int64_t *probed;
     const int64_t *probe_output;
 };
-
-void run_clean_up(struct request *request);
 
 /* The first stage. A job that writes names locks them, and those that it reads, before it binds
  * anything, so that no other change comes between its reading and its writing. */

@@ -29,7 +29,7 @@ enum job_state handle_snapshot(struct job *job) {
             continue;
         while (i--)
             handle_release(request->client, request->reply.values[i]->snapshot);
-        return request_failed(request);
+        return request_restart_or_fail(request);
     }
     return JOB_DONE;
 }

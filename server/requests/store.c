@@ -57,7 +57,7 @@ static bool bind_rows(struct job *job, int64_t lone_count, int64_t *count) {
 
 static enum job_state out_of_memory(struct job *job) {
     request_block_on_memory(request_of(job));
-    return request_failed(request_of(job));
+    return request_restart_or_fail(request_of(job));
 }
 
 static bool is_taken(const Gpuops__Store *store, size_t index) {
@@ -90,7 +90,7 @@ static enum job_state start_put(struct job *job) {
             return job_fail(job, GPUOPS_EXISTS, "@%s exists already",
                             transaction->targets[i].key.name);
     if (!bind_sources(job))
-        return request_failed(request_of(job));
+        return request_restart_or_fail(request_of(job));
     for (size_t i = 0; i < transaction->count; i++)
         if (!transaction_put(transaction, i, is_taken(store, i)))
             return out_of_memory(job);
@@ -112,7 +112,7 @@ static enum job_state start_append(struct job *job) {
     struct transaction *transaction = job->transaction;
     int64_t count = 0;
     if (!transaction_find(transaction, false) || !bind_rows(job, 1, &count))
-        return request_failed(request_of(job));
+        return request_restart_or_fail(request_of(job));
     return transaction_append(transaction, count) ? transaction_run(transaction, commit_append)
                                                   : out_of_memory(job);
 }
@@ -160,7 +160,7 @@ static enum job_state start_set(struct job *job) {
     int64_t given = 0;
     if (!transaction_find(transaction, false) || !bind_row_numbers(job, &numbers) ||
         !bind_rows(job, transaction->row_numbers.type.shape[0], &given))
-        return request_failed(request_of(job));
+        return request_restart_or_fail(request_of(job));
     int64_t count = transaction->row_numbers.type.shape[0];
     if (given != count)
         return job_fail(job, GPUOPS_INVALID,
@@ -201,7 +201,7 @@ enum job_state handle_store(struct job *job) {
                         "a store of %zu names needs as many generations, not %zu", store->n_values,
                         store->n_if_generations);
     if (!named_begin(request_of(job), store->n_values, store->n_values + 1))
-        return request_failed(request_of(job));
+        return request_restart_or_fail(request_of(job));
     for (size_t i = 0; i < store->n_values; i++)
         if (!transaction_add_write(job->transaction, store->values[i]->name, false))
             return JOB_DONE;

@@ -47,6 +47,18 @@ struct daemon {
     struct event *signals[COUNT_OF(signal_numbers)], *watchdog, *alarm;
     uint64_t watchdog_ns;
     enum wish wish;
+    struct reload *reload;
+};
+
+/* The config is read on a worker, since it may name users. */
+struct reload {
+    struct task task;
+    struct daemon *daemon;
+    const char *path;
+    bool hands_over;
+    bool is_outdated; /* by a later signal, so the file is read again */
+    struct settings fresh;
+    struct error error;
 };
 
 static void announce_ready(const struct daemon *daemon) {
@@ -55,22 +67,61 @@ static void announce_ready(const struct daemon *daemon) {
                backend->device.name);
 }
 
-static bool reload(struct daemon *daemon) {
-    struct error error;
-    CLEANUP(free_pointer) struct settings *fresh = malloc(sizeof *fresh);
-    sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
-    if (!(fresh ? config_load(daemon->options->config, fresh, &error) : fail_no_memory(&error))) {
-        log_message(LOG_ERR, "%s; the running config stays in force", error.message);
-        text_make_plain(error.message, "");
-        sd_notifyf(0, "READY=1\nSTATUS=Serving with the earlier config: %s", error.message);
-        return false;
+static void refuse_config(struct error *error, bool hands_over) {
+    log_message(LOG_ERR, "%s; the running config stays in force", error->message);
+    text_make_plain(error->message, "");
+    sd_notifyf(0, "READY=1\nSTATUS=Serving with the earlier config: %s", error->message);
+    /* The next daemon may be a release that cannot read even the last good config. */
+    if (hands_over)
+        log_message(LOG_ERR, "no handover until the config is mended");
+}
+
+static void read_config(struct task *task) {
+    struct reload *reload = CONTAINER_OF(task, struct reload, task);
+    config_load(reload->path, &reload->fresh, &reload->error);
+}
+
+static void start_reload(struct daemon *daemon, bool hands_over);
+
+static void end_reload(struct task *task) {
+    CLEANUP(free_pointer) struct reload *reload = CONTAINER_OF(task, struct reload, task);
+    struct daemon *daemon = reload->daemon;
+    daemon->reload = NULL;
+    if (reload->is_outdated) {
+        start_reload(daemon, reload->hands_over);
+    } else if (reload->error.status) {
+        refuse_config(&reload->error, reload->hands_over);
+    } else {
+        config_reload(&daemon->settings, &reload->fresh);
+        handover_keep_config(&daemon->handover, reload->path);
+        log_set_level(daemon->settings.log_level);
+        log_message(LOG_INFO, "reloaded the config");
+        announce_ready(daemon);
+        if (reload->hands_over)
+            daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);
     }
-    config_reload(&daemon->settings, fresh);
-    handover_keep_config(&daemon->handover, daemon->options->config);
-    log_set_level(daemon->settings.log_level);
-    log_message(LOG_INFO, "reloaded the config");
-    announce_ready(daemon);
-    return true;
+}
+
+static void start_reload(struct daemon *daemon, bool hands_over) {
+    sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%llu", now_ns() / MICROSECOND);
+    if (daemon->reload) {
+        daemon->reload->is_outdated = true;
+        daemon->reload->hands_over |= hands_over;
+        return;
+    }
+    struct reload *reload = daemon->reload = calloc(1, sizeof *reload);
+    if (!reload) {
+        struct error error;
+        (void)fail_no_memory(&error);
+        refuse_config(&error, hands_over);
+        return;
+    }
+    reload->task = (struct task){.run = read_config, .destroy = end_reload};
+    reload->daemon = daemon;
+    reload->path = daemon->options->config;
+    reload->hands_over = hands_over;
+    task_start(TASK_NAMES, &reload->task);
+    task_release(&reload->task);
 }
 
 static void on_signal(evutil_socket_t number, short what, void *context) {
@@ -80,18 +131,15 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     if (number == SIGHUP && daemon->handover.owns_socket)
         listener_renew(&daemon->net);
     if (number == SIGHUP)
-        reload(daemon);
+        start_reload(daemon, false);
     else if (number == SIGINT && handover_has_store())
         daemon->wish = MAX(daemon->wish, WISH_RESTART);
     else if (number != SIGUSR2)
         daemon->wish = WISH_STOP;
     else if (!handover_is_possible(&daemon->handover, &error))
         log_message(LOG_ERR, "no handover: %s", error.message);
-    /* The next daemon may be a release that cannot read even the last good config. */
-    else if (reload(daemon))
-        daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);
     else
-        log_message(LOG_ERR, "no handover until the config is mended");
+        start_reload(daemon, true);
 }
 
 /* Silence brings a restart, which is the remedy for a stuck device that even a handover left so. */

@@ -23,7 +23,7 @@ BACK_EDGES = {
     # A lane hands its messages to its connection.
     "server/net": [("lanes", "connection")],
     # A request that had to wait is undone and dispatched again.
-    "server/requests": [("request", "dispatch"), ("request", "run")],
+    "server/requests": [("request", "dispatch")],
 }
 
 DEFINITION = re.compile(r"^(static )?(?:\w[\w \n]*[ *]+)(\w+)(?:\([^;{]*\) \{|\[\w*\] =| =)", re.M)

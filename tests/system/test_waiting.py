@@ -53,12 +53,17 @@ def wire_of(daemon, uid):
         os.seteuid(0)
 
 
-def test_no_worker_starts_before_it_is_needed(start_daemon):
-    daemon = start_daemon()
-    check_served(daemon)
+def worker_names(daemon):
     threads = Path(f"/proc/{daemon.process.pid}/task").iterdir()
     names = {(thread / "comm").read_text().strip() for thread in threads}
-    assert {name for name in names if name.startswith("worker")} <= {"worker-close"}
+    return {name for name in names if name.startswith("worker")}
+
+
+def test_no_worker_starts_before_it_is_needed(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        assert gpu.eval("x + 1", x=np.arange(3)).tolist() == [1, 2, 3]
+    assert worker_names(daemon) <= {"worker-close"}
 
 
 @pytest.mark.parametrize("call", ["getpwuid_r", "getgrnam_r"])
@@ -74,6 +79,34 @@ def test_only_the_client_that_asked_waits_for_the_name_service(slow, call):
             assert not has_reply(wire)
         answer(wire)
     assert slow.query("arrays")[0]["sharing"] == ("none" if "pw" in call else "group:root")
+
+
+def test_clients_are_served_while_a_reload_waits_for_the_name_service(slow):
+    slow.configure(sections="[user root]\nnames = 7\n")
+    with slow.holding("getpwnam_r") as wait_for_call:
+        slow.process.send_signal(signal.SIGHUP)
+        wait_for_call()
+        check_served(slow)
+        assert "reloaded" not in slow.log()
+    wait_until(lambda: "reloaded" in slow.log())
+
+
+def test_a_long_plan_is_made_by_a_worker_and_a_short_one_is_not(start_daemon):
+    daemon = start_daemon()
+    x = np.linspace(1, 2, 50)
+    with daemon.connect() as gpu:
+        np.testing.assert_allclose(gpu.eval("sum((x - mean(x)) ** 2)", x=x), x.var() * x.size)
+        assert "worker-plan" not in worker_names(daemon)
+        text = "".join(f"x = x[x > {i}] + 1; " for i in range(60))
+        np.testing.assert_allclose(gpu.eval(text + "x", x=x), x + 60)
+        assert "worker-plan" in worker_names(daemon)
+
+
+def test_a_product_is_prepared_by_a_worker(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        assert (gpu.eval("x @ x", x=np.ones((300, 300), np.float32)) == 300).all()
+    assert "worker-plan" in worker_names(daemon)
 
 
 def test_a_deadline_ends_a_wait_for_the_name_service(slow):

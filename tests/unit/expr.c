@@ -60,8 +60,8 @@ static struct plan *try_plan(const char *text, struct setting setting, struct er
     for (size_t i = 0; i < count; i++)
         if (!expression_variable_default(expression, i, &arguments[i]))
             arguments[i] = argument_for(expression_variable(expression, i)[0], &setting);
-    struct plan_request request = {arguments, setting.results_on_host, setting.probed,
-                                   setting.probed_count, 0};
+    struct plan_request request = {
+        arguments, setting.results_on_host, setting.probed, setting.probed_count, 0, false};
     struct plan *plan = NULL;
     bool planned = plan_make(expression, &request, &plan, error);
     expression_free(expression);

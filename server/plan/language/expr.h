@@ -73,6 +73,7 @@ struct plan_request {
     /* A bit for each variable whose value the plan should leave open if it can. Planning may then
      * fail where it would not otherwise, so an error counts only if this is 0. */
     uint64_t free_variables;
+    bool gives_up_early; /* with GPUOPS_LIMIT, where planning would take long */
 };
 
 /* Buffers are numbered: the variables (a scalar's is unused), the results, then one that holds all

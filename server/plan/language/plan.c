@@ -5,6 +5,8 @@
 enum {
     PLAN_STACK_BYTES = 16 << 10,
     PLAN_MEMORY_BYTES = 24 << 20,
+    /* Time follows memory, and unlike time it is the same in every run. */
+    SHORT_PLAN_BYTES = 128 << 10,
     BUCKETS_FOR_EACH_TERM = 4,
 };
 
@@ -160,7 +162,8 @@ bool plan_make(const struct expression *expression, const struct plan_request *r
                                         .request = request,
                                         .numbers.all = numbers},
                               .expression = expression};
-    arena_init(&planner.graph.space.arena, first, sizeof first, PLAN_MEMORY_BYTES);
+    arena_init(&planner.graph.space.arena, first, sizeof first,
+               request->gives_up_early ? SHORT_PLAN_BYTES : PLAN_MEMORY_BYTES);
     bool planned = try_to_plan(&planner);
     arena_free(&planner.graph.space.arena);
     if (planned)
