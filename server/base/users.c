@@ -141,8 +141,9 @@ bool group_find(const char *name, gid_t *gid) {
     int failure = ERANGE;
     for (size_t size = USER_RECORD_BYTES; failure == ERANGE && size <= MAX_GROUP_RECORD_BYTES;
          size *= 4) {
-        CLEANUP(free_pointer) char *strings = malloc(size);
+        char *strings = malloc(size);
         failure = strings ? getgrnam_r(name, &record, strings, size, &group) : ENOMEM;
+        free(strings);
     }
     if (group)
         *gid = group->gr_gid;

@@ -13,11 +13,16 @@ static bool gave_up(const struct planning *planning) {
     return planning->request.gives_up_early && planning->error.status == GPUOPS_LIMIT;
 }
 
+static bool try_plan(struct planning *planning) {
+    struct plan_request request = planning->request;
+    return plan_make(planning->expression, &request, &planning->plan, &planning->error);
+}
+
 /* With free variables if that works for these values, and else with none. */
 static bool make_plan(struct planning *planning) {
     struct plan_request *request = &planning->request;
     if (request->free_variables) {
-        if (plan_make(planning->expression, request, &planning->plan, &planning->error)) {
+        if (try_plan(planning)) {
             planning->looked_at |= planning->plan->looked_at;
             request->free_variables &= ~planning->looked_at;
             if (suits_the_numbers(planning))
@@ -30,7 +35,7 @@ static bool make_plan(struct planning *planning) {
         planning->error.status = GPUOPS_OK;
         request->free_variables = 0;
     }
-    return plan_make(planning->expression, request, &planning->plan, &planning->error);
+    return try_plan(planning);
 }
 
 static void prepare(struct planning *planning) {

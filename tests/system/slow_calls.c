@@ -20,11 +20,13 @@ static void wait_while_slow(const char *name) {
         usleep(1000);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `arguments` has its own
 #define SLOW(name, parameters, arguments)                              \
     __attribute__((visibility("default"))) int name parameters {       \
         wait_while_slow(#name);                                        \
         return ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))arguments; \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 SLOW(getgrnam_r,
