@@ -147,8 +147,15 @@ struct search_step {
     struct operand rows, queries, mask /* bool, optional */;
     struct operand scores /* f32 */, found /* i64 */;
     int64_t row_count, width, query_count, k;
+    uint32_t
+        row_count_buffer; /* unless 0, the entry of the job's buffers that has the count instead */
     gpuops_metric metric;
 };
+
+static inline int64_t search_row_count(const struct search_step *search, const uint64_t *buffers) {
+    return search->row_count_buffer ? (int64_t)buffers[search->row_count_buffer]
+                                    : search->row_count;
+}
 
 enum step_kind {
 #define STEP(kind, ...) STEP_##kind,

@@ -164,8 +164,7 @@ INLINE char *get_text(struct reader *reader, struct arena *arena) {
 }
 
 INLINE void get_value(struct reader *reader, struct arena *arena, Gpuops__Value *value) {
-    static const Gpuops__Value empty = GPUOPS__VALUE__INIT;
-    memcpy(value, &empty, sizeof empty);
+    value_init(value);
     value->place_case = (Gpuops__Value__PlaceCase)get(reader);
     value->name = get_text(reader, arena);
     if (is_scalar(value->place_case) &&

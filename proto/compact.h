@@ -9,9 +9,16 @@
 #include "proto/arena.h"
 
 #include <stdbool.h>
+#include <string.h>
 
 static inline bool is_compact(const uint8_t *message, size_t size) {
     return size && !message[0];
+}
+
+/* gpuops__value__init, in a fraction of its time. */
+static inline void value_init(Gpuops__Value *value) {
+    static const Gpuops__Value empty = GPUOPS__VALUE__INIT;
+    memcpy(value, &empty, sizeof empty);
 }
 
 /* These write at most LANE_MESSAGE_BYTES, and give the size. They give 0 for a message that is

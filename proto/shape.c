@@ -2,6 +2,7 @@
 #include "proto/shape.h"
 
 #include "proto/limits.h"
+#include "proto/util.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -14,7 +15,9 @@ bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const 
     if (rank > GPUOPS_MAX_RANK)
         return fail(error, GPUOPS_LIMIT, "an array has at most %d axes, not %zu", GPUOPS_MAX_RANK,
                     rank);
-    *type = (struct array_type){.dtype = (gpuops_dtype)dtype, .rank = (uint32_t)rank};
+    memset(type, 0, opaque_size(sizeof *type));
+    type->dtype = (gpuops_dtype)dtype;
+    type->rank = (uint32_t)rank;
     /* Empty axes count as 1, so that no stride of an empty array can overflow either. */
     uint64_t bytes = dtype_size(type->dtype);
     for (size_t axis = 0; axis < rank; axis++) {

@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 #include <time.h>
 #include <unistd.h>
@@ -27,6 +28,26 @@ static inline uint64_t round_up(uint64_t amount, uint64_t unit) {
 static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     return hash ^ (hash >> 32);
+}
+
+/* For tables on a request's path, where uthash's own hash would take most of a look-up's time. */
+static inline unsigned hash_bytes(const void *key, size_t size) {
+    const uint8_t *bytes = (const uint8_t *)key;
+    uint64_t hash = size, word;
+    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        hash = hash_word(hash, word);
+    }
+    while (size)
+        hash = hash_word(hash, bytes[--size]);
+    return (unsigned)hash;
+}
+
+/* For the size of a short memcpy or memset on a request's path. Where GCC knows a bound of some
+ * hundred bytes it uses `rep`, which takes several times as long as the call. */
+static inline size_t opaque_size(size_t size) {
+    __asm__("" : "+r"(size));
+    return size;
 }
 
 static inline uint64_t now_ns(void) {

@@ -95,7 +95,8 @@ static bool check_overlaps(gpuops_job *job, struct operand *operand) {
 
 static struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
     struct operand *operand = &job->operands[job->count++];
-    *operand = (struct operand){.value = *value};
+    memset(operand, 0, opaque_size(sizeof *operand));
+    operand->value = *value;
     if (value->kind == GPUOPS_ARRAY && !take_array(job, operand))
         return NULL;
     if (operand->value.kind == GPUOPS_MEMORY && !measure_memory(job, operand))

@@ -2,6 +2,7 @@
 #include "client/lib/post.h"
 
 #include "client/lib/reply.h"
+#include "proto/compact.h"
 
 #include <string.h>
 
@@ -44,7 +45,7 @@ static void set_value(const gpuops_job *job, size_t index, Gpuops__Value *messag
     const struct staging *staging = &job->connection->staging;
     const struct operand *operand = &job->operands[index];
     const gpuops_value *value = &operand->value;
-    gpuops__value__init(message);
+    value_init(message);
     if (job->send_names && value->name)
         message->name = (char *)value->name;
     switch (value->kind) {

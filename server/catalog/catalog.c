@@ -99,7 +99,8 @@ static bool parse_key(const struct catalog *catalog, const struct identity *who,
 
 static struct entry *look_up(const struct catalog *catalog, const struct name_key *key) {
     struct entry *entry;
-    HASH_FIND(hh, catalog->entries, key, sizeof *key, entry);
+    unsigned hash = hash_bytes(key, sizeof *key);
+    HASH_FIND_BYHASHVALUE(hh, catalog->entries, key, sizeof *key, hash, entry);
     return entry;
 }
 
@@ -162,7 +163,8 @@ struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, u
     if (entry) {
         *entry = (struct entry){
             .key = *key, .owner = owner, .slot = slot, .contents.audience.text = "none"};
-        HASH_ADD(hh, catalog->entries, key, sizeof *key, entry);
+        HASH_ADD_BYHASHVALUE(hh, catalog->entries, key, sizeof *key, hash_bytes(key, sizeof *key),
+                             entry);
     }
     if (!entry || !entry->hh.tbl) {
         free(entry);

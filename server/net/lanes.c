@@ -137,7 +137,7 @@ bool lane_take_request(struct connection *connection) {
     }
     /* The client may go on writing to the slot, so only this copy is ever read. */
     uint8_t message[LANE_MESSAGE_BYTES];
-    memcpy(message, slot->message, size);
+    memcpy(message, slot->message, opaque_size(size));
     atomic_signal_fence(memory_order_seq_cst);
 
     uint32_t spin_ns = spin_advice(connection->net);

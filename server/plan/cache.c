@@ -21,21 +21,9 @@ void cache_clear(struct cache *cache) {
     shrink_to(cache, 0);
 }
 
-/* A word at a time, since uthash's own takes longer than all the rest of a look-up. */
-static unsigned hash_of(const char *key, size_t size) {
-    uint64_t hash = size, word;
-    for (; size >= sizeof word; key += sizeof word, size -= sizeof word) {
-        memcpy(&word, key, sizeof word);
-        hash = hash_word(hash, word);
-    }
-    while (size)
-        hash = hash_word(hash, (uint8_t)key[--size]);
-    return (unsigned)hash;
-}
-
 void *cache_find(struct cache *cache, const void *key, size_t size) {
     struct cached *cached;
-    unsigned hash = hash_of(key, size);
+    unsigned hash = hash_bytes(key, size);
     HASH_FIND_BYHASHVALUE(hh, cache->table, key, size, hash, cached);
     if (!cached)
         return NULL;
@@ -45,7 +33,7 @@ void *cache_find(struct cache *cache, const void *key, size_t size) {
 }
 
 void cache_add(struct cache *cache, struct cached *cached, const void *key, size_t size) {
-    unsigned hash = hash_of(key, size);
+    unsigned hash = hash_bytes(key, size);
     HASH_ADD_KEYPTR_BYHASHVALUE(hh, cache->table, key, size, hash, cached);
     if (!cached->hh.tbl)
         return;

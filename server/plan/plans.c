@@ -1,6 +1,7 @@
 /* The caches of parsed expressions and of their plans. */
 #include "server/plan/plans.h"
 
+#include "kernels/search.h"
 #include "server/base/counters.h"
 
 #include <string.h>
@@ -61,6 +62,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
                                    .destroy = destroy_program};
     made->serial = ++plans->last_serial;
     made->free_variables = UINT64_MAX;
+    made->searched_variables = expression_searched_variables(expression);
     made->expression = expression;
     cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
     *program = made;
@@ -78,16 +80,17 @@ static size_t make_key(const struct program *program, const struct plan_request 
         *word++ = (uint64_t)request->probed[i];
     for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++) {
         const struct argument *argument = &request->arguments[i];
+        bool is_free = request->free_variables >> i & 1;
         if (argument->kind != ARGUMENT_ARRAY) {
             *word++ = argument->kind;
-            if (!(request->free_variables >> i & 1))
+            if (!is_free)
                 *word++ = argument->kind == ARGUMENT_TRUTH ? argument->truth : argument->natural;
             continue;
         }
         *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
                   (uint64_t)argument->on_host << 24 | argument->type.dtype << 16 |
                   argument->type.rank << 8;
-        for (uint32_t axis = 0; axis < argument->type.rank; axis++)
+        for (uint32_t axis = is_free; axis < argument->type.rank; axis++)
             *word++ = (uint64_t)argument->type.shape[axis];
     }
     return (size_t)(word - key) * sizeof *key;
@@ -135,11 +138,19 @@ static bool bind_numbers(const struct program *program, const struct plan_reques
                              expression_variable_count(program->expression), buffers);
 }
 
-static uint64_t scalar_variables(const struct program *program, const struct argument *arguments) {
-    uint64_t scalars = 0;
-    for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++)
-        scalars |= (uint64_t)(arguments[i].kind != ARGUMENT_ARRAY) << i;
-    return scalars;
+/* Those that a plan may leave open: see struct plan_request. */
+static uint64_t choose_free_variables(const struct program *program,
+                                      const struct argument *arguments) {
+    uint64_t chosen = 0;
+    for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++) {
+        const struct argument *argument = &arguments[i];
+        if (argument->kind != ARGUMENT_ARRAY ||
+            (program->searched_variables >> i & 1 && !argument->on_host &&
+             argument->type.rank == 2 && argument->type.shape[0] &&
+             argument->type.shape[0] <= SEARCH_MAX_ROWS))
+            chosen |= 1ULL << i;
+    }
+    return chosen & program->free_variables;
 }
 
 static bool take_outcome(struct plans *plans, struct program *program, struct planning *planning,
@@ -163,8 +174,7 @@ bool plans_find(struct plans *plans, struct program *program, struct plan_reques
     *planned = NULL;
     if (planning)
         return take_outcome(plans, program, planning, buffers, planned, error);
-    uint64_t free_variables =
-        program->free_variables & scalar_variables(program, request->arguments);
+    uint64_t free_variables = choose_free_variables(program, request->arguments);
     request->free_variables = free_variables;
     struct cached_plan *found = look_up(plans, program, request);
     bool may_be_free = !found && free_variables;

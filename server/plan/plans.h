@@ -5,7 +5,7 @@
 
 struct program {
     struct cached cached;
-    uint64_t serial;
+    uint64_t serial, searched_variables;
     uint64_t free_variables; /* a bit for each whose value no plan has depended on so far */
     struct expression *expression;
     char text[];

@@ -1,6 +1,7 @@
 /* What a request holds while it runs: memory for its handler, and the arrays that it names. */
 #include "server/requests/request.h"
 
+#include "proto/compact.h"
 #include "server/catalog/catalog.h"
 #include "server/memory/staging.h"
 
@@ -262,7 +263,7 @@ Gpuops__Value *request_reply_value(struct request *request, const struct array_t
     Gpuops__Value *value = request_alloc(request, 1, sizeof *value + shape_bytes);
     if (!value)
         return NULL;
-    gpuops__value__init(value);
+    value_init(value);
     if (type) {
         value->dtype = (Gpuops__Dtype)type->dtype;
         value->n_shape = type->rank;

@@ -30,7 +30,6 @@ enum job_state handle_prepare(struct job *job) {
 /* Sets *found to null if it is not given. */
 static bool find_argument(const Gpuops__Run *message, const struct expression *expression,
                           size_t variable, const Gpuops__Value **found, struct error *error) {
-    const char *name = expression_variable(expression, variable);
     *found = NULL;
     if (message->n_args && !message->args[0]->name[0]) {
         size_t required = expression_required_count(expression);
@@ -40,6 +39,7 @@ static bool find_argument(const Gpuops__Run *message, const struct expression *e
         *found = variable < required ? message->args[variable] : NULL;
         return true;
     }
+    const char *name = expression_variable(expression, variable);
     for (size_t i = 0; i < message->n_args; i++) {
         if (strcmp(message->args[i]->name, name) != 0)
             continue;
@@ -69,6 +69,7 @@ static bool refuse_missing(const Gpuops__Run *message, const char *name, struct 
                 nearest_hint(&nearest).text);
 }
 
+/* Its argument is still zero. */
 static bool bind_argument(struct request *request, struct run *run, size_t variable) {
     const Gpuops__Run *message = request->message->run;
     const struct expression *expression = run->program->expression;
@@ -82,16 +83,20 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
                               &request->job.error);
     switch (value->place_case) {
     case GPUOPS__VALUE__PLACE_INTEGER:
-        *argument = (struct argument){.kind = ARGUMENT_INT, .integer = value->integer};
+        argument->kind = ARGUMENT_INT;
+        argument->integer = value->integer;
         return true;
     case GPUOPS__VALUE__PLACE_NATURAL:
-        *argument = (struct argument){.kind = ARGUMENT_UINT, .natural = value->natural};
+        argument->kind = ARGUMENT_UINT;
+        argument->natural = value->natural;
         return true;
     case GPUOPS__VALUE__PLACE_REAL:
-        *argument = (struct argument){.kind = ARGUMENT_FLOAT, .real = value->real};
+        argument->kind = ARGUMENT_FLOAT;
+        argument->real = value->real;
         return true;
     case GPUOPS__VALUE__PLACE_TRUTH:
-        *argument = (struct argument){.kind = ARGUMENT_TRUTH, .truth = value->truth};
+        argument->kind = ARGUMENT_TRUTH;
+        argument->truth = value->truth;
         return true;
     default:
         break;
@@ -99,7 +104,8 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     struct array array;
     if (!request_array(request, value, &array))
         return false;
-    *argument = (struct argument){.on_host = array.buffer->on_host, .type = array.type};
+    argument->on_host = array.buffer->on_host;
+    argument->type = array.type;
     results_note_overlaps(run, &array, argument);
     run->buffers[variable] = array_address(&array);
     return true;

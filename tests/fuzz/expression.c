@@ -37,8 +37,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         if (!expression_variable_default(expression, i, &arguments[i]))
             arguments[i] = argument_for(expression_variable(expression, i), size + i);
     int64_t probed[MAX_PROBED];
-    struct plan_request request = {arguments, (uint16_t)size, probed, 0, size % 2 ? UINT64_MAX : 0,
-                                   false};
+    struct plan_request request = {arguments, (uint16_t)size, probed, 0, 0, false};
+    for (size_t i = 0; size % 2 && i < count; i++)
+        request.free_variables |= (uint64_t)(arguments[i].kind != ARGUMENT_ARRAY) << i;
     struct plan *plan;
     for (bool is_probe = true; is_probe && plan_make(expression, &request, &plan, &error);) {
         const char *broken = plan_broken_rule(plan, &request, count);

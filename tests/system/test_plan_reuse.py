@@ -153,3 +153,27 @@ def test_jobs_in_flight_keep_their_own_numbers(daemon):
             for s, job in jobs:
                 total, shifted = job.wait()
                 assert total == length * s and (shifted == 1 + s).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "replans"),
+    [
+        ("search(rows, q, 2)[1]", False),
+        ("search(rows, q, 2)[1] + 0 * len(rows)", True),
+        ("search(rows, q, 2, where=True)[1]", True),
+    ],
+)
+def test_a_search_sees_appended_rows(start_daemon, text, replans):
+    daemon = start_daemon()
+
+    def grow(counts):
+        for count in counts:
+            gpu.append({"rows": np.full((1, 8), count, np.float32)})
+            found = gpu.eval(text, rows=gpu.named("rows"), q=np.ones(8, np.float32))
+            assert found.tolist() == [count - 1, count - 2]
+
+    with daemon.connect() as gpu:
+        gpu.put("rows", np.zeros((0, 8), np.float32))
+        grow(range(1, 10))
+        planned = plans_made(daemon, lambda: grow(range(10, 30)))
+        assert planned >= 20 if replans else planned < 5

@@ -38,6 +38,9 @@ struct PacketSource {
     }
 };
 
+/* A read of the clock would lengthen every poll. */
+constexpr uint32_t POLLS_PER_CLOCK_READ = 32;
+
 DEVICE uint64_t clock_ns() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -63,7 +66,7 @@ DEVICE bool await_packet(const word *slot, const word *order, uint32_t lap, bool
     const bool reads_order = resident && lane == EXPRESS_POLLED_WORDS;
     uint64_t since = clock_ns();
     uint32_t seen = __ldcv(&activity);
-    for (;;) {
+    for (uint32_t polls = 1;; polls++) {
         uint4 got = {};
         if (reads_slot || reads_order)
             got = fetch(reads_slot ? slot + lane : order);
@@ -74,7 +77,8 @@ DEVICE bool await_packet(const word *slot, const word *order, uint32_t lap, bool
                 packet[lane] = got;
             return true;
         }
-        if (__any_sync(~0U, clock_ns() - since > EXPRESS_QUIET_NS)) {
+        if (polls % POLLS_PER_CLOCK_READ == 0 &&
+            __any_sync(~0U, clock_ns() - since > EXPRESS_QUIET_NS)) {
             uint32_t latest = __ldcv(&activity);
             if (__all_sync(~0U, latest == seen))
                 return false;

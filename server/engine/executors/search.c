@@ -58,6 +58,10 @@ static struct searches *searches_of(struct executor *executor) {
     return CONTAINER_OF(executor, struct searches, base);
 }
 
+static int64_t row_count(const struct search *search) {
+    return search_row_count(search->step, search->job->execution.buffers);
+}
+
 static void open_searches(struct executor *executor) {
     list_init(&searches_of(executor)->passes);
     list_init(&searches_of(executor)->leaving);
@@ -203,7 +207,7 @@ static void activate_waiting(struct pass *pass) {
             continue;
         pass->query_count += search->group_size;
         in_large_groups += large ? search->group_size : 0;
-        search->rows_left = (uint32_t)search->step->row_count;
+        search->rows_left = (uint32_t)row_count(search);
         list_remove(&search->link);
         list_append(&pass->active, &search->link);
     }
@@ -213,7 +217,7 @@ static void activate_waiting(struct pass *pass) {
 
 /* Where the search would stop if the cursor went on. Not past the cursor if it awaits the wrap. */
 static uint32_t reach_of(const struct search *search, uint32_t cursor) {
-    return (uint32_t)MIN(search->step->row_count, (int64_t)cursor + search->rows_left);
+    return (uint32_t)MIN(row_count(search), (int64_t)cursor + search->rows_left);
 }
 
 static uint32_t furthest_reach(struct pass *pass) {
@@ -240,7 +244,7 @@ static struct search_query describe_query(const struct search *search, uint32_t 
         .end = end,
         .dtype = step->queries.dtype,
         .metric = step->metric,
-        .first = search->rows_left == step->row_count,
+        .first = search->rows_left == row_count(search),
         .last = search->rows_left == end - begin,
     };
 }

@@ -17,6 +17,8 @@ size_t expression_variable_count(const struct expression *expression);
 size_t expression_required_count(const struct expression *expression);
 const char *expression_variable(const struct expression *expression, size_t index);
 size_t expression_result_count(const struct expression *expression);
+/* A bit for each variable that is used only as the rows of searches. */
+uint64_t expression_searched_variables(const struct expression *expression);
 /* A value that the text does not read is ignored, like a spare variable in a scope. But one named
  * for an option that a call leaves out, such as `axis`, was meant for that call, and is refused. */
 bool expression_check_spare(const struct expression *expression, const char *name,
@@ -70,8 +72,9 @@ struct plan_request {
     uint16_t results_on_host;         /* a bit for each result that may be placed there */
     const int64_t *probed;            /* what the probes so far have found, in order */
     size_t probed_count;
-    /* A bit for each variable whose value the plan should leave open if it can. Planning may then
-     * fail where it would not otherwise, so an error counts only if this is 0. */
+    /* A bit for each variable whose value the plan should leave open if it can: a scalar, or the
+     * row count of a searched variable that is a matrix on the device and not empty. Planning may
+     * then fail where it would not otherwise, so an error counts only if this is 0. */
     uint64_t free_variables;
     bool gives_up_early; /* with GPUOPS_LIMIT, where planning would take long */
 };

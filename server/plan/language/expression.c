@@ -1,5 +1,6 @@
 /* What a caller may ask of a parsed expression. */
 #include "proto/util.h"
+#include "server/plan/language/function.h"
 #include "server/plan/language/lexer.h"
 #include "server/plan/language/syntax.h"
 
@@ -43,6 +44,24 @@ bool expression_variable_default(const struct expression *expression, size_t ind
     if (constant)
         *argument = (struct argument){.kind = ARGUMENT_FLOAT, .real = *constant};
     return constant;
+}
+
+static uint64_t variable_bit(const struct term *term) {
+    return term->kind == TERM_VARIABLE ? 1ULL << term->number : 0;
+}
+
+uint64_t expression_searched_variables(const struct expression *expression) {
+    uint64_t searched = 0, otherwise_used = 0;
+    for (size_t i = 0; i < expression->term_count; i++) {
+        const struct term *term = expression->terms[i];
+        for (uint32_t child = 0; child < term->child_count; child++) {
+            bool is_rows = !child && term->function && term->function->searches;
+            *(is_rows ? &searched : &otherwise_used) |= variable_bit(term->children[child]);
+        }
+    }
+    for (size_t i = 0; i < expression->result_count; i++)
+        otherwise_used |= variable_bit(expression->results[i]);
+    return searched & ~otherwise_used;
 }
 
 bool expression_check_spare(const struct expression *expression, const char *name,

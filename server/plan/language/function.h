@@ -20,7 +20,8 @@ struct function {
     /* A bit for each parameter where a number's value decides nothing, and only becomes a constant.
      */
     uint8_t free_parameters;
-    bool spreads; /* x.f(1, 2) means f(x, (1, 2)) */
+    bool searches; /* the rows of its first argument, of which there may be any number */
+    bool spreads;  /* x.f(1, 2) means f(x, (1, 2)) */
 };
 
 /* A table's row. The parser reads the parameters and their defaults from the signature. */

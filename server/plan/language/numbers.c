@@ -78,6 +78,12 @@ int numbers_add_constant(struct numbers *numbers, struct value weak, gpuops_dtyp
     return add(numbers, number).number - 1;
 }
 
+int numbers_add_row_count(struct numbers *numbers, uint32_t variable) {
+    struct number number = {NUMBER_ROW_COUNT, .a = (uint8_t)variable,
+                            .variables = 1ULL << variable};
+    return add(numbers, number).number - 1;
+}
+
 static bool try_to_operate(const struct number *number, const struct value *values,
                            struct value *result) {
     struct error unused;
@@ -102,6 +108,10 @@ bool plan_bind_numbers(const struct plan *plan, const struct argument *arguments
             break;
         case NUMBER_LITERAL:
             values[place] = number->value;
+            break;
+        case NUMBER_ROW_COUNT:
+            buffers[number_buffer(variable_count, place)] =
+                (uint64_t)arguments[number->a].type.shape[0];
             break;
         case NUMBER_OPERATION:
             if (!try_to_operate(number, values, &values[place]))

@@ -13,6 +13,7 @@ enum number_source {
     NUMBER_ARGUMENT,  /* variable `a` */
     NUMBER_LITERAL,   /* `value` */
     NUMBER_OPERATION, /* on numbers `a` and `b`; the result must be of the kind of `value` */
+    NUMBER_ROW_COUNT, /* of variable `a`, for a buffer */
     NUMBER_CONSTANT,  /* number `a` in `dtype`, for a buffer */
 };
 
@@ -38,6 +39,8 @@ struct value numbers_operate(struct numbers *numbers, struct workspace *space, e
                              struct value a, struct value b);
 /* Gives the place from 0 of a free value's constant, or -1 if the constant is fixed. */
 int numbers_add_constant(struct numbers *numbers, struct value weak, gpuops_dtype dtype);
+/* Likewise for the row count of a free variable. */
+int numbers_add_row_count(struct numbers *numbers, uint32_t variable);
 /* The same value, no longer free. */
 struct value numbers_look_at(struct numbers *numbers, struct value value);
 

@@ -150,6 +150,18 @@ static const struct lazy *to_row_mask(struct graph *graph, struct value where, i
     return lazy_broadcast(graph, mask, 1, &rows);
 }
 
+/* So that an append leaves the plan valid. Gives 0 if the count is fixed, as a mask's length is. */
+static uint32_t row_count_buffer(struct graph *graph, const struct lazy *rows, bool has_mask) {
+    uint64_t variable = rows->node->source;
+    if (rows->node->opcode != OP_INPUT || variable >= graph->variable_count ||
+        !(graph->request->free_variables >> variable & 1))
+        return 0;
+    if (has_mask)
+        graph->numbers.looked_at |= 1ULL << variable;
+    int place = numbers_add_row_count(&graph->numbers, (uint32_t)variable);
+    return place < 0 ? 0 : number_buffer(graph->variable_count, (size_t)place);
+}
+
 static struct value build_search(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     const struct lazy *rows = to_array(graph, args[0]), *queries = to_array(graph, args[1]);
@@ -178,6 +190,7 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     struct array_type found_type = score_type;
     score_type.dtype = GPUOPS_F32;
     found_type.dtype = GPUOPS_I64;
+    search.row_count_buffer = row_count_buffer(graph, rows, mask != NULL);
     if (!search.row_count || !search.query_count) {
         struct value worst = real_value(search.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
         const struct lazy *padding = lazy_filled(graph, found_type, integer_value(-1));
@@ -206,6 +219,6 @@ const struct function product_functions[] = {
              .variant = true),
     FUNCTION("search", "rows, queries, k, metric=\"dot\", where=None",
              "(scores, rows) of the best k rows for each query, by dot, cosine or l2",
-             .build = build_search, .width = 2),
+             .build = build_search, .width = 2, .searches = true),
     {0},
 };
