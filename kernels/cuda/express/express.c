@@ -10,17 +10,17 @@ enum {
     ALL_WORKERS = (1 << EXPRESS_WORKERS) - 1,
 };
 
-enum residence {
-    RESIDENCE_NONE,
-    RESIDENCE_STAYING,
-    RESIDENCE_LEAVING,
+enum kernel_state {
+    KERNEL_STOPPED,
+    KERNEL_RESIDENT,
+    KERNEL_STOPPING,
 };
 
 struct express {
     struct express_board *board;
     /* A bit for each worker: it has jobs whose cookies are not given back; it has not left. */
     uint32_t busy, running;
-    enum residence residence;
+    enum kernel_state state;
     bool has_room_to_stay;
     uint32_t next_worker, next_stream;
     uint64_t last_launch_ns;
@@ -117,16 +117,16 @@ bool express_post(struct backend *backend, struct prepared *prepared, const uint
     return true;
 }
 
-static void set_orders(struct express *express, bool leave) {
+static void set_stop_flags(struct express *express, bool leave) {
     for (int worker = 0; worker < EXPRESS_WORKERS; worker++)
-        __atomic_store_n(&express->board->orders[worker].leave.code, leave, __ATOMIC_RELAXED);
+        __atomic_store_n(&express->board->stop_flags[worker].leave.code, leave, __ATOMIC_RELAXED);
 }
 
 static void dismiss(struct express *express) {
-    if (express->residence != RESIDENCE_STAYING)
+    if (express->state != KERNEL_RESIDENT)
         return;
-    express->residence = RESIDENCE_LEAVING;
-    set_orders(express, true);
+    express->state = KERNEL_STOPPING;
+    set_stop_flags(express, true);
 }
 
 static void read_statuses(struct express *express, uint32_t workers) {
@@ -139,7 +139,7 @@ static void read_statuses(struct express *express, uint32_t workers) {
         }
     }
     if (!express->running)
-        express->residence = RESIDENCE_NONE;
+        express->state = KERNEL_STOPPED;
 }
 
 static void start_workers(struct cuda_backend *cuda, uint32_t workers, bool resident) {
@@ -149,13 +149,13 @@ static void start_workers(struct cuda_backend *cuda, uint32_t workers, bool resi
     FOR_EACH_WORKER(worker, workers) {
         const struct tally *tally = &express->tallies[worker];
         express->board->status[worker] = 2 * tally->finished;
-        launch.shifts[count].worker = worker;
-        launch.shifts[count].first = tally->finished;
-        launch.shifts[count++].end = tally->posted;
+        launch.ranges[count].worker = worker;
+        launch.ranges[count].first = tally->finished;
+        launch.ranges[count++].end = tally->posted;
     }
     if (resident) {
-        set_orders(express, false);
-        express->residence = RESIDENCE_STAYING;
+        set_stop_flags(express, false);
+        express->state = KERNEL_RESIDENT;
     }
     express->running |= workers;
     cudaStream_t stream = express->streams[express->next_stream++ % STREAM_COUNT];
@@ -189,9 +189,9 @@ size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size
     struct express *express = cuda->express;
     if (!may_stay)
         dismiss(express);
-    if (express->residence == RESIDENCE_STAYING)
+    if (express->state == KERNEL_RESIDENT)
         read_statuses(express, express->busy);
-    if (express->residence != RESIDENCE_STAYING) {
+    if (express->state != KERNEL_RESIDENT) {
         read_statuses(express, ALL_WORKERS);
         serve_waiting(cuda, may_stay);
     }

@@ -31,7 +31,7 @@ struct express_board {
     struct {
         struct word leave; /* its `code` is 1 to send the worker away */
         char padding[128 - sizeof(struct word)];
-    } orders[EXPRESS_WORKERS];
+    } stop_flags[EXPRESS_WORKERS];
     /* Twice the count of finished jobs, plus 1 once the worker has left. */
     uint32_t status[EXPRESS_WORKERS];
 };
@@ -50,7 +50,7 @@ struct express_launch {
     /* For each block. It leaves at job `end` unless it is resident. */
     struct {
         uint32_t worker, first, end;
-    } shifts[EXPRESS_WORKERS];
+    } ranges[EXPRESS_WORKERS];
 };
 
 /* A post adds this entry of the job's buffers to the word's value: an address or a constant. */

@@ -59,18 +59,18 @@ DEVICE uint4 fetch(const word *from) {
 
 /* The first warp waits for the start of a packet, and copies it. False if the worker is to leave.
  */
-DEVICE bool await_packet(const word *slot, const word *order, uint32_t lap, bool resident,
+DEVICE bool await_packet(const word *slot, const word *stop_flag, uint32_t lap, bool resident,
                          uint4 *packet) {
     const uint32_t lane = threadIdx.x;
     const bool reads_slot = lane < EXPRESS_POLLED_WORDS;
-    const bool reads_order = resident && lane == EXPRESS_POLLED_WORDS;
+    const bool reads_stop_flag = resident && lane == EXPRESS_POLLED_WORDS;
     uint64_t since = clock_ns();
     uint32_t seen = __ldcv(&activity);
     for (uint32_t polls = 1;; polls++) {
         uint4 got = {};
-        if (reads_slot || reads_order)
-            got = fetch(reads_slot ? slot + lane : order);
-        if (__any_sync(~0U, reads_order && got.w))
+        if (reads_slot || reads_stop_flag)
+            got = fetch(reads_slot ? slot + lane : stop_flag);
+        if (__any_sync(~0U, reads_stop_flag && got.w))
             return false;
         if (__all_sync(~0U, !reads_slot || got.w >> CODE_LAP == lap)) {
             if (reads_slot)
@@ -118,14 +118,14 @@ __global__ void __launch_bounds__(EXPRESS_THREADS, 3)
     __shared__ word packet[EXPRESS_PACKET_WORDS];
     __shared__ bool has_job;
     express_board &board = *launch.board;
-    const auto shift = launch.shifts[blockIdx.x];
+    const auto jobs = launch.ranges[blockIdx.x];
     /* Not of the first warp, which polls again while this one waits for the writes to land. */
     const bool reports = threadIdx.x == EXPRESS_THREADS - 1;
-    uint32_t job = shift.first;
+    uint32_t job = jobs.first;
     for (;;) {
-        const word *slot = board.rings[shift.worker][job % EXPRESS_RING];
+        const word *slot = board.rings[jobs.worker][job % EXPRESS_RING];
         if (threadIdx.x < warpSize) {
-            bool found = await_packet(slot, &board.orders[shift.worker].leave, lap_of(job),
+            bool found = await_packet(slot, &board.stop_flags[jobs.worker].leave, lap_of(job),
                                       launch.resident, (uint4 *)packet);
             if (threadIdx.x == 0)
                 has_job = found;
@@ -136,15 +136,15 @@ __global__ void __launch_bounds__(EXPRESS_THREADS, 3)
         run_packet(slot, packet);
         __syncthreads();
         job = (job + 1) & EXPRESS_COUNT_MASK;
-        if (!launch.resident && job == shift.end)
+        if (!launch.resident && job == jobs.end)
             break;
         if (reports) {
-            publish(&board.status[shift.worker], 2 * job);
+            publish(&board.status[jobs.worker], 2 * job);
             atomicAdd(&activity, 1);
         }
     }
     if (reports)
-        publish(&board.status[shift.worker], 2 * job + 1);
+        publish(&board.status[jobs.worker], 2 * job + 1);
 }
 
 } // namespace
