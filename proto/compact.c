@@ -156,8 +156,9 @@ INLINE void *get_list(struct reader *reader, struct arena *arena, size_t item_si
 INLINE char *get_text(struct reader *reader, struct arena *arena) {
     size_t length;
     char *text = get_list(reader, arena, 1, 1, &length);
+    /* Not protobuf_c_empty_string, which a handover would pack as no place at all. */
     if (!text)
-        return (char *)protobuf_c_empty_string;
+        return "";
     *(char *)mempcpy(text, reader->at, length) = '\0';
     reader->at += length;
     return text;
