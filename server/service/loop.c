@@ -5,6 +5,8 @@
 
 /* Asking the kernel about sockets and timers takes as long as serving a request from a lane. */
 static const uint64_t EVENTS_EVERY_NS = 15 * MICROSECOND;
+/* So it waits for an idle turn, but no longer than this. */
+static const uint64_t BUSY_EVENTS_EVERY_NS = 60 * MICROSECOND;
 /* Longer than a slice, so that the loop never naps while the device is making progress. */
 static const uint64_t GPU_SPIN_NS = 2 * SLICE_NS;
 /* The CPU backend needs the cores for the work itself. */
@@ -43,7 +45,8 @@ void loop_turn(struct loop *loop) {
 
     if (worked || now - loop->worked_ns < spin_ns(server) || !net_prepare_to_sleep(loop->net)) {
         bool polls_lanes = loop->net->awake_lanes || engine->express_count;
-        if (polls_lanes && now - loop->events_ns < EVENTS_EVERY_NS)
+        if (polls_lanes &&
+            now - loop->events_ns < (worked ? BUSY_EVENTS_EVERY_NS : EVENTS_EVERY_NS))
             return;
         loop->events_ns = now;
         event_base_loop(server->events, EVLOOP_NONBLOCK | EVLOOP_ONCE);
