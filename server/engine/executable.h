@@ -10,6 +10,7 @@ struct executable {
     bool express; /* a few steps, all small */
     bool reports; /* may find an index out of range */
     bool fusable;
+    bool kept_to_estimate; /* in its latest run on the bulk queue */
     uint64_t scratch_bytes, estimate_ns;
     uint64_t runs, jit_asked_ns;
     struct prepared *prepared[]; /* null for a search */

@@ -172,7 +172,9 @@ bool net_turn(struct net *net) {
     /* One fence for all the replies since the last turn, before asking who sleeps. */
     if (!list_is_empty(&net->waking))
         atomic_thread_fence(memory_order_seq_cst);
-    uint32_t wakes = engine_is_urgent(&net->server->engine) ? WAKES_IN_AN_URGENT_TURN : UINT32_MAX;
+    uint32_t wakes = !list_is_empty(&net->waking) && engine_is_urgent(&net->server->engine)
+                         ? WAKES_IN_AN_URGENT_TURN
+                         : UINT32_MAX;
     while (wakes && !list_is_empty(&net->waking))
         wakes -= wake_client(LIST_FIRST(&net->waking, struct connection, in_waking));
     uint64_t now = net->server->engine.now_ns;

@@ -134,8 +134,9 @@ def pair_rows(daemon, seconds):
             assert time.monotonic() < deadline, f"uid {waiting[0].uid} does not get going"
             clients = gpu.query("clients")["clients"]
             for side in waiting[:]:
-                counts = [c["requests"] for c in clients if c["uid"] == side.uid]
-                if sum(count > 150 for count in counts) >= len(side.groups):
+                # Only a client that is past its set-up has used this much of the GPU.
+                used = [c["gpu_seconds"] for c in clients if c["uid"] == side.uid]
+                if sum(used) > 0.2:
                     side.signal(signal.SIGSTOP)
                     waiting.remove(side)
             time.sleep(0.02)

@@ -18,6 +18,8 @@ static const uint64_t QUICK_JOB_NS = 60 * MICROSECOND;
 static const uint64_t QUICK_BACKLOG_NS = 300 * MICROSECOND;
 /* Data can make a step tens of times slower than its estimate, so each starts with short slices. */
 static const uint64_t FIRST_SLICE_NS = 150 * MICROSECOND;
+/* For an executable that is new, or was slow last time. A quick job still fits in one. */
+static const uint64_t WARY_FIRST_SLICE_NS = 40 * MICROSECOND;
 
 /* Launches of one job that end at one mark. */
 struct slice {
@@ -77,7 +79,9 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
     struct execution *execution = &job->execution;
     struct slice *slice = slice_at(stream, stream->count++);
     *slice = (struct slice){.job = job, .launched_ns = stream->base.engine->now_ns};
-    uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: FIRST_SLICE_NS;
+    uint64_t first_ns =
+        execution->executable->kept_to_estimate ? FIRST_SLICE_NS : WARY_FIRST_SLICE_NS;
+    uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: first_ns;
     for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(job); launches++) {
         /* A short remainder is not worth a slice of its own. */
         uint64_t rest_ns = execution_prepared(execution)->estimate_ns - execution->position_ns;
@@ -96,6 +100,8 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
 
 static void measure(const struct slice *slice, uint64_t took_ns) {
     struct execution *execution = &slice->job->execution;
+    execution->outran_estimate |= took_ns > MAX_GROWTH * slice->estimate_ns + SLICE_NS / 4;
+    execution->executable->kept_to_estimate = !execution->outran_estimate;
     if (slice->last_step != execution->step)
         return;
     double growth = MIN((double)SLICE_NS / (double)(took_ns + 1), MAX_GROWTH);
