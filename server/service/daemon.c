@@ -20,10 +20,12 @@
 static const uint64_t GRACE_NS = 2 * SECOND;
 static const uint64_t UNSENT_GRACE_NS = 200 * MILLISECOND;
 
-/* A job that a handover has to wait longer for is a long one, and others go on meanwhile. */
-static const uint64_t SHORT_JOB_NS = 200 * MILLISECOND;
-/* How often they go on. Clients that keep bringing long jobs must not put it off for ever. */
-static const int LONG_JOB_ROUNDS = 4;
+/* A job that a handover has to wait longer for is a long one, and others go on meanwhile. The bound
+ * rises with each attempt, so that clients who keep bringing long jobs cannot put it off for ever.
+ */
+static const uint64_t FIRST_PAUSE_NS = MILLISECOND;
+static const uint64_t LAST_PAUSE_NS = SECOND;
+static const uint64_t WORKERS_NS = 200 * MILLISECOND;
 
 /* For sandboxes to save their kernels' variables and exit. */
 static const uint64_t SANDBOX_EXIT_NS = 10 * SECOND;
@@ -272,11 +274,18 @@ static bool awaits_long_jobs(const struct daemon *daemon) {
     return may_keep_connections(daemon) && net_has_long_jobs(&daemon->net);
 }
 
-static void serve_without_limit(struct daemon *daemon,
-                                bool (*condition)(const struct daemon *daemon)) {
-    while (condition(daemon)) {
-        sd_notify(0, "EXTEND_TIMEOUT_USEC=90000000");
-        serve_while(daemon, condition, SECOND);
+/* Asks the service manager for time first. */
+static void serve_patiently(struct daemon *daemon, bool (*condition)(const struct daemon *daemon),
+                            uint64_t limit_ns) {
+    sd_notify(0, "EXTEND_TIMEOUT_USEC=90000000");
+    serve_while(daemon, condition, limit_ns);
+}
+
+/* A connection whose job has ended goes on while a longer one still runs. */
+static void await_long_jobs(struct daemon *daemon, uint64_t period_ns) {
+    for (; awaits_long_jobs(daemon); period_ns = MIN(2 * period_ns, SECOND)) {
+        net_release_idle(&daemon->net);
+        serve_patiently(daemon, awaits_long_jobs, period_ns);
     }
 }
 
@@ -285,19 +294,16 @@ static void serve_without_limit(struct daemon *daemon,
 static void await_running_jobs(struct daemon *daemon) {
     struct net *net = &daemon->net;
     net_hold_jobs(net, HOLDING_ALL);
-    for (int round = 0; round < LONG_JOB_ROUNDS; round++) {
-        serve_while(daemon, awaits_jobs, SHORT_JOB_NS);
+    for (uint64_t pause_ns = FIRST_PAUSE_NS; pause_ns < LAST_PAUSE_NS; pause_ns *= 4) {
+        serve_while(daemon, awaits_jobs, pause_ns);
         if (!awaits_jobs(daemon))
             return;
         net_hold_jobs(net, HOLDING_LONG);
-        serve_while(daemon, awaits_long_jobs, SECOND);
-        /* A short job may have been slow only because it waited behind a long one. */
-        if (awaits_long_jobs(daemon))
-            net_release_idle(net);
-        serve_without_limit(daemon, awaits_long_jobs);
+        await_long_jobs(daemon, pause_ns);
         net_hold_jobs(net, HOLDING_ALL);
     }
-    serve_without_limit(daemon, awaits_jobs);
+    while (awaits_jobs(daemon))
+        serve_patiently(daemon, awaits_jobs, SECOND);
 }
 
 static bool awaits_sandboxes(const struct daemon *daemon) {
@@ -319,7 +325,7 @@ static void prepare_handover(struct daemon *daemon) {
         sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu",
                    now_ns() / MICROSECOND);
     /* What no job waits for, such as freeing a slab, mostly ends while clients are still served. */
-    serve_while(daemon, awaits_workers, SHORT_JOB_NS);
+    serve_while(daemon, awaits_workers, WORKERS_NS);
     await_running_jobs(daemon);
     if (awaits_sandboxes(daemon)) {
         kernels_end_sandboxes(&daemon->server);

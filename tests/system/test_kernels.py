@@ -189,5 +189,7 @@ def test_a_fault_in_a_trusted_kernel_leads_to_a_handover(trusting):
                 return False
 
         wait_until(is_healthy)
-        twice(gpu.named("kept"), 1000, **ONE)
+        with refused("GONE", "'scale' lost its value"):
+            twice(gpu.named("kept"), 1000, **ONE)
+        twice(gpu.named("kept"), 1000, symbols={"scale": 7}, **ONE)
         np.testing.assert_array_equal(gpu.get("kept"), np.arange(1000) * 4)
