@@ -127,15 +127,22 @@ def test_descriptors_of_waiting_requests_count(start_daemon):
 def test_descriptors_of_unfinished_frames_count(start_daemon):
     daemon = start_daemon(wrapper=FEW_FILES)
     memory, _ = sealed_memory(4096)
-    with contextlib.ExitStack() as stack:
+
+    def descriptor_count():
+        return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
+
+    with daemon.connect() as gpu, contextlib.ExitStack() as stack:
         for _ in range(300):
             peer = stack.enter_context(socket.socket(socket.AF_UNIX))
             peer.connect(daemon.socket)
             with contextlib.suppress(ConnectionError):
                 for _ in range(4):
                     socket.send_fds(peer, [b"\0"], [memory.fileno()])
+            # What is refused is closed on a worker, which a busy machine may hold up.
+            gpu.query("status")
+            wait_until(lambda: descriptor_count() < 950)
         wait_until(lambda: "kept for other users" in daemon.log())
-    wait_until(lambda: len(os.listdir(f"/proc/{daemon.process.pid}/fd")) < 160)
+    wait_until(lambda: descriptor_count() < 160)
     assert "cannot take a connection" not in daemon.log()
 
 
