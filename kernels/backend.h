@@ -43,6 +43,9 @@ struct prepared {
     uint64_t estimate_ns;    /* of the whole step */
     bool express;            /* small enough for express_post */
     bool fusable;            /* fused_source has something to say about it */
+    /* Null, or this step and the rest of its group as one. That is fusable, and may be launched in
+     * their place while it is fused. It is forgotten with this step. */
+    struct prepared *group;
 };
 
 /* A part of a step, as a range of its estimated time: from 0 to estimate_ns is all of it. */
@@ -123,6 +126,8 @@ struct backend_ops {
     /* The fused tier, null where there is none. Steps that differ only in sizes and constants have
      * one source, and `launch` uses its kernel as soon as it is loaded. */
     bool (*is_fused)(struct backend *backend, const struct prepared *prepared);
+    /* Given the steps of a group (group.h), sets the first one's `group` if it can. */
+    void (*prepare_group)(struct backend *backend, struct prepared *const *steps);
     /* Self-contained CUDA C, to be compiled with --fmad=false. The caller frees it. */
     char *(*fused_source)(struct backend *backend, const struct prepared *prepared);
     /* Drained. `source` names the kernel. It may unload the least recently used one. */

@@ -100,7 +100,7 @@ struct softmax_step {
 /* output[o, j, i] = table[o, indices[j], i]. A negative index counts from the end, unless
  * `refuses_negative`. One that is refused or out of range is reported and gives zero. */
 struct gather_step {
-    struct operand table, indices /* i64 */, output;
+    struct operand table, indices /* any integers but u64 */, output;
     int64_t outer, length, inner, count;
     bool refuses_negative; /* the indices come from a search, whose -1 is no row */
 };
@@ -166,6 +166,9 @@ enum step_kind {
 
 struct step {
     enum step_kind kind;
+    /* For group.h. A step means the same without them. */
+    uint8_t group_rest;   /* the steps of its group from this one on; 0 if it is in none */
+    bool output_is_local; /* only its group reads the output */
     union {
         struct copy_step copy;
         struct map_step map;
