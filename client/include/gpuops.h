@@ -46,6 +46,7 @@ typedef enum gpuops_status {
     GPUOPS_PROTOCOL = 18,        /* a malformed message, or versions that do not match */
     GPUOPS_UNKNOWN_PROGRAM = 19, /* nothing ran: prepare it again */
     GPUOPS_CHANGED = 20,         /* a named array changed since it was read */
+    GPUOPS_DISK_FAILED = 21,     /* the daemon cannot write or read its state folder */
 } gpuops_status;
 
 typedef enum gpuops_dtype {
@@ -291,6 +292,17 @@ typedef enum gpuops_store_mode {
     GPUOPS_SET = 3,
 } gpuops_store_mode;
 
+/* What a name stands for. */
+typedef enum gpuops_name_kind {
+    GPUOPS_NAME_ARRAY = 0,
+    GPUOPS_NAME_BUNDLE = 1,
+    GPUOPS_NAME_FUNCTION = 2,
+    GPUOPS_NAME_COLUMN = 3, /* of a collection */
+} gpuops_name_kind;
+
+/* A snapshot's kind, or a named array's as of the last open or view. */
+GPUOPS_API gpuops_name_kind gpuops_array_kind(const gpuops_array *array);
+
 typedef struct gpuops_store_options {
     size_t size;
     gpuops_store_mode mode;
@@ -301,6 +313,8 @@ typedef struct gpuops_store_options {
     /* Null, or one for each value: the generation that its name must have, or 0 if the name must
      * not exist. Otherwise the store fails with GPUOPS_CHANGED. */
     const uint64_t *if_generations;
+    const gpuops_name_kind *kinds; /* a put: null for plain arrays, or one for each value */
+    bool temporary;                /* a put: the names are never saved, until they are removed */
 } gpuops_store_options;
 
 /* Stores each value under its name, all or none. An append sets *first_row, unless it is null. */
@@ -311,6 +325,8 @@ GPUOPS_API gpuops_status gpuops_store(gpuops_connection *connection, const gpuop
 GPUOPS_API gpuops_status gpuops_share(gpuops_connection *connection, const char *name,
                                       const char *audience);
 GPUOPS_API gpuops_status gpuops_remove(gpuops_connection *connection, const char *name);
+/* Waits until every change that was acknowledged before the call, to anyone, is on disk. */
+GPUOPS_API gpuops_status gpuops_sync(gpuops_connection *connection);
 
 /* Users' kernels */
 

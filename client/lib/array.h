@@ -17,6 +17,7 @@ struct gpuops_array {
     size_t mapped_bytes;    /* 0 where the data is part of this allocation */
     uint64_t handle, epoch; /* a device array, or a shared one's region */
     uint64_t revision, generation;
+    gpuops_name_kind kind;
     bool is_snapshot; /* of a named array; its place is the device */
     struct array_type type;
     char tail[]; /* a name, or a small host array's data */

@@ -88,6 +88,7 @@ static bool accept_description(gpuops_job *job, struct error *error) {
     const Gpuops__Value *value = job->reply->values[0];
     job->array->revision = value->revision;
     job->array->generation = value->generation;
+    job->array->kind = (gpuops_name_kind)value->name_kind;
     return array_type_init(&job->array->type, value->dtype, value->n_shape, value->shape, error);
 }
 
@@ -135,6 +136,10 @@ gpuops_status gpuops_array_view(gpuops_array *array, gpuops_view *view) {
     if (alive)
         *view = view_of(array);
     return call_end(connection, alive);
+}
+
+gpuops_name_kind gpuops_array_kind(const gpuops_array *array) {
+    return array->kind;
 }
 
 uint64_t gpuops_array_generation(const gpuops_array *array) {

@@ -90,6 +90,8 @@ struct gpuops_job {
             gpuops_store_mode mode;
             bool take, has_rows;
             const uint64_t *if_generations;
+            const gpuops_name_kind *kinds;
+            bool temporary;
             int64_t first_row;
         } store;
         struct {

@@ -18,6 +18,8 @@ static bool fill_store(gpuops_job *job, const gpuops_value *values, size_t count
     job->store.mode = options->mode;
     job->store.take = options->take;
     job->store.if_generations = options->if_generations;
+    job->store.kinds = options->kinds;
+    job->store.temporary = options->temporary;
     job->store.has_rows = options->rows != NULL;
     for (size_t i = 0; i < count; i++)
         if (!job_add_argument(job, &values[i]))
@@ -131,4 +133,10 @@ gpuops_status gpuops_remove(gpuops_connection *connection, const char *name) {
     Gpuops__Remove message = GPUOPS__REMOVE__INIT;
     message.named = (char *)name;
     return call_end(connection, change(connection, REQUEST(REMOVE, remove, &message)));
+}
+
+gpuops_status gpuops_sync(gpuops_connection *connection) {
+    call_begin(connection);
+    Gpuops__Sync sync = GPUOPS__SYNC__INIT;
+    return call_end(connection, change(connection, REQUEST(SYNC, sync, &sync)));
 }

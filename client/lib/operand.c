@@ -173,6 +173,10 @@ bool job_copy_values(gpuops_job *job) {
         else if (value->kind == GPUOPS_BYTES)
             value->as.bytes.data = copy(job, value->as.bytes.data, value->as.bytes.size, &failed);
     }
+    if (job->kind == JOB_STORE && job->store.kinds)
+        job->store.kinds =
+            copy(job, job->store.kinds,
+                 (job->count - job->store.has_rows) * sizeof *job->store.kinds, &failed);
     if (job->kind == JOB_STORE && job->store.if_generations)
         job->store.if_generations =
             copy(job, job->store.if_generations,

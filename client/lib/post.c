@@ -146,6 +146,9 @@ static struct pending *post_store(gpuops_job *job, Gpuops__Value **values, struc
     store.rows = job->store.has_rows ? values[store.n_values] : NULL;
     store.if_generations = (uint64_t *)job->store.if_generations;
     store.n_if_generations = store.if_generations ? store.n_values : 0;
+    store.kinds = (Gpuops__NameKind *)job->store.kinds;
+    store.n_kinds = store.kinds ? store.n_values : 0;
+    store.temporary = job->store.temporary;
     /* Temporary arrays are given up too, unless that would take the caller's with them. */
     bool has_temporaries = false, has_callers = false;
     for (size_t i = 0; i < store.n_values; i++) {

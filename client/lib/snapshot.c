@@ -20,6 +20,7 @@ static bool accept_snapshots(gpuops_job *job, struct error *error) {
             continue;
         array->is_snapshot = true;
         array->generation = value->generation;
+        array->kind = (gpuops_name_kind)value->name_kind;
         job->operands[job->count++] = (struct operand){.made = array};
     }
     return succeeded;

@@ -235,6 +235,8 @@ static void fill_record(struct record *record, const struct name_key *key,
     record->owner = key->uid;
     memcpy(record->name, key->name, sizeof record->name);
     record->audience = contents->audience;
+    record->kind = contents->kind;
+    record->temporary = contents->temporary;
     record->revision = contents->revision;
     record->generation = contents->generation;
     record->dtype = contents->type.dtype;

@@ -21,6 +21,8 @@ struct contents {
     struct version *version; /* null where there is no such array */
     struct array_type type;
     struct audience audience;
+    gpuops_name_kind kind;
+    bool temporary; /* never saved */
     uint64_t revision, generation;
     struct version *redo; /* the rows of a `set` that is committed and perhaps not yet applied */
     uint64_t redo_rows;
@@ -79,6 +81,11 @@ bool audience_parse(const char *text, struct audience *audience, struct error *e
 struct update {
     struct entry *entry;
     struct contents next; /* a revision or a generation of 0 stands for this commit's number */
+    /* With a new revision, the rows that differ from the last one's, so that only those are saved;
+     * null for all. Numbers past the end are ignored. Rows that are added at the end need no
+     * mention, nor do those that are dropped from there. */
+    const int64_t *rows;
+    size_t row_count;
 };
 
 /* Makes all the updates at once, and discards the versions that they replace. */

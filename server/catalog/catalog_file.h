@@ -15,6 +15,7 @@ enum {
     /* Their names must fit in one variable of the next daemon's environment. */
     MAX_STORED_SLABS = 4096,
     MAX_VERSION_SLABS = 96,
+    LAST_NAME_KIND = GPUOPS_NAME_COLUMN,
 };
 
 enum audience_kind {
@@ -44,7 +45,8 @@ struct record {
     struct slab_record redo;
     uint64_t slab_count;
     struct slab_record slabs[MAX_VERSION_SLABS];
-    char unused[192];
+    uint32_t kind, temporary;
+    char unused[184];
 };
 
 struct catalog_image {

@@ -41,6 +41,8 @@ bool transaction_put(struct transaction *transaction, size_t index, bool given_u
     transaction_fill(transaction, source->buffer && !target->adopted ? source : NULL, next->version,
                      bytes);
     next->type = source->type;
+    next->kind = target->kind;
+    next->temporary |= target->temporary;
     next->redo = NULL;
     next->revision = 0;
     next->generation = exists ? next->generation + 1 : 0;

@@ -44,6 +44,8 @@ static bool restore_record(struct catalog *catalog, uint32_t slot, const struct 
     struct contents *contents = &entry->contents;
     *contents = (struct contents){.type = record_type(record),
                                   .audience = record->audience,
+                                  .kind = (gpuops_name_kind)record->kind,
+                                  .temporary = record->temporary,
                                   .revision = record->revision,
                                   .generation = record->generation,
                                   .redo_rows = record->redo_rows};

@@ -191,6 +191,8 @@ static bool stage_redo(struct transaction *transaction, size_t index, struct err
              offset = redo_data_offset(count), bytes;
     next->revision = 0;
     next->generation++;
+    transaction->updates[index].rows = row_numbers(transaction);
+    transaction->updates[index].row_count = count;
     if (!bytes_per_row(&next->type))
         return true;
     if (__builtin_mul_overflow(count, bytes_per_row(&next->type), &bytes) ||

@@ -118,7 +118,7 @@ bool transaction_find(struct transaction *transaction, bool create) {
                                      : catalog_find(transaction->catalog, key, error);
         if (!entry)
             return false;
-        transaction->updates[i] = (struct update){entry, entry->contents};
+        transaction->updates[i] = (struct update){.entry = entry, .next = entry->contents};
     }
     return true;
 }
@@ -258,10 +258,7 @@ void transaction_stop_watching(struct transaction *transaction) {
     transaction->patience = NULL;
 }
 
-void transaction_end(struct job *job) {
-    struct transaction *transaction = job->transaction;
-    if (!transaction)
-        return;
+static void let_go(struct transaction *transaction) {
     end_barrier(transaction);
     transaction_stop_watching(transaction);
     executable_free(transaction->executable);
@@ -284,6 +281,17 @@ void transaction_end(struct job *job) {
     }
     for (size_t i = 0; i < transaction->lock_count; i++)
         lock_release(transaction->catalog, &transaction->locks[i]);
+}
+
+enum job_state transaction_await_disk(struct transaction *transaction, job_stage *then) {
+    let_go(transaction);
+    transaction->has_let_go = true;
+    return then(transaction->job);
+}
+
+void transaction_end(struct job *job) {
+    if (job->transaction && !job->transaction->has_let_go)
+        let_go(job->transaction);
+    free(job->transaction);
     job->transaction = NULL;
-    free(transaction);
 }

@@ -11,9 +11,11 @@
 /* A name that is written. */
 struct target {
     struct name_key key;
-    struct array source; /* the new contents or rows, which the job holds */
-    bool adopted;        /* the source's slab becomes the array's */
-    bool checked;        /* a step looks for values that the array's dtype cannot hold */
+    struct array source;   /* the new contents or rows, which the job holds */
+    gpuops_name_kind kind; /* what a put makes the name */
+    bool temporary;        /* a put makes it so */
+    bool adopted;          /* the source's slab becomes the array's */
+    bool checked;          /* a step looks for values that the array's dtype cannot hold */
 };
 
 struct transaction {
@@ -51,6 +53,7 @@ struct transaction {
     bool may_copy;
 
     bool written_in_place; /* by a kernel, so the generations rise however the job ends */
+    bool has_let_go;       /* of its names, and only waits for the disk */
 };
 
 /* Sets job->transaction, with room for so many names of each sort. */
@@ -87,6 +90,9 @@ void transaction_copy(struct transaction *transaction, const struct array *sourc
 /* Runs those steps, while the descriptor store takes in any new slabs, and waits for both. */
 enum job_state transaction_run(struct transaction *transaction, job_stage *then);
 void transaction_commit(struct transaction *transaction);
+/* The last thing after a commit: unlocks the names, and waits until the change is on disk. Writers
+ * that wait together share an fsync. The updates and their entries are not to be used again. */
+enum job_state transaction_await_disk(struct transaction *transaction, job_stage *then);
 
 /* Each kind of change below only gathers steps: run them, and commit. */
 

@@ -14,6 +14,7 @@ enum job_state handle_describe(struct job *job) {
     if (value) {
         value->revision = entry->contents.revision;
         value->generation = entry->contents.generation;
+        value->name_kind = (Gpuops__NameKind)entry->contents.kind;
     }
     return JOB_DONE;
 }
@@ -118,6 +119,13 @@ enum job_state handle_remove(struct job *job) {
                            remove_name);
 }
 
+static const char *const kind_names[LAST_NAME_KIND + 1] = {
+    [GPUOPS_NAME_ARRAY] = "array",
+    [GPUOPS_NAME_BUNDLE] = "bundle",
+    [GPUOPS_NAME_FUNCTION] = "function",
+    [GPUOPS_NAME_COLUMN] = "column",
+};
+
 static json_t *describe_entry(const struct entry *entry) {
     const struct contents *contents = &entry->contents;
     json_t *shape = json_array();
@@ -126,11 +134,12 @@ static json_t *describe_entry(const struct entry *entry) {
             json_decref(shape);
             return NULL;
         }
-    return json_pack("{ss ss sI ss so sI ss sI}", "name", entry->key.name, "owner",
+    return json_pack("{ss ss sI ss so sI ss sI ss sb}", "name", entry->key.name, "owner",
                      entry->owner->name.text, "uid", (json_int_t)entry->key.uid, "dtype",
                      dtype_name(contents->type.dtype), "shape", shape, "bytes",
                      (json_int_t)array_type_bytes(&contents->type), "sharing",
-                     contents->audience.text, "generation", (json_int_t)contents->generation);
+                     contents->audience.text, "generation", (json_int_t)contents->generation,
+                     "kind", kind_names[contents->kind], "temporary", contents->temporary);
 }
 
 static int compare_entries(const struct entry *a, const struct entry *b) {

@@ -17,6 +17,7 @@ static bool add_snapshot(struct request *request, const struct entry *entry) {
     }
     value->place_case = GPUOPS__VALUE__PLACE_SNAPSHOT;
     value->generation = entry->contents.generation;
+    value->name_kind = (Gpuops__NameKind)entry->contents.kind;
     return true;
 }
 

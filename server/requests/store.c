@@ -91,9 +91,13 @@ static enum job_state start_put(struct job *job) {
                             transaction->targets[i].key.name);
     if (!bind_sources(job))
         return request_restart_or_fail(request_of(job));
-    for (size_t i = 0; i < transaction->count; i++)
+    for (size_t i = 0; i < transaction->count; i++) {
+        transaction->targets[i].kind =
+            store->n_kinds ? (gpuops_name_kind)store->kinds[i] : GPUOPS_NAME_ARRAY;
+        transaction->targets[i].temporary = store->temporary;
         if (!transaction_put(transaction, i, is_taken(store, i)))
             return out_of_memory(job);
+    }
     return transaction_run(transaction, commit_put);
 }
 
@@ -189,6 +193,18 @@ static enum job_state start_store(struct job *job) {
     return starts[store->mode](job);
 }
 
+static bool check_put_options(const Gpuops__Store *store, struct error *error) {
+    if ((store->temporary || store->n_kinds) && starts[store->mode] != start_put)
+        return fail(error, GPUOPS_INVALID, "only a put can make a name temporary or give its kind");
+    if (store->n_kinds && store->n_kinds != store->n_values)
+        return fail(error, GPUOPS_INVALID, "a put of %zu names needs as many kinds, not %zu",
+                    store->n_values, store->n_kinds);
+    for (size_t i = 0; i < store->n_kinds; i++)
+        if ((unsigned)store->kinds[i] > LAST_NAME_KIND)
+            return fail(error, GPUOPS_INVALID, "there is no kind of name %d", (int)store->kinds[i]);
+    return true;
+}
+
 enum job_state handle_store(struct job *job) {
     const Gpuops__Store *store = store_of(job);
     if ((unsigned)store->mode >= COUNT_OF(starts))
@@ -200,6 +216,8 @@ enum job_state handle_store(struct job *job) {
         return job_fail(job, GPUOPS_INVALID,
                         "a store of %zu names needs as many generations, not %zu", store->n_values,
                         store->n_if_generations);
+    if (!check_put_options(store, &job->error))
+        return JOB_DONE;
     if (!named_begin(request_of(job), store->n_values, store->n_values + 1))
         return request_restart_or_fail(request_of(job));
     for (size_t i = 0; i < store->n_values; i++)

@@ -22,6 +22,11 @@ BACKEND = os.environ.get("GPUOPS_BACKEND", "cuda" if HAS_GPU else "cpu")
 
 sys.path.insert(0, str(PRIVATE / "python"))
 
+# For daemons that are started without the class below.
+STATE_HOME = tempfile.TemporaryDirectory(prefix="gpuops-state-")
+os.environ["XDG_STATE_HOME"] = STATE_HOME.name
+os.environ.pop("STATE_DIRECTORY", None)
+
 
 def wait_until(condition, seconds=20.0, what="the condition"):
     """Gives the first true value of condition()."""
@@ -52,7 +57,8 @@ class Daemon:
         self.configure(**config)
         self.command = [*wrapper, PREFIX / "bin/gpuopsd", "--socket", self.socket]
         self.command += ["--backend", backend, "--config", self.folder / "config"]
-        self.env = {**os.environ, **(env or {})}
+        self.state = self.folder / "state"
+        self.env = {**os.environ, "STATE_DIRECTORY": str(self.state), **(env or {})}
         self.process = None
 
     def configure(self, **config):

@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     PROTOCOL = 18
     UNKNOWN_PROGRAM = 19
     CHANGED = 20
+    DISK_FAILED = 21
 
 
 class Error(Exception):

@@ -66,6 +66,8 @@ statuses! {
     UnknownProgram = 19,
     /// A named array changed since it was read.
     Changed = 20,
+    /// The daemon cannot write or read its state folder.
+    DiskFailed = 21,
 }
 
 /// A failed call.

@@ -109,6 +109,8 @@ pub struct StoreOptions {
     pub rows: *const Value,
     pub take: bool,
     pub if_generations: *const u64,
+    pub kinds: *const u32,
+    pub temporary: bool,
 }
 
 #[repr(C)]

@@ -158,6 +158,8 @@ impl Connection {
             rows,
             take,
             if_generations: if_generations.map_or(null(), <[u64]>::as_ptr),
+            kinds: null(),
+            temporary: false,
         };
         let mut first_row = 0;
         // SAFETY: the values borrow their memory until `finish` has returned.
