@@ -12,6 +12,8 @@ enum task_kind {
     TASK_NAMES, /* whatever may ask the name service */
     TASK_MEMORY,
     TASK_PLAN,
+    TASK_FUNCTION, /* plans that call functions */
+    TASK_HEADER,   /* of a bundle */
     TASK_KIND_COUNT,
 };
 

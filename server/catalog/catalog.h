@@ -28,6 +28,10 @@ struct contents {
     uint64_t redo_rows;
 };
 
+static inline bool name_kind_is_bundle(gpuops_name_kind kind) {
+    return kind == GPUOPS_NAME_BUNDLE || kind == GPUOPS_NAME_FUNCTION;
+}
+
 struct entry {
     struct name_key key;
     const struct owner *owner;
@@ -43,6 +47,7 @@ struct catalog {
     struct entry *entries;
     struct owner *owners;
     bool slot_is_taken[MAX_NAMES];
+    uint64_t last_serial;
     struct link snapshots;
     struct wait_queue set_ended; /* readers of entries that are held */
     struct name_lock *locks;     /* see catalog/locks.h */

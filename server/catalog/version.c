@@ -62,6 +62,7 @@ static bool wrap_span(struct catalog *catalog, struct span *span, struct version
         return fail_no_memory(error);
     }
     version->catalog = catalog;
+    version->serial = ++catalog->last_serial;
     version->buffer = (struct buffer){.references = 1,
                                       .address = span->address,
                                       .size = span->size,

@@ -14,6 +14,7 @@ struct catalog;
 struct version {
     struct buffer buffer;
     struct catalog *catalog;
+    uint64_t serial; /* of all this process's versions */
     /* The same slabs at another address. It is held, so that its count includes these readers. */
     struct version *successor;
     size_t settled; /* the slabs known to be with the descriptor store, which alone a record may

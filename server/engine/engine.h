@@ -73,7 +73,7 @@ void engine_fail(struct engine *engine, const struct error *cause);
  * So would a planner that loads a library's kernel. */
 static inline bool engine_allows_resident_kernel(const struct engine *engine) {
     return engine->settings->spin && engine->shares.device_is_free && engine->hold != HOLD_ALL &&
-           !workers_have(TASK_PLAN);
+           !workers_have(TASK_PLAN) && !workers_have(TASK_FUNCTION);
 }
 
 static inline bool engine_may_launch(const struct engine *engine) {

@@ -1,6 +1,8 @@
 /* Making a plan and its executable. */
 #include "server/plan/planning.h"
 
+#include "server/plan/bundle_header.h"
+
 #include <string.h>
 
 static bool suits_the_numbers(const struct planning *planning) {
@@ -64,6 +66,12 @@ static void free_planning(struct task *task) {
     executable_free(planning->executable);
     if (planning->plan)
         plan_free(planning->plan);
+    for (size_t i = 0; i < expression_variable_count(planning->expression); i++)
+        cached_drop(bundle_header_of(planning->arguments[i].bundle));
+    if (planning->ended) {
+        list_remove(&planning->in_progress);
+        wait_queue_wake(planning->ended);
+    }
     cached_drop(planning->expression_owner);
     free(planning);
 }
@@ -81,13 +89,16 @@ struct planning *planning_start(struct backend *backend, struct cached *expressi
                                   .expression = expression,
                                   .request = *request};
     planning->request.arguments = memcpy(planning->arguments, request->arguments, argument_bytes);
+    for (size_t i = 0; i < expression_variable_count(expression); i++)
+        if (request->arguments[i].bundle)
+            cached_hold(bundle_header_of(request->arguments[i].bundle));
     planning->request.probed = planning->probed;
     for (size_t i = 0; i < request->probed_count; i++)
         planning->probed[i] = request->probed[i];
 
     planning->request.gives_up_early = true;
     if (make_plan(planning) ? uses_library(planning->plan) : gave_up(planning))
-        task_start(TASK_PLAN, &planning->task);
+        task_start(expression_has_calls(expression) ? TASK_FUNCTION : TASK_PLAN, &planning->task);
     else if (planning->plan)
         prepare(planning);
     return planning;

@@ -14,6 +14,11 @@ struct planning {
     struct plan_request request; /* afterwards, with the variables that the plan leaves free */
     uint64_t looked_at;
 
+    /* For plans.c, where other jobs wait for this plan. */
+    struct link in_progress;
+    struct wait_queue *ended;
+    unsigned key_hash;
+
     /* The outcome. Whoever takes the plan and the executable sets them to null. */
     struct plan *plan;
     struct executable *executable;
@@ -23,8 +28,8 @@ struct planning {
     struct argument arguments[];
 };
 
-/* Copies the request, and holds the owner of the expression. The caller releases its task, which
- * may have ended already. Null if memory ran out. */
+/* Copies the request, and holds the owner of the expression and the arguments' bundles. The caller
+ * releases its task, which may have ended already. Null if memory ran out. */
 struct planning *planning_start(struct backend *backend, struct cached *expression_owner,
                                 const struct expression *expression,
                                 const struct plan_request *request);

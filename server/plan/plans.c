@@ -8,16 +8,21 @@
 
 enum {
     CACHE_BYTES = 16 << 20,
+    /* Plans that call functions are kept apart, so that a stream of small ones evicts no model. */
+    FUNCTION_CACHE_BYTES = 256 << 20,
     /* Rough weights, in bytes, of what the parser and the backend keep. */
     BYTES_FOR_EACH_CHARACTER = 64,
     BYTES_FOR_EACH_NUMBER = 48,
     BYTES_FOR_EACH_STEP = 2 * sizeof(struct step),
+    BUNDLE_MARK = 1 << 25, /* in a key, unlike the first word of any other argument */
     MAX_KEY_WORDS = 3 + MAX_PROBED + MAX_ARGUMENTS * (1 + GPUOPS_MAX_RANK),
 };
 
 struct plans {
     struct backend *backend;
-    struct cache programs, planned;
+    struct cache programs, planned, function_plans, headers;
+    struct link in_progress; /* plannings that call functions */
+    struct wait_queue planning_ended;
     uint64_t last_serial;
 };
 
@@ -27,6 +32,9 @@ struct plans *plans_new(struct backend *backend) {
         plans->backend = backend;
         cache_init(&plans->programs, CACHE_BYTES);
         cache_init(&plans->planned, CACHE_BYTES);
+        cache_init(&plans->function_plans, FUNCTION_CACHE_BYTES);
+        cache_init(&plans->headers, 2 * (size_t)MAX_HEADER_WEIGHT);
+        list_init(&plans->in_progress);
     }
     return plans;
 }
@@ -35,8 +43,35 @@ void plans_free(struct plans *plans) {
     if (plans) {
         cache_clear(&plans->programs);
         cache_clear(&plans->planned);
+        cache_clear(&plans->function_plans);
+        cache_clear(&plans->headers);
+        LIST_FOR_EACH (struct planning, planning, &plans->in_progress, in_progress)
+            planning->ended = NULL;
     }
     free(plans);
+}
+
+struct wait_queue *plans_queue(struct plans *plans) {
+    return &plans->planning_ended;
+}
+
+struct bundle_header *plans_find_header(struct plans *plans, uint64_t serial) {
+    return cache_find(&plans->headers, &serial, sizeof serial);
+}
+
+bool plans_add_header(struct plans *plans, struct bundle_header *header, uint64_t serial) {
+    /* Another job may have read it meanwhile. */
+    struct bundle_header *known = plans_find_header(plans, serial);
+    cached_drop(known);
+    if (known)
+        return true;
+    header->bundle.serial = serial;
+    cache_add(&plans->headers, &header->cached, &header->bundle.serial, sizeof serial);
+    return header->cached.hh.tbl;
+}
+
+static struct cache *cache_for(struct plans *plans, const struct program *program) {
+    return program->has_calls ? &plans->function_plans : &plans->planned;
 }
 
 static void destroy_program(struct cached *cached) {
@@ -64,6 +99,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
     made->free_variables = UINT64_MAX;
     made->searched_variables = expression_searched_variables(expression);
     made->expression = expression;
+    made->has_calls = expression_has_calls(expression);
     cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
     *program = made;
     return true;
@@ -87,6 +123,11 @@ static size_t make_key(const struct program *program, const struct plan_request 
                 *word++ = argument->kind == ARGUMENT_TRUTH ? argument->truth : argument->natural;
             continue;
         }
+        if (argument->bundle) {
+            *word++ = BUNDLE_MARK;
+            *word++ = argument->bundle->serial;
+            continue;
+        }
         *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
                   (uint64_t)argument->on_host << 24 | argument->type.dtype << 16 |
                   argument->type.rank << 8;
@@ -106,7 +147,7 @@ static void destroy_plan(struct cached *cached) {
 static struct cached_plan *look_up(struct plans *plans, const struct program *program,
                                    const struct plan_request *request) {
     uint64_t key[MAX_KEY_WORDS];
-    return cache_find(&plans->planned, key, make_key(program, request, key));
+    return cache_find(cache_for(plans, program), key, make_key(program, request, key));
 }
 
 /* Takes the planning's outcome, and gives a reference or null. */
@@ -115,7 +156,7 @@ static struct cached_plan *add_plan(struct plans *plans, const struct program *p
     uint64_t key[MAX_KEY_WORDS];
     size_t key_size = make_key(program, &planning->request, key);
     /* Another job may have made the same plan meanwhile. */
-    struct cached_plan *made = cache_find(&plans->planned, key, key_size);
+    struct cached_plan *made = cache_find(cache_for(plans, program), key, key_size);
     if (made || !(made = malloc(sizeof *made + key_size)))
         return made;
     struct plan *plan = planning->plan;
@@ -128,7 +169,7 @@ static struct cached_plan *add_plan(struct plans *plans, const struct program *p
                                  .executable = planning->executable};
     planning->plan = NULL;
     planning->executable = NULL;
-    cache_add(&plans->planned, &made->cached, memcpy(made->key, key, key_size), key_size);
+    cache_add(cache_for(plans, program), &made->cached, memcpy(made->key, key, key_size), key_size);
     return made;
 }
 
@@ -166,6 +207,19 @@ static bool take_outcome(struct plans *plans, struct program *program, struct pl
     return *planned;
 }
 
+static unsigned hash_key(const struct program *program, const struct plan_request *request) {
+    uint64_t key[MAX_KEY_WORDS];
+    return hash_bytes(key, make_key(program, request, key));
+}
+
+/* A model's first callers would otherwise each plan it. A wrong match only makes a job wait. */
+static bool is_in_progress(struct plans *plans, unsigned key_hash) {
+    LIST_FOR_EACH (struct planning, planning, &plans->in_progress, in_progress)
+        if (planning->key_hash == key_hash)
+            return true;
+    return false;
+}
+
 bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
                 uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
                 struct error *error) {
@@ -191,13 +245,21 @@ bool plans_find(struct plans *plans, struct program *program, struct plan_reques
         *planned = found;
         return true;
     }
-    counters.plan_cache_misses++;
     request->free_variables = may_be_free ? free_variables : 0;
+    unsigned key_hash = program->has_calls ? hash_key(program, request) : 0;
+    if (program->has_calls && is_in_progress(plans, key_hash))
+        return false;
+    counters.plan_cache_misses++;
     if (!(planning =
               planning_start(plans->backend, &program->cached, program->expression, request)))
         return fail_no_memory(error);
     if (!planning->task.is_pending)
         return take_outcome(plans, program, planning, buffers, planned, error);
+    if (program->has_calls) {
+        planning->key_hash = key_hash;
+        planning->ended = &plans->planning_ended;
+        list_append(&plans->in_progress, &planning->in_progress);
+    }
     *pending = planning;
     return false;
 }

@@ -1,13 +1,20 @@
 /* The caches of parsed expressions and of their plans, which all clients share. */
 #pragma once
 
+#include "server/plan/bundle_header.h"
 #include "server/plan/planning.h"
+
+enum {
+    /* Of the bundles of one request. The cache holds twice as much, so they all fit at once. */
+    MAX_HEADER_WEIGHT = 128 << 20
+};
 
 struct program {
     struct cached cached;
     uint64_t serial, searched_variables;
     uint64_t free_variables; /* a bit for each whose value no plan has depended on so far */
     struct expression *expression;
+    bool has_calls;
     char text[];
 };
 
@@ -27,7 +34,14 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
                  struct error *error);
 /* Chooses the request's free variables, and sets the plan's constants among `buffers`.
  * Where a worker makes the plan, it gives false with no error, and sets *pending, which starts as
- * null. Call it again once that task has ended, or release the task. */
+ * null. Call it again once that task has ended, or release the task. Where another job's
+ * worker makes it, *pending stays null too: call it again once plans_queue is woken. */
 bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
                 uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
                 struct error *error);
+struct wait_queue *plans_queue(struct plans *plans);
+
+/* A reference to the header of the bundle whose version has this serial, or null. */
+struct bundle_header *plans_find_header(struct plans *plans, uint64_t serial);
+/* False if memory ran out. */
+bool plans_add_header(struct plans *plans, struct bundle_header *header, uint64_t serial);

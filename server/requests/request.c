@@ -108,6 +108,21 @@ enum job_state request_await_staging(struct request *request, job_stage *again) 
     return job_wait(&request->job, staging_queue(account->allocator), "staging", try_staging_again);
 }
 
+static void undo(struct request *request) {
+    request_clean_up(request);
+    arena_rewind(&request->arena, &request->arena_at_start);
+    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
+    request->blocked_on = NULL;
+    request->lacks_staging = false;
+    request->inline_bytes = 0;
+    request->job.error.status = GPUOPS_OK;
+}
+
+enum job_state request_start_over(struct request *request) {
+    undo(request);
+    return request_dispatch(&request->job);
+}
+
 enum job_state request_restart_or_fail(struct request *request) {
     struct job *job = &request->job;
     struct wait_queue *queue = request->blocked_on;
@@ -116,13 +131,7 @@ enum job_state request_restart_or_fail(struct request *request) {
     /* It joins first, so that it is woken if what it lets go of is what it was waiting for. */
     if (queue)
         job_wait(job, queue, request->blocked_reason, request_dispatch);
-    request_clean_up(request);
-    arena_rewind(&request->arena, &request->arena_at_start);
-    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
-    request->blocked_on = NULL;
-    request->lacks_staging = false;
-    request->inline_bytes = 0;
-    job->error.status = GPUOPS_OK;
+    undo(request);
     return queue ? JOB_WAITING : request_await_staging(request, request_dispatch);
 }
 
@@ -208,12 +217,13 @@ const struct entry *request_readable_entry(struct request *request, const char *
     return entry;
 }
 
-static bool bind_named(struct request *request, const Gpuops__Value *value, struct array *array) {
+bool request_named(struct request *request, const Gpuops__Value *value, struct array *array,
+                   const struct contents **found) {
     struct error *error = &request->job.error;
     const struct entry *entry = request_readable_entry(request, value->named);
     if (!entry)
         return false;
-    const struct contents *contents = &entry->contents;
+    const struct contents *contents = *found = &entry->contents;
     if (value->revision && value->revision != contents->revision)
         return fail(error, GPUOPS_CHANGED, "@%s was replaced or set while it was being read",
                     value->named);
@@ -221,6 +231,16 @@ static bool bind_named(struct request *request, const Gpuops__Value *value, stru
         (struct array){.buffer = version_read(contents->version, request->client->account, false),
                        .type = contents->type};
     return array->buffer ? request_keep(request, array->buffer) : fail_no_memory(error);
+}
+
+static bool bind_named(struct request *request, const Gpuops__Value *value, struct array *array) {
+    const struct contents *contents;
+    if (!request_named(request, value, array, &contents))
+        return false;
+    return !name_kind_is_bundle(contents->kind) ||
+           request->message->kind_case == GPUOPS__REQUEST__KIND_COPY ||
+           fail(&request->job.error, GPUOPS_INVALID, "@%s is a bundle, and an array is needed here",
+                value->named);
 }
 
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array) {

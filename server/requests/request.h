@@ -6,6 +6,8 @@
 #include "proto/lane.h"
 #include "server/requests/client.h"
 
+struct contents;
+
 struct request {
     struct client *client;
     uint32_t id;
@@ -20,6 +22,7 @@ struct request {
     const Gpuops__Request *message;
     Gpuops__Reply reply;      /* sent at the end; on failure, its `text` joins the message */
     void *state;              /* the handler's */
+    struct bundles *bundles;  /* see bundles.h */
     struct cleanup *cleanups; /* a stack: see request_add_cleanup */
     uint64_t inline_bytes;
     struct wait_queue *blocked_on; /* what failed may work once this is woken */
@@ -50,6 +53,9 @@ bool request_start_task(struct request *request, enum task_kind kind, struct tas
 /* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.
  * Bind all of a job's arrays in one stage, so that it sees one snapshot. */
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array);
+/* Likewise for `named`, which may then also be a bundle. *contents is valid within this stage. */
+bool request_named(struct request *request, const Gpuops__Value *value, struct array *array,
+                   const struct contents **contents);
 /* The two parts of that: `data` of that type, and `size` bytes of a value's region. */
 bool request_stage_data(struct request *request, const ProtobufCBinaryData *data,
                         const struct array_type *type, struct array *array);
@@ -70,6 +76,8 @@ bool request_block_on_memory(struct request *request);
  * `set` holds readers off), it is undone, waits, and starts over. So a handler binds its arrays
  * before it changes anything. */
 enum job_state request_restart_or_fail(struct request *request);
+/* Undoes the request and starts it over, at once. */
+enum job_state request_start_over(struct request *request);
 /* After staging_alloc found no room, for a request that holds none. */
 enum job_state request_await_staging(struct request *request, job_stage *again);
 

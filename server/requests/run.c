@@ -1,12 +1,14 @@
 /* Prepare and Run: binds an expression's arguments, plans, probes where needed, and runs. */
 #include "server/requests/run.h"
 
+#include "server/catalog/catalog.h"
 #include "server/plan/language/nearest.h"
+#include "server/requests/bundles.h"
 
 #include <string.h>
 
-static void drop_program(void *program) {
-    cached_drop(program);
+static void drop_cached(void *cached) {
+    cached_drop(cached);
 }
 
 enum job_state handle_prepare(struct job *job) {
@@ -21,7 +23,7 @@ enum job_state handle_prepare(struct job *job) {
     reply->variables = request_alloc(request, reply->n_variables, sizeof *reply->variables);
     for (size_t i = 0; reply->variables && i < reply->n_variables; i++)
         reply->variables[i] = (char *)expression_variable(program->expression, i);
-    if (!reply->variables || !handle_add(request->client, HANDLE_EXPRESSION, program, drop_program,
+    if (!reply->variables || !handle_add(request->client, HANDLE_EXPRESSION, program, drop_cached,
                                          &reply->handle, &job->error))
         cached_drop(program);
     return JOB_DONE;
@@ -69,6 +71,44 @@ static bool refuse_missing(const Gpuops__Run *message, const char *name, struct 
                 nearest_hint(&nearest).text);
 }
 
+/* Gives false with no error if the header has to be read first. */
+static bool bind_header(struct request *request, struct run *run, const struct array *array,
+                        uint64_t serial, struct argument *argument) {
+    struct bundle_header *header = plans_find_header(request->client->server->plans, serial);
+    if (!header) {
+        if ((run->unread = request_alloc(request, 1, sizeof *run->unread))) {
+            run->unread->array = *array;
+            run->unread->serial = serial;
+        }
+        return false;
+    }
+    argument->bundle = &header->bundle;
+    run->header_weight += header->cached.weight;
+    return request_add_cleanup(request, drop_cached, header) &&
+           (run->header_weight <= MAX_HEADER_WEIGHT ||
+            fail(&request->job.error, GPUOPS_LIMIT,
+                 "the parsed headers of one request's bundles may take %s",
+                 size_text(MAX_HEADER_WEIGHT).text));
+}
+
+/* w["key"], after w. */
+static bool bind_member(struct request *request, struct run *run, size_t variable) {
+    const struct expression *expression = run->program->expression;
+    size_t parent = expression_member_parent(expression, variable);
+    const char *key = expression_variable(expression, variable);
+    const struct bundle *bundle = run->arguments[parent].bundle;
+    if (!bundle)
+        return fail(&request->job.error, GPUOPS_INVALID,
+                    "'%s' is indexed by the string '%.200s', but it is no named bundle",
+                    expression_variable(expression, parent), key);
+    const struct member *member = bundle_find(bundle, key, &request->job.error);
+    if (!member)
+        return false;
+    run->arguments[variable].type = member->type;
+    run->buffers[variable] = run->buffers[parent] + member->offset;
+    return true;
+}
+
 /* Its argument is still zero. */
 static bool bind_argument(struct request *request, struct run *run, size_t variable) {
     const Gpuops__Run *message = request->message->run;
@@ -102,7 +142,13 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
         break;
     }
     struct array array;
-    if (!request_array(request, value, &array))
+    const struct contents *contents = NULL;
+    if (value->place_case == GPUOPS__VALUE__PLACE_NAMED
+            ? !request_named(request, value, &array, &contents)
+            : !request_array(request, value, &array))
+        return false;
+    if (contents && name_kind_is_bundle(contents->kind) &&
+        !bind_header(request, run, &array, contents->version->serial, argument))
         return false;
     argument->on_host = array.buffer->on_host;
     argument->type = array.type;
@@ -148,8 +194,9 @@ static bool bind_all(struct request *request, struct run *run) {
         return fail_no_memory(&request->job.error);
     if (!results_bind(request, run))
         return false;
+    size_t named_count = expression_named_count(run->program->expression);
     for (size_t variable = 0; variable < run->variable_count; variable++)
-        if (!bind_argument(request, run, variable))
+        if (!(variable < named_count ? bind_argument : bind_member)(request, run, variable))
             return false;
     return check_spare_arguments(request->message->run, run->program->expression,
                                  &request->job.error);
@@ -218,13 +265,21 @@ static bool place_temporaries(struct request *request, struct run *run) {
     return true;
 }
 
+static enum job_state await_plan(struct request *request, struct run *run) {
+    struct job *job = &request->job;
+    if (run->planning)
+        return job_await_task(job, &run->planning->task, "planning", plan_and_run);
+    return job->error.status ? JOB_DONE
+                             : job_wait(job, plans_queue(request->client->server->plans),
+                                        "planning", plan_and_run);
+}
+
 static enum job_state plan_and_run(struct job *job) {
     struct request *request = request_of(job);
     struct run *run = request->state;
     if (!find_plan(request, run) ||
         (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
-        return run->planning ? job_await_task(job, &run->planning->task, "planning", plan_and_run)
-                             : JOB_DONE;
+        return await_plan(request, run);
     const struct plan *plan = run->planned->plan;
     if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)) ||
         !place_temporaries(request, run))
@@ -238,7 +293,10 @@ static enum job_state bind_and_run(struct job *job) {
     struct run *run = request->state = request_alloc(request, 1, sizeof *run);
     if (!run || !request_add_cleanup(request, clean_up, request))
         return JOB_DONE;
-    return bind_all(request, run) ? plan_and_run(job) : request_restart_or_fail(request);
+    if (bind_all(request, run))
+        return plan_and_run(job);
+    return run->unread ? bundle_find_header(request, &run->unread->array, run->unread->serial)
+                       : request_restart_or_fail(request);
 }
 
 enum job_state handle_run(struct job *job) {

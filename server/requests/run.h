@@ -31,6 +31,11 @@ struct run {
     uint64_t *buffers;
     int64_t *probed;
     const int64_t *probe_output;
+    size_t header_weight; /* of the bundles so far */
+    struct {
+        struct array array;
+        uint64_t serial;
+    } * unread; /* a bundle whose header has to be read first */
 };
 
 /* The first stage. A job that writes names locks them, and those that it reads, before it binds

@@ -1,4 +1,5 @@
 /* Store: binds the values of a put, an append or a set, and takes them through a transaction. */
+#include "server/requests/bundles.h"
 #include "server/requests/named.h"
 
 #include <inttypes.h>
@@ -48,6 +49,18 @@ static bool bind_sources(struct job *job) {
     return true;
 }
 
+static bool find_arrays(struct job *job) {
+    const struct transaction *transaction = job->transaction;
+    if (!transaction_find(job->transaction, false))
+        return false;
+    for (size_t i = 0; i < transaction->count; i++)
+        if (name_kind_is_bundle(transaction->updates[i].next.kind))
+            return fail(&job->error, GPUOPS_INVALID,
+                        "@%s is a bundle, which never changes: put a new one in its place",
+                        transaction->targets[i].key.name);
+    return true;
+}
+
 static bool bind_rows(struct job *job, int64_t lone_count, int64_t *count) {
     struct transaction *transaction = job->transaction;
     struct array_type flags = {GPUOPS_BOOL, 1, {(int64_t)transaction->count}};
@@ -76,7 +89,37 @@ static enum job_state release_taken(struct job *job) {
 
 static enum job_state commit_put(struct job *job) {
     transaction_commit(job->transaction);
+    bundles_publish(request_of(job));
     return release_taken(job);
+}
+
+static enum job_state align_bundles(struct job *job) {
+    return bundles_align(request_of(job), commit_put);
+}
+
+static enum job_state fill_put(struct job *job) {
+    struct transaction *transaction = job->transaction;
+    for (size_t i = 0; i < transaction->count; i++)
+        if (!transaction_put(transaction, i,
+                             is_taken(store_of(job), i) && transaction->targets[i].source.buffer))
+            return out_of_memory(job);
+    return transaction_run(transaction, align_bundles);
+}
+
+/* A copy of a named bundle is a bundle. */
+static bool bind_put(struct job *job, size_t index) {
+    const Gpuops__Store *store = store_of(job);
+    struct target *target = &job->transaction->targets[index];
+    target->kind = store->n_kinds ? (gpuops_name_kind)store->kinds[index] : GPUOPS_NAME_ARRAY;
+    target->temporary = store->temporary;
+    if (store->values[index]->place_case != GPUOPS__VALUE__PLACE_NAMED)
+        return bind_value(request_of(job), store->values[index], &target->source);
+    const struct contents *contents;
+    if (!request_named(request_of(job), store->values[index], &target->source, &contents))
+        return false;
+    if (name_kind_is_bundle(contents->kind) && target->kind == GPUOPS_NAME_ARRAY)
+        target->kind = contents->kind;
+    return true;
 }
 
 static enum job_state start_put(struct job *job) {
@@ -89,16 +132,10 @@ static enum job_state start_put(struct job *job) {
         if (transaction->updates[i].next.version)
             return job_fail(job, GPUOPS_EXISTS, "@%s exists already",
                             transaction->targets[i].key.name);
-    if (!bind_sources(job))
-        return request_restart_or_fail(request_of(job));
-    for (size_t i = 0; i < transaction->count; i++) {
-        transaction->targets[i].kind =
-            store->n_kinds ? (gpuops_name_kind)store->kinds[i] : GPUOPS_NAME_ARRAY;
-        transaction->targets[i].temporary = store->temporary;
-        if (!transaction_put(transaction, i, is_taken(store, i)))
-            return out_of_memory(job);
-    }
-    return transaction_run(transaction, commit_put);
+    for (size_t i = 0; i < transaction->count; i++)
+        if (!bind_put(job, i))
+            return request_restart_or_fail(request_of(job));
+    return bundles_check(request_of(job), fill_put);
 }
 
 /* Append */
@@ -115,7 +152,7 @@ static enum job_state commit_append(struct job *job) {
 static enum job_state start_append(struct job *job) {
     struct transaction *transaction = job->transaction;
     int64_t count = 0;
-    if (!transaction_find(transaction, false) || !bind_rows(job, 1, &count))
+    if (!find_arrays(job) || !bind_rows(job, 1, &count))
         return request_restart_or_fail(request_of(job));
     return transaction_append(transaction, count) ? transaction_run(transaction, commit_append)
                                                   : out_of_memory(job);
@@ -162,7 +199,7 @@ static enum job_state start_set(struct job *job) {
     struct transaction *transaction = job->transaction;
     struct array numbers;
     int64_t given = 0;
-    if (!transaction_find(transaction, false) || !bind_row_numbers(job, &numbers) ||
+    if (!find_arrays(job) || !bind_row_numbers(job, &numbers) ||
         !bind_rows(job, transaction->row_numbers.type.shape[0], &given))
         return request_restart_or_fail(request_of(job));
     int64_t count = transaction->row_numbers.type.shape[0];

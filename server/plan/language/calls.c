@@ -155,9 +155,60 @@ static void parse_arguments(struct parser *parser, struct call *call, bool is_me
     parse_close(parser, ")");
 }
 
+/* Passes `name =` or `"any text" =`, and gives that text; or gives None. */
+static struct value parse_any_keyword(struct parser *parser) {
+    struct token first = parser->lexer.token;
+    struct lexer ahead = parser->lexer;
+    lexer_advance(&ahead);
+    bool is_text = first.kind == TOKEN_LITERAL && first.literal.kind == VALUE_TEXT;
+    if ((first.kind != TOKEN_NAME && !is_text) || !lexer_accept(&ahead, "="))
+        return (struct value){.kind = VALUE_NONE};
+    parser->lexer = ahead;
+    return is_text ? first.literal
+                   : (struct value){.kind = VALUE_TEXT,
+                                    .text = workspace_text(&parser->space, first.word.start,
+                                                           (size_t)first.word.length)};
+}
+
+/* call(f, ...), whose parameters are known only when f is given. */
+static const struct term *parse_invocation(struct parser *parser, struct position at,
+                                           const struct term *self) {
+    if (parser->function)
+        refuse_at(parser, at, "a function cannot call another");
+    struct lexer *lexer = &parser->lexer;
+    const struct term *children[1 + 2 * MAX_FUNCTION_PARAMETERS];
+    uint32_t count = 0;
+    parse_open(parser);
+    children[count++] = self ? self : parse_expression(parser);
+    if (children[0]->kind != TERM_VARIABLE)
+        refuse_at(parser, at,
+                  "call's first argument is a variable, whose value is a named function");
+    bool after_keyword = false;
+    for (bool more = self || lexer_accept(lexer, ","); more && !lexer_at(lexer, ")");
+         more = lexer_accept(lexer, ",")) {
+        parser->space.at = lexer->token.at;
+        if (count == COUNT_OF(children))
+            refuse_past_limit(parser, "a function takes at most %d arguments",
+                              MAX_FUNCTION_PARAMETERS);
+        struct value keyword = parse_any_keyword(parser);
+        if (after_keyword && keyword.kind == VALUE_NONE)
+            refuse(parser, "an argument with no keyword follows one that has one");
+        after_keyword = keyword.kind == VALUE_TEXT;
+        children[count++] = term_literal(parser, keyword, at);
+        children[count++] = parse_expression(parser);
+    }
+    parse_close(parser, ")");
+    parser->expression->has_calls = true;
+    return term_add(
+        parser, (struct term){
+                    .kind = TERM_INVOCATION, .children = children, .child_count = count, .at = at});
+}
+
 const struct term *parse_call(struct parser *parser, const struct token *name,
                               const struct term *self) {
     struct word word = name->word;
+    if (word_is(word, "call"))
+        return parse_invocation(parser, name->at, self);
     gpuops_dtype conversion = self ? 0 : dtype_named(word.start, (size_t)word.length);
     const struct function *function = function_find(conversion ? word_of("astype") : word);
     if (!function && function_is_unsupported(word))

@@ -4,7 +4,7 @@
 
 #include "kernels/step.h"
 #include "proto/limits.h"
-#include "proto/shape.h"
+#include "server/plan/language/bundle.h"
 
 struct expression;
 
@@ -12,10 +12,18 @@ bool expression_parse(const char *text, size_t length, struct expression **expre
                       struct error *error);
 void expression_free(struct expression *expression);
 /* The variables that it reads before assigning them, in order of appearance. Those that have a
- * constant's name (pi, e, nan, inf) are optional, and come after the required ones. */
+ * constant's name (pi, e, nan, inf) are optional, and come after the required ones.
+ *
+ * Last come *members*: w["key"], where w is a variable, is a variable of its own while there is
+ * room for one. Its name is the key. Any further ones are found in w's `bundle`, when planning. */
 size_t expression_variable_count(const struct expression *expression);
 size_t expression_required_count(const struct expression *expression);
 const char *expression_variable(const struct expression *expression, size_t index);
+/* The count of those that are not members. */
+size_t expression_named_count(const struct expression *expression);
+/* The variable that a member is taken from. */
+size_t expression_member_parent(const struct expression *expression, size_t index);
+bool expression_has_calls(const struct expression *expression);
 size_t expression_result_count(const struct expression *expression);
 /* A bit for each variable that is used only as the rows of searches. */
 uint64_t expression_searched_variables(const struct expression *expression);
@@ -44,6 +52,7 @@ struct argument {
     /* A bit for each result whose memory overlaps this array; and for each that starts at the same
      * address too. */
     uint16_t overlaps, coincides;
+    const struct bundle *bundle; /* if the array is the bytes of one */
     union {
         struct array_type type;
         int64_t integer;

@@ -33,6 +33,18 @@ size_t expression_required_count(const struct expression *expression) {
     return expression->required_count;
 }
 
+size_t expression_named_count(const struct expression *expression) {
+    return expression->named_count;
+}
+
+size_t expression_member_parent(const struct expression *expression, size_t index) {
+    return expression->parents[index];
+}
+
+bool expression_has_calls(const struct expression *expression) {
+    return expression->has_calls;
+}
+
 const char *expression_variable(const struct expression *expression, size_t index) {
     return expression->variables[index];
 }
@@ -66,7 +78,7 @@ uint64_t expression_searched_variables(const struct expression *expression) {
 
 bool expression_check_spare(const struct expression *expression, const char *name,
                             struct error *error) {
-    for (size_t i = 0; i < expression->variable_count; i++)
+    for (size_t i = 0; i < expression->named_count; i++)
         if (!strcmp(expression->variables[i], name))
             return true;
     for (size_t i = 0; i < expression->default_count; i++)

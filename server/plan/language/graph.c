@@ -7,7 +7,8 @@
 #include <string.h>
 
 enum {
-    MAX_WORK = 1 << 20
+    MAX_WORK = 1 << 20,
+    MAX_FUNCTION_WORK = 1 << 24,
 };
 
 /* An array that steps have computed from a node. */
@@ -21,7 +22,7 @@ struct derived {
 
 void charge_work(struct graph *graph, size_t visits) {
     graph->work += (uint32_t)visits;
-    if (graph->work > MAX_WORK)
+    if (graph->work > (graph->has_calls ? MAX_FUNCTION_WORK : MAX_WORK))
         refuse_past_limit(graph, TOO_COMPLEX);
 }
 

@@ -72,6 +72,7 @@ struct graph {
     bool has_search;
     uint64_t next_origin; /* follows from the term being built, and not from any value */
     uint32_t visit, work;
+    bool has_calls; /* then it has the limits of a function */
 };
 
 static inline int64_t lazy_count(const struct lazy *array) {

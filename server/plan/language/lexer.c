@@ -86,13 +86,34 @@ static void read_number(struct lexer *lexer) {
         refuse_token(lexer, GPUOPS_INVALID, "'%.40s' is not a number", digits);
 }
 
+/* After a backslash. Gives the character, and passes the rest of the escape. */
+static char read_escape(struct lexer *lexer, const char **next) {
+    const char *at = *next;
+    if (*at && strchr("\\\"'", *at))
+        return *(*next)++;
+    if (*at == 'x' && at[1] >= '0' && at[1] <= '7' && isxdigit((uint8_t)at[2])) {
+        char code = (char)strtol((char[]){at[1], at[2], 0}, NULL, 16);
+        *next += 3;
+        if (code)
+            return code;
+    }
+    refuse_token(lexer, GPUOPS_INVALID,
+                 "a string's escapes are \\\\, \\\", \\' and \\x01 to \\x7f");
+}
+
 static void read_string(struct lexer *lexer) {
     int quote = peek(lexer, 0);
     const char *start = ++lexer->cursor;
-    for (int c; (c = peek(lexer, 0)) != quote; lexer->cursor++)
-        if (!isascii(c) || !isprint(c))
-            refuse_token(lexer, GPUOPS_INVALID, "this string is not closed, or is not plain ASCII");
-    const char *text = workspace_text(lexer->space, start, (size_t)(lexer->cursor++ - start));
+    for (int c; (c = peek(lexer, 0)) != quote; lexer->cursor += 1 + (c == '\\' && peek(lexer, 1)))
+        if (c < ' ')
+            refuse_token(lexer, GPUOPS_INVALID,
+                         "this string is not closed, or has a control character");
+    char *text = workspace_text(lexer->space, start, (size_t)(lexer->cursor++ - start)),
+         *end = text;
+    for (const char *next = text; *next; end++)
+        if ((*end = *next++) == '\\')
+            *end = read_escape(lexer, &next);
+    *end = '\0';
     lexer->token.literal = (struct value){.kind = VALUE_TEXT, .text = text};
 }
 
@@ -141,7 +162,8 @@ static enum token_kind read_token(struct lexer *lexer) {
 void lexer_advance(struct lexer *lexer) {
     skip_blanks(lexer);
     struct token *token = &lexer->token;
-    struct position here = {lexer->line, (uint16_t)(lexer->cursor - lexer->line_start + 1)};
+    struct position here = {.line = lexer->line,
+                            .column = (uint32_t)(lexer->cursor - lexer->line_start + 1)};
     token->at = lexer->pinned.line ? lexer->pinned : here;
     token->word.start = lexer->cursor;
     token->kind = read_token(lexer);

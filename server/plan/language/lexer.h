@@ -44,7 +44,7 @@ struct lexer {
     struct token token;
     struct workspace *space;
     const char *cursor, *end, *line_start;
-    uint16_t line;
+    uint32_t line;
     int open_brackets;
     struct position pinned; /* for a function's stored text: the call, where all its tokens are */
 };

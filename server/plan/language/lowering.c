@@ -18,9 +18,10 @@ uint32_t storage_new(struct graph *graph, uint64_t bytes) {
 }
 
 struct step *step_add(struct graph *graph, enum step_kind kind) {
-    if (graph->step_count == MAX_PLAN_STEPS)
-        refuse_past_limit(graph, "the expression needs more than %d steps; split it in several",
-                          MAX_PLAN_STEPS);
+    size_t limit = graph->has_calls ? MAX_FUNCTION_STEPS : MAX_PLAN_STEPS;
+    if (graph->step_count == limit)
+        refuse_past_limit(graph, "the expression needs more than %zu steps; split it in several",
+                          limit);
     graph->steps =
         workspace_grow(&graph->space, graph->steps, graph->step_count, sizeof *graph->steps);
     struct step *step = workspace_alloc(&graph->space, sizeof *step);

@@ -170,10 +170,28 @@ static const struct term *parse_numpy_name(struct parser *parser) {
     return term_literal(parser, (struct value){.kind = VALUE_NONE}, name.at);
 }
 
+/* Passes the ["name"] after `parameters` or `arrays`. Null, with nothing passed, for other text. */
+static const struct term *parse_quoted_name(struct parser *parser, const struct token *table) {
+    bool is_parameter = word_is(table->word, "parameters");
+    struct lexer ahead = parser->lexer;
+    if ((!is_parameter && !word_is(table->word, "arrays")) || !lexer_accept(&ahead, "["))
+        return NULL;
+    struct token name = ahead.token;
+    if (name.kind != TOKEN_LITERAL || name.literal.kind != VALUE_TEXT)
+        return NULL;
+    parse_open(parser);
+    lexer_advance(&parser->lexer);
+    parse_close(parser, "]");
+    return term_of_function(parser, is_parameter, name.literal.text, name.at);
+}
+
 static const struct term *parse_name(struct parser *parser) {
     struct token name = take_name(parser);
     if (lexer_at(&parser->lexer, "("))
         return parse_call(parser, &name, NULL);
+    const struct term *quoted = parser->function ? parse_quoted_name(parser, &name) : NULL;
+    if (quoted)
+        return quoted;
     struct value keyword = keyword_value(name.word);
     if (!scope_find(parser, name.word)) {
         if ((word_is(name.word, "np") || word_is(name.word, "numpy")) &&

@@ -23,6 +23,7 @@ struct parser {
     size_t bucket_count;
     struct term *variables[MAX_ARGUMENTS];
     unsigned depth;
+    const struct bundle *function; /* whose body this is, or null */
 };
 
 #define refuse_at(parser, position, ...) \
@@ -36,9 +37,12 @@ const struct term *term_item(struct parser *parser, const struct term *whole, ui
                              uint32_t width, struct position at);
 /* What the name is bound to, or else the caller's variable. */
 const struct term *term_named(struct parser *parser, const struct token *name);
+/* In a function: parameters["name"], or else arrays["name"]. */
+const struct term *term_of_function(struct parser *parser, bool is_parameter, const char *name,
+                                    struct position at);
 struct binding *scope_find(const struct parser *parser, struct word name);
 void scope_bind(struct parser *parser, struct word name, const struct term *term);
-/* Flattens tuples into the results, and puts the optional variables last. */
+/* Flattens tuples into the results, and numbers the variables. */
 void terms_finish(struct parser *parser, const struct term *result);
 
 /* The operators & | and ^ of one expression that no brackets enclose. */

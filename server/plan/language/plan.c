@@ -1,10 +1,11 @@
 /* Plans an expression: gives each term its value, in rounds where some must wait for the data. */
 #include "server/plan/language/functions/families.h"
-#include "server/plan/language/syntax.h"
+#include "server/plan/language/inlining.h"
 
 enum {
     PLAN_STACK_BYTES = 16 << 10,
     PLAN_MEMORY_BYTES = 24 << 20,
+    FUNCTION_PLAN_BYTES = 192 << 20,
     /* Time follows memory, and unlike time it is the same in every run. */
     SHORT_PLAN_BYTES = 128 << 10,
     BUCKETS_FOR_EACH_TERM = 4,
@@ -24,7 +25,31 @@ static struct value variable_value(struct graph *graph, uint32_t index) {
         return numbers_add_argument(&graph->numbers, graph->request, index);
     graph->storages[index].bytes = array_type_bytes(&argument->type);
     graph->storages[index].on_host = argument->on_host;
+    if (argument->bundle)
+        return (struct value){.kind = VALUE_BUNDLE, .variable = index};
     return array_value(lazy_load(graph, argument->type, index));
+}
+
+static struct value member_value(struct graph *graph, uint32_t variable,
+                                 const struct member *member) {
+    const struct array_type *type = &member->type;
+    struct node load = {.opcode = OP_INPUT,
+                        .dtype = type->dtype,
+                        .source = variable,
+                        .datum = (int64_t)(member->offset / dtype_size(type->dtype))};
+    contiguous_strides(type, load.stride + GPUOPS_MAX_RANK - type->rank);
+    return array_value(lazy_new(graph, *type, node_intern(graph, &load)));
+}
+
+static struct value find_member(struct graph *graph, uint32_t variable, struct value key) {
+    if (key.kind != VALUE_TEXT)
+        refuse(graph, "a bundle's key is a string, not %s", describe(key).text);
+    struct error error;
+    const struct member *member =
+        bundle_find(graph->request->arguments[variable].bundle, key.text, &error);
+    if (!member)
+        refuse(graph, "%s", error.message);
+    return member_value(graph, variable, member);
 }
 
 static struct value unpack(struct graph *graph, const struct term *term, struct value whole) {
@@ -87,8 +112,12 @@ static struct value build_term(struct planner *planner, const struct term *term)
         return variable_value(graph, term->number);
     case TERM_OPERATOR:
         return apply_operator(graph, term->number, args);
+    case TERM_MEMBER:
+        return member_value(graph, term->width,
+                            &graph->request->arguments[term->width].bundle->members[term->number]);
     case TERM_INDEX:
-        return subscript(graph, args[0], args[1]);
+        return args[0].kind == VALUE_BUNDLE ? find_member(graph, args[0].variable, args[1])
+                                            : subscript(graph, args[0], args[1]);
     case TERM_UNPACK:
         return unpack(graph, term, args[0]);
     case TERM_PRECEDENCE:
@@ -135,6 +164,10 @@ static void build_terms(struct planner *planner) {
 
 static void prepare(struct planner *planner) {
     struct graph *graph = &planner->graph;
+    graph->has_calls = planner->expression->has_calls;
+    if (graph->has_calls)
+        planner->expression =
+            inline_functions(&graph->space, planner->expression, graph->request->arguments);
     size_t terms = planner->expression->term_count;
     planner->values = workspace_alloc(&graph->space, terms * sizeof *planner->values);
     graph->bucket_count = terms * BUCKETS_FOR_EACH_TERM + 1;
@@ -158,12 +191,14 @@ bool plan_make(const struct expression *expression, const struct plan_request *r
                struct plan **plan, struct error *error) {
     char first[PLAN_STACK_BYTES];
     struct number numbers[MAX_NUMBERS];
-    struct planner planner = {.graph = {.space = {.error = error, .at = {1, 1}},
+    struct planner planner = {.graph = {.space = {.error = error, .at = {.line = 1, .column = 1}},
                                         .request = request,
                                         .numbers.all = numbers},
                               .expression = expression};
     arena_init(&planner.graph.space.arena, first, sizeof first,
-               request->gives_up_early ? SHORT_PLAN_BYTES : PLAN_MEMORY_BYTES);
+               request->gives_up_early ? SHORT_PLAN_BYTES
+               : expression->has_calls ? FUNCTION_PLAN_BYTES
+                                       : PLAN_MEMORY_BYTES);
     bool planned = try_to_plan(&planner);
     arena_free(&planner.graph.space.arena);
     if (planned)

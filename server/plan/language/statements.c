@@ -3,7 +3,8 @@
 #include "server/plan/language/parser.h"
 
 enum {
-    PARSE_MEMORY_BYTES = 8 << 20
+    PARSE_MEMORY_BYTES = 8 << 20,
+    FUNCTION_MEMORY_BYTES = 40 << 20,
 };
 
 struct targets {
@@ -84,13 +85,11 @@ static bool try_to_parse(struct parser *parser, struct word text) {
     return true;
 }
 
-bool expression_parse(const char *text, size_t length, struct expression **expression,
-                      struct error *error) {
-    if (length > MAX_EXPRESSION_BYTES)
-        return fail(error, GPUOPS_LIMIT, "an expression has at most %d bytes, not %zu",
-                    MAX_EXPRESSION_BYTES, length);
-    struct parser parser = {.space = {.error = error, .at = {1, 1}}};
-    arena_init(&parser.space.arena, NULL, 0, PARSE_MEMORY_BYTES);
+static bool parse(const struct bundle *function, const char *text, size_t length,
+                  struct expression **expression, struct error *error) {
+    struct parser parser = {.space = {.error = error, .at = {.line = 1, .column = 1}},
+                            .function = function};
+    arena_init(&parser.space.arena, NULL, 0, function ? FUNCTION_MEMORY_BYTES : PARSE_MEMORY_BYTES);
     if (!try_to_parse(&parser, (struct word){length ? text : "", (int)length})) {
         arena_free(&parser.space.arena);
         return false;
@@ -98,4 +97,25 @@ bool expression_parse(const char *text, size_t length, struct expression **expre
     parser.expression->arena = parser.space.arena;
     *expression = parser.expression;
     return true;
+}
+
+bool expression_parse(const char *text, size_t length, struct expression **expression,
+                      struct error *error) {
+    if (length > MAX_EXPRESSION_BYTES)
+        return fail(error, GPUOPS_LIMIT, "an expression has at most %d bytes, not %zu",
+                    MAX_EXPRESSION_BYTES, length);
+    return parse(NULL, text, length, expression, error);
+}
+
+bool bundle_parse_body(struct bundle *bundle, const char *text, size_t length,
+                       struct error *error) {
+    if (length > MAX_FUNCTION_BYTES)
+        return fail(error, GPUOPS_LIMIT, "a function's text has at most %d bytes, not %zu",
+                    MAX_FUNCTION_BYTES, length);
+    if (!parse(bundle, text, length, &bundle->body, error))
+        return false;
+    bundle->body_bytes = FUNCTION_MEMORY_BYTES - bundle->body->arena.allowance;
+    return bundle->body->term_count <= MAX_FUNCTION_TERMS ||
+           fail(error, GPUOPS_LIMIT, "a function has at most %d terms, not %zu", MAX_FUNCTION_TERMS,
+                bundle->body->term_count);
 }

@@ -20,6 +20,11 @@ enum term_kind {
     /* Checks a bare & | or ^ beside a comparison. The children are its operands, then the
      * comparison's, and `literal` is the text with brackets. */
     TERM_PRECEDENCE,
+    /* call(f, ...). The children are the variable f, and then each argument's keyword (or None)
+     * and value. */
+    TERM_INVOCATION,
+    /* In a function: member `number` of its bundle, which once inlined is variable `width`. */
+    TERM_MEMBER,
 };
 
 struct term {
@@ -36,7 +41,9 @@ struct term {
 struct expression {
     struct arena arena;
     struct term **terms;
-    size_t term_count, variable_count, required_count, result_count;
+    size_t term_count, variable_count, required_count, named_count, result_count;
+    bool has_calls;
+    uint8_t parents[MAX_ARGUMENTS]; /* of the variables that are members */
     const char *variables[MAX_ARGUMENTS];
     const struct term *results[MAX_RESULTS];
     struct default_taken {

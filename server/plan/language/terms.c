@@ -115,11 +115,53 @@ void scope_bind(struct parser *parser, struct word name, const struct term *term
     (*link)->scope = parser->scope;
 }
 
+const struct term *term_of_function(struct parser *parser, bool is_parameter, const char *name,
+                                    struct position at) {
+    const struct bundle *function = parser->function;
+    struct term term = {.kind = is_parameter ? TERM_VARIABLE : TERM_MEMBER, .at = at};
+    if (is_parameter) {
+        term.number = (uint32_t)bundle_find_parameter(function, name);
+        if (term.number == function->parameter_count)
+            refuse_at(parser, at, "the function has no parameter '%.200s'", name);
+    } else {
+        struct error error;
+        const struct member *member = bundle_find(function, name, &error);
+        if (!member)
+            refuse_at(parser, at, "%s", error.message);
+        term.number = (uint32_t)(member - function->members);
+    }
+    return intern(parser, term);
+}
+
+/* A name that a function's text has not assigned. */
+static const struct term *find_in_function(struct parser *parser, const struct token *token) {
+    const struct bundle *function = parser->function;
+    const char *name =
+        workspace_text(&parser->space, token->word.start, (size_t)token->word.length);
+    struct error unused;
+    bool is_parameter = bundle_find_parameter(function, name) < function->parameter_count;
+    bool is_member = bundle_find(function, name, &unused);
+    const double *constant = named_constant(name, strlen(name));
+    if (is_parameter && is_member)
+        refuse_at(parser, token->at, "'%s' is both a parameter and an array of the function", name);
+    if (is_parameter || is_member)
+        return term_of_function(parser, is_parameter, name, token->at);
+    if (!constant)
+        refuse_at(parser, token->at, "'%s' is neither a parameter nor an array of the function",
+                  name);
+    return term_literal(parser, real_value(*constant), token->at);
+}
+
 const struct term *term_named(struct parser *parser, const struct token *name) {
     struct binding *binding = scope_find(parser, name->word);
     if (binding) {
         binding->is_read = true;
         return binding->term;
+    }
+    if (parser->function) {
+        const struct term *term = find_in_function(parser, name);
+        scope_bind(parser, name->word, term);
+        return term;
     }
     struct expression *expression = parser->expression;
     uint32_t index = (uint32_t)expression->variable_count;
@@ -161,8 +203,30 @@ static size_t number_variables(struct parser *parser, size_t next, bool optional
     return next;
 }
 
+static bool is_member(const struct expression *expression, const struct term *term) {
+    return term->kind == TERM_INDEX && term->children[0]->kind == TERM_VARIABLE &&
+           term->children[0]->number < expression->named_count &&
+           term->children[1]->kind == TERM_LITERAL && term->children[1]->literal.kind == VALUE_TEXT;
+}
+
+static void number_members(struct expression *expression) {
+    expression->named_count = expression->variable_count;
+    for (size_t i = 0; i < expression->term_count && expression->variable_count < MAX_ARGUMENTS;
+         i++) {
+        struct term *term = expression->terms[i];
+        if (!is_member(expression, term))
+            continue;
+        term->kind = TERM_VARIABLE;
+        term->child_count = 0;
+        term->number = (uint32_t)expression->variable_count++;
+        expression->variables[term->number] = term->children[1]->literal.text;
+        expression->parents[term->number] = (uint8_t)term->children[0]->number;
+    }
+}
+
 void terms_finish(struct parser *parser, const struct term *result) {
     add_results(parser, result, 0);
     parser->expression->required_count = number_variables(parser, 0, false);
     number_variables(parser, parser->expression->required_count, true);
+    number_members(parser->expression);
 }

@@ -15,6 +15,7 @@ enum value_kind {
     VALUE_REAL,
     VALUE_TEXT,
     VALUE_DTYPE,
+    VALUE_BUNDLE,
     VALUE_ARRAY,
     VALUE_TUPLE, /* these three have a sequence; a slice's is start, stop and step */
     VALUE_LIST,
@@ -29,6 +30,7 @@ struct value {
         double real;
         const char *text;
         gpuops_dtype dtype;
+        uint32_t variable; /* that a bundle is */
         const struct lazy *array;
         struct sequence *sequence;
     };

@@ -13,14 +13,15 @@ enum {
 };
 
 void workspace_fail(struct workspace *space, gpuops_status status, const char *format, ...) {
-    char cause[sizeof space->error->message], line[16] = "";
+    char cause[sizeof space->error->message], line[24] = "";
     va_list args;
     va_start(args, format);
     vsnprintf(cause, sizeof cause, format, args);
     va_end(args);
     if (space->at.line > 1)
         snprintf(line, sizeof line, "line %u, ", space->at.line);
-    error_format(space->error, status, "%scolumn %u: %s%s%s", line, space->at.column,
+    error_format(space->error, status, "%s%scolumn %u: %s%s%s",
+                 space->at.in_function ? "in the function, " : "", line, space->at.column,
                  space->subject ? space->subject : "", space->subject ? ": " : "", cause);
     longjmp(space->escape, 1);
 }

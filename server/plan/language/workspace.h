@@ -11,7 +11,8 @@
 #include <setjmp.h>
 
 struct position {
-    uint16_t line, column; /* from 1 */
+    uint32_t line, column; /* from 1 */
+    bool in_function;      /* of a named function's text, not the caller's */
 };
 
 struct workspace {

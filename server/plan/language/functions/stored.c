@@ -22,5 +22,7 @@ const struct function stored_functions[] = {
     STORED("outer", "a, b", "ravel(a)[:, None] * ravel(b)"),
     STORED("count_nonzero", REDUCING, "sum(bool(x), axis, keepdims=keepdims)"),
     STORED("ptp", REDUCING, "max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)"),
+    /* The parser reads this one itself. Its text is that of the function which it is given. */
+    FUNCTION("call", "function, ...", "the results of a named function", .text = NULL),
     {0},
 };
