@@ -141,16 +141,59 @@ struct matmul_step {
     int64_t batch, m, n, k;
 };
 
-/* The best k of (row_count, width) f32, f16 or bf16 rows for each of (query_count, width) queries
- * of any float dtype. The engine runs it together with other jobs': see search.h. */
+/* A hash set, laid out as keys.h says. */
+struct set_operand {
+    struct operand table; /* u64 */
+    uint64_t seed;        /* odd */
+    uint32_t bits;        /* of a slot's number: at least 4 */
+    bool mixes_signs;     /* u64 meets another integer dtype, so no key from 2^63 on is a member */
+};
+
+static inline int64_t set_table_words(const struct set_operand *set) {
+    return (9LL << set->bits) / 8 + 1;
+}
+
+/* STEP_MAKE_SET fills the set with the input's elements, which take at most half of its slots, and
+ * has no other output. STEP_ISIN says whether each element is in the set. A NaN never is. */
+struct set_step {
+    struct operand input, output /* bool */;
+    struct set_operand set;
+    int64_t length;
+};
+
+enum {
+    SEARCH_MAX_TESTS = 4
+};
+
+/* Whether a row's element of `column` is in the set, if there is one, or else compares so with the
+ * constant. */
+struct row_test {
+    struct operand column;
+    int64_t query_stride; /* from one query's column to the next, in elements */
+    struct set_operand set;
+    enum opcode comparison;
+    uint16_t constant_buffer; /* as in struct elements */
+    uint64_t constant;
+};
+
+/* The best k of (row_count, width) f32, f16, bf16, i8 or u8 rows for each of (query_count, width)
+ * queries of a float dtype, i8 or u8. The engine runs it together with other jobs': see search.h.
+ */
 struct search_step {
-    struct operand rows, queries, mask /* bool, optional */;
-    struct operand scores /* f32 */, found /* i64 */;
-    int64_t row_count, width, query_count, k;
+    struct operand rows, queries, bias /* f32, optional */, ids /* integers, optional */;
+    struct operand scores /* f32 */, found /* as the ids, or i64 */;
+    int64_t row_count, width, row_stride /* in elements */, query_count, k;
     uint32_t
         row_count_buffer; /* unless 0, the entry of the job's buffers that has the count instead */
     gpuops_metric metric;
+    /* A row is a candidate if the table has the bit whose number the tests' outcomes spell. */
+    uint16_t truth_table;
+    uint32_t test_count;
+    struct row_test tests[SEARCH_MAX_TESTS];
 };
+
+/* Less is better. */
+#define SEARCH_IS_DISTANCE(metric) ((metric) == GPUOPS_L2 || (metric) == GPUOPS_HAMMING)
 
 static inline int64_t search_row_count(const struct search_step *search, const uint64_t *buffers) {
     return search->row_count_buffer ? (int64_t)buffers[search->row_count_buffer]
@@ -181,6 +224,7 @@ struct step {
         struct nonzero_step nonzero;
         struct histogram_step histogram;
         struct matmul_step matmul;
+        struct set_step set;
         struct search_step search;
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
     };
@@ -200,7 +244,7 @@ enum operand_trait {
 };
 
 enum {
-    STEP_MAX_OPERANDS = FORMULA_MAX_INPUTS + 1
+    STEP_MAX_OPERANDS = 6 + 2 * SEARCH_MAX_TESTS
 };
 
 struct operand_use {

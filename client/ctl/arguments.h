@@ -17,8 +17,11 @@
     X(IF_GENERATION, "--if-generation", "N", "fail unless ls shows this generation; one for each name") \
     X(ALL,       "--all",       NULL,      "also other users' arrays that you may see") \
     X(K,         "-k",          "K",       "how many rows to find for each query") \
-    X(METRIC,    "--metric",    "dot|cosine|l2", "how rows are scored (dot)") \
+    X(METRIC,    "--metric",    "dot|cosine|l2|hamming", "how rows are scored (dot)") \
     X(WHERE,     "--where",     "EXPR",    "only rows where this is true; NAME=INPUT sets its variables") \
+    X(BIAS,      "--bias",      "INPUT",   "a number for each row, added to its score") \
+    X(IDS,       "--ids",       "INPUT",   "an integer for each row, given in place of its number") \
+    X(PREFIX,    "--prefix",    "N",       "search only the first N columns of each row") \
     X(GRID,      "--grid",      "X[,Y,Z]", "blocks in the grid") \
     X(BLOCK,     "--block",     "X[,Y,Z]", "threads in a block") \
     X(SHARED,    "--shared",    "BYTES",   "dynamic shared memory for each block") \

@@ -38,6 +38,15 @@ void verb_run(struct words operands) {
     evaluate(text_of("%s)", call), inputs);
 }
 
+/* Null if the option is not given. */
+static const gpuops_value *value_for_each_row(const char *spec, gpuops_dtype text_dtype) {
+    if (!spec)
+        return NULL;
+    gpuops_value *value = allocate(1, sizeof *value);
+    *value = input_array(spec, text_dtype);
+    return value;
+}
+
 gpuops_search_options search_options(struct words variables) {
     if (variables.count && !option_text(OPTION_WHERE))
         die(EXIT_USAGE, "\"%s\" would be a variable of --where, which is not given",
@@ -52,6 +61,9 @@ gpuops_search_options search_options(struct words variables) {
         .where_args = input_variables(variables),
         .where_arg_count = variables.count,
         .job = job,
+        .bias = value_for_each_row(option_text(OPTION_BIAS), GPUOPS_F32),
+        .ids = value_for_each_row(option_text(OPTION_IDS), 0),
+        .columns = option_count(OPTION_PREFIX, 1, UINT32_MAX, 0),
     };
 }
 
@@ -61,7 +73,8 @@ void verb_search(struct words operands) {
     gpuops_value *results = output_results(2);
     gpuops_search_options options = search_options(words_after(operands, 2));
     gpuops_value rows = gpuops_named(NULL, input_name(operands.items[0]));
-    gpuops_value queries = input_array(operands.items[1], GPUOPS_F32);
+    gpuops_value queries =
+        input_array(operands.items[1], options.metric == GPUOPS_HAMMING ? GPUOPS_U8 : GPUOPS_F32);
     output_guard_names(results, 2);
     check(gpuops_search(connection(), &rows, &queries, k, results, &options));
     output_deliver(results, 2);

@@ -266,6 +266,7 @@ typedef enum gpuops_metric {
     GPUOPS_DOT = 0,
     GPUOPS_COSINE = 1,
     GPUOPS_L2 = 2,
+    GPUOPS_HAMMING = 3, /* of u8 rows and queries, as packed bits */
 } gpuops_metric;
 
 typedef struct gpuops_search_options {
@@ -275,9 +276,14 @@ typedef struct gpuops_search_options {
     const gpuops_value *where_args; /* `where` must read each */
     size_t where_arg_count;
     const gpuops_job_options *job;
+    /* Each of these may be null, and else has an element for each row. */
+    const gpuops_value *mask; /* bool, like the result of `where`; with both, a row needs both */
+    const gpuops_value *bias; /* added to the score */
+    const gpuops_value *ids;  /* integers, given in place of row numbers */
+    size_t columns;           /* unless 0, only the first so many of each row are searched */
 } gpuops_search_options;
 
-/* results[0] gets f32 scores and results[1] i64 row numbers, best first. */
+/* results[0] gets f32 scores and results[1] i64 row numbers, or ids, best first. */
 GPUOPS_API gpuops_status gpuops_search(gpuops_connection *connection, const gpuops_value *rows,
                                        const gpuops_value *queries, uint32_t k,
                                        gpuops_value results[2],

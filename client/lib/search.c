@@ -7,6 +7,9 @@
 /* The variables of a search, named so as to leave the filter its own. */
 #define ROWS "search_rows"
 #define QUERIES "search_queries"
+#define MASK "search_mask"
+#define BIAS "search_bias"
+#define IDS "search_ids"
 
 static bool reads(const gpuops_program *program, const char *name) {
     for (size_t i = 0; i < program->description->n_variables; i++)
@@ -50,8 +53,10 @@ static void drop_own_position(gpuops_job *job) {
 
 static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
                                       const gpuops_search_options *options) {
-    static const char *const metrics[] = {
-        [GPUOPS_DOT] = "dot", [GPUOPS_COSINE] = "cosine", [GPUOPS_L2] = "l2"};
+    static const char *const metrics[] = {[GPUOPS_DOT] = "dot",
+                                          [GPUOPS_COSINE] = "cosine",
+                                          [GPUOPS_L2] = "l2",
+                                          [GPUOPS_HAMMING] = "hamming"};
     if ((size_t)options->metric >= COUNT_OF(metrics)) {
         error_format(&connection->error, GPUOPS_INVALID, "unknown metric number %d",
                      (int)options->metric);
@@ -61,10 +66,16 @@ static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
         return NULL;
     /* The filter comes first, so that a mistake in it has its own line and column. */
     const char *where = options->where;
-    char *text;
-    if (asprintf(&text, "%s%ssearch(" ROWS ", " QUERIES ", %u, metric=\"%s\"%s)",
-                 where ? where : "", where ? "\n" : "", k, metrics[options->metric],
-                 where ? ", where=array(_)" : "") < 0) {
+    const char *filter = !where          ? options->mask ? ", where=" MASK : ""
+                         : options->mask ? ", where=array(_) & " MASK
+                                         : ", where=array(_)";
+    char columns[32] = "", *text;
+    if (options->columns)
+        snprintf(columns, sizeof columns, "[:, :%zu]", options->columns);
+    if (asprintf(&text, "%s%ssearch(" ROWS "%s, " QUERIES ", %u, metric=\"%s\"%s%s%s)",
+                 where ? where : "", where ? "\n" : "", columns, k, metrics[options->metric],
+                 filter, options->bias ? ", bias=" BIAS : "",
+                 options->ids ? ", ids=" IDS : "") < 0) {
         (void)fail_no_memory(&connection->error);
         return NULL;
     }
@@ -79,18 +90,22 @@ static bool search(gpuops_connection *connection, const gpuops_value *rows,
     gpuops_search_options options;
     if (!options_read(connection, given, &options, sizeof options))
         return false;
-    if (options.where_arg_count > MAX_ARGUMENTS - 2)
-        return fail(&connection->error, GPUOPS_LIMIT, "a filter has at most %d arguments, not %zu",
-                    MAX_ARGUMENTS - 2, options.where_arg_count);
+    const gpuops_value *own[] = {rows, queries, options.mask, options.bias, options.ids};
+    static const char *const names[] = {ROWS, QUERIES, MASK, BIAS, IDS};
     gpuops_value args[MAX_ARGUMENTS];
-    args[0] = *rows;
-    args[0].name = ROWS;
-    args[1] = *queries;
-    args[1].name = QUERIES;
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(own); i++)
+        if (own[i]) {
+            args[count] = *own[i];
+            args[count++].name = names[i];
+        }
+    if (options.where_arg_count > MAX_ARGUMENTS - count)
+        return fail(&connection->error, GPUOPS_LIMIT, "a filter has at most %zu arguments, not %zu",
+                    MAX_ARGUMENTS - count, options.where_arg_count);
     for (size_t i = 0; i < options.where_arg_count; i++)
-        args[2 + i] = options.where_args[i];
-    gpuops_job *job = call_program(search_program(connection, k, &options), args,
-                                   2 + options.where_arg_count, results, 2, options.job);
+        args[count++] = options.where_args[i];
+    gpuops_job *job =
+        call_program(search_program(connection, k, &options), args, count, results, 2, options.job);
     if (!job)
         return false;
     job->check = check_variables;

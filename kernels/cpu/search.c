@@ -13,7 +13,8 @@ enum {
     SIMD_WIDTH = 16,
 };
 
-/* A query's state. After the heap comes the query as f64, padded with zeroes to whole vectors. */
+/* A query's state. After the heap comes the query: as f64, padded with zeroes to whole vectors,
+ * or as its bits. */
 struct query_state {
     atomic_flag busy;
     _Atomic uint64_t threshold;
@@ -48,6 +49,8 @@ VECTORISED static void widen(int dtype, const void *from, int64_t first, int64_t
     if (dtype == (constant))                \
         for (int64_t i = 0; i < count; i++) \
             to[i] = search_element(constant, from, first + i);
+    WIDEN(GPUOPS_I8)
+    WIDEN(GPUOPS_U8)
     WIDEN(GPUOPS_F16)
     WIDEN(GPUOPS_BF16)
     WIDEN(GPUOPS_F32)
@@ -71,6 +74,18 @@ VECTORISED static double sum_over(const double *a, const double *b, int64_t coun
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
+VECTORISED static int64_t count_unequal_bits(const uint8_t *a, const uint8_t *b, int64_t bytes) {
+    int64_t count = 0, i = 0;
+    for (uint64_t x, y; i + 8 <= bytes; i += 8) {
+        memcpy(&x, a + i, sizeof x);
+        memcpy(&y, b + i, sizeof y);
+        count += __builtin_popcountll(x ^ y);
+    }
+    for (; i < bytes; i++)
+        count += __builtin_popcount(a[i] ^ b[i]);
+    return count;
+}
+
 static void join(const void *arguments, uint64_t part, void *workspace) {
     (void)workspace;
     const struct search_slice *slice = &((const struct task *)arguments)->slice;
@@ -81,7 +96,10 @@ static void join(const void *arguments, uint64_t part, void *workspace) {
     int64_t width = slice->rows.width;
     double *vector = vector_of(query);
     memset(state, 0, sizeof *state + query->k * sizeof *state->heap);
-    widen(query->dtype, query->vector, 0, width, vector);
+    if (slice->rows.are_bits)
+        memcpy(vector, query->vector, (size_t)width);
+    else
+        widen(query->dtype, query->vector, 0, width, vector);
     if (query->metric != GPUOPS_COSINE)
         return;
     /* So that the squared norm of an f64 query stays in range. */
@@ -116,26 +134,59 @@ static void offer(struct query_state *state, uint32_t k, uint64_t key) {
     atomic_flag_clear_explicit(&state->busy, memory_order_release);
 }
 
+static bool passes(const struct search_test *test, uint32_t row) {
+    uint64_t key = key_load(test->dtype, test->column, row);
+    bool is_in = test->has_set ? set_may_have(&test->set, (const uint32_t *)test->set.table, key) &&
+                                     set_has(&test->set, key)
+                               : key - test->range.low <= test->range.span;
+    return is_in != test->is_inverted;
+}
+
+static uint8_t filter_block(const struct search_filter *filter, uint32_t first) {
+    uint32_t outcomes[SEARCH_MAX_TESTS] = {0};
+    for (unsigned i = 0; i < filter->test_count; i++)
+        for (uint32_t row = 0; row < BLOCK_ROWS && first + row < filter->end; row++)
+            outcomes[i] |= (uint32_t)passes(&filter->tests[i], first + row) << row;
+    return (uint8_t)search_combine(filter->truth_table, outcomes);
+}
+
+static void compare_bits(const struct search_slice *slice, uint32_t first, struct block *block) {
+    const struct search_rows *rows = &slice->rows;
+    for (uint32_t i = 0; i < slice->query_count; i++)
+        for (uint32_t row = 0; row < BLOCK_ROWS; row++)
+            if (block->taken[i] >> row & 1)
+                block->sums[i][row] = (double)count_unequal_bits(
+                    (const uint8_t *)rows->data + (first + row) * rows->stride,
+                    (const uint8_t *)vector_of(&slice->queries[i]), rows->width);
+}
+
 static void score_block(const struct search_slice *slice, uint32_t first, struct block *block) {
     const struct search_rows *rows = &slice->rows;
+    uint8_t filtered[SEARCH_BATCH];
+    for (uint32_t i = 0; i < slice->filter_count; i++)
+        filtered[i] = filter_block(&slice->filters[i], first);
     unsigned needed = 0, need_norms = 0;
     for (uint32_t i = 0; i < slice->query_count; i++) {
         const struct search_query *query = &slice->queries[i];
-        unsigned taken = 0;
-        for (uint32_t row = 0; row < BLOCK_ROWS && first + row < query->end; row++)
-            taken |= (unsigned)(!query->mask || query->mask[first + row]) << row;
+        unsigned taken = first < query->end ? (1U << MIN(query->end - first, BLOCK_ROWS)) - 1 : 0;
+        if (query->filter != SEARCH_NO_FILTER)
+            taken &= filtered[query->filter];
         block->taken[i] = taken;
         needed |= taken;
         need_norms |= query->metric == GPUOPS_COSINE ? taken : 0;
     }
     memset(block->squares, 0, sizeof block->squares);
     memset(block->sums, 0, slice->query_count * sizeof *block->sums);
-    for (int64_t column = 0; column < rows->width; column += BLOCK_COLUMNS) {
+    if (rows->are_bits) {
+        compare_bits(slice, first, block);
+        return;
+    }
+    for (int64_t column = 0; needed && column < rows->width; column += BLOCK_COLUMNS) {
         int64_t count = MIN(rows->width - column, BLOCK_COLUMNS);
         for (uint32_t row = 0; row < BLOCK_ROWS; row++) {
             double *elements = block->elements[row];
             if (needed >> row & 1)
-                widen(rows->dtype, rows->data, (first + row) * rows->width + column, count,
+                widen(rows->dtype, rows->data, (first + row) * rows->stride + column, count,
                       elements);
             if (need_norms >> row & 1)
                 block->squares[row] += sum_over(elements, elements, count, false);
@@ -166,6 +217,8 @@ static void search_part(const void *arguments, uint64_t part, void *workspace) {
                     continue;
                 float merit = search_merit(query->metric, block->sums[i][row], block->squares[row],
                                            state->square);
+                if (query->bias)
+                    merit = search_add_bias(query->metric, merit, query->bias[first + row]);
                 offer(state, query->k, search_key(search_rank(merit), first + row));
             }
         }
@@ -179,7 +232,7 @@ static void finish(const void *arguments, uint64_t part, void *workspace) {
         return;
     uint64_t *heap = ((struct query_state *)query->state)->heap;
     for (uint32_t left = query->k; left--;) {
-        search_write_result(query->metric, heap[0], query->scores + left, query->found + left);
+        search_write_result(query, left, heap[0]);
         replace_least(heap, left, heap[left]);
     }
 }
@@ -190,7 +243,8 @@ static uint64_t row_ns(const struct search_rows *rows, uint32_t query_count) {
 }
 
 static uint32_t slice_rows(struct backend *backend, const struct search_rows *rows,
-                           uint32_t query_count, uint64_t *ns) {
+                           uint32_t query_count, bool is_thorough, uint64_t *ns) {
+    (void)is_thorough;
     uint64_t workers = cpu_worker_count(backend), each = row_ns(rows, query_count);
     uint64_t length = round_up(*ns * workers / each + 1, SEARCH_GROUP);
     *ns = length * each / workers;

@@ -3,27 +3,28 @@
 
 #include <stdint.h>
 
-#define COUNTERS(X)                                                                     \
-    X(requests, "Requests answered")                                                    \
-    X(request_errors, "Requests answered with an error")                                \
-    X(lane_requests, "Requests that came through a lane")                               \
-    X(connections, "Connections accepted")                                              \
-    X(connections_refused, "Connections refused for a limit")                           \
-    X(slices, "Slices launched")                                                        \
-    X(express_jobs, "Small jobs served by a merged launch or the resident interpreter") \
-    X(slabs_created, "Slabs taken from the driver")                                     \
-    X(slabs_destroyed, "Slabs given back to the driver")                                \
-    X(host_registrations, "Pieces of host memory registered with the driver")           \
-    X(drains, "Times that the device was drained for a call that stops the world")      \
-    X(plan_cache_hits, "Runs that found their plan")                                    \
-    X(plan_cache_misses, "Runs that had to be planned")                                 \
-    X(compiles, "Runs of a compiler")                                                   \
-    X(compile_cache_hits, "Compiles answered from the cache")                           \
-    X(fused_kernels_loaded, "Fused kernels loaded")                                     \
-    X(kernel_launches, "Launches of users' kernels")                                    \
-    X(sandboxes_started, "Sandboxes started")                                           \
-    X(sandbox_faults, "Sandboxes ended by a fault or a crash")                          \
-    X(sandbox_deadlines, "Sandboxes ended by a deadline or a cancellation")             \
+#define COUNTERS(X)                                                                           \
+    X(requests, "Requests answered")                                                          \
+    X(request_errors, "Requests answered with an error")                                      \
+    X(lane_requests, "Requests that came through a lane")                                     \
+    X(connections, "Connections accepted")                                                    \
+    X(connections_refused, "Connections refused for a limit")                                 \
+    X(slices, "Slices launched")                                                              \
+    X(express_jobs, "Small jobs served by a merged launch or the resident interpreter")       \
+    X(slabs_created, "Slabs taken from the driver")                                           \
+    X(slabs_destroyed, "Slabs given back to the driver")                                      \
+    X(host_registrations, "Pieces of host memory registered with the driver")                 \
+    X(drains, "Times that the device was drained for a call that stops the world")            \
+    X(plan_cache_hits, "Runs that found their plan")                                          \
+    X(plan_cache_misses, "Runs that had to be planned")                                       \
+    X(compiles, "Runs of a compiler")                                                         \
+    X(compile_cache_hits, "Compiles answered from the cache")                                 \
+    X(fused_kernels_loaded, "Fused kernels loaded")                                           \
+    X(kernel_launches, "Launches of users' kernels")                                          \
+    X(sandboxes_started, "Sandboxes started")                                                 \
+    X(sandbox_faults, "Sandboxes ended by a fault or a crash")                                \
+    X(sandbox_deadlines, "Sandboxes ended by a deadline or a cancellation")                   \
+    X(thorough_searches, "Searches that started again apart, as few rows could be ruled out") \
     X(search_queries, "Search queries answered")
 
 /* Each with the upper bound of its first bucket, and what one count is worth in the name's unit. */

@@ -15,10 +15,11 @@ static bool add_search(struct executable *executable, const struct search_step *
     if (step->row_count > SEARCH_MAX_ROWS || step->k > SEARCH_MAX_K)
         return fail(error, GPUOPS_LIMIT, "a search takes at most %lld rows and a k of %d",
                     SEARCH_MAX_ROWS, SEARCH_MAX_K);
-    struct search_rows rows = {NULL, step->width, step->rows.dtype};
+    struct search_rows rows = search_rows_of(step, NULL, 1);
     uint64_t bytes = (uint64_t)MIN(step->query_count, SEARCH_BATCH) *
                      executable->backend->ops->search->state_bytes(&rows, (uint32_t)step->k);
     executable->scratch_bytes = MAX(executable->scratch_bytes, bytes);
+    executable->reports = true;
     return true;
 }
 

@@ -8,7 +8,7 @@ struct executable {
     const struct step *steps;
     uint32_t count;
     bool express; /* a few steps, all small */
-    bool reports; /* may find an index out of range */
+    bool reports; /* may find an index out of range, or give up a search */
     bool fusable;
     bool kept_to_estimate; /* in its latest run on the bulk queue */
     uint64_t scratch_bytes, estimate_ns;

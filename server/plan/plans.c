@@ -186,9 +186,8 @@ static uint64_t choose_free_variables(const struct program *program,
     for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++) {
         const struct argument *argument = &arguments[i];
         if (argument->kind != ARGUMENT_ARRAY ||
-            (program->searched_variables >> i & 1 && !argument->on_host &&
-             argument->type.rank == 2 && argument->type.shape[0] &&
-             argument->type.shape[0] <= SEARCH_MAX_ROWS))
+            (program->searched_variables >> i & 1 && !argument->on_host && argument->type.rank &&
+             argument->type.shape[0] > 1 && argument->type.shape[0] <= SEARCH_MAX_ROWS))
             chosen |= 1ULL << i;
     }
     return chosen & program->free_variables;

@@ -4,7 +4,10 @@ import numpy as np
 
 
 def exact_merits(rows, query, metric):
-    """Scores, negated for l2 so that more is better, and the error that each may have."""
+    """Scores, negated for distances so that more is better, and the error that each may have."""
+    if metric == "hamming":
+        unequal = np.unpackbits(rows.astype("u1") ^ query, axis=1)
+        return -unequal.sum(axis=1, dtype=float), np.zeros(len(rows))
     query = query.astype(float)
     with np.errstate(all="ignore"):
         if metric == "l2":
@@ -23,17 +26,22 @@ def exact_merits(rows, query, metric):
     return merits, np.where(np.isfinite(merits) & np.isfinite(error), error, 0)
 
 
-def check(answer, rows, queries, k, metric="dot", mask=True):
+def check(answer, rows, queries, k, metric="dot", mask=True, bias=None):
     scores, found = answer
     assert (scores.dtype, found.dtype) == (np.float32, np.int64)
     assert scores.shape == found.shape == (*queries.shape[:-1], k)
     rows = rows.astype(float, copy=False)
-    given = (-scores if metric == "l2" else scores).reshape(-1, k).astype(float)
-    for query, merits, numbers in zip(
-        queries.reshape(len(given), -1), given, found.reshape(-1, k), strict=True
+    sign = -1 if metric in ("l2", "hamming") else 1
+    given = (sign * scores).reshape(-1, k).astype(float)
+    masks = np.broadcast_to(mask, (len(given), len(rows)))
+    for query, merits, numbers, taken in zip(
+        queries.reshape(len(given), -1), given, found.reshape(-1, k), masks, strict=True
     ):
         exact, error = exact_merits(rows, query, metric)
-        candidates = mask & ~np.isnan(exact)
+        if bias is not None:
+            exact = exact + sign * bias.astype("f4")
+            error = error + np.where(np.isfinite(exact), abs(exact) + error, 0) * 2**-24
+        candidates = taken & ~np.isnan(exact)
         count = min(k, candidates.sum())
         assert (numbers[count:] == -1).all() and (merits[count:] == -np.inf).all()
         merits, numbers = merits[:count], numbers[:count]

@@ -83,7 +83,7 @@ def test_every_verb_and_flag_is_documented(page, words):
     [
         ("se", "set search"),
         ("--json search x q --m", "--metric --missing"),
-        ("search x q --metric ", "dot cosine l2"),
+        ("search x q --metric ", "dot cosine l2 hamming"),
         ("eval x -o ", ""),
         ("--socket SOCKET run vector", "vector_add"),
     ],

@@ -217,11 +217,28 @@ static void check_step(struct audit *audit, const struct step *step) {
         writes(audit, &matmul->output, matmul->batch * matmul->m * matmul->n);
         break;
     }
+    case STEP_MAKE_SET:
+        RULE(step->set.length * 2 <= 1LL << step->set.set.bits);
+        reads(audit, &step->set.input, step->set.length);
+        writes(audit, &step->set.set.table, set_table_words(&step->set.set));
+        break;
+    case STEP_ISIN:
+        reads(audit, &step->set.input, step->set.length);
+        rereads(audit, &step->set.set.table, set_table_words(&step->set.set));
+        writes(audit, &step->set.output, step->set.length);
+        break;
     default: {
         const struct search_step *search = &step->search;
         RULE(step->kind == STEP_SEARCH);
-        rereads(audit, &search->rows, search->row_count * search->width);
-        rereads(audit, &search->mask, search->row_count);
+        rereads(audit, &search->rows, (search->row_count - 1) * search->row_stride + search->width);
+        rereads(audit, &search->bias, search->row_count);
+        reads(audit, &search->ids, search->row_count);
+        for (const struct row_test *test = search->tests; test < search->tests + search->test_count;
+             test++) {
+            rereads(audit, &test->column,
+                    search->row_count + MAX(test->query_stride, 0) * (search->query_count - 1));
+            rereads(audit, &test->set.table, set_table_words(&test->set));
+        }
         reads(audit, &search->queries, search->query_count * search->width);
         writes(audit, &search->scores, search->query_count * search->k);
         writes(audit, &search->found, search->query_count * search->k);

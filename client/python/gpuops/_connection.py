@@ -185,9 +185,13 @@ class Connection:
         queries: ArrayLike,
         /,
         k: int,
-        metric: Literal["dot", "cosine", "l2"] = "dot",
-        where: str | None = None,
+        metric: Literal["dot", "cosine", "l2", "hamming"] = "dot",
+        where: str | ArrayLike | None = None,
         *,
+        variables: Mapping[str, Any] | None = None,
+        bias: str | ArrayLike | None = None,
+        ids: str | ArrayLike | None = None,
+        columns: int | None = None,
         out: Outputs = None,
         place: Place = "host",
         priority: Priority = "interactive",
@@ -196,18 +200,33 @@ class Connection:
     ) -> Any:
         """Gives the scores and numbers of the `k` best rows for each query, best first.
 
-        `rows` may be a name. `where` is a bool expression over rows, with its variables as
-        keywords. With fewer than `k` candidates, the remaining row numbers are -1.
+        `where` is a bool mask over the rows, or an expression that gives one. Its variables are
+        keywords, or are in `variables` if they are called `ids` or the like. `bias` is added to
+        each row's score, and `ids` are given in place of row numbers. These two and `rows` may be
+        names. With `columns`, only the first so many of each row are searched. With fewer than `k`
+        candidates, the remaining row numbers are -1.
         """
+        if variables is not None:
+            add_variables(where_args, variables)
+        if columns is not None and columns < 1:
+            raise ValueError(f"columns must be at least 1, not {columns}")
+        text, mask = (where, None) if isinstance(where, str) else (None, where)
         if self._writers:
-            self._follow_writers((rows, queries, *where_args.values(), *outputs(out)))
+            arrays = rows, queries, mask, bias, ids
+            self._follow_writers((*arrays, *where_args.values(), *outputs(out)))
         results = None if out is None and place == "host" else Results(self, 2, out, place)
         made = self._session.search(
             Named(self, rows) if isinstance(rows, str) else rows,
             queries,
             uint32("k", k),
-            choice("metric", metric, ("dot", "cosine", "l2")),
-            where,
+            choice("metric", metric, ("dot", "cosine", "l2", "hamming")),
+            text,
+            (
+                mask,
+                Named(self, bias) if isinstance(bias, str) else bias,
+                Named(self, ids) if isinstance(ids, str) else ids,
+            ),
+            0 if columns is None else uint32("columns", columns),
             where_args,
             results.places if results else None,
             job_options(priority, deadline),

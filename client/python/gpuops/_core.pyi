@@ -67,6 +67,8 @@ class Session:
         k: int,
         metric: int,
         where: str | None,
+        mask_bias_ids: tuple[object, object, object],
+        columns: int,
         where_args: dict[str, Any],
         places: _Places,
         options: _Options,

@@ -124,22 +124,33 @@ PyObject *session_remove(struct session *session, PyObject *args) {
 
 PyObject *session_search(struct session *session, PyObject *args) {
     gpuops_search_options options = {.size = sizeof options};
-    PyObject *rows, *queries, *where_args, *places, *job;
-    unsigned k;
-    if (!PyArg_ParseTuple(args, "OOIIzO!OO", &rows, &queries, &k, &options.metric, &options.where,
-                          &PyDict_Type, &where_args, &places, &job))
+    PyObject *rows, *queries, *for_each_row[3], *where_args, *places, *job;
+    unsigned k, columns;
+    if (!PyArg_ParseTuple(args, "OOIIz(OOO)IO!OO", &rows, &queries, &k, &options.metric,
+                          &options.where, &for_each_row[0], &for_each_row[1], &for_each_row[2],
+                          &columns, &PyDict_Type, &where_args, &places, &job))
         return NULL;
     CLEANUP(call_clear) struct call call;
     call_init(&call);
     if (!call_add(&call, session, NULL, rows, ROLE_INPUT) ||
-        !call_add(&call, session, NULL, queries, ROLE_INPUT) ||
-        !call_add_named(&call, session, where_args) ||
+        !call_add(&call, session, NULL, queries, ROLE_INPUT))
+        return NULL;
+    for (size_t i = 0; i < 3; i++)
+        if (for_each_row[i] != Py_None &&
+            !call_add(&call, session, NULL, for_each_row[i], ROLE_INPUT))
+            return NULL;
+    if (!call_add_named(&call, session, where_args) ||
         !call_add_results(&call, session, places, 2) || !call_set_options(&call, job))
         return NULL;
     if (call.count - call.first_result != 2)
         return raise_error(GPUOPS_INVALID, "a search has two results: scores and rows");
-    options.where_args = &call.values[2];
-    options.where_arg_count = call.first_result - 2;
+    const gpuops_value *next = &call.values[2];
+    options.mask = for_each_row[0] != Py_None ? next++ : NULL;
+    options.bias = for_each_row[1] != Py_None ? next++ : NULL;
+    options.ids = for_each_row[2] != Py_None ? next++ : NULL;
+    options.columns = columns;
+    options.where_args = next;
+    options.where_arg_count = (size_t)(&call.values[call.first_result] - next);
     options.job = &call.options;
     bool found =
         SESSION_CALL(session, gpuops_search(session->connection, &call.values[0], &call.values[1],

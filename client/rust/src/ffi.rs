@@ -100,6 +100,10 @@ pub struct SearchOptions {
     pub filter_args: *const Value,
     pub filter_arg_count: usize,
     pub job: *const JobOptions,
+    pub mask: *const Value,
+    pub bias: *const Value,
+    pub ids: *const Value,
+    pub columns: usize,
 }
 
 #[repr(C)]

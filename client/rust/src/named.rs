@@ -19,15 +19,17 @@ pub enum Metric {
     Cosine,
     /// The Euclidean distance; lower is better.
     L2,
+    /// The count of unequal bits between `u8` rows and queries; lower is better.
+    Hamming,
 }
 
 /// `k` entries for each query in turn, best first.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Matches {
+pub struct Matches<Id = i64> {
     /// The scores.
     pub scores: Vec<f32>,
-    /// The row numbers; -1 where there were too few candidates.
-    pub rows: Vec<i64>,
+    /// The row numbers or ids; -1, or all ones if unsigned, where there were too few candidates.
+    pub rows: Vec<Id>,
 }
 
 /// A copy of an array, as it was at one moment.
@@ -50,6 +52,9 @@ pub struct Search<'a> {
     k: u32,
     metric: Metric,
     filter: Option<&'a str>,
+    mask: Option<Value<'a>>,
+    bias: Option<Value<'a>>,
+    columns: usize,
     args: Vec<(&'a str, Value<'a>)>,
     options: ffi::JobOptions,
 }
@@ -63,6 +68,21 @@ impl<'a> Search<'a> {
     /// Considers only the rows for which this bool expression holds.
     pub fn filter(self, expression: &'a str) -> Self {
         Self { filter: Some(expression), ..self }
+    }
+
+    /// Considers only the rows whose element of this bool array is true.
+    pub fn mask(self, mask: impl Into<Value<'a>>) -> Self {
+        Self { mask: Some(mask.into()), ..self }
+    }
+
+    /// Adds a number for each row to its score.
+    pub fn bias(self, bias: impl Into<Value<'a>>) -> Self {
+        Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Searches only the first so many columns of each row; 0 means all.
+    pub fn columns(self, columns: usize) -> Self {
+        Self { columns, ..self }
     }
 
     /// Sets a variable of the filter.
@@ -85,7 +105,18 @@ impl<'a> Search<'a> {
 
     /// Searches, and waits.
     pub fn run(self) -> Result<Matches> {
+        self.find(None)
+    }
+
+    /// Like [`run`](Self::run), but gives each row's element of `ids` in place of its number.
+    pub fn run_with_ids<Id: Plain>(self, ids: impl Into<Value<'a>>) -> Result<Matches<Id>> {
+        self.find(Some(ids.into()))
+    }
+
+    fn find<Id: Plain>(self, ids: Option<Value<'a>>) -> Result<Matches<Id>> {
         let mut lowering = Lowering::new(self.connection);
+        let mut lower = |value: Option<_>| value.map(|v| lowering.argument(None, v)).transpose();
+        let (mask, bias, ids) = (lower(self.mask)?, lower(self.bias)?, lower(ids)?);
         let rows = lowering.argument(None, self.rows)?;
         let queries = lowering.argument(None, self.queries)?;
         let args = self.args.into_iter().map(|(name, value)| lowering.argument(Some(name), value));
@@ -100,6 +131,10 @@ impl<'a> Search<'a> {
             filter_args: args.as_ptr(),
             filter_arg_count: args.len(),
             job: &self.options,
+            mask: mask.as_ref().map_or(null(), std::ptr::from_ref),
+            bias: bias.as_ref().map_or(null(), std::ptr::from_ref),
+            ids: ids.as_ref().map_or(null(), std::ptr::from_ref),
+            columns: self.columns,
         };
         // SAFETY: the values borrow their memory until `finish` has returned.
         lowering.finish(unsafe {
@@ -134,6 +169,9 @@ impl Connection {
             k,
             metric: Metric::Dot,
             filter: None,
+            mask: None,
+            bias: None,
+            columns: 0,
             args: Vec::new(),
             options: job_options(),
         }

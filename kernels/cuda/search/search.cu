@@ -5,7 +5,7 @@ namespace {
 
 constexpr int JOIN_THREADS = 256;
 /* As many as fit in a kernel's parameters. */
-constexpr uint32_t JOIN_BATCH = 64;
+constexpr uint32_t JOIN_BATCH = 48;
 
 /* One for the device, since its slices run one after another. */
 struct workspace {
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ new
                    : query.metric == GPUOPS_L2 ? scalbnf(-2, exponent)
                    : square > 0                ? (float)rsqrt(square)
                                                : 0;
-    *state = {.filter = {.mask = query.mask,
+    *state = {.filter = {.mask = (const uint8_t *)query.bias,
                          /* Every score of a query with a NaN is NaN. */
                          .threshold = isnan(greatest) ? UINT64_MAX : 0,
                          .slack = boundable ? __double2float_ru(slack) : NAN,
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ new
                          .square = __double2float_rd(scalbn(square, 2 * exponent)),
                          .metric = query.metric},
               .scores = query.scores,
-              .found = query.found,
+              .found = (int64_t *)query.found,
               .square = square,
               .k = query.k};
 }
@@ -142,7 +142,8 @@ uint64_t state_bytes(const search_rows *rows, uint32_t k) {
     return round_up(sizeof(query_state) + layout_of(rows).padded_bytes + (rows->width + k) * 8, 16);
 }
 
-uint32_t slice_rows(backend *backend, const search_rows *rows, uint32_t query_count, uint64_t *ns) {
+uint32_t slice_rows(backend *backend, const search_rows *rows, uint32_t query_count, bool,
+                    uint64_t *ns) {
     cuda_backend *cuda = cuda_of(backend);
     uint64_t wave = search_bound_wave(cuda), bytes = wave * layout_of(rows).padded_bytes;
     uint64_t wave_ns = estimate_ns(cuda, bytes, 0) - estimate_ns(cuda, 0, 0) + 1;
@@ -161,8 +162,17 @@ bool join_newcomers(cuda_backend *cuda, const search_slice *slice, const rows_la
     newcomers all = {.rows = rows};
     uint32_t count = 0;
     for (uint32_t i = 0; i < slice->query_count; i++) {
-        if (slice->queries[i].first)
-            all.queries[count++] = slice->queries[i];
+        const search_query &query = slice->queries[i];
+        if (query.bias || query.ids || slice->rows.stride != rows.width ||
+            !dtype_is_float(slice->rows.dtype))
+            return fail(error, GPUOPS_UNSUPPORTED, "the GPU has no kernel for this search");
+        if (query.first) {
+            all.queries[count] = query;
+            if (query.filter != SEARCH_NO_FILTER)
+                all.queries[count].bias =
+                    (const float *)slice->filters[query.filter].tests[0].column;
+            count++;
+        }
         if (count == JOIN_BATCH || (count && i + 1 == slice->query_count)) {
             if (!search_launch(cuda, (const void *)join, count, JOIN_THREADS, 0, &all, error))
                 return false;

@@ -290,8 +290,13 @@ __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ p
     if (threadIdx.x == 0)
         state->filter.threshold = selection.threshold;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS)
-        search_write_result(state->filter.metric, best[i], state->scores + i, state->found + i);
+    for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS) {
+        search_query query = {.scores = state->scores,
+                              .found = state->found,
+                              .found_dtype = GPUOPS_I64,
+                              .metric = (uint8_t)state->filter.metric};
+        search_write_result(&query, i, best[i]);
+    }
 }
 
 } // namespace

@@ -1,10 +1,12 @@
 /* Searches of the same rows share a pass over them. A pass's cursor goes round the rows in slices
  * for as long as it has searches. A search joins at the next slice, and leaves once it has seen
- * each row of its own snapshot. */
-#include "kernels/search.h"
-
+ * each row of its own snapshot.
+ *
+ * The backend gives up a query that would have to score masses of rows. Its search then starts
+ * again in a thorough pass, which belongs to its uid and moves only in that uid's turn. */
 #include "server/base/counters.h"
 #include "server/engine/executors/builtin.h"
+#include "server/engine/executors/search_filters.h"
 
 enum {
     /* How far through a slice's expected time the next one is queued. */
@@ -30,11 +32,13 @@ struct search {
     int64_t first_query;
     uint32_t group_size, rows_left;
     uint64_t mark, cost_ns;
+    bool is_thorough;
 };
 
 struct pass {
     struct link link, waiting, active;
     struct search_rows rows;
+    const struct share *owner; /* of a thorough pass; else null */
     uint32_t cursor, query_count;
 };
 
@@ -52,6 +56,7 @@ struct searches {
     uint64_t slowdown;  /* the last slice's time over its estimate, rounded down */
     uint64_t shared_ns; /* when there last were two searches */
     struct search_slice batch;
+    struct filter_index filters; /* of the batch */
 };
 
 static struct searches *searches_of(struct executor *executor) {
@@ -65,6 +70,84 @@ static int64_t row_count(const struct search *search) {
 static void open_searches(struct executor *executor) {
     list_init(&searches_of(executor)->passes);
     list_init(&searches_of(executor)->leaving);
+}
+
+static struct step_report *report_of(const struct search *search) {
+    return (void *)(uintptr_t)search->job->execution.report->address;
+}
+
+static bool was_given_up(const struct search *search) {
+    const volatile struct step_report *report = report_of(search);
+    return !report->length && report->index;
+}
+
+/* Joining */
+
+static void interrupt(struct job *job);
+
+static bool takes(const struct job *job) {
+    return job->execution.executable->steps[job->execution.step].kind == STEP_SEARCH;
+}
+
+static bool are_same_rows(const struct search_rows *a, const struct search_rows *b) {
+    return a->data == b->data && a->width == b->width && a->stride == b->stride &&
+           a->dtype == b->dtype && a->are_bits == b->are_bits && a->common == b->common;
+}
+
+static struct pass *find_or_start_pass(struct searches *searches, const struct search *search) {
+    const struct job *job = search->job;
+    const void *data = operand_pointer(&search->step->rows, job->execution.buffers);
+    struct search_rows rows = search_rows_of(search->step, data, row_count(search));
+    const struct share *owner = search->is_thorough ? job->queue->share : NULL;
+    LIST_FOR_EACH (struct pass, pass, &searches->passes, link)
+        if (are_same_rows(&pass->rows, &rows) && pass->owner == owner)
+            return pass;
+    struct pass *pass = malloc(sizeof *pass);
+    if (!pass)
+        return NULL;
+    *pass = (struct pass){.rows = rows, .owner = owner};
+    list_init(&pass->waiting);
+    list_init(&pass->active);
+    list_append(&searches->passes, &pass->link);
+    return pass;
+}
+
+static uint32_t next_group_size(const struct search *search) {
+    return (uint32_t)MIN(search->step->query_count - search->first_query, SEARCH_BATCH);
+}
+
+/* From its first query. */
+static bool join_pass(struct searches *searches, struct search *search) {
+    struct pass *pass = find_or_start_pass(searches, search);
+    if (!pass)
+        return fail_no_memory(&search->job->error);
+    search->first_query = 0;
+    search->group_size = next_group_size(search);
+    search->state_bytes = searches->base.engine->backend->ops->search->state_bytes(
+        &pass->rows, (uint32_t)search->step->k);
+    list_remove(&search->link);
+    list_append(&pass->waiting, &search->link);
+    search->job->interrupt = interrupt;
+    return true;
+}
+
+static bool enqueue(struct executor *executor, struct job *job) {
+    struct searches *searches = searches_of(executor);
+    struct execution *execution = &job->execution;
+    struct search *search = malloc(sizeof *search);
+    if (!search)
+        return fail_no_memory(&job->error);
+    *search = (struct search){.job = job,
+                              .step = &execution->executable->steps[execution->step++].search};
+    list_init(&search->link);
+    if (!join_pass(searches, search)) {
+        free(search);
+        return false;
+    }
+    if (executor->queue.job_count > 1)
+        searches->shared_ns = executor->engine->now_ns;
+    execution->state = search;
+    return true;
 }
 
 /* Leaving */
@@ -89,8 +172,17 @@ static void fail_all(struct searches *searches, struct link *list, const struct 
     }
 }
 
-static void finish(struct search *search) {
+static void finish(struct searches *searches, struct search *search) {
     struct job *job = search->job;
+    if (!job->error.status && was_given_up(search)) {
+        report_of(search)->index = 0;
+        search->is_thorough = true;
+        counters.thorough_searches++;
+        if (job->stop)
+            job_explain_stop(job);
+        else if (join_pass(searches, search))
+            return;
+    }
     if (!job->error.status)
         counters.search_queries += (uint64_t)search->step->query_count;
     shares_record(job, search->cost_ns);
@@ -119,7 +211,7 @@ static bool collect(struct searches *searches, uint64_t passed) {
     LIST_FOR_EACH (struct search, search, &searches->leaving, link) {
         if (search->mark > passed)
             break;
-        finish(search);
+        finish(searches, search);
         any = true;
     }
     return any;
@@ -140,55 +232,7 @@ static void abandon(struct executor *executor, const struct error *error) {
     collect(searches, UINT64_MAX);
 }
 
-/* Joining */
-
-static bool takes(const struct job *job) {
-    return job->execution.executable->steps[job->execution.step].kind == STEP_SEARCH;
-}
-
-static struct pass *find_or_start_pass(struct searches *searches, const struct search_rows *rows) {
-    LIST_FOR_EACH (struct pass, pass, &searches->passes, link)
-        if (pass->rows.data == rows->data && pass->rows.width == rows->width &&
-            pass->rows.dtype == rows->dtype)
-            return pass;
-    struct pass *pass = malloc(sizeof *pass);
-    if (!pass)
-        return NULL;
-    *pass = (struct pass){.rows = *rows};
-    list_init(&pass->waiting);
-    list_init(&pass->active);
-    list_append(&searches->passes, &pass->link);
-    return pass;
-}
-
-static uint32_t next_group_size(const struct search *search) {
-    return (uint32_t)MIN(search->step->query_count - search->first_query, SEARCH_BATCH);
-}
-
-static bool enqueue(struct executor *executor, struct job *job) {
-    struct searches *searches = searches_of(executor);
-    struct execution *execution = &job->execution;
-    const struct search_step *step = &execution->executable->steps[execution->step++].search;
-    struct search_rows rows = {operand_pointer(&step->rows, execution->buffers), step->width,
-                               step->rows.dtype};
-    struct search wanted = {.job = job, .step = step};
-    wanted.group_size = next_group_size(&wanted);
-    wanted.state_bytes =
-        executor->engine->backend->ops->search->state_bytes(&rows, (uint32_t)step->k);
-    struct search *search = malloc(sizeof *search);
-    struct pass *pass = search ? find_or_start_pass(searches, &rows) : NULL;
-    if (!pass) {
-        free(search);
-        return fail_no_memory(&job->error);
-    }
-    *search = wanted;
-    list_append(&pass->waiting, &search->link);
-    if (executor->queue.job_count > 1)
-        searches->shared_ns = executor->engine->now_ns;
-    execution->state = search;
-    job->interrupt = interrupt;
-    return true;
-}
+/* Slices */
 
 static void activate_waiting(struct pass *pass) {
     uint32_t in_large_groups = 0;
@@ -213,8 +257,6 @@ static void activate_waiting(struct pass *pass) {
     }
 }
 
-/* Slices */
-
 /* Where the search would stop if the cursor went on. Not past the cursor if it awaits the wrap. */
 static uint32_t reach_of(const struct search *search, uint32_t cursor) {
     return (uint32_t)MIN(row_count(search), (int64_t)cursor + search->rows_left);
@@ -237,12 +279,16 @@ static struct search_query describe_query(const struct search *search, uint32_t 
         .state = (void *)(uintptr_t)(search->job->execution.scratch->address +
                                      index * search->state_bytes),
         .vector = vectors + number * step->width * dtype_size(step->queries.dtype),
-        .mask = step->mask.dtype ? operand_pointer(&step->mask, buffers) : NULL,
+        .bias = step->bias.dtype ? operand_pointer(&step->bias, buffers) : NULL,
+        .ids = step->ids.dtype ? operand_pointer(&step->ids, buffers) : NULL,
         .scores = (float *)operand_pointer(&step->scores, buffers) + number * step->k,
-        .found = (int64_t *)operand_pointer(&step->found, buffers) + number * step->k,
+        .found = (char *)operand_pointer(&step->found, buffers) +
+                 number * step->k * dtype_size(step->found.dtype),
+        .report = search->is_thorough ? NULL : report_of(search),
         .k = (uint32_t)step->k,
         .end = end,
         .dtype = step->queries.dtype,
+        .found_dtype = step->found.dtype,
         .metric = step->metric,
         .first = search->rows_left == row_count(search),
         .last = search->rows_left == end - begin,
@@ -253,7 +299,7 @@ static bool launch_batch(struct searches *searches, struct error *error) {
     struct backend *backend = searches->base.engine->backend;
     struct search_slice *batch = &searches->batch;
     bool ok = !batch->query_count || backend->ops->search->launch(backend, batch, error);
-    batch->query_count = batch->end = 0;
+    batch->query_count = batch->filter_count = batch->end = 0;
     return ok;
 }
 
@@ -271,7 +317,11 @@ static bool launch_rows(struct searches *searches, struct pass *pass, uint32_t e
             continue;
         for (uint32_t i = 0; i < search->group_size; i++) {
             batch->end = MAX(batch->end, own_end);
-            batch->queries[batch->query_count++] = describe_query(search, i, pass->cursor, own_end);
+            struct search_query *query = &batch->queries[batch->query_count++];
+            *query = describe_query(search, i, pass->cursor, own_end);
+            query->filter =
+                search_add_filter(batch, &searches->filters, search->step,
+                                  search->job->execution.buffers, search->first_query + i, own_end);
             if (batch->query_count == SEARCH_BATCH && !launch_batch(searches, error))
                 return false;
         }
@@ -287,6 +337,10 @@ static bool launch_rows(struct searches *searches, struct pass *pass, uint32_t e
 /* The queue runs in order, so a search's next group may follow at once in the same states. */
 static void end_groups(struct searches *searches, struct pass *pass) {
     LIST_FOR_EACH (struct search, search, &pass->active, link) {
+        if (was_given_up(search)) {
+            leave(searches, search);
+            continue;
+        }
         if (search->rows_left)
             continue;
         search->first_query += search->group_size;
@@ -314,7 +368,8 @@ static void launch_slice(struct searches *searches, struct pass *pass, struct jo
     if (ns * searches->slowdown > SLICE_NS)
         ns = SLICE_NS / searches->slowdown;
     uint32_t whole =
-        ops->slice_rows(engine->backend, &pass->rows, MIN(pass->query_count, SEARCH_BATCH), &ns);
+        ops->slice_rows(engine->backend, &pass->rows, MIN(pass->query_count, SEARCH_BATCH),
+                        pass->owner != NULL, &ns);
     uint32_t furthest = furthest_reach(pass), length = MIN(whole, furthest - pass->cursor);
     uint32_t end = pass->cursor + length;
     ns = ns * length / whole;

@@ -25,7 +25,7 @@ size_t expression_named_count(const struct expression *expression);
 size_t expression_member_parent(const struct expression *expression, size_t index);
 bool expression_has_calls(const struct expression *expression);
 size_t expression_result_count(const struct expression *expression);
-/* A bit for each variable that is used only as the rows of searches. */
+/* A bit for each variable that is used only in the rows, filters, biases and ids of searches. */
 uint64_t expression_searched_variables(const struct expression *expression);
 /* A value that the text does not read is ignored, like a spare variable in a scope. But one named
  * for an option that a call leaves out, such as `axis`, was meant for that call, and is refused. */
@@ -73,6 +73,8 @@ enum {
     MAX_SEARCH_K = 8192,
     /* Slices cut only between rows, so one row must not take long. */
     MAX_SEARCH_WIDTH = 1 << 20,
+    /* A sum of products of bytes must fit 32 bits. */
+    MAX_SEARCH_BYTE_WIDTH = 1 << 16,
 };
 
 /* All that a plan depends on besides the expression. */
@@ -82,7 +84,7 @@ struct plan_request {
     const int64_t *probed;            /* what the probes so far have found, in order */
     size_t probed_count;
     /* A bit for each variable whose value the plan should leave open if it can: a scalar, or the
-     * row count of a searched variable that is a matrix on the device and not empty. Planning may
+     * row count of a searched variable that is on the device and has several rows. Planning may
      * then fail where it would not otherwise, so an error counts only if this is 0. */
     uint64_t free_variables;
     bool gives_up_early; /* with GPUOPS_LIMIT, where planning would take long */

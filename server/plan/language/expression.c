@@ -58,22 +58,51 @@ bool expression_variable_default(const struct expression *expression, size_t ind
     return constant;
 }
 
-static uint64_t variable_bit(const struct term *term) {
-    return term->kind == TERM_VARIABLE ? 1ULL << term->number : 0;
+/* x[:, ...] */
+static bool keeps_all_rows(const struct term *term) {
+    const struct term *index = term->kind == TERM_INDEX ? term->children[1] : NULL;
+    if (!index || index->kind != TERM_SEQUENCE || index->number != VALUE_TUPLE ||
+        index->child_count != 2)
+        return false;
+    const struct term *rows = index->children[0];
+    bool keeps = rows->kind == TERM_SEQUENCE && rows->number == VALUE_SLICE;
+    for (uint32_t i = 0; keeps && i < rows->child_count; i++)
+        keeps = rows->children[i]->kind == TERM_LITERAL &&
+                rows->children[i]->literal.kind == VALUE_NONE;
+    return keeps;
+}
+
+/* Whether the child's row count matters to the term only as its own row count. */
+static bool passes_rows_on(const struct term *term, uint32_t child) {
+    if (term->function)
+        return term->function->elementwise_parameters >> child & 1;
+    return term->kind == TERM_OPERATOR || term->kind == TERM_PRECEDENCE ||
+           (!child && keeps_all_rows(term));
 }
 
 uint64_t expression_searched_variables(const struct expression *expression) {
-    uint64_t searched = 0, otherwise_used = 0;
-    for (size_t i = 0; i < expression->term_count; i++) {
-        const struct term *term = expression->terms[i];
-        for (uint32_t child = 0; child < term->child_count; child++) {
-            bool is_rows = !child && term->function && term->function->searches;
-            *(is_rows ? &searched : &otherwise_used) |= variable_bit(term->children[child]);
-        }
-    }
+    enum {
+        SEARCHED = 1,
+        OTHERWISE_USED = 2
+    };
+    uint8_t *uses = calloc(expression->term_count + 1, 1);
+    if (!uses)
+        return 0;
     for (size_t i = 0; i < expression->result_count; i++)
-        otherwise_used |= variable_bit(expression->results[i]);
-    return searched & ~otherwise_used;
+        uses[expression->results[i]->index] = OTHERWISE_USED;
+    uint64_t searched = 0;
+    for (size_t i = expression->term_count; i--;) {
+        const struct term *term = expression->terms[i];
+        if (term->kind == TERM_VARIABLE && uses[i] == SEARCHED)
+            searched |= 1ULL << term->number;
+        for (uint32_t child = 0; child < term->child_count; child++)
+            uses[term->children[child]->index] |=
+                term->function && term->function->searched_parameters >> child & 1 ? SEARCHED
+                : passes_rows_on(term, child)                                      ? uses[i]
+                                                                                   : OTHERWISE_USED;
+    }
+    free(uses);
+    return searched;
 }
 
 bool expression_check_spare(const struct expression *expression, const char *name,

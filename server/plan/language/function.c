@@ -5,9 +5,9 @@
 #include "server/plan/language/expr.h"
 
 static const struct function *const families[] = {
-    elementwise_functions, reduction_functions, ordering_functions,
-    product_functions,     indexing_functions,  counting_functions,
-    shaping_functions,     creation_functions,  stored_functions,
+    elementwise_functions, reduction_functions, ordering_functions, product_functions,
+    search_functions,      indexing_functions,  counting_functions, shaping_functions,
+    creation_functions,    stored_functions,
 };
 
 static const char *const aliases[][2] = {

@@ -7,7 +7,7 @@
 struct graph;
 
 enum {
-    MAX_PARAMETERS = 6
+    MAX_PARAMETERS = 7
 };
 
 struct function {
@@ -20,8 +20,10 @@ struct function {
     /* A bit for each parameter where a number's value decides nothing, and only becomes a constant.
      */
     uint8_t free_parameters;
-    bool searches; /* the rows of its first argument, of which there may be any number */
-    bool spreads;  /* x.f(1, 2) means f(x, (1, 2)) */
+    /* Likewise for those that may have any number of rows, and those that are read element by
+     * element. */
+    uint8_t searched_parameters, elementwise_parameters;
+    bool spreads; /* x.f(1, 2) means f(x, (1, 2)) */
 };
 
 /* A table's row. The parser reads the parameters and their defaults from the signature. */
@@ -30,8 +32,8 @@ struct function {
 
 /* Each ends with an empty row. */
 extern const struct function elementwise_functions[], reduction_functions[], ordering_functions[],
-    product_functions[], indexing_functions[], counting_functions[], shaping_functions[],
-    creation_functions[], stored_functions[];
+    product_functions[], search_functions[], indexing_functions[], counting_functions[],
+    shaping_functions[], creation_functions[], stored_functions[];
 
 const struct function *function_find(struct word name);
 struct nearest_hint function_hint(struct word name);

@@ -78,10 +78,34 @@ int numbers_add_constant(struct numbers *numbers, struct value weak, gpuops_dtyp
     return add(numbers, number).number - 1;
 }
 
-int numbers_add_row_count(struct numbers *numbers, uint32_t variable) {
-    struct number number = {NUMBER_ROW_COUNT, .a = (uint8_t)variable,
-                            .variables = 1ULL << variable};
-    return add(numbers, number).number - 1;
+int numbers_add_row_count(struct numbers *numbers, uint64_t variables) {
+    return add(numbers, (struct number){NUMBER_ROW_COUNT, .variables = variables}).number - 1;
+}
+
+uint64_t free_arrays(const struct plan_request *request) {
+    uint64_t arrays = 0;
+    for (uint64_t left = request->free_variables; left; left &= left - 1)
+        if (request->arguments[__builtin_ctzll(left)].kind == ARGUMENT_ARRAY)
+            arrays |= left & -left;
+    return arrays;
+}
+
+void numbers_fix_other_row_counts(struct numbers *numbers, const struct plan_request *request) {
+    uint64_t others = free_arrays(request);
+    for (size_t place = 0; place < numbers->count; place++)
+        if (numbers->all[place].source == NUMBER_ROW_COUNT)
+            others &= ~numbers->all[place].variables;
+    /* Their shapes had to match those of the rest. */
+    if (others)
+        numbers->looked_at |= free_arrays(request);
+}
+
+static bool find_row_count(uint64_t variables, const struct argument *arguments, uint64_t *count) {
+    *count = (uint64_t)arguments[__builtin_ctzll(variables)].type.shape[0];
+    while (variables &= variables - 1)
+        if ((uint64_t)arguments[__builtin_ctzll(variables)].type.shape[0] != *count)
+            return false;
+    return true;
 }
 
 static bool try_to_operate(const struct number *number, const struct value *values,
@@ -110,8 +134,9 @@ bool plan_bind_numbers(const struct plan *plan, const struct argument *arguments
             values[place] = number->value;
             break;
         case NUMBER_ROW_COUNT:
-            buffers[number_buffer(variable_count, place)] =
-                (uint64_t)arguments[number->a].type.shape[0];
+            if (!find_row_count(number->variables, arguments,
+                                &buffers[number_buffer(variable_count, place)]))
+                return false;
             break;
         case NUMBER_OPERATION:
             if (!try_to_operate(number, values, &values[place]))

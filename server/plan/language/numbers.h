@@ -13,7 +13,7 @@ enum number_source {
     NUMBER_ARGUMENT,  /* variable `a` */
     NUMBER_LITERAL,   /* `value` */
     NUMBER_OPERATION, /* on numbers `a` and `b`; the result must be of the kind of `value` */
-    NUMBER_ROW_COUNT, /* of variable `a`, for a buffer */
+    NUMBER_ROW_COUNT, /* of all its `variables`, which must agree, for a buffer */
     NUMBER_CONSTANT,  /* number `a` in `dtype`, for a buffer */
 };
 
@@ -39,8 +39,12 @@ struct value numbers_operate(struct numbers *numbers, struct workspace *space, e
                              struct value a, struct value b);
 /* Gives the place from 0 of a free value's constant, or -1 if the constant is fixed. */
 int numbers_add_constant(struct numbers *numbers, struct value weak, gpuops_dtype dtype);
-/* Likewise for the row count of a free variable. */
-int numbers_add_row_count(struct numbers *numbers, uint32_t variable);
+/* Likewise for the row count that these free variables share. */
+int numbers_add_row_count(struct numbers *numbers, uint64_t variables);
+/* The free variables that are arrays. */
+uint64_t free_arrays(const struct plan_request *request);
+/* At the end: the plan depends on the row count of each free array that has none recorded. */
+void numbers_fix_other_row_counts(struct numbers *numbers, const struct plan_request *request);
 /* The same value, no longer free. */
 struct value numbers_look_at(struct numbers *numbers, struct value value);
 

@@ -18,7 +18,7 @@ static const char unsupported[] =
     "get_printoptions getbufsize geterr geterrcall gradient hamming hanning heaviside histogram2d "
     "histogram_bin_edges histogramdd hsplit hstack hypot i0 identity ifft imag indices info inner "
     "insert interp intersect1d inv irfft is_busday isclose iscomplex iscomplexobj isdtype "
-    "isfortran isin isnat isneginf isposinf isreal isrealobj isscalar issubdtype item iterable "
+    "isfortran isnat isneginf isposinf isreal isrealobj isscalar issubdtype item iterable "
     "ix_ kaiser kron lcm ldexp lexsort load loadtxt logaddexp logaddexp2 logspace lstsq "
     "mask_indices matrix_norm matrix_power matrix_rank matvec may_share_memory median meshgrid "
     "min_scalar_type mintypecode modf multi_dot nan_to_num nanargmax nanargmin nancumprod "

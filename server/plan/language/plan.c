@@ -159,6 +159,7 @@ static void build_terms(struct planner *planner) {
     for (size_t i = 0; i < count; i++)
         results[i] = probes ? graph->probes[graph->answer_count + i].scalar
                             : result_array(planner, expression->results[i]);
+    numbers_fix_other_row_counts(&graph->numbers, graph->request);
     planner->plan = place_results(graph, results, count, probes != 0);
 }
 

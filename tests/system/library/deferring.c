@@ -82,8 +82,10 @@ static void a_deferred_call_fails_as_a_blocking_one_does(void) {
     gpuops_value found[] = {gpuops_memory(NULL, &score, GPUOPS_F32, 1, &one),
                             gpuops_memory(NULL, &row, GPUOPS_I64, 1, &one)};
     gpuops_value variables[] = {gpuops_int("n", 2), gpuops_int("tenant", 7)}, fresh[2] = {0};
-    gpuops_search_options options = {sizeof options, GPUOPS_DOT, "arange(3) < n",
-                                     variables,      1,          NULL};
+    gpuops_search_options options = {.size = sizeof options,
+                                     .where = "arange(3) < n",
+                                     .where_args = variables,
+                                     .where_arg_count = 1};
     gpuops_array *absent = NULL;
     ask_test("pause");
     DEFER(gpuops_search(gpu, &rows, &queries, 1, found, &options));

@@ -274,6 +274,6 @@ const struct function elementwise_functions[] = {
     FUNCTION("astype", "x, dtype", "converts to a dtype", .build = build_astype,
              .free_parameters = 01),
     FUNCTION("array", "x, dtype=None", "an array from a number or a list", .build = build_astype,
-             .free_parameters = 01),
+             .free_parameters = 01, .elementwise_parameters = 01),
     {0},
 };

@@ -1,7 +1,5 @@
-/* Matrix products, and search. */
+/* Matrix products. */
 #include "server/plan/language/functions/families.h"
-
-#include <math.h>
 
 /* Describes a load of (batch..., rows, columns) as matrices. False if its strides are not theirs.
  */
@@ -123,102 +121,9 @@ static struct value build_matmul(struct graph *graph, const struct value *args, 
     return array_value(lazy_cast(graph, lazy_reshape(graph, product, rank, type.shape), dtype));
 }
 
-static gpuops_metric to_metric(struct graph *graph, struct value value) {
-    static const char *const names[] = {
-        [GPUOPS_DOT] = "dot", [GPUOPS_COSINE] = "cosine", [GPUOPS_L2] = "l2"};
-    if (value.kind != VALUE_TEXT)
-        refuse(graph, "metric must be \"dot\", \"cosine\" or \"l2\", not %s", describe(value).text);
-    struct nearest nearest = nearest_start(value.text, strlen(value.text));
-    for (size_t metric = 0; metric < COUNT_OF(names); metric++) {
-        if (!strcmp(value.text, names[metric]))
-            return (gpuops_metric)metric;
-        nearest_offer(&nearest, names[metric]);
-    }
-    refuse(graph, "metric must be \"dot\", \"cosine\" or \"l2\", not \"%.64s\"%s", value.text,
-           nearest_hint(&nearest).text);
-}
-
-/* Null for none. */
-static const struct lazy *to_row_mask(struct graph *graph, struct value where, int64_t rows) {
-    if (where.kind == VALUE_NONE)
-        return NULL;
-    const struct lazy *mask = to_array(graph, where);
-    if (mask->type.dtype != GPUOPS_BOOL || mask->type.rank > 1 ||
-        (mask->type.rank && mask->type.shape[0] != rows))
-        refuse(graph, "where must be bool with shape (%" PRId64 ",), one for each row, not %s",
-               rows, describe(array_value(mask)).text);
-    return lazy_broadcast(graph, mask, 1, &rows);
-}
-
-/* So that an append leaves the plan valid. Gives 0 if the count is fixed, as a mask's length is. */
-static uint32_t row_count_buffer(struct graph *graph, const struct lazy *rows, bool has_mask) {
-    uint64_t variable = rows->node->source;
-    if (rows->node->opcode != OP_INPUT || variable >= graph->variable_count ||
-        !(graph->request->free_variables >> variable & 1))
-        return 0;
-    if (has_mask)
-        graph->numbers.looked_at |= 1ULL << variable;
-    int place = numbers_add_row_count(&graph->numbers, (uint32_t)variable);
-    return place < 0 ? 0 : number_buffer(graph->variable_count, (size_t)place);
-}
-
-static struct value build_search(struct graph *graph, const struct value *args, int variant) {
-    (void)variant;
-    const struct lazy *rows = to_array(graph, args[0]), *queries = to_array(graph, args[1]);
-    if (rows->type.rank != 2 || !rows->type.shape[1] || dtype_class(rows->type.dtype) != GPUOPS_F32)
-        refuse(graph, "rows must be a matrix of f32, f16 or bf16 with some columns, not %s",
-               describe(array_value(rows)).text);
-    struct search_step search = {.row_count = rows->type.shape[0], .width = rows->type.shape[1]};
-    if (search.width > MAX_SEARCH_WIDTH)
-        workspace_fail(&graph->space, GPUOPS_LIMIT,
-                       "a search takes rows of at most %d columns, not %" PRId64, MAX_SEARCH_WIDTH,
-                       search.width);
-    uint32_t rank = queries->type.rank;
-    if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != search.width)
-        refuse(graph, "queries of shape %s do not match rows of shape %s", SHAPE_OF(queries),
-               SHAPE_OF(rows));
-    search.query_count = lazy_span(queries, 0, rank - 1);
-    search.k = to_integer(graph, args[2], "k");
-    if (search.k < 1 || search.k > MAX_SEARCH_K)
-        workspace_fail(&graph->space, search.k < 1 ? GPUOPS_INVALID : GPUOPS_LIMIT,
-                       "k must be from 1 to %d, not %" PRId64, MAX_SEARCH_K, search.k);
-    search.metric = to_metric(graph, args[3]);
-    const struct lazy *mask = to_row_mask(graph, args[4], search.row_count);
-
-    struct array_type score_type = queries->type;
-    score_type.shape[rank - 1] = search.k;
-    struct array_type found_type = score_type;
-    score_type.dtype = GPUOPS_F32;
-    found_type.dtype = GPUOPS_I64;
-    search.row_count_buffer = row_count_buffer(graph, rows, mask != NULL);
-    if (!search.row_count || !search.query_count) {
-        struct value worst = real_value(search.metric == GPUOPS_L2 ? INFINITY : -INFINITY);
-        const struct lazy *padding = lazy_filled(graph, found_type, integer_value(-1));
-        if (search.query_count)
-            padding = lazy_store(graph, padding, ANY_MEMORY);
-        lazy_mark_from_search(graph, padding);
-        return pair_value(graph, lazy_filled(graph, score_type, worst), padding);
-    }
-    if (!dtype_is_float(queries->type.dtype))
-        queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
-    struct step step = {STEP_SEARCH, .search = search};
-    step_bind_input(graph, &step, &step.search.rows, rows);
-    step_bind_input(graph, &step, &step.search.queries, queries);
-    if (mask)
-        step_bind_input(graph, &step, &step.search.mask, mask);
-    const struct lazy *scores = step_bind_output(graph, &step.search.scores, score_type);
-    const struct lazy *found = step_bind_output(graph, &step.search.found, found_type);
-    lazy_mark_from_search(graph, found);
-    step_emit(graph, &step);
-    return pair_value(graph, scores, found);
-}
-
 const struct function product_functions[] = {
     FUNCTION("matmul", "a, b", "a @ b, for vectors, matrices and batches", .build = build_matmul),
     FUNCTION("dot", "a, b", "the product of scalars, vectors or matrices", .build = build_matmul,
              .variant = true),
-    FUNCTION("search", "rows, queries, k, metric=\"dot\", where=None",
-             "(scores, rows) of the best k rows for each query, by dot, cosine or l2",
-             .build = build_search, .width = 2, .searches = true),
     {0},
 };
