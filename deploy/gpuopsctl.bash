@@ -30,7 +30,7 @@ _gpuopsctl() {
         run:0) choices=$("$program" "${daemon[@]}" ops 2>/dev/null | sed 's/(.*//') ;;
         bench:0) choices="add scale connect elementwise search" ;;
         share:1) choices="none all group:" ;;
-        get:0 | rm:0 | append:0 | set:0 | share:0 | search:0 | bench:1)
+        call:0 | get:0 | rm:0 | append:0 | set:0 | share:0 | search:0 | bench:1)
             choices=$("$program" "${daemon[@]}" ls 2>/dev/null | awk 'NR > 1 { print $1 }')
             ;;
         esac

@@ -5,13 +5,18 @@ target_link_libraries(gpuops_npy PUBLIC gpuops_common)
 add_library(gpuops_safetensors STATIC "${PROJECT_SOURCE_DIR}/proto/safetensors.c")
 target_link_libraries(gpuops_safetensors PUBLIC gpuops_common PkgConfig::JANSSON)
 
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
+add_library(gpuops_bundle_file STATIC
+    "${PROJECT_SOURCE_DIR}/proto/bundle_file.c" "${PROJECT_SOURCE_DIR}/proto/zip.c")
+target_link_libraries(gpuops_bundle_file PUBLIC gpuops_npy gpuops_safetensors PkgConfig::ZLIB)
+
 add_library(gpuops_table STATIC cell.c layout.c number.c sheet.c table.c)
 target_link_libraries(gpuops_table PUBLIC gpuops_common m)
 
 pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
 add_executable(gpuopsctl
     main.c arguments.c session.c input.c output.c progress.c replace.c evaluate.c named.c kernel.c
-    source.c listing.c report.c top.c bench.c workload_arithmetic.c workload_search.c)
+    bundles.c source.c listing.c report.c top.c bench.c workload_arithmetic.c workload_search.c)
 target_link_libraries(gpuopsctl PRIVATE
-    gpuops gpuops_npy gpuops_safetensors gpuops_table PkgConfig::NCURSES)
+    gpuops gpuops_bundle_file gpuops_table PkgConfig::NCURSES)
 install(TARGETS gpuopsctl COMPONENT client)

@@ -15,6 +15,7 @@
     X(OUTPUT,    "-o",          "FILE",    "where a result goes; one for each result") \
     X(IF_ABSENT, "--if-absent", NULL,      "fail, changing nothing, if the name is taken") \
     X(IF_GENERATION, "--if-generation", "N", "fail unless ls shows this generation; one for each name") \
+    X(ARRAYS,    "--arrays",    "FILE",    "give the function all the arrays of that file") \
     X(ALL,       "--all",       NULL,      "also other users' arrays that you may see") \
     X(K,         "-k",          "K",       "how many rows to find for each query") \
     X(METRIC,    "--metric",    "dot|cosine|l2|hamming", "how rows are scored (dot)") \

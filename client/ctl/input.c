@@ -1,4 +1,4 @@
-/* Reads an INPUT: [DTYPE:] and then @name, a literal, or a file with [COLUMNS]. */
+/* Reads an INPUT: [DTYPE:] and then @name, a literal, or a file with [COLUMNS] or [KEY]. */
 #include "client/ctl/input.h"
 
 #include "client/ctl/number.h"
@@ -6,12 +6,16 @@
 #include "client/ctl/session.h"
 #include "client/ctl/sheet.h"
 #include "client/ctl/table.h"
-#include "proto/npy.h"
+#include "proto/bundle_file.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+
+enum {
+    KEYS_SHOWN = 8
+};
 
 static FILE *open_file(const char *path) {
     static bool stdin_taken;
@@ -158,32 +162,80 @@ static void read_piece(struct npy_reader *reader, const char *name, gpuops_dtype
     }
 }
 
-static gpuops_value read_npy(FILE *file, const char *name, gpuops_dtype dtype) {
-    CLEANUP(npy_close) struct npy_reader reader;
-    struct error error;
-    if (!npy_open(&reader, file, &error))
-        die(EXIT_FAILURE, "%s: %s", name, error.message);
-    struct array_type type = reader.type;
+static gpuops_value read_array(struct npy_reader *reader, const char *name, gpuops_dtype dtype) {
+    struct array_type type = reader->type;
     type.dtype = dtype ? dtype : type.dtype;
-    size_t size = dtype_size(type.dtype), widest = MAX(size, dtype_size(reader.type.dtype));
+    size_t size = dtype_size(type.dtype), widest = MAX(size, dtype_size(reader->type.dtype));
     uint64_t total = array_type_count(&type), at_once = MIN(total, PIECE_BYTES / widest);
     char *piece = allocate(at_once, widest);
     if (at_once == total) {
-        read_piece(&reader, name, type.dtype, piece, total);
+        read_piece(reader, name, type.dtype, piece, total);
         return memory_value(&type, piece);
     }
     gpuops_array *array = NULL;
     check(gpuops_array_new(connection(), GPUOPS_DEVICE, type.dtype, type.rank, type.shape, &array));
     for (uint64_t done = 0, count; done < total; done += count) {
         count = MIN(at_once, total - done);
-        read_piece(&reader, name, type.dtype, piece, count);
+        read_piece(reader, name, type.dtype, piece, count);
         check(gpuops_array_write(array, done * size, piece, count * size));
         progress_show(name, (done + count) * size, total * size);
     }
     return gpuops_use(NULL, array);
 }
 
+static gpuops_value read_npy(FILE *file, const char *name, gpuops_dtype dtype) {
+    CLEANUP(npy_close) struct npy_reader reader;
+    struct error error;
+    if (!npy_open(&reader, file, &error))
+        die(EXIT_FAILURE, "%s: %s", name, error.message);
+    return read_array(&reader, name, dtype);
+}
+
+gpuops_value input_member(struct bundle_file *file, size_t index, const char *path,
+                          gpuops_dtype dtype) {
+    struct error error;
+    if (!bundle_file_open_array(file, index, &error))
+        die(EXIT_FAILURE, "%s: %s", path, error.message);
+    return read_array(&file->array, path, dtype);
+}
+
+/* `key` is null if none was given. */
+static gpuops_value read_member(const char *path, const char *key, gpuops_dtype dtype) {
+    CLEANUP(bundle_file_close) struct bundle_file file;
+    struct error error;
+    if (!bundle_file_open(&file, path, &error))
+        die(EXIT_FAILURE, "%s: %s", path, error.message);
+    size_t found = file.count;
+    for (size_t i = 0; key && i < file.count; i++) {
+        if (strcmp(file.tensors[i].key, key) != 0)
+            continue;
+        if (found < i)
+            die(EXIT_FAILURE, "%s has two arrays called '%s'", path, key);
+        found = i;
+    }
+    if (found < file.count)
+        return input_member(&file, found, path, dtype);
+    const char *keys = "";
+    for (size_t i = 0; i < MIN(file.count, KEYS_SHOWN); i++)
+        keys = text_of("%s%s%s", keys, i ? ", " : "", file.tensors[i].key);
+    keys =
+        text_of("it has %s%s", file.count ? keys : "none", file.count > KEYS_SHOWN ? ", ..." : "");
+    if (key)
+        die(EXIT_FAILURE, "%s has no array '%s': %s", path, key, keys);
+    die(EXIT_USAGE,
+        "%s is a bundle: put it whole and as it is, or pick an array with FILE[KEY]: %s", path,
+        keys);
+}
+
 static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype text_dtype) {
+    /* A key may have brackets of its own. */
+    for (const char *bracket = spec; (bracket = strchr(bracket, '[')); bracket++) {
+        const char *file = text_of("%.*s", (int)(bracket - spec), spec);
+        if (strchr(spec, '\0')[-1] == ']' && is_bundle_file(file) && access(spec, F_OK) != 0)
+            return read_member(file, text_of("%.*s", (int)strlen(bracket) - 2, bracket + 1), dtype);
+    }
+    if (is_bundle_file(spec))
+        return read_member(spec, NULL, dtype);
     char *path = text_of("%s", spec), *columns = strrchr(path, '[');
     size_t length = strlen(path);
     if (columns && path[length - 1] == ']' && access(path, F_OK) != 0)
@@ -291,6 +343,11 @@ static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool m
     if (read_literal(spec, text_dtype, may_be_weak, &value))
         return value;
     return read_file(spec, dtype, text_dtype);
+}
+
+bool input_is_bundle(const char *spec) {
+    size_t prefix = strcspn(spec, ":");
+    return *spec != '@' && !(spec[prefix] && dtype_parse(spec, prefix)) && is_bundle_file(spec);
 }
 
 gpuops_value input_value(const char *spec) {

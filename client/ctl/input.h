@@ -3,10 +3,17 @@
 
 #include "client/ctl/arguments.h"
 
+struct bundle_file;
+
 /* The result is a weak scalar, GPUOPS_MEMORY, GPUOPS_NAMED, or a device array of its own. */
 gpuops_value input_value(const char *spec);
 /* Never a weak scalar. Text with no prefix takes `text_dtype`, unless that is 0. */
 gpuops_value input_array(const char *spec, gpuops_dtype text_dtype);
+/* Whether it names the whole of a bundle's file. */
+bool input_is_bundle(const char *spec);
+/* The array with this index, as `dtype` unless that is 0. */
+gpuops_value input_member(struct bundle_file *file, size_t index, const char *path,
+                          gpuops_dtype dtype);
 /* One value for each NAME=INPUT, with room for one more. */
 gpuops_value *input_variables(struct words words);
 /* Ends the word at its '=', and gives what follows. */

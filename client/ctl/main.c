@@ -35,6 +35,11 @@ static const struct verb verbs[] = {
     {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(OUTPUT),
      "NAME QUERIES -k K [--where EXPR [NAME=INPUT]...] [-o SCORES -o ROWS]",
      "find the best rows for each query"},
+    {"define", verb_define, 2, ANY, STORES | TAKES(IF_ABSENT) | TAKES(ARRAYS),
+     "NAME EXPR [PARAMETER]... [KEY=INPUT]... [--arrays FILE]",
+     "keep an expression and its arrays as a function"},
+    {"call", verb_call, 1, ANY, JOB | TAKES(OUTPUT),
+     "NAME [INPUT]... [PARAMETER=INPUT]... [-o FILE]...", "call a named function"},
     {"launch", verb_launch, 2, ANY, JOB | COMPILES | LAUNCHES,
      "FILE KERNEL --grid X[,Y,Z] --block X[,Y,Z] ARG...",
      "run your own kernel, from CUDA C, PTX or a cubin"},
@@ -52,7 +57,8 @@ static const struct verb verbs[] = {
 static const char input_help[] =
     "\nAn INPUT is a .npy, .csv or .tsv file, - for standard input, @name, or a literal such as\n"
     "2.5 or -1,2,3. A prefix converts it (f32:data.csv), and a suffix picks a table's columns\n"
-    "(sales.csv[price,qty]). A result goes to a .npy, .csv or .tsv file or to @name, and\n"
+    "(sales.csv[price,qty]) or an array of a .safetensors or .npz file (w.npz[bias]), which put\n"
+    "also takes whole. A result goes to a .npy, .csv or .tsv file or to @name, and\n"
     "otherwise to standard output as CSV.\n";
 
 static const char launch_help[] =

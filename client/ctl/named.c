@@ -1,4 +1,5 @@
 /* The verbs that read and change named arrays. */
+#include "client/ctl/bundles.h"
 #include "client/ctl/cell.h"
 #include "client/ctl/input.h"
 #include "client/ctl/output.h"
@@ -47,21 +48,66 @@ static gpuops_value rows_for(const char *name, const char *spec) {
     return value;
 }
 
+gpuops_store_options put_options(void) {
+    return (gpuops_store_options){.size = sizeof(gpuops_store_options),
+                                  .mode = option_text(OPTION_IF_ABSENT) ? GPUOPS_PUT_IF_ABSENT
+                                                                        : GPUOPS_PUT,
+                                  .take = true,
+                                  .if_generations = expected_generations(1)};
+}
+
+static void put_bundle(const char *name, const char *path) {
+    gpuops_store_options options = put_options();
+    options.kinds = (const gpuops_name_kind[]){GPUOPS_NAME_BUNDLE};
+    gpuops_value value = bundle_upload(path);
+    value.name = name;
+    check(gpuops_store(connection(), &value, 1, &options, NULL));
+}
+
 void verb_put(struct words operands) {
+    if (input_is_bundle(operands.items[1])) {
+        put_bundle(input_name(operands.items[0]), operands.items[1]);
+        return;
+    }
     gpuops_value value = input_array(operands.items[1], 0);
     value.name = input_name(operands.items[0]);
     store(option_text(OPTION_IF_ABSENT) ? GPUOPS_PUT_IF_ABSENT : GPUOPS_PUT, &value, 1, NULL);
 }
 
+/* NAME[KEY], where `bracket` points into `word`. */
+static void get_member(const char *word, const char *bracket) {
+    gpuops_value *result = output_results(1);
+    gpuops_value source = gpuops_named("w", text_of("%.*s", (int)(bracket - word), word));
+    const char *key = text_of("%.*s", (int)strlen(bracket) - 2, bracket + 1);
+    check(gpuops_eval(connection(), text_of("w[%s]", quoted(key)), &source, 1, result, 1, NULL));
+    output_deliver(result, 1);
+}
+
 void verb_get(struct words operands) {
-    const char *name = input_name(operands.items[0]);
-    gpuops_value *result = output_results(1), source = gpuops_named("x", name);
-    if (result->kind == GPUOPS_NAMED) {
-        check(gpuops_eval(connection(), "x", &source, 1, result, 1, NULL));
-    } else {
-        result->kind = GPUOPS_ARRAY;
-        check(gpuops_snapshot(connection(), &name, 1, &result->as.array));
+    const char *name = input_name(operands.items[0]), *bracket = strchr(name, '[');
+    const char *target = option_text(OPTION_OUTPUT), *ending = target ? strrchr(target, '.') : NULL;
+    if (bracket && strchr(name, '\0')[-1] == ']') {
+        get_member(name, bracket);
+        return;
     }
+    bool wants_bundle = ending && *target != '@' && !strcmp(ending, ".safetensors");
+    gpuops_value *result = wants_bundle ? NULL : output_results(1);
+    if (result && result->kind == GPUOPS_NAMED) {
+        gpuops_value source = gpuops_named(result->as.named, name);
+        check(gpuops_store(connection(), &source, 1, NULL, NULL));
+        output_deliver(result, 1);
+        return;
+    }
+    gpuops_array *snapshot = NULL;
+    check(gpuops_snapshot(connection(), &name, 1, &snapshot));
+    gpuops_name_kind kind = gpuops_array_kind(snapshot);
+    if (kind == GPUOPS_NAME_BUNDLE || kind == GPUOPS_NAME_FUNCTION) {
+        bundle_deliver(snapshot);
+        return;
+    }
+    if (!result)
+        die(EXIT_USAGE, "@%s is no bundle: end the file in .npy, .csv or .tsv", name);
+    *result = gpuops_use(result->name, snapshot);
     output_deliver(result, 1);
 }
 

@@ -21,6 +21,12 @@ void verb_append(struct words operands);
 void verb_set(struct words operands);
 void verb_share(struct words operands);
 
+/* What the options of put say, for one name. */
+gpuops_store_options put_options(void);
+
+void verb_define(struct words operands);
+void verb_call(struct words operands);
+
 void verb_launch(struct words operands);
 void verb_compile(struct words operands);
 

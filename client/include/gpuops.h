@@ -114,7 +114,8 @@ GPUOPS_API gpuops_status gpuops_process(gpuops_connection *connection);
  * and sets its outputs. Those, and the memory of its values, are borrowed until the job is freed.
  * gpuops_submit sets only its own `job`. */
 GPUOPS_API void gpuops_defer(gpuops_connection *connection, gpuops_job **job);
-/* Topics: status, ops, arrays, all-arrays, clients, metrics. Valid until the next call. */
+/* Topics: status, ops, arrays, all-arrays, clients, metrics, and "function NAME". Valid until the
+ * next call. */
 GPUOPS_API gpuops_status gpuops_query(gpuops_connection *connection, const char *topic,
                                       const char **json);
 
@@ -333,6 +334,32 @@ GPUOPS_API gpuops_status gpuops_share(gpuops_connection *connection, const char 
 GPUOPS_API gpuops_status gpuops_remove(gpuops_connection *connection, const char *name);
 /* Waits until every change that was acknowledged before the call, to anyone, is on disk. */
 GPUOPS_API gpuops_status gpuops_sync(gpuops_connection *connection);
+
+/* Bundles and functions */
+
+typedef struct gpuops_definition {
+    size_t size;
+    const gpuops_value *arrays; /* memory or arrays, each with its key as its name */
+    size_t array_count;
+    const char *expression; /* null for a plain bundle */
+    const char *const *parameters;
+    size_t parameter_count;
+    const char *const *results; /* optional: a name for each */
+    size_t result_count;
+} gpuops_definition;
+
+/* Both are puts, and cannot be deferred. Of the options, `take` and `kinds` are not read. */
+GPUOPS_API gpuops_status gpuops_define(gpuops_connection *connection, const char *name,
+                                       const gpuops_definition *definition,
+                                       const gpuops_store_options *options);
+/* `path` is one safetensors file. The device needs room for it twice, during the call. */
+GPUOPS_API gpuops_status gpuops_load(gpuops_connection *connection, const char *name,
+                                     const char *path, const gpuops_store_options *options);
+/* Like gpuops_eval, for a named function. Arguments with no name go by position, and come first. */
+GPUOPS_API gpuops_status gpuops_call(gpuops_connection *connection, const char *name,
+                                     const gpuops_value *args, size_t arg_count,
+                                     gpuops_value *results, size_t result_count,
+                                     const gpuops_job_options *options);
 
 /* Users' kernels */
 

@@ -4,6 +4,8 @@
 #include "server/catalog/transaction.h"
 #include "server/plan/plans.h"
 
+#include <jansson.h>
+
 enum {
     COPIES_AT_ONCE = 64
 };
@@ -101,7 +103,7 @@ static bool begin(struct request *request, size_t count, uint64_t staging_bytes)
            request_staged_array(request, &bytes, &bundles->staging);
 }
 
-/* Run */
+/* Run and Query */
 
 static enum job_state remember_header(struct job *job) {
     struct request *request = request_of(job);
@@ -120,6 +122,40 @@ enum job_state bundle_find_header(struct request *request, const struct array *b
         return request_restart_or_fail(request);
     request->bundles->readings[0] = (struct reading){.source = *bundle, .serial = serial};
     return read_header(&request->job, remember_header);
+}
+
+static char *describe_function(const struct bundle *function) {
+    json_t *parameters = json_array();
+    for (size_t i = 0; i < function->parameter_count; i++)
+        if (json_array_append_new(parameters, json_string(function->parameters[i]))) {
+            json_decref(parameters);
+            return NULL;
+        }
+    json_auto_t *description = json_pack("{so sI}", "parameters", parameters, "result_count",
+                                         (json_int_t)expression_result_count(function->body));
+    return json_dumps(description, JSON_COMPACT);
+}
+
+enum job_state function_describe(struct request *request, const char *name) {
+    struct array array;
+    const struct contents *contents;
+    if (!request_named(request, &(Gpuops__Value){.named = (char *)name}, &array, &contents))
+        return request_restart_or_fail(request);
+    struct bundle_header *header = NULL;
+    uint64_t serial = contents->version->serial;
+    if (contents->kind == GPUOPS_NAME_FUNCTION &&
+        !(header = plans_find_header(request->client->server->plans, serial)))
+        return bundle_find_header(request, &array, serial);
+    bool is_function = header && header->bundle.body;
+    char *text = is_function ? describe_function(&header->bundle) : NULL;
+    cached_drop(header);
+    if (!is_function)
+        return job_fail(&request->job, GPUOPS_INVALID, "@%s is not a function", name);
+    if (!text)
+        return job_fail(&request->job, GPUOPS_NO_MEMORY, "out of host memory");
+    if (request_add_cleanup(request, free, text))
+        request->reply.text = text;
+    return JOB_DONE;
 }
 
 /* Put */

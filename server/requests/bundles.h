@@ -9,6 +9,9 @@
 enum job_state bundle_find_header(struct request *request, const struct array *bundle,
                                   uint64_t serial);
 
+/* Answers a Query with the parameters and the count of results of a named function. */
+enum job_state function_describe(struct request *request, const char *name);
+
 /* For a put whose sources are bound, and whose targets have their kinds. */
 
 /* Checks each bundle. One that is laid out as a file then has no buffer in its target's source. */

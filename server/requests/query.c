@@ -3,6 +3,7 @@
 #include "server/base/users.h"
 #include "server/catalog/catalog.h"
 #include "server/plan/language/expr.h"
+#include "server/requests/bundles.h"
 #include "server/requests/kernels.h"
 #include "server/requests/named.h"
 
@@ -191,6 +192,8 @@ static bool knows_every_user(struct request *request) {
 enum job_state handle_query(struct job *job) {
     struct request *request = request_of(job);
     const char *topic = request->message->query->topic;
+    if (!strncmp(topic, "function ", strlen("function ")))
+        return function_describe(request, topic + strlen("function "));
     for (size_t i = 0; i < COUNT_OF(topics); i++) {
         if (strcmp(topic, topics[i].name) != 0)
             continue;
@@ -205,7 +208,8 @@ enum job_state handle_query(struct job *job) {
             request->reply.text = text;
         return JOB_DONE;
     }
-    return job_fail(
-        job, GPUOPS_NOT_FOUND,
-        "no topic '%.64s': there are status, ops, arrays, all-arrays, clients and metrics", topic);
+    return job_fail(job, GPUOPS_NOT_FOUND,
+                    "no topic '%.64s': there are status, ops, arrays, all-arrays, clients, metrics "
+                    "and function NAME",
+                    topic);
 }

@@ -1,2 +1,2 @@
 pkg_check_modules(INIH REQUIRED IMPORTED_TARGET GLOBAL inih)
-gpuops_server_layer(service gpuops_net gpuops_npy PkgConfig::INIH)
+gpuops_server_layer(service gpuops_net gpuops_bundle_file PkgConfig::INIH)

@@ -1,11 +1,12 @@
-/* What is done to named arrays at start: unfinished sets, and the config's .npy files. Each is a
+/* What is done to named arrays at start: unfinished sets, and the config's files. Each is a
  * job of the array's owner, which runs to its end before any client is served. */
 #include "server/service/startup_arrays.h"
 
-#include "proto/npy.h"
+#include "proto/bundle_file.h"
 #include "server/base/log.h"
 #include "server/catalog/transaction.h"
 #include "server/memory/staging.h"
+#include "server/plan/bundle_header.h"
 
 #include <errno.h>
 #include <string.h>
@@ -22,6 +23,7 @@ struct startup_job {
     const struct preload *preload;
     FILE *file;
     struct npy_reader reader;
+    struct bundle_file bundle; /* in place of those two, if it has a header */
     struct buffer *staging;
     uint64_t loaded_bytes;
 };
@@ -101,13 +103,36 @@ static enum job_state load_next_piece(struct job *job) {
     }
     if (offset % REASSURE_BYTES == 0)
         sd_notify(false, "EXTEND_TIMEOUT_USEC=90000000");
-    if (!npy_read(&startup->reader, (void *)(uintptr_t)startup->staging->address, size,
-                  &job->error))
+    void *buffer = (void *)(uintptr_t)startup->staging->address;
+    if (startup->bundle.header ? !bundle_file_read(&startup->bundle, buffer, size, &job->error)
+                               : !npy_read(&startup->reader, buffer, size, &job->error))
         return JOB_DONE;
     struct array piece = {.buffer = startup->staging, .type.dtype = GPUOPS_U8};
     transaction_copy(transaction, &piece, update->next.version, offset, size);
     startup->loaded_bytes += size;
     return transaction_run(transaction, load_next_piece);
+}
+
+static bool open_array(struct startup_job *startup, struct target *target, struct error *error) {
+    if (!(startup->file = fopen(startup->preload->file, "rbe")))
+        return fail(error, GPUOPS_NOT_FOUND, "%s", strerror(errno));
+    if (!npy_open(&startup->reader, startup->file, error))
+        return false;
+    target->source.type = startup->reader.type;
+    return true;
+}
+
+static bool open_bundle(struct startup_job *startup, struct target *target, struct error *error) {
+    struct bundle_file *file = &startup->bundle;
+    struct bundle_header *header;
+    if (!bundle_file_open(file, startup->preload->file, error) ||
+        !bundle_file_lay_out(file, error) ||
+        !bundle_header_parse(file->header, file->header_bytes, file->bytes, &header, error))
+        return false;
+    target->source.type = (struct array_type){GPUOPS_U8, 1, {(int64_t)file->bytes}};
+    target->kind = bundle_header_kind(header);
+    cached_drop(header);
+    return true;
 }
 
 static enum job_state start_loading(struct job *job) {
@@ -118,13 +143,11 @@ static enum job_state start_loading(struct job *job) {
     if (!transaction_find(transaction, true) || next->version ||
         !audience_parse(preload->share[0] ? preload->share : "none", &next->audience, &job->error))
         return JOB_DONE;
-    if (!(startup->file = fopen(preload->file, "rbe")))
-        return job_fail(job, GPUOPS_NOT_FOUND, "%s", strerror(errno));
-    if (!npy_open(&startup->reader, startup->file, &job->error) ||
+    if (!(is_bundle_file(preload->file) ? open_bundle : open_array)(startup, transaction->targets,
+                                                                    &job->error) ||
         !staging_alloc(job->queue->account, MAX_INLINE_BYTES, &startup->staging, &job->error))
         return JOB_DONE;
     /* No other job runs, so there was room. */
-    transaction->targets[0].source.type = startup->reader.type;
     return transaction_put(transaction, 0, false) ? transaction_run(transaction, load_next_piece)
                                                   : JOB_DONE;
 }
@@ -139,6 +162,7 @@ void load_listed_arrays(struct server *server) {
                         startup.job.error.message);
         buffer_drop(startup.staging);
         npy_close(&startup.reader);
+        bundle_file_close(&startup.bundle);
         if (startup.file)
             fclose(startup.file);
     }

@@ -4,18 +4,21 @@ gpu = gpuops.connect()
 doubled = gpu.eval("a * 2", a=numpy.arange(100))
 """
 
-from ._arrays import DeviceArray, Named, Snapshot
+from ._arrays import Bundle, DeviceArray, Named, Snapshot
 from ._connection import Connection, connect
 from ._core import RELEASE as __version__
 from ._errors import CompilerWarning, Error, Status
+from ._functions import Function
 from ._kernels import In, Kernel, Out
 from ._programs import Job, Program
 
 __all__ = [
+    "Bundle",
     "CompilerWarning",
     "Connection",
     "DeviceArray",
     "Error",
+    "Function",
     "In",
     "Job",
     "Kernel",

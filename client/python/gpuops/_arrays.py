@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 INOUT, IN, OUT = range(3)
 SHARED, DEVICE = 2, 3
+BUNDLE, FUNCTION = 1, 2
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -54,6 +55,13 @@ class Snapshot(np.ndarray[Any, np.dtype[Any]]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+class Bundle(dict[str, Any]):
+    """The arrays that a bundle had at one moment. A function's text is in its `metadata`."""
+
+    generation: int
+    metadata: dict[str, str]
 
 
 class _OnDevice:
@@ -158,6 +166,11 @@ class Named(_OnDevice):
         return self._describe()[2]
 
     def numpy(self) -> Snapshot:
+        if isinstance(values := self._get(), Bundle):
+            raise Error(Status.INVALID, f"@{self.name} is a bundle: `get` gives its arrays")
+        return values
+
+    def _get(self) -> Snapshot | Bundle:
         try:
             return self._read()
         except Error as error:
@@ -165,10 +178,14 @@ class Named(_OnDevice):
                 raise
         return self._read()  # Names can outlive a crash of the daemon, and snapshots do not.
 
-    def _read(self) -> Snapshot:
+    def _read(self) -> Snapshot | Bundle:
         handle = self._connection._session.snapshot(self.name)
         try:
             dtype, shape, generation = handle.describe()
+            if handle.kind() in (BUNDLE, FUNCTION):
+                from ._bundle_io import download
+
+                return download(handle, generation)
             values = np.empty(shape, numpy_dtype(dtype))
             handle.read(0, _bytes_of(values))
         finally:

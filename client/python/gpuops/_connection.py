@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import _core
-from ._arrays import DEVICE, SHARED, DeviceArray, Named, Snapshot
+from ._arrays import BUNDLE, DEVICE, SHARED, Bundle, DeviceArray, Named
 from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
+from ._functions import Function
 from ._kernels import Kernel, source_tuple
 from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
 from ._values import dtype_number, is_plain, is_shared, plain
@@ -264,14 +265,15 @@ class Connection:
     def put(
         self,
         name: str,
-        values: ArrayLike,
+        values: ArrayLike | Mapping[str, ArrayLike],
         if_absent: bool = False,
         *,
         take: bool = False,
         if_generation: Generations = None,
     ) -> None:
-        """Creates or replaces a named array. With `if_absent`, one that exists raises EXISTS.
+        """Creates or replaces a named array, or for a dict of arrays a bundle.
 
+        With `if_absent`, a name that exists raises EXISTS.
         With `take`, a DeviceArray is given up instead of being copied. With `if_generation`, a name
         that has another generation raises CHANGED; 0 stands for a name that does not exist.
         """
@@ -279,7 +281,7 @@ class Connection:
 
     def put_all(
         self,
-        arrays: Mapping[str, ArrayLike],
+        arrays: Mapping[str, ArrayLike | Mapping[str, ArrayLike]],
         if_absent: bool = False,
         *,
         take: bool = False,
@@ -321,13 +323,25 @@ class Connection:
     ) -> int:
         if self._writers:
             self._follow_writers(arrays.values())
+        kinds = None
+        if mode in (_PUT, _PUT_IF_ABSENT) and any(
+            isinstance(each, Mapping) for each in arrays.values()
+        ):
+            from ._bundle_io import upload
+
+            kinds = bytes(BUNDLE * isinstance(each, Mapping) for each in arrays.values())
+            take = take or not any(isinstance(each, DeviceArray) for each in arrays.values())
+            arrays = {
+                name: upload(self, each) if isinstance(each, Mapping) else each
+                for name, each in arrays.items()
+            }
         values = {name: _array(array) for name, array in arrays.items()}
         generations = None if if_generation is None else _generations(list(values), if_generation)
-        return self._session.store(values, mode, rows, take, generations)
+        return self._session.store(values, mode, rows, take, generations, kinds)
 
-    def get(self, name: str) -> Snapshot:
-        """A NumPy array, with the `generation` of its values."""
-        return Named(self, name).numpy()
+    def get(self, name: str) -> Any:
+        """A NumPy array, or a bundle's dict of them, with the `generation` of its values."""
+        return Named(self, name)._get()
 
     def share(self, name: str, audience: str) -> None:
         """`audience` is "none", "all" or "group:GROUP"."""
@@ -339,6 +353,33 @@ class Connection:
     def ls(self, all: bool = False) -> Any:
         """Describes this user's named arrays, or with `all` every one that it may see."""
         return self.query("all-arrays" if all else "arrays")
+
+    # Bundles and functions
+
+    def load(self, name: str, path: str | os.PathLike[str], **options: Any) -> None:
+        """Puts a safetensors file, an index of shards or an .npz file, with `put`'s options."""
+        from ._bundle_io import read
+
+        self.put(name, read(path), **options)
+
+    def define(
+        self,
+        name: str,
+        expression: str,
+        parameters: Sequence[str] = (),
+        arrays: Mapping[str, ArrayLike] | None = None,
+        results: Sequence[str] | None = None,
+        **options: Any,
+    ) -> None:
+        """Puts a function, whose text reads its parameters and arrays, with `put`'s options."""
+        from .bundles import function_metadata
+
+        bundle = Bundle(arrays or {})
+        bundle.metadata = function_metadata(expression, parameters, results)
+        self.put(name, bundle, **options)
+
+    def function(self, name: str) -> Function:
+        return Function(self, name)
 
     # Users' kernels
 

@@ -7,26 +7,22 @@ bundles.save_function("score.safetensors", "relu(x @ w)", ["x"], {"w": w})
 from __future__ import annotations
 
 import json
-import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ._errors import Error, Status
-from ._values import NAMES, dtype_number, numpy_dtype, plain
+from ._values import NAMES, dtype_number, plain
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
 
     from numpy.typing import ArrayLike, NDArray
 
-    Arrays = dict[str, NDArray[Any]]
-
 LENGTH_BYTES = 8
-_METADATA = "__metadata__"
-_MAX_HEADER_BYTES = 100_000_000
+METADATA = "__metadata__"
 
 
 def quote(text: str) -> str:
@@ -52,26 +48,38 @@ def function_metadata(
     return metadata
 
 
-def encode(
-    arrays: Mapping[str, ArrayLike], metadata: Mapping[str, str] | None = None
-) -> list[NDArray[np.uint8]]:
-    """The parts of a safetensors file, as bytes: its header, and then each array."""
-    header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
-    parts, offset = [], 0
+class Tensor(NamedTuple):
+    """An array as a safetensors file has it."""
+
+    dtype: str
+    shape: Sequence[int]
+    data: NDArray[np.uint8]
+
+
+def tensors_of(arrays: Mapping[str, ArrayLike | Tensor]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for key, values in arrays.items():
-        if not isinstance(key, str) or key == _METADATA:
-            raise Error(Status.INVALID, f"a key is any str but {_METADATA!r}, not {key!r}")
+        if not isinstance(key, str) or key == METADATA:
+            raise Error(Status.INVALID, f"a key is any str but {METADATA!r}, not {key!r}")
+        if isinstance(values, Tensor):
+            tensors[key] = values
+            continue
         array = plain(values)
-        header[key] = {
-            "dtype": NAMES[dtype_number(array.dtype)].upper(),
-            "shape": array.shape,
-            "data_offsets": (offset, offset + array.nbytes),
-        }
-        parts.append(array.reshape(-1).view(np.uint8))
-        offset += array.nbytes
+        dtype = NAMES[dtype_number(array.dtype)].upper()
+        tensors[key] = Tensor(dtype, array.shape, array.reshape(-1).view(np.uint8))
+    return tensors
+
+
+def header_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> bytes:
+    """The start of a safetensors file, which the tensors' data follows in this order."""
+    header: dict[str, object] = {METADATA: dict(metadata)} if metadata else {}
+    offset = 0
+    for key, (dtype, shape, data) in tensors.items():
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": (offset, offset + data.size)}
+        offset += data.size
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [np.frombuffer(len(text).to_bytes(LENGTH_BYTES, "little") + text, np.uint8), *parts]
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
 def save(
@@ -80,13 +88,14 @@ def save(
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes a safetensors file. A failure leaves an earlier file as it was."""
-    parts = encode(arrays, metadata)
+    tensors = tensors_of(arrays)
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
         with partial.open("xb") as file:
-            for part in parts:
-                file.write(part.data)
+            file.write(header_of(tensors, metadata))
+            for tensor in tensors.values():
+                file.write(tensor.data.data)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -53,6 +53,11 @@ static PyObject *handle_describe(struct handle *handle, PyObject *unused) {
                          (unsigned long long)gpuops_array_generation(array));
 }
 
+static PyObject *handle_kind(struct handle *handle, PyObject *unused) {
+    (void)unused;
+    return PyLong_FromLong(gpuops_array_kind(handle->resource->array));
+}
+
 static PyObject *handle_is_shared(struct handle *handle, PyObject *unused) {
     (void)unused;
     return PyBool_FromLong(handle->shared);
@@ -206,12 +211,19 @@ static PyObject *handle_cancel(struct handle *handle, PyObject *unused) {
 #define METHOD(name, flags) \
     { #name, (PyCFunction)(void (*)(void))handle_##name, flags, NULL }
 static PyMethodDef methods[] = {
-    METHOD(describe, METH_NOARGS), METHOD(read, METH_VARARGS),
-    METHOD(write, METH_VARARGS),   METHOD(run, METH_FASTCALL),
-    METHOD(submit, METH_FASTCALL), METHOD(result_count, METH_NOARGS),
-    METHOD(parameter, METH_O),     METHOD(poll, METH_VARARGS),
-    METHOD(outcome, METH_NOARGS),  METHOD(is_shared, METH_NOARGS),
-    METHOD(cancel, METH_NOARGS),   {0},
+    METHOD(describe, METH_NOARGS),
+    METHOD(read, METH_VARARGS),
+    METHOD(write, METH_VARARGS),
+    METHOD(run, METH_FASTCALL),
+    METHOD(submit, METH_FASTCALL),
+    METHOD(result_count, METH_NOARGS),
+    METHOD(parameter, METH_O),
+    METHOD(poll, METH_VARARGS),
+    METHOD(outcome, METH_NOARGS),
+    METHOD(is_shared, METH_NOARGS),
+    METHOD(cancel, METH_NOARGS),
+    METHOD(kind, METH_NOARGS),
+    {0},
 };
 
 static PyType_Slot slots[] = {

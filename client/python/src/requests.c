@@ -79,7 +79,10 @@ PyObject *session_snapshot(struct session *session, PyObject *args) {
 PyObject *session_store(struct session *session, PyObject *args) {
     PyObject *values, *rows, *expected;
     int mode, take;
-    if (!PyArg_ParseTuple(args, "O!iOpO", &PyDict_Type, &values, &mode, &rows, &take, &expected))
+    const char *given_kinds;
+    Py_ssize_t kind_count;
+    if (!PyArg_ParseTuple(args, "O!iOpOz#", &PyDict_Type, &values, &mode, &rows, &take, &expected,
+                          &given_kinds, &kind_count))
         return NULL;
     CLEANUP(call_clear) struct call call;
     call_init(&call);
@@ -94,7 +97,11 @@ PyObject *session_store(struct session *session, PyObject *args) {
         if (!generation || !PyArg_Parse(generation, "K", &generations[i]))
             return NULL;
     }
+    gpuops_name_kind kinds[MAX_ARGUMENTS] = {0};
+    for (size_t i = 0; given_kinds && i < MIN(count, (size_t)kind_count); i++)
+        kinds[i] = (gpuops_name_kind)given_kinds[i];
     gpuops_store_options options = {.size = sizeof options,
+                                    .kinds = given_kinds ? kinds : NULL,
                                     .mode = (gpuops_store_mode)mode,
                                     .rows = rows == Py_None ? NULL : &call.values[count],
                                     .take = take,

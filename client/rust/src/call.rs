@@ -1,10 +1,12 @@
 //! Running a program: the call, the job and the results.
 
 use crate::array::Untyped;
+use crate::bundles::call_text;
 use crate::connection::milliseconds;
 use crate::error::{c_string, invalid, Result, Status};
 use crate::value::Lowering;
 use crate::{ffi, Connection, DeviceArray, HostArray, Plain, Value};
+use std::borrow::Cow;
 use std::mem::size_of;
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -21,6 +23,7 @@ pub enum Priority {
 
 pub(crate) enum Target<'a> {
     Text(&'a str),
+    Function(&'a str),
     Expression(*mut ffi::Program),
     Kernel(*mut ffi::Program),
 }
@@ -52,13 +55,13 @@ impl<'c, 'a> Call<'c, 'a> {
         Self { connection, target, args: Vec::new(), results: Vec::new(), options: job_options() }
     }
 
-    /// Sets an expression's variable, or a kernel's symbol.
+    /// Sets an expression's variable, a function's parameter, or a kernel's symbol.
     pub fn arg(mut self, name: &'a str, value: impl Into<Value<'a>>) -> Self {
         self.args.push((Some(name), value.into()));
         self
     }
 
-    /// Adds a kernel's next parameter.
+    /// Adds a function's or a kernel's next parameter.
     pub fn param(mut self, value: impl Into<Value<'a>>) -> Self {
         self.args.push((None, value.into()));
         self
@@ -99,9 +102,20 @@ impl<'c, 'a> Call<'c, 'a> {
         self
     }
 
+    /// The expression to evaluate, if there is no program yet.
+    fn text(&self) -> Option<Cow<'a, str>> {
+        match self.target {
+            Target::Text(text) => Some(text.into()),
+            Target::Function(_) => {
+                Some(call_text(self.args.iter().map(|(name, _)| *name), self.results.len()).into())
+            }
+            Target::Expression(_) | Target::Kernel(_) => None,
+        }
+    }
+
     fn lower(&mut self, submitted: bool) -> Result<Lowered<'c>> {
         let count = match self.target {
-            Target::Text(_) => 1,
+            Target::Text(_) | Target::Function(_) => 1,
             // SAFETY: the call borrows the program.
             Target::Expression(program) => unsafe { ffi::gpuops_program_result_count(program) },
             Target::Kernel(_) => 0,
@@ -110,8 +124,16 @@ impl<'c, 'a> Call<'c, 'a> {
         let mut lowering = Lowering::new(self.connection);
         lowering.submitted = submitted;
         lowering.kernel = matches!(self.target, Target::Kernel(_));
-        let args = self.args.drain(..).map(|(name, value)| lowering.argument(name, value));
-        let args = args.collect::<Result<_>>()?;
+        let mut args = Vec::with_capacity(self.args.len() + 1);
+        for (i, (name, value)) in self.args.drain(..).enumerate() {
+            args.push(match self.target {
+                Target::Function(_) => lowering.argument(Some(&format!("a{i}")), value)?,
+                _ => lowering.argument(name, value)?,
+            });
+        }
+        if let Target::Function(name) = self.target {
+            args.push(lowering.argument(Some("f"), Value::named(name))?);
+        }
         let results = self.results.drain(..).map(|value| lowering.result(value));
         let results = results.collect::<Result<Vec<_>>>()?;
         let fresh = results.iter().map(|value| value.kind <= ffi::NEW_DEVICE).collect();
@@ -120,15 +142,16 @@ impl<'c, 'a> Call<'c, 'a> {
 
     /// Runs the job and waits for it.
     pub fn run(mut self) -> Result<Results<'c>> {
+        let text = self.text().unwrap_or_default();
         let Lowered { lowering, args, mut results, fresh } = self.lower(false)?;
         let (outputs, count) = (results.as_mut_ptr(), results.len());
         // SAFETY: the values borrow their memory for 'a, and `finish` returns only once the job
         // cannot touch a slice any more.
         lowering.finish(unsafe {
             match self.target {
-                Target::Text(text) => ffi::gpuops_eval(
+                Target::Text(_) | Target::Function(_) => ffi::gpuops_eval(
                     self.connection.raw,
-                    c_string(text)?.as_ptr(),
+                    c_string(&text)?.as_ptr(),
                     args.as_ptr(),
                     args.len(),
                     outputs,
@@ -156,12 +179,15 @@ impl<'c, 'a> Call<'c, 'a> {
     /// Starts the job. It takes a copy of each slice, and cannot write to one.
     pub fn submit(mut self) -> Result<Job<'c>> {
         let prepared;
-        if let Target::Text(text) = self.target {
-            prepared = self.connection.prepare(text)?;
-            self.target = Target::Expression(prepared.0.raw);
-        }
-        let (Target::Expression(program) | Target::Kernel(program)) = self.target else {
-            unreachable!("text was prepared above")
+        let program = match self.target {
+            Target::Expression(program) | Target::Kernel(program) => program,
+            Target::Text(_) | Target::Function(_) => {
+                prepared = self.connection.prepare(&self.text().unwrap_or_default())?;
+                if matches!(self.target, Target::Text(_)) {
+                    self.target = Target::Expression(prepared.0.raw);
+                }
+                prepared.0.raw
+            }
         };
         let mut job = Job { connection: self.connection, raw: null_mut(), call: self.lower(true)? };
         let Lowered { args, results, .. } = &mut job.call;

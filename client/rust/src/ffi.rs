@@ -107,6 +107,18 @@ pub struct SearchOptions {
 }
 
 #[repr(C)]
+pub struct Definition {
+    pub size: usize,
+    pub arrays: *const Value,
+    pub array_count: usize,
+    pub expression: *const c_char,
+    pub parameters: *const *const c_char,
+    pub parameter_count: usize,
+    pub results: *const *const c_char,
+    pub result_count: usize,
+}
+
+#[repr(C)]
 pub struct StoreOptions {
     pub size: usize,
     pub mode: u32,
@@ -227,6 +239,19 @@ extern "C" {
     ) -> u32;
     pub fn gpuops_share(c: *mut Connection, name: *const c_char, audience: *const c_char) -> u32;
     pub fn gpuops_remove(c: *mut Connection, name: *const c_char) -> u32;
+
+    pub fn gpuops_define(
+        c: *mut Connection,
+        name: *const c_char,
+        definition: *const Definition,
+        options: *const StoreOptions,
+    ) -> u32;
+    pub fn gpuops_load(
+        c: *mut Connection,
+        name: *const c_char,
+        path: *const c_char,
+        options: *const StoreOptions,
+    ) -> u32;
 
     pub fn gpuops_kernel_load(
         c: *mut Connection,

@@ -25,6 +25,7 @@
 #![deny(missing_docs, unsafe_op_in_unsafe_fn)]
 
 mod array;
+mod bundles;
 mod call;
 mod connection;
 mod element;

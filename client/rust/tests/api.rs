@@ -192,3 +192,28 @@ fn an_array_stays_with_its_connection() -> Result<()> {
     assert_eq!(outcomes, [Some(Status::Invalid); 4]);
     other.remove("foreign")
 }
+
+#[test]
+fn functions_and_bundles() -> Result<()> {
+    let gpu = Connection::new()?;
+    let text = r#"x * w, parameters["b.\"1"] + 1"#;
+    gpu.define("scale", text, &["x", "b.\"1"], [("w", Value::from(&[2i32, 3]))])?;
+    let call = || gpu.call("scale").param(&[10i32, 20]).arg("b.\"1", 4).out_host().out_host();
+    for mut results in [call().run()?, call().submit()?.wait()?] {
+        assert_eq!(results.host::<i32>(0)?.as_slice()?, [20, 60]);
+        assert_eq!(results.host::<i64>(1)?.as_slice()?, [5]);
+    }
+    assert_eq!(status(gpu.call("scale").param(1).run()), Some(Status::Invalid));
+
+    let member = |name| gpu.eval(r#"w["k"]"#).arg("w", Value::named(name)).to_vec::<u8>();
+    gpu.put_bundle("made", [("k", Value::from(&[7u8]))])?;
+    assert_eq!(member("made")?, [7]);
+    let header = r#"{"k":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#.as_bytes();
+    let path = std::env::temp_dir().join(format!("gpuops-{}.safetensors", std::process::id()));
+    std::fs::write(&path, [&(header.len() as u64).to_le_bytes(), header, &[9]].concat()).unwrap();
+    let loaded = gpu.load("loaded", &path);
+    std::fs::remove_file(&path).unwrap();
+    loaded?;
+    assert_eq!(member("loaded")?, [9]);
+    Ok(())
+}
