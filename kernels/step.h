@@ -141,6 +141,25 @@ struct matmul_step {
     int64_t batch, m, n, k;
 };
 
+enum {
+    ATTENTION_GRAIN = 8,
+    ATTENTION_MAX_WIDTH = 128,
+    ATTENTION_MAX_KEYS = 1 << 14, /* slices cut only between queries */
+};
+
+/* softmax(queries @ keys.mT * scale + mask) @ values, in f16 with sums in f32. Each operand has the
+ * `rank` axes of `shape`, and then a matrix. But for the mask, a matrix has contiguous rows, and
+ * widths, offsets and strides are multiples of ATTENTION_GRAIN elements. A query that may see no
+ * key gives zeroes. */
+struct attention_step {
+    struct strided queries, keys, values, mask /* f32, optional */, output;
+    uint32_t rank;
+    int64_t shape[GPUOPS_MAX_RANK];
+    int64_t query_count, key_count, key_width, value_width;
+    float scale;
+    bool is_causal; /* query i sees keys 0 to i */
+};
+
 /* A hash set, laid out as keys.h says. */
 struct set_operand {
     struct operand table; /* u64 */
@@ -225,6 +244,7 @@ struct step {
         struct histogram_step histogram;
         struct matmul_step matmul;
         struct set_step set;
+        struct attention_step attention;
         struct search_step search;
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
     };

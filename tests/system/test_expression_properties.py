@@ -17,9 +17,9 @@ EXACT_UNARY = """negative abs sign relu floor ceil trunc rint round invert logic
 isfinite sqrt square""".split()  # noqa: SIM905
 EXACT_BINARY = """add subtract multiply divide floor_divide remainder minimum maximum bitwise_and
 bitwise_or bitwise_xor left_shift right_shift equal not_equal less less_equal greater greater_equal
-logical_and logical_or logical_xor""".split()  # noqa: SIM905
+logical_and logical_or logical_xor fmod""".split()  # noqa: SIM905
 ROUNDED_UNARY = """exp expm1 log log1p log2 log10 sin cos tan arcsin arccos arctan sinh cosh tanh
-erf""".split()  # noqa: SIM905
+arcsinh arccosh arctanh erf""".split()  # noqa: SIM905
 ROUNDED_BINARY = ["power", "arctan2"]
 WEAK = [True, 0, 2, -1, 3, 255, 300, -200, 2**31, 2**63 - 1, 2**63, 0.5, -2.0, 0.1, 1e300, np.nan]
 # CUDA's and NumPy's errors add up. test_expression_tiers.py has the tight bounds.

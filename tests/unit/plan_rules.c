@@ -149,6 +149,35 @@ static void check_matrix(struct audit *audit, const struct matrix *matrix, int64
             (batch - 1) * matrix->batch_stride + (lines - 1) * matrix->lead + along);
 }
 
+static struct extent locate_matrices(struct audit *audit, const struct attention_step *step,
+                                     const struct strided *operand, int64_t rows, int64_t columns) {
+    struct elements all = {.rank = step->rank + 2};
+    memcpy(all.shape, step->shape, sizeof all.shape);
+    all.shape[step->rank] = rows;
+    all.shape[step->rank + 1] = columns;
+    if (operand != &step->mask) {
+        RULE(operand->at.dtype == GPUOPS_F16 && operand->at.offset % 16 == 0);
+        RULE(columns % ATTENTION_GRAIN == 0 && columns <= ATTENTION_MAX_WIDTH);
+        RULE(operand->stride[step->rank + 1] == 1);
+        for (uint32_t axis = 0; axis <= step->rank; axis++)
+            RULE(operand->stride[axis] % ATTENTION_GRAIN == 0);
+    }
+    return locate_strided(audit, operand, &all);
+}
+
+static void check_attention(struct audit *audit, const struct attention_step *step) {
+    int64_t queries = step->query_count, keys = step->key_count;
+    struct extent *read = audit->reads;
+    *read++ = locate_matrices(audit, step, &step->queries, queries, step->key_width);
+    *read++ = locate_matrices(audit, step, &step->keys, keys, step->key_width);
+    *read++ = locate_matrices(audit, step, &step->values, keys, step->value_width);
+    if (step->mask.at.dtype)
+        *read++ = locate_matrices(audit, step, &step->mask, queries, keys);
+    audit->read_count = (size_t)(read - audit->reads);
+    struct extent output = locate_matrices(audit, step, &step->output, queries, step->value_width);
+    note_write(audit, output, (uint64_t)(output.end - output.first));
+}
+
 static void check_step(struct audit *audit, const struct step *step) {
     audit->read_count = audit->operand_count = 0;
     switch (step->kind) {
@@ -195,6 +224,17 @@ static void check_step(struct audit *audit, const struct step *step) {
         writes(audit, &gather->output, gather->outer * gather->count * gather->inner);
         break;
     }
+    case STEP_SCATTER: {
+        const struct scatter_step *scatter = &step->scatter;
+        int64_t row = scatter->row_bytes / (int64_t)dtype_size(scatter->table.dtype);
+        reads(audit, &scatter->source, scatter->count * row);
+        reads(audit, &scatter->indices, scatter->count);
+        note_write(audit, locate(audit, &scatter->table, 0, scatter->length * row - 1), 0);
+        break;
+    }
+    case STEP_ATTENTION:
+        check_attention(audit, &step->attention);
+        break;
     case STEP_NONZERO:
         reads(audit, &step->nonzero.mask, step->nonzero.length);
         writes(audit, &step->nonzero.output, step->nonzero.count);
@@ -259,7 +299,8 @@ const char *plan_broken_rule(const struct plan *plan, const struct plan_request 
     for (size_t i = 0; i < plan->step_count; i++)
         check_step(audit, &plan->steps[i]);
     for (size_t i = 0; i < plan->result_count; i++) {
-        RULE(audit->written[i] == array_type_bytes(&plan->results[i]));
+        /* Padding fills an array, and then writes its inside again. */
+        RULE(audit->written[i] >= array_type_bytes(&plan->results[i]));
         RULE(!plan->is_probe || (plan->results[i].dtype == GPUOPS_I64 && !plan->results[i].rank));
     }
     return audit->broken;

@@ -5,9 +5,10 @@
 #include "server/plan/language/expr.h"
 
 static const struct function *const families[] = {
-    elementwise_functions, reduction_functions, ordering_functions, product_functions,
-    search_functions,      indexing_functions,  counting_functions, shaping_functions,
-    creation_functions,    stored_functions,
+    elementwise_functions, reduction_functions, ordering_functions,  product_functions,
+    search_functions,      indexing_functions,  counting_functions,  shaping_functions,
+    creation_functions,    stored_functions,    attention_functions, window_functions,
+    extending_functions,   einsum_functions,    scatter_functions,   interpolation_functions,
 };
 
 static const char *const aliases[][2] = {
@@ -19,7 +20,9 @@ static const char *const aliases[][2] = {
     {"concat", "concatenate"}, {"copy", "array"},
     {"fix", "trunc"},          {"flatten", "ravel"},
     {"mod", "remainder"},      {"permute_dims", "transpose"},
-    {"pow", "power"},          {"true_divide", "divide"},
+    {"pow", "power"},          {"asinh", "arcsinh"},
+    {"acosh", "arccosh"},      {"atanh", "arctanh"},
+    {"true_divide", "divide"},
 };
 
 const struct function *function_find(struct word name) {

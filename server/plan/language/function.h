@@ -7,7 +7,7 @@
 struct graph;
 
 enum {
-    MAX_PARAMETERS = 7
+    MAX_PARAMETERS = 8
 };
 
 struct function {
@@ -33,7 +33,9 @@ struct function {
 /* Each ends with an empty row. */
 extern const struct function elementwise_functions[], reduction_functions[], ordering_functions[],
     product_functions[], search_functions[], indexing_functions[], counting_functions[],
-    shaping_functions[], creation_functions[], stored_functions[];
+    shaping_functions[], creation_functions[], stored_functions[], attention_functions[],
+    window_functions[], extending_functions[], einsum_functions[], scatter_functions[],
+    interpolation_functions[];
 
 const struct function *function_find(struct word name);
 struct nearest_hint function_hint(struct word name);

@@ -115,6 +115,7 @@ const struct lazy *lazy_filled(struct graph *graph, struct array_type type, stru
 /* What has been derived from an array by steps, so that they are emitted once. */
 enum derivation {
     DERIVED_STORE,
+    DERIVED_PERMUTED_STORE,
     DERIVED_REDUCTION,
     DERIVED_MEAN,
     DERIVED_POSITIONS,
@@ -146,6 +147,8 @@ const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, co
                                      struct value weak);
 const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
                               const struct lazy *a, const struct lazy *b);
+/* The same array as a load on the device, from storage in which `axis` varies fastest. */
+const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *x, uint32_t axis);
 /* A load of the node, if a step has already stored it; otherwise the node. */
 struct node *node_prefer_stored(struct node *node, const struct array_type *type);
 /* Interns an operation over `type`'s shape, after storing the operands that should not join it. */

@@ -154,6 +154,20 @@ bool to_flag(struct graph *graph, struct value value, const char *what) {
     return value.integer != 0;
 }
 
+int to_choice(struct graph *graph, struct value value, const char *what,
+              const char *const *choices) {
+    char listed[128] = "";
+    for (int i = 0; choices[i]; i++) {
+        if (value.kind == VALUE_TEXT && !strcmp(value.text, choices[i]))
+            return i;
+        size_t used = strlen(listed);
+        snprintf(listed + used, sizeof listed - used, "%s\"%s\"", i ? ", " : "", choices[i]);
+    }
+    if (value.kind == VALUE_TEXT)
+        refuse(graph, "%s must be one of %s, not \"%.64s\"", what, listed, value.text);
+    refuse(graph, "%s must be one of %s, not %s", what, listed, describe(value).text);
+}
+
 gpuops_dtype to_dtype(struct graph *graph, struct value value, gpuops_dtype fallback) {
     if (value.kind == VALUE_TEXT)
         return dtype_quoted(&graph->space, value.text);

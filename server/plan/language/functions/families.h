@@ -29,6 +29,9 @@ wide_int to_wide_integer(struct graph *graph, struct value value, const char *wh
 int64_t to_integer(struct graph *graph, struct value value, const char *what);
 double to_real(struct graph *graph, struct value value, const char *what);
 bool to_flag(struct graph *graph, struct value value, const char *what);
+/* Which of the strings in `choices`, which ends with null, the value is. */
+int to_choice(struct graph *graph, struct value value, const char *what,
+              const char *const *choices);
 /* None gives `fallback`. */
 gpuops_dtype to_dtype(struct graph *graph, struct value value, gpuops_dtype fallback);
 /* One integer or a sequence of them. Gives their count, which is at most GPUOPS_MAX_RANK. */
@@ -47,7 +50,27 @@ struct value apply_operator(struct graph *graph, enum opcode opcode, const struc
 /* reductions.c: the sum of all elements, with rank 0 */
 const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
 
+/* products.c: a @ b */
+const struct lazy *lazy_matmul(struct graph *graph, const struct lazy *a, const struct lazy *b);
+
+/* ordering.c: along the last axis */
+const struct lazy *lazy_softmax(struct graph *graph, const struct lazy *x);
+const struct lazy *lazy_argsort(struct graph *graph, const struct lazy *x);
+
+/* extending.c */
+struct margin {
+    int64_t before, after;
+    int64_t between; /* each two elements */
+};
+/* With a margin of `fill` for each axis. A negative margin crops. */
+const struct lazy *lazy_pad(struct graph *graph, const struct lazy *x, const struct margin *margins,
+                            const struct lazy *fill);
+/* One number, or for each of `count` axes a number or a pair (before, after). */
+void to_margins(struct graph *graph, struct value value, uint32_t count, struct margin *margins);
+
 /* indexing.c */
+const struct lazy *lazy_take(struct graph *graph, const struct lazy *table, uint32_t axis,
+                             const struct lazy *indices);
 struct value subscript(struct graph *graph, struct value whole, struct value index);
 /* Where the flattened array is not zero. This costs a probe, which may be asked early. */
 size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);

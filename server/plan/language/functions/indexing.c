@@ -77,8 +77,8 @@ static struct value subscript_sequence(struct graph *graph, struct value whole,
     return whole.sequence->items[at < 0 ? at + count : at];
 }
 
-static const struct lazy *gather(struct graph *graph, const struct lazy *table, uint32_t axis,
-                                 const struct lazy *indices) {
+const struct lazy *lazy_take(struct graph *graph, const struct lazy *table, uint32_t axis,
+                             const struct lazy *indices) {
     bool is_from_search = lazy_is_from_search(graph, indices);
     indices = lazy_restore_padding(graph, indices);
     /* A huge u64 must not wrap into a valid negative index. */
@@ -226,7 +226,7 @@ static const struct lazy *flat_positions(struct graph *graph, const struct selec
         /* Looking an index up in a ramp wraps it if negative, and checks it against its own axis.
          */
         if (!is_mask(picker->array) && selection->picker_count > 1)
-            positions = gather(graph, lazy_ramp(graph, length), 0, positions);
+            positions = lazy_take(graph, lazy_ramp(graph, length), 0, positions);
         flat = flat ? lazy_apply(graph, OP_ADD, positions,
                                  lazy_apply_number(graph, OP_MULTIPLY, flat, integer_value(length)))
                     : positions;
@@ -259,8 +259,8 @@ static const struct lazy *pick(struct graph *graph, const struct selection *sele
             order[count++] = axis;
             shape[rank++] = x->type.shape[axis];
         }
-    return gather(graph, lazy_reshape(graph, lazy_permute(graph, x, order), rank, shape), first,
-                  positions);
+    return lazy_take(graph, lazy_reshape(graph, lazy_permute(graph, x, order), rank, shape), first,
+                     positions);
 }
 
 struct value subscript(struct graph *graph, struct value whole, struct value index) {
@@ -276,7 +276,7 @@ struct value subscript(struct graph *graph, struct value whole, struct value ind
     return array_value(selection.picker_count ? pick(graph, &selection, x) : x);
 }
 
-/* As gather, but a negative index gives `fill`. */
+/* As lazy_take, but a negative index gives `fill`. */
 static const struct lazy *gather_or_fill(struct graph *graph, const struct lazy *table,
                                          uint32_t axis, const struct lazy *indices,
                                          struct value fill) {
@@ -296,8 +296,8 @@ static const struct lazy *gather_or_fill(struct graph *graph, const struct lazy 
         type.shape[axis] = 1;
         table = lazy_filled(graph, type, integer_value(0));
     }
-    const struct lazy *picked =
-        gather(graph, table, axis, lazy_apply_number(graph, OP_MAXIMUM, indices, integer_value(0)));
+    const struct lazy *picked = lazy_take(
+        graph, table, axis, lazy_apply_number(graph, OP_MAXIMUM, indices, integer_value(0)));
     for (uint32_t later = axis + 1; later < table->type.rank; later++)
         is_missing = lazy_insert_axis(graph, is_missing, is_missing->type.rank);
     picked = lazy_where(graph, is_missing, filler, lazy_cast(graph, picked, dtype));
@@ -316,7 +316,7 @@ static struct value build_take(struct graph *graph, const struct value *args, in
     uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
     const struct lazy *indices = to_indices(graph, args[1]);
     if (args[3].kind == VALUE_NONE)
-        return array_value(gather(graph, x, axis, indices));
+        return array_value(lazy_take(graph, x, axis, indices));
     return array_value(gather_or_fill(graph, x, axis, indices, to_operand(graph, args[3])));
 }
 

@@ -96,6 +96,14 @@ static struct value build_softmax(struct graph *graph, const struct value *args,
     return array_value(result);
 }
 
+const struct lazy *lazy_softmax(struct graph *graph, const struct lazy *x) {
+    return build_softmax(graph, (struct value[]){array_value(x), integer_value(-1)}, 0).array;
+}
+
+const struct lazy *lazy_argsort(struct graph *graph, const struct lazy *x) {
+    return build_sort(graph, (struct value[]){array_value(x), integer_value(-1)}, true).array;
+}
+
 const struct function ordering_functions[] = {
     FUNCTION("cumsum", "x, axis=None, dtype=None", "the running sum", .build = build_cumsum),
     FUNCTION("sort", "x, axis=-1, *, kind=None, stable=None", "ascending, with NaN last",

@@ -121,6 +121,10 @@ static struct value build_matmul(struct graph *graph, const struct value *args, 
     return array_value(lazy_cast(graph, lazy_reshape(graph, product, rank, type.shape), dtype));
 }
 
+const struct lazy *lazy_matmul(struct graph *graph, const struct lazy *a, const struct lazy *b) {
+    return build_matmul(graph, (struct value[]){array_value(a), array_value(b)}, false).array;
+}
+
 const struct function product_functions[] = {
     FUNCTION("matmul", "a, b", "a @ b, for vectors, matrices and batches", .build = build_matmul),
     FUNCTION("dot", "a, b", "the product of scalars, vectors or matrices", .build = build_matmul,

@@ -125,6 +125,25 @@ static struct value build_diff(struct graph *graph, const struct value *args, in
     return array_value(x);
 }
 
+/* Converts to any float, but to an integer dtype only if that holds every value of x's. */
+static struct value build_expect(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    const char *name = args[3].kind == VALUE_TEXT ? args[3].text : "the array";
+    int64_t shape[GPUOPS_MAX_RANK];
+    uint32_t rank = to_integers(graph, args[1], "a length", shape);
+    bool matches = rank == x->type.rank;
+    for (uint32_t axis = 0; matches && axis < rank; axis++)
+        matches = shape[axis] == -1 || shape[axis] == x->type.shape[axis];
+    if (!matches)
+        refuse(graph, "%.64s must have shape %s, not %s", name, shape_text(rank, shape).text,
+               SHAPE_OF(x));
+    gpuops_dtype own = x->type.dtype, dtype = to_dtype(graph, args[2], own);
+    if (!dtype_is_float(dtype) && dtype_promote(own, dtype) != dtype)
+        refuse(graph, "%.64s must be %s, not %s", name, dtype_name(dtype), dtype_name(own));
+    return array_value(lazy_cast(graph, x, dtype));
+}
+
 enum property {
     PROPERTY_SHAPE,
     PROPERTY_RANK,
@@ -163,6 +182,9 @@ const struct function shaping_functions[] = {
     FUNCTION("concatenate", "arrays, axis=0", "joins arrays along an axis", .build = build_join),
     FUNCTION("stack", "arrays, axis=0", "joins arrays along a new axis", .build = build_join,
              .variant = true),
+    FUNCTION("expect", "x, shape, dtype=None, name=None",
+             "x in that dtype, or an error unless it has the shape; -1 is any length",
+             .build = build_expect),
     FUNCTION("diff", "x, n=1, axis=-1", "the differences of neighbours", .build = build_diff),
     FUNCTION("shape", "x", "the lengths of the axes; also x.shape", .build = build_property,
              .variant = PROPERTY_SHAPE),

@@ -3,6 +3,13 @@
 
 #define STORED(name, parameters, text_) FUNCTION(name, parameters, text_, .text = (text_))
 #define REDUCING "x, axis=None, *, keepdims=False"
+#define DIAGONAL "arange(x.shape[-1]) - arange(x.shape[-2])[:, None]"
+
+/* A layer computes in at least f32, and rounds once to the float dtype of x. */
+#define LAYER(name, parameters, summary, text_) \
+    FUNCTION(name, parameters, summary, .text = "astype(" text_ ", (x * 1.0).dtype)")
+#define WIDE "astype(x, (x * f32(1)).dtype)"
+#define BELOW_PEAK "(" WIDE " - max(" WIDE ", axis, keepdims=True))"
 
 const struct function stored_functions[] = {
     STORED("mul2", "x", "x * 2"),
@@ -24,5 +31,24 @@ const struct function stored_functions[] = {
     STORED("ptp", REDUCING, "max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)"),
     /* The parser reads this one itself. Its text is that of the function which it is given. */
     FUNCTION("call", "function, ...", "the results of a named function", .text = NULL),
+    STORED("tril", "x, k=0", "where(" DIAGONAL " <= k, x, zeros((), x.dtype))"),
+    STORED("triu", "x, k=0", "where(" DIAGONAL " >= k, x, zeros((), x.dtype))"),
+
+    LAYER("gelu", "x", "x times the normal distribution function of x",
+          WIDE " * 0.5 * (1 + erf(" WIDE " * 0.7071067811865476))"),
+    LAYER("gelu_tanh", "x", "gelu, approximated with tanh",
+          WIDE " * 0.5 * (1 + tanh(" WIDE " * (0.7978845608028654 + 0.035677408136300125 * " WIDE
+               " ** 2)))"),
+    LAYER("silu", "x", "x * sigmoid(x)", WIDE " * sigmoid(" WIDE ")"),
+    LAYER("softplus", "x", "log(1 + exp(x)), with no overflow",
+          "relu(" WIDE ") + log1p(exp(-abs(" WIDE ")))"),
+    LAYER("log_softmax", "x, axis=-1", "log(softmax(x)), with no underflow",
+          BELOW_PEAK " - log(sum(exp(" BELOW_PEAK "), axis, keepdims=True))"),
+    LAYER("layer_norm", "x, weight=1, bias=0, *, axis=-1, eps=1e-5",
+          "(x - mean) / sqrt(var + eps) * weight + bias",
+          "(" WIDE " - mean(" WIDE ", axis, keepdims=True)) / sqrt(var(" WIDE
+          ", axis, keepdims=True) + eps) * weight + bias"),
+    LAYER("rms_norm", "x, weight=1, *, axis=-1, eps=1e-5", "x / sqrt(mean(x ** 2) + eps) * weight",
+          WIDE " / sqrt(mean(" WIDE " ** 2, axis, keepdims=True) + eps) * weight"),
     {0},
 };
