@@ -29,13 +29,14 @@ FLAGS = {
     "append": "--if-generation" + READS,
     "set": "--if-generation" + READS,
     "share": "",
-    "search": "-o -k --metric --where" + JOB,
+    "search": "-o -k --metric --where --bias --ids --prefix" + JOB,
     "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB,
     "compile": "-o --arch -I -D",
     "clients": "",
     "top": "--interval",
     "metrics": "",
-    "bench": "-k --metric --where --clients --size --duration --warmup --rate --no-spin --priority",
+    "bench": "-k --metric --where --bias --ids --prefix"
+    " --clients --size --duration --warmup --rate --no-spin --priority",
 }
 DAEMON_FLAGS = "--socket --backend --device --config --check --version --help"
 

@@ -104,6 +104,11 @@ fn named_arrays_change_and_are_searched() -> Result<()> {
     let found =
         search.filter("tenant == t").arg("tenant", Value::named("tenants")).arg("t", 7).run()?;
     assert_eq!((&found.rows[..], &found.scores[..2]), (&[1, 2, -1][..], &[1., 5.][..]));
+    let bits = Value::shaped(&[1u8, 255, 7, 0, 3, 0], &[3, 2]);
+    let search = gpu.search(bits, &[0u8], 3).metric(Metric::Hamming).columns(1);
+    let search = search.mask(&[true, true, false]).bias(&[4f32, 0., 0.]);
+    let found = search.run_with_ids::<u16>(&[10u16, 20, 30])?;
+    assert_eq!((&found.rows[..], &found.scores[..2]), (&[20, 10, u16::MAX][..], &[3., 5.][..]));
     assert!(gpu.query("arrays")?.contains("vectors"));
     gpu.remove("vectors")?;
     gpu.remove("tenants")?;
