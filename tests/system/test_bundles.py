@@ -1,6 +1,7 @@
 """Bundles and functions, through the clients and from files."""
 
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpuops import Status, bundles
-from harness import Daemon
+from harness import ROOT, Daemon
 from numpy.testing import assert_allclose, assert_array_equal
 from test_handover import send_sigusr2
 from wire import Wire
@@ -306,3 +307,8 @@ def test_the_config_loads_them_and_a_handover_keeps_them(start_daemon, tmp_path)
         send_sigusr2(daemon)
         assert_array_equal(g(2), X * 2)
         assert_holds(gpu, "shards", ARRAYS)
+
+
+def test_the_manuals_example(gpu):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/functions.md").read_text(), re.S)
+    exec(example, {"np": np, "gpu": gpu})

@@ -119,14 +119,14 @@ def _read_safetensors(path: Path) -> Contents:
     return tensors, metadata
 
 
-def _read_shards(index: Path) -> Contents:
-    shards = json.loads(index.read_bytes(), object_pairs_hook=_unique)["weight_map"]
+def _read_shards(path: Path) -> Contents:
+    shards = json.loads(path.read_bytes(), object_pairs_hook=_unique)["weight_map"]
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
     for name in dict.fromkeys(shards.values()):
         if "/" in name:
             raise ValueError("each shard must be a file in the index's own folder")
-        found, own_metadata = _read_safetensors(index.parent / name)
+        found, own_metadata = _read_safetensors(path.parent / name)
         if any(shards.get(key) != name for key in found):
             raise ValueError(f"the shard {name} has an array that the index does not place there")
         tensors |= found
