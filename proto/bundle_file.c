@@ -119,7 +119,11 @@ static bool list_shard(struct bundle_file *bundle, const char *index, const json
 static bool list_shards(struct bundle_file *bundle, const char *index, struct error *error) {
     if (!open_file(bundle, index, error))
         return false;
-    json_auto_t *json = json_loadf(bundle->file, JSON_REJECT_DUPLICATES, NULL);
+    json_error_t mistake;
+    json_auto_t *json = json_loadf(bundle->file, JSON_REJECT_DUPLICATES, &mistake);
+    if (!json)
+        return fail(error, GPUOPS_INVALID, "the index is not JSON: line %d: %s", mistake.line,
+                    mistake.text);
     json_auto_t *listed = json_object();
     json_t *shards = json_object_get(json, "weight_map"), *shard;
     if (!json_is_object(shards))

@@ -2,10 +2,9 @@
 
 use crate::call::Target;
 use crate::connection::pointer;
-use crate::error::{c_string, invalid, Result};
+use crate::error::{c_string, Result};
 use crate::value::Lowering;
 use crate::{ffi, Call, Connection, Value};
-use std::ffi::CString;
 use std::mem::size_of;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -71,7 +70,7 @@ impl Connection {
         let arrays = arrays.into_iter().map(|(key, value)| lowering.argument(Some(key), value));
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let expression = expression.map(c_string).transpose()?;
-        let names = parameters.iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?;
+        let names = parameters.iter().map(|&name| c_string(name)).collect::<Result<Vec<_>>>()?;
         let parameters: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let definition = ffi::Definition {
             size: size_of::<ffi::Definition>(),
@@ -91,8 +90,7 @@ impl Connection {
 
     /// Creates or replaces a bundle or a function, from one safetensors file.
     pub fn load(&self, name: &str, path: impl AsRef<Path>) -> Result<()> {
-        let path = CString::new(path.as_ref().as_os_str().as_bytes())
-            .map_err(|_| invalid("a path cannot hold a zero byte".to_owned()))?;
+        let path = c_string(path.as_ref().as_os_str().as_bytes())?;
         // SAFETY: the texts outlive the call.
         self.check(unsafe {
             ffi::gpuops_load(self.raw, c_string(name)?.as_ptr(), path.as_ptr(), null())

@@ -151,7 +151,7 @@ impl<'c, 'a> Call<'c, 'a> {
             match self.target {
                 Target::Text(_) | Target::Function(_) => ffi::gpuops_eval(
                     self.connection.raw,
-                    c_string(&text)?.as_ptr(),
+                    c_string(&*text)?.as_ptr(),
                     args.as_ptr(),
                     args.len(),
                     outputs,
