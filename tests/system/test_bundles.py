@@ -13,6 +13,7 @@ import pytest
 from gpuops import Status, bundles
 from harness import ROOT, Daemon
 from numpy.testing import assert_allclose, assert_array_equal
+from test_between_users import connect_as
 from test_handover import send_sigusr2
 from wire import Wire
 
@@ -173,6 +174,21 @@ def test_calls(daemon, gpu):
     ]:
         with refused(match):
             gpu.eval(text, f=f, x=X)
+
+
+@pytest.mark.root
+def test_another_user_calls_a_function_only_while_it_is_shared(daemon, gpu):
+    gpu.define("mine", "x + a", ["x"], {"a": X})
+    assert_array_equal(gpu.function("mine")(1), X + 1)
+    with connect_as(daemon, 61234) as other:
+        with refused("mine", Status.NOT_FOUND):
+            other.function("0/mine")
+        gpu.share("mine", "all")
+        f = other.function("0/mine")
+        assert_array_equal(f(1), X + 1)
+        gpu.share("mine", "none")
+        with refused("mine", Status.NOT_FOUND):
+            f(1)
 
 
 def entry(start, end, dtype="U8", shape=None):
