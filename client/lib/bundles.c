@@ -197,6 +197,7 @@ static gpuops_status upload_definition(struct upload *upload, const gpuops_defin
     CLEANUP(free_pointer) struct array_type *types = calloc(count + 1, sizeof *types);
     for (size_t i = 0; types && i < count; i++)
         if (!find_type(&definition->arrays[i], &types[i], &error))
+            // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see CLEANUP
             return refuse(upload->connection, error);
     CLEANUP(free_pointer)
     char *header = types ? make_header(definition, types, &header_bytes) : NULL;
