@@ -28,9 +28,9 @@ _gpuopsctl() {
     else
         case $verb:$operands in
         run:0) choices=$("$program" "${daemon[@]}" ops 2>/dev/null | sed 's/(.*//') ;;
-        bench:0) choices="add scale connect elementwise search" ;;
+        bench:0) choices="add scale connect elementwise search records" ;;
         share:1) choices="none all group:" ;;
-        call:0 | get:0 | rm:0 | append:0 | set:0 | share:0 | search:0 | bench:1)
+        call:0 | get:0 | rm:0 | append:0 | set:0 | share:0 | search:0 | upsert:0 | delete:0 | bench:1)
             choices=$("$program" "${daemon[@]}" ls 2>/dev/null | awk 'NR > 1 { print $1 }')
             ;;
         esac

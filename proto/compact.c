@@ -23,7 +23,7 @@ enum {
 };
 
 _Static_assert(offsetof(Gpuops__Run, what_case) - offsetof(Gpuops__Run, n_args) ==
-                   2 * (sizeof(size_t) + sizeof(void *)),
+                   2 * (sizeof(size_t) + sizeof(void *)) + sizeof(char *),
                "a new field of Run needs a place here");
 
 INLINE bool is_scalar(Gpuops__Value__PlaceCase place) {
@@ -94,7 +94,7 @@ static uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
 
 size_t compact_pack_request(const Gpuops__Request *request, uint8_t *message) {
     if (request->kind_case != GPUOPS__REQUEST__KIND_RUN ||
-        request->run->what_case != GPUOPS__RUN__WHAT_PROGRAM)
+        request->run->what_case != GPUOPS__RUN__WHAT_PROGRAM || request->run->collection[0])
         return 0;
     const Gpuops__Run *run = request->run;
     const uint8_t *end = message + LANE_MESSAGE_BYTES;

@@ -17,6 +17,7 @@ enum {
     MAX_ARGUMENTS = 64,
     MAX_VARIABLES = 1024, /* of a kernel's source */
     MAX_RESULTS = 16,
+    MAX_COLUMNS = 32, /* of a collection */
     MAX_EXPRESSION_BYTES = 16 << 10,
     MAX_EXPRESSION_DEPTH = 64,
     MAX_NAME_LENGTH = 64,
@@ -26,3 +27,8 @@ enum {
 };
 
 #define MAX_ARRAY_BYTES (1ULL << 46)
+
+/* In a Run, "NAME:COLUMN" is a collection's stored column, dead rows included. These two stand for
+ * its key column, and for a bool that is true for each live row. */
+#define KEY_COLUMN "=key"
+#define LIVE_COLUMN "=live"

@@ -20,9 +20,13 @@
     X(K,         "-k",          "K",       "how many rows to find for each query") \
     X(METRIC,    "--metric",    "dot|cosine|l2|hamming", "how rows are scored (dot)") \
     X(WHERE,     "--where",     "EXPR",    "only rows where this is true; NAME=INPUT sets its variables") \
-    X(BIAS,      "--bias",      "INPUT",   "a number for each row, added to its score") \
+    X(BIAS,      "--bias",      "INPUT",   "a number for each row, added to its score; for a collection, @COLUMN") \
     X(IDS,       "--ids",       "INPUT",   "an integer for each row, given in place of its number") \
     X(PREFIX,    "--prefix",    "N",       "search only the first N columns of each row") \
+    X(COLUMN,    "--column",    "NAME",    "the collection's column to search, if it has several of vectors") \
+    X(SELECT,    "--select",    "NAME[,NAME]...", "the collection's columns to print beside its key") \
+    X(TEMPORARY, "--temporary", NULL,      "never save it to disk") \
+    X(NO_SYNC,   "--no-sync",   NULL,      "do not wait until the change is on disk") \
     X(GRID,      "--grid",      "X[,Y,Z]", "blocks in the grid") \
     X(BLOCK,     "--block",     "X[,Y,Z]", "threads in a block") \
     X(SHARED,    "--shared",    "BYTES",   "dynamic shared memory for each block") \

@@ -1,6 +1,7 @@
 /* The verbs that evaluate: run, eval and search. */
 #include "client/ctl/evaluate.h"
 
+#include "client/ctl/collections.h"
 #include "client/ctl/input.h"
 #include "client/ctl/output.h"
 #include "client/ctl/session.h"
@@ -71,10 +72,15 @@ void verb_search(struct words operands) {
     option_required(OPTION_K);
     uint32_t k = (uint32_t)option_count(OPTION_K, 1, UINT32_MAX, 0);
     gpuops_value *results = output_results(2);
+    const char *name = input_name(operands.items[0]);
     gpuops_search_options options = search_options(words_after(operands, 2));
-    gpuops_value rows = gpuops_named(NULL, input_name(operands.items[0]));
+    gpuops_value rows = gpuops_named(NULL, name);
     gpuops_value queries =
         input_array(operands.items[1], options.metric == GPUOPS_HAMMING ? GPUOPS_U8 : GPUOPS_F32);
+    if (option_text(OPTION_COLUMN) || option_text(OPTION_SELECT) || is_collection(name)) {
+        search_records(name, &queries, k, &options);
+        return;
+    }
     output_guard_names(results, 2);
     check(gpuops_search(connection(), &rows, &queries, k, results, &options));
     output_deliver(results, 2);

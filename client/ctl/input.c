@@ -56,6 +56,13 @@ gpuops_file input_file(const char *path) {
     return whole;
 }
 
+gpuops_file input_text(const char *path) {
+    FILE *file = open_file(path);
+    gpuops_file whole = read_whole(file, file == stdin ? "standard input" : path, true);
+    fclose(file);
+    return whole;
+}
+
 static gpuops_value memory_value(const struct array_type *type, void *elements) {
     int64_t *shape = allocate(GPUOPS_MAX_RANK, sizeof *shape);
     memcpy(shape, type->shape, sizeof type->shape);
@@ -124,8 +131,8 @@ static char delimiter_option(void) {
     return *text;
 }
 
-static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char *columns) {
-    struct table_options options = {
+struct table_options input_table_options(void) {
+    return (struct table_options){
         .delimiter = delimiter_option(),
         .decimal = (char[]){0, '.', ','}[option_choice(OPTION_DECIMAL) + 1],
         .header = ANSWER_YES + option_choice(OPTION_HEADER),
@@ -133,9 +140,13 @@ static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char 
         .total_row = ANSWER_YES + option_choice(OPTION_TOTAL_ROW),
         .missing_is_nan = option_choice(OPTION_MISSING) == 0,
         .matrix = option_choice(OPTION_NDMIN) == 1,
-        .dtype = dtype,
-        .columns = columns,
     };
+}
+
+static gpuops_value read_table(gpuops_file text, gpuops_dtype dtype, const char *columns) {
+    struct table_options options = input_table_options();
+    options.dtype = dtype;
+    options.columns = columns;
     struct array_type type;
     struct error error;
     void *elements;

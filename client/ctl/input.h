@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/ctl/arguments.h"
+#include "client/ctl/table.h"
 
 struct bundle_file;
 
@@ -30,3 +31,7 @@ uint64_t input_generation_read(const char *name);
 uint64_t input_generation(const char *name);
 
 gpuops_file input_file(const char *path);
+/* Likewise, but refuses what is not text. */
+gpuops_file input_text(const char *path);
+/* What the options say of a table. */
+struct table_options input_table_options(void);

@@ -6,6 +6,7 @@
 #define READS                                                                                  \
     (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(ROW_NAMES) | TAKES(TOTAL_ROW) | \
      TAKES(MISSING) | TAKES(NDMIN))
+#define RECORDS (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(TOTAL_ROW) | TAKES(MISSING))
 #define STORES (READS | TAKES(IF_GENERATION))
 #define JOB (READS | TAKES(PRIORITY) | TAKES(DEADLINE))
 #define SEARCHES \
@@ -25,14 +26,21 @@ static const struct verb verbs[] = {
      "evaluate an expression in NumPy's syntax"},
     {"put", verb_put, 2, 2, STORES | TAKES(IF_ABSENT), "NAME INPUT [--if-absent]",
      "keep an array on the device under a name"},
-    {"get", verb_get, 1, 1, TAKES(OUTPUT), "NAME [-o FILE]", "fetch a named array"},
+    {"get", verb_get, 1, ANY, TAKES(OUTPUT) | TAKES(SELECT), "NAME [-o FILE | KEY...]",
+     "fetch a named array, or a collection's records"},
     {"ls", verb_ls, 0, 0, TAKES(ALL), "[--all]", "list named arrays"},
     {"rm", verb_rm, 1, 1, 0, "NAME", "remove a named array"},
     {"append", verb_append, 2, ANY, STORES, "NAME INPUT [NAME INPUT]...",
      "add rows, atomically across the names, and print the first new row"},
     {"set", verb_set, 3, 3, STORES, "NAME ROWS INPUT", "overwrite those rows, atomically"},
     {"share", verb_share, 2, 2, 0, "NAME none|all|group:GROUP", "say who may read a named array"},
-    {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(OUTPUT),
+    {"create", verb_create, 2, ANY, TAKES(TEMPORARY) | TAKES(NO_SYNC),
+     "NAME KEY:TYPE [COLUMN:TYPE]...", "create a collection; a TYPE is like S36, i16 or f16:384"},
+    {"upsert", verb_upsert, 2, 2, RECORDS | TAKES(NO_SYNC), "NAME TABLE",
+     "add or replace a collection's records, from a table with a header"},
+    {"delete", verb_delete, 2, ANY, TAKES(NO_SYNC), "NAME KEY...",
+     "delete a collection's records, and print how many there were"},
+    {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(COLUMN) | TAKES(SELECT) | TAKES(OUTPUT),
      "NAME QUERIES -k K [--where EXPR [NAME=INPUT]...] [-o SCORES -o ROWS]",
      "find the best rows for each query"},
     {"define", verb_define, 2, ANY, STORES | TAKES(IF_ABSENT) | TAKES(ARRAYS),
@@ -48,8 +56,9 @@ static const struct verb verbs[] = {
     {"clients", verb_clients, 0, 0, 0, "", "who uses what"},
     {"top", verb_top, 0, 0, TAKES(INTERVAL), "", "a live view of each client"},
     {"metrics", verb_metrics, 0, 0, 0, "", "counters and histograms, for Prometheus"},
-    {"bench", verb_bench, 0, ANY, LOADS | SEARCHES,
-     "[add | scale [number] [length] | connect | elementwise | search NAME [NAME=INPUT]...]",
+    {"bench", verb_bench, 0, ANY, LOADS | SEARCHES | TAKES(COLUMN),
+     "[add | scale [number] [length] | connect | elementwise | search|records NAME "
+     "[NAME=INPUT]...]",
      "put checked load on the daemon, and report rate and latency"},
     {0},
 };
@@ -80,7 +89,7 @@ static void print_verb_help(const struct verb *verb) {
     printf("usage: gpuopsctl %s %s\n%s\n%s", verb->name, verb->synopsis, verb->summary,
            verb->options ? "\n" : "");
     options_print(verb->options);
-    printf("%s%s", verb->options & READS ? input_help : "",
+    printf("%s%s", verb->options & TAKES(NDMIN) ? input_help : "",
            verb->options & LAUNCHES ? launch_help : "");
 }
 

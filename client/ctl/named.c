@@ -1,6 +1,7 @@
 /* The verbs that read and change named arrays. */
 #include "client/ctl/bundles.h"
 #include "client/ctl/cell.h"
+#include "client/ctl/collections.h"
 #include "client/ctl/input.h"
 #include "client/ctl/output.h"
 #include "client/ctl/session.h"
@@ -86,6 +87,12 @@ static void get_member(const char *word, const char *bracket) {
 void verb_get(struct words operands) {
     const char *name = input_name(operands.items[0]), *bracket = strchr(name, '[');
     const char *target = option_text(OPTION_OUTPUT), *ending = target ? strrchr(target, '.') : NULL;
+    if (operands.count > 1) {
+        get_records(name, (struct words){operands.items + 1, operands.count - 1});
+        return;
+    }
+    if (option_text(OPTION_SELECT))
+        die(EXIT_USAGE, "--select is for a collection's records: give their keys");
     if (bracket && strchr(name, '\0')[-1] == ']') {
         get_member(name, bracket);
         return;

@@ -54,9 +54,10 @@ static bool reserve(void *address_of_items, size_t *room, size_t needed, size_t 
 /* `escape` is what comes before a quote in the text, or 0 for a cell without quotes. */
 static bool add_cell(struct sheet *sheet, struct row *row, const char *at, const char *end,
                      char escape) {
-    while (at < end && isspace((unsigned char)*at))
+    bool trims = !escape || !sheet->has_text;
+    while (trims && at < end && isspace((unsigned char)*at))
         at++;
-    while (at < end && isspace((unsigned char)end[-1]))
+    while (trims && at < end && isspace((unsigned char)end[-1]))
         end--;
     if (!reserve(&row->starts, &row->start_room, row->count + 1, sizeof(size_t)) ||
         !reserve(&row->text, &row->text_room, row->text_size + (size_t)(end - at) + 1, 1))
@@ -127,7 +128,8 @@ static const char *plain_cell_end(const struct sheet *sheet, const char *start, 
                                   const char *eol, bool *comment_follows) {
     const char *at = from;
     for (; at < eol && !is_delimiter(sheet, *at); at++)
-        if (*at == '#' && at > start && isblank((unsigned char)at[-1]) && is_number(start, at)) {
+        if (*at == '#' && !sheet->has_text && at > start && isblank((unsigned char)at[-1]) &&
+            is_number(start, at)) {
             *comment_follows = true;
             return at;
         }
@@ -181,11 +183,13 @@ static bool skip_comment(struct sheet *sheet, struct row *scratch) {
     const char *mark = skip_padding(sheet, sheet->at);
     if (mark == sheet->end || *mark != '#')
         return false;
-    struct error ignored;
+    struct error ignored = {0};
     struct sheet line = *sheet;
     line.end = line_end(mark, sheet->end);
     line.error = &ignored;
     split_row(&line, scratch);
+    if (sheet->has_text && (scratch->count == sheet->width || sheet_failed(&line)))
+        return false;
     bool has_values = false;
     for (size_t column = 1; column < scratch->count; column++)
         has_values |= !cell_is_word(row_cell(scratch, column));

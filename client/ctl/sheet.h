@@ -26,6 +26,8 @@ struct sheet {
     bool delimiter_given;
     bool keep_empty_rows;  /* those of nothing but delimiters */
     bool keep_blank_lines; /* as rows of no cells */
+    /* Cells may be any text, so blanks in quotes are kept, and no # in a full row is a comment. */
+    bool has_text;
     /* The first comment that would also pass for a row of `width` cells with values, or 0. */
     size_t width, doubtful_comment;
     struct error *error;

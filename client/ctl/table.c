@@ -3,8 +3,8 @@
 #include "client/ctl/table.h"
 
 #include "client/ctl/cell.h"
-#include "client/ctl/layout.h"
 #include "client/ctl/number.h"
+#include "client/ctl/table_rows.h"
 #include "proto/util.h"
 
 #include <ctype.h>
@@ -12,41 +12,22 @@
 #include <stdio.h>
 #include <string.h>
 
-struct table {
-    const struct table_options *options;
-    struct error *error;
-    struct layout layout;
-    size_t row_count;
-    struct sheet last_row; /* the position from which it is read */
-    size_t margin, width;  /* the columns between these hold something */
-    bool *is_used;         /* for each column, whether it has a name or a value */
-    bool has_marks;        /* a point or a comma is in some cell */
-    size_t *columns, column_count;
-    char decimal;
-    /* The pass in progress. */
-    struct sheet position;
-    struct row row;
-    size_t rows_left;
-};
-
-static void table_free(struct table *table) {
+void table_free(struct table *table) {
     layout_free(&table->layout);
     row_free(&table->row);
     free(table->is_used);
     free(table->columns);
 }
 
-static void rewind_rows(struct table *table, size_t count) {
+void table_rewind(struct table *table, size_t count) {
     table->position = table->layout.data;
     table->rows_left = count;
 }
 
 /* Once count_rows has passed, every row splits and table->row has room for it. */
-static bool next_row(struct table *table) {
+bool table_next_row(struct table *table) {
     return table->rows_left && table->rows_left-- && sheet_next(&table->position, &table->row);
 }
-
-#define fail_in_row(table, ...) fail_at((table)->error, (table)->row.line, __VA_ARGS__)
 
 /* Blank lines at the end are no rows, even in a single column. */
 static bool count_rows(struct table *table) {
@@ -70,7 +51,7 @@ static bool count_rows(struct table *table) {
         return fail(table->error, GPUOPS_INVALID, "it holds no data: check what wrote it");
 
     /* Among numbers "# 7,7" can only be a comment, but among labels it may be one more. */
-    for (rewind_rows(table, table->row_count); position.doubtful_comment && next_row(table);)
+    for (table_rewind(table, table->row_count); position.doubtful_comment && table_next_row(table);)
         if (*row_cell(&table->row, 0) && !cell_is_number(row_cell(&table->row, 0)))
             return fail_at(table->error, position.doubtful_comment, 0,
                            "this may be a comment or a row: remove it, or put its first cell in "
@@ -80,7 +61,7 @@ static bool count_rows(struct table *table) {
 
 static bool fail_ragged(struct table *table) {
     const struct row *row = &table->row;
-    for (rewind_rows(table, table->row_count); next_row(table);)
+    for (table_rewind(table, table->row_count); table_next_row(table);)
         if (row->count && (row->filled > table->width || row->count < table->width))
             break;
     return fail_in_row(table, MIN(row->count, table->width),
@@ -99,7 +80,7 @@ static bool find_width(struct table *table) {
         table->is_used[column] = *layout_column_name(layout, column);
     table->width = MAX(1, layout->header.filled + layout->header_shift);
     size_t most_filled = 0, fewest_cells = SIZE_MAX;
-    for (rewind_rows(table, table->row_count); next_row(table);) {
+    for (table_rewind(table, table->row_count); table_next_row(table);) {
         if (row->count == layout->model_count)
             table->width = MAX(table->width, row->filled);
         most_filled = MAX(most_filled, row->filled);
@@ -183,12 +164,12 @@ static bool pick_columns(struct table *table) {
 
 /* A cell that only one decimal mark can read decides for all. Without one, "1,234" and "1.234"
  * follow the delimiter's custom where it has one. */
-static bool find_decimal(struct table *table) {
+bool table_find_decimal(struct table *table) {
     char delimiter = table->layout.data.delimiter, doubted[41] = "";
     const char *doubted_mark = delimiter == ';' ? "." : ",";
     size_t doubted_line = 0, doubted_column = 0;
-    rewind_rows(table, table->has_marks ? table->row_count : 0);
-    while (!table->decimal && next_row(table))
+    table_rewind(table, table->has_marks ? table->row_count : 0);
+    while (!table->decimal && table_next_row(table))
         for (size_t i = 0; i < table->column_count && !table->decimal; i++) {
             const char *cell = row_cell(&table->row, table->columns[i]);
             struct number number;
@@ -247,7 +228,7 @@ static void tally_column(struct tally *tally, double last, double sum) {
 
 /* Leaves the last row in table->row. Beside its sums, a total row may have means or an index. */
 static bool last_row_has_sums(struct table *table, double *sums) {
-    for (rewind_rows(table, table->row_count); next_row(table) && table->rows_left;)
+    for (table_rewind(table, table->row_count); table_next_row(table) && table->rows_left;)
         for (size_t column = table->margin; column < table->width; column++) {
             double value = addend(table, column);
             sums[column] += isnan(value) ? 0 : value;
@@ -258,6 +239,13 @@ static bool last_row_has_sums(struct table *table, double *sums) {
     for (size_t column = table->margin; column < table->width; column++)
         tally_column(&all, addend(table, column), sums[column]);
     return (picked.totals && picked.totals >= picked.others) || all.totals > all.others;
+}
+
+static bool fail_total_row(const struct table *table, size_t label) {
+    return fail_in_row(table, label,
+                       "the row \"%.40s\" may be the total of those above it: leave it out with "
+                       "--total-row yes, or keep it with --total-row no",
+                       row_cell(&table->row, label));
 }
 
 static bool check_no_total_row(struct table *table) {
@@ -275,10 +263,7 @@ static bool check_no_total_row(struct table *table) {
     if (!sums)
         return fail_no_memory(table->error);
     return (!row_has(row, says_total) && !last_row_has_sums(table, sums)) ||
-           fail_in_row(table, label,
-                       "the row \"%.40s\" may be the total of those above it: leave it out with "
-                       "--total-row yes, or keep it with --total-row no",
-                       row_cell(row, label));
+           fail_total_row(table, label);
 }
 
 static bool read_cell(const struct table *table, size_t column, struct number *number) {
@@ -309,7 +294,7 @@ static bool read_cell(const struct table *table, size_t column, struct number *n
 
 static bool find_dtype(struct table *table, gpuops_dtype *dtype) {
     enum number_kind widest = NUMBER_TRUTH;
-    for (rewind_rows(table, table->row_count); widest != NUMBER_REAL && next_row(table);)
+    for (table_rewind(table, table->row_count); widest != NUMBER_REAL && table_next_row(table);)
         for (size_t i = 0; i < table->column_count; i++) {
             struct number number;
             if (!read_cell(table, table->columns[i], &number))
@@ -320,9 +305,18 @@ static bool find_dtype(struct table *table, gpuops_dtype *dtype) {
     return true;
 }
 
+bool table_convert_cell(const struct table *table, size_t column, gpuops_dtype dtype,
+                        void *element) {
+    struct number number;
+    return read_cell(table, column, &number) &&
+           (number_store(number, dtype, element) ||
+            fail_in_row(table, column, "\"%.40s\" does not fit %s: mend it",
+                        row_cell(&table->row, column), dtype_name(dtype)));
+}
+
 static bool convert(struct table *table, gpuops_dtype dtype, char *element) {
     bool is_f64_by_default = dtype == GPUOPS_F64 && !table->options->dtype;
-    for (rewind_rows(table, table->row_count); next_row(table);)
+    for (table_rewind(table, table->row_count); table_next_row(table);)
         for (size_t i = 0; i < table->column_count; i++, element += dtype_size(dtype)) {
             size_t column = table->columns[i];
             struct number number;
@@ -354,6 +348,16 @@ static bool find_type(struct table *table, struct array_type *type) {
     return array_type_init(type, dtype, 2, shape, table->error);
 }
 
+bool table_measure(struct table *table) {
+    return count_rows(table) && find_width(table);
+}
+
+bool table_check_last_label(struct table *table, size_t column) {
+    sheet_next(&table->last_row, &table->row);
+    return table->options->total_row != ANSWER_UNKNOWN || table->row_count < 2 ||
+           !says_total(row_cell(&table->row, column)) || fail_total_row(table, column);
+}
+
 bool table_parse(const char *text, size_t size, const struct table_options *options,
                  struct array_type *type, void **elements, struct error *error) {
     CLEANUP(table_free)
@@ -362,8 +366,8 @@ bool table_parse(const char *text, size_t size, const struct table_options *opti
     if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error))
         return false;
     sheet.keep_empty_rows = options->missing_is_nan;
-    if (!layout_find(&table.layout, sheet, options) || !count_rows(&table) || !find_width(&table) ||
-        !pick_columns(&table) || !find_decimal(&table) || !check_no_total_row(&table) ||
+    if (!layout_find(&table.layout, sheet, options) || !table_measure(&table) ||
+        !pick_columns(&table) || !table_find_decimal(&table) || !check_no_total_row(&table) ||
         !find_type(&table, type))
         return false;
     CLEANUP(free_pointer) char *converted = malloc(array_type_bytes(type));

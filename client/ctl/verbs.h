@@ -27,6 +27,10 @@ gpuops_store_options put_options(void);
 void verb_define(struct words operands);
 void verb_call(struct words operands);
 
+void verb_create(struct words operands);
+void verb_upsert(struct words operands);
+void verb_delete(struct words operands);
+
 void verb_launch(struct words operands);
 void verb_compile(struct words operands);
 

@@ -305,6 +305,7 @@ typedef enum gpuops_name_kind {
     GPUOPS_NAME_BUNDLE = 1,
     GPUOPS_NAME_FUNCTION = 2,
     GPUOPS_NAME_COLUMN = 3, /* of a collection */
+    GPUOPS_NAME_COLLECTION = 4,
 } gpuops_name_kind;
 
 /* A snapshot's kind, or a named array's as of the last open or view. */
@@ -360,6 +361,62 @@ GPUOPS_API gpuops_status gpuops_call(gpuops_connection *connection, const char *
                                      const gpuops_value *args, size_t arg_count,
                                      gpuops_value *results, size_t result_count,
                                      const gpuops_job_options *options);
+
+/* Collections: columns of equal length, one of them a unique key. They are shared and removed like
+ * any name. Text is u8 whose last axis has the column's length: UTF-8, padded with zeroes. */
+
+typedef struct gpuops_column {
+    const char *name;
+    const int64_t *shape; /* of one record's value */
+    uint32_t rank;
+    gpuops_dtype dtype;
+    bool is_text; /* with GPUOPS_U8, and a shape of one length */
+} gpuops_column;
+
+typedef struct gpuops_collection_info {
+    const gpuops_column *columns; /* the key first; valid until the next call */
+    size_t column_count;
+    int64_t length;
+} gpuops_collection_info;
+
+typedef struct gpuops_collection_options {
+    size_t size;
+    bool temporary;  /* to create: it is never saved */
+    bool no_sync;    /* to create, upsert or delete: do not wait for the disk */
+    bool missing_ok; /* to get: leave out the keys that have no record, in place of failing */
+} gpuops_collection_options;
+
+/* Describes the collection in *info, unless that is null. With columns, of which the first is the
+ * key, it creates the collection if there is none, and fails with GPUOPS_EXISTS if it has others.
+ */
+GPUOPS_API gpuops_status gpuops_collection_open(gpuops_connection *connection, const char *name,
+                                                const gpuops_column *columns, size_t count,
+                                                const gpuops_collection_options *options,
+                                                gpuops_collection_info *info);
+/* Adds records, all or none, which replace any with the same keys. There is a value for each
+ * column, by name, with one row or several. */
+GPUOPS_API gpuops_status gpuops_collection_upsert(gpuops_connection *connection, const char *name,
+                                                  const gpuops_value *values, size_t count,
+                                                  const gpuops_collection_options *options);
+/* Sets *deleted, unless it is null, to how many of the keys had a record. */
+GPUOPS_API gpuops_status gpuops_collection_delete(gpuops_connection *connection, const char *name,
+                                                  const gpuops_view *keys,
+                                                  const gpuops_collection_options *options,
+                                                  int64_t *deleted);
+/* Sets one of `arrays` for each column: a new device array, with a row for each key. */
+GPUOPS_API gpuops_status gpuops_collection_get(gpuops_connection *connection, const char *name,
+                                               const gpuops_view *keys, const char *const *columns,
+                                               size_t count,
+                                               const gpuops_collection_options *options,
+                                               gpuops_array **arrays);
+/* Searches a column. results[0] gets f32 scores, results[1] keys, and each further result the
+ * column that its `name` says. In `where`, a variable with no value is a column, and a
+ * `bias` is a column's name, given by gpuops_named. With fewer than
+ * `k` candidates, the rest have the score -inf (inf for l2) and stand for no record. */
+GPUOPS_API gpuops_status gpuops_collection_search(gpuops_connection *connection, const char *name,
+                                                  const char *column, const gpuops_value *queries,
+                                                  uint32_t k, gpuops_value *results, size_t count,
+                                                  const gpuops_search_options *options);
 
 /* Users' kernels */
 

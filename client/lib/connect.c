@@ -104,6 +104,7 @@ void gpuops_close(gpuops_connection *connection) {
     descriptors_unlock();
     fork_forget(connection);
     gpuops__reply__free_unpacked(connection->reply, NULL);
+    free(connection->columns);
     variables_forget_all(connection);
     free(connection->unwanted);
     free(connection->output);

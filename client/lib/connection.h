@@ -51,7 +51,8 @@ struct gpuops_connection {
     struct staging staging;
     struct channel channel;
 
-    Gpuops__Reply *reply; /* the last that a blocking call's outputs point into */
+    Gpuops__Reply *reply;   /* the last that a blocking call's outputs point into */
+    gpuops_column *columns; /* room for what gpuops_collection_open describes */
     char *output;
     char *long_message; /* stands in for an empty error.message */
     struct error error;

@@ -82,6 +82,7 @@ struct gpuops_job {
     void (*deliver)(gpuops_job *job);
     void *outputs[2]; /* the caller's pointers, for `deliver` */
 
+    const char *collection; /* that an upsert changes, or whose columns a filter reads */
     gpuops_job_options options;
     gpuops_value *results;
     struct arena *copies; /* of what a submitted job's values point to */
@@ -91,7 +92,7 @@ struct gpuops_job {
             bool take, has_rows;
             const uint64_t *if_generations;
             const gpuops_name_kind *kinds;
-            bool temporary;
+            bool temporary, no_sync;
             int64_t first_row;
         } store;
         struct {

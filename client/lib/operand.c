@@ -173,6 +173,8 @@ bool job_copy_values(gpuops_job *job) {
         else if (value->kind == GPUOPS_BYTES)
             value->as.bytes.data = copy(job, value->as.bytes.data, value->as.bytes.size, &failed);
     }
+    if (job->collection)
+        job->collection = copy(job, job->collection, strlen(job->collection) + 1, &failed);
     if (job->kind == JOB_STORE && job->store.kinds)
         job->store.kinds =
             copy(job, job->store.kinds,

@@ -102,6 +102,8 @@ static struct pending *post_run(gpuops_job *job, Gpuops__Value **values, struct 
     Gpuops__Run run = GPUOPS__RUN__INIT;
     run.what_case = GPUOPS__RUN__WHAT_PROGRAM;
     run.program = job->program->handle;
+    if (job->collection)
+        run.collection = (char *)job->collection;
     run.n_args = job->arg_count;
     run.args = values;
     run.n_results = job->count - job->arg_count;
@@ -159,13 +161,22 @@ static struct pending *post_store(gpuops_job *job, Gpuops__Value **values, struc
     return channel_post(&job->connection->channel, REQUEST(STORE, store, &store), -1, error);
 }
 
+static struct pending *post_upsert(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    Gpuops__Upsert upsert = GPUOPS__UPSERT__INIT;
+    upsert.named = (char *)job->collection;
+    upsert.n_values = job->count;
+    upsert.values = values;
+    upsert.no_sync = job->store.no_sync;
+    return channel_post(&job->connection->channel, REQUEST(UPSERT, upsert, &upsert), -1, error);
+}
+
 static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, struct error *error) {
     if (job->kind == JOB_RUN)
         return post_run(job, values, error);
     if (job->kind == JOB_LAUNCH)
         return post_launch(job, values, error);
     if (job->kind == JOB_STORE)
-        return post_store(job, values, error);
+        return job->collection ? post_upsert(job, values, error) : post_store(job, values, error);
     struct pending *pending =
         channel_post(&job->connection->channel, job->request.message, -1, error);
     if (pending)

@@ -10,6 +10,14 @@
 #define MASK "search_mask"
 #define BIAS "search_bias"
 #define IDS "search_ids"
+#define SELECTED "search_selected_"
+
+/* For a collection: the columns that the results after the scores are taken from. */
+struct selection {
+    const char *collection;
+    size_t count;
+    gpuops_value columns[MAX_RESULTS];
+};
 
 static bool reads(const gpuops_program *program, const char *name) {
     for (size_t i = 0; i < program->description->n_variables; i++)
@@ -52,7 +60,7 @@ static void drop_own_position(gpuops_job *job) {
 }
 
 static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
-                                      const gpuops_search_options *options) {
+                                      const gpuops_search_options *options, size_t selected) {
     static const char *const metrics[] = {[GPUOPS_DOT] = "dot",
                                           [GPUOPS_COSINE] = "cosine",
                                           [GPUOPS_L2] = "l2",
@@ -72,10 +80,14 @@ static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
     char columns[32] = "", *text;
     if (options->columns)
         snprintf(columns, sizeof columns, "[:, :%zu]", options->columns);
-    if (asprintf(&text, "%s%ssearch(" ROWS "%s, " QUERIES ", %u, metric=\"%s\"%s%s%s)",
-                 where ? where : "", where ? "\n" : "", columns, k, metrics[options->metric],
-                 filter, options->bias ? ", bias=" BIAS : "",
-                 options->ids ? ", ids=" IDS : "") < 0) {
+    char takes[MAX_RESULTS * 64] = "", *end = selected ? stpcpy(takes, "; search_scores") : takes;
+    for (size_t i = 0; i < selected; i++)
+        end += sprintf(end, ", take(" SELECTED "%zu, search_found, 0, fill=False)", i);
+    if (asprintf(&text, "%s%s%ssearch(" ROWS "%s, " QUERIES ", %u, metric=\"%s\"%s%s%s)%s",
+                 where ? where : "", where ? "\n" : "",
+                 selected ? "search_scores, search_found = " : "", columns, k,
+                 metrics[options->metric], filter, options->bias ? ", bias=" BIAS : "",
+                 options->ids ? ", ids=" IDS : "", takes) < 0) {
         (void)fail_no_memory(&connection->error);
         return NULL;
     }
@@ -85,8 +97,8 @@ static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
 }
 
 static bool search(gpuops_connection *connection, const gpuops_value *rows,
-                   const gpuops_value *queries, uint32_t k, gpuops_value results[2],
-                   const gpuops_search_options *given) {
+                   const gpuops_value *queries, uint32_t k, gpuops_value *results,
+                   const gpuops_search_options *given, const struct selection *selection) {
     gpuops_search_options options;
     if (!options_read(connection, given, &options, sizeof options))
         return false;
@@ -99,15 +111,23 @@ static bool search(gpuops_connection *connection, const gpuops_value *rows,
             args[count] = *own[i];
             args[count++].name = names[i];
         }
+    size_t selected = selection ? selection->count : 0;
+    char selected_names[MAX_RESULTS][sizeof SELECTED + 20];
+    for (size_t i = 0; i < selected; i++) {
+        args[count] = selection->columns[i];
+        args[count++].name = selected_names[i];
+        snprintf(selected_names[i], sizeof selected_names[i], SELECTED "%zu", i);
+    }
     if (options.where_arg_count > MAX_ARGUMENTS - count)
         return fail(&connection->error, GPUOPS_LIMIT, "a filter has at most %zu arguments, not %zu",
                     MAX_ARGUMENTS - count, options.where_arg_count);
     for (size_t i = 0; i < options.where_arg_count; i++)
         args[count++] = options.where_args[i];
-    gpuops_job *job =
-        call_program(search_program(connection, k, &options), args, count, results, 2, options.job);
+    gpuops_job *job = call_program(search_program(connection, k, &options, selected), args, count,
+                                   results, selected ? 1 + selected : 2, options.job);
     if (!job)
         return false;
+    job->collection = selection && options.where ? selection->collection : NULL;
     job->check = check_variables;
     job->deliver = drop_own_position;
     job->filter_lines = options.where != NULL;
@@ -120,5 +140,62 @@ gpuops_status gpuops_search(gpuops_connection *connection, const gpuops_value *r
                             const gpuops_value *queries, uint32_t k, gpuops_value results[2],
                             const gpuops_search_options *options) {
     call_begin(connection);
-    return call_end(connection, search(connection, rows, queries, k, results, options));
+    return call_end(connection, search(connection, rows, queries, k, results, options, NULL));
+}
+
+/* Collections */
+
+struct column_path {
+    char text[LOGIN_NAME_MAX + 2 * MAX_NAME_LENGTH + 8];
+};
+
+/* A path that is cut short has a name or a column that is too long, and so is still refused. */
+static gpuops_value stored_column(struct column_path *path, const char *name, const char *column) {
+    char *end = mempcpy(path->text, name, strnlen(name, LOGIN_NAME_MAX + MAX_NAME_LENGTH + 2));
+    *end++ = ':';
+    *(char *)mempcpy(end, column, strnlen(column, MAX_NAME_LENGTH + 1)) = '\0';
+    return gpuops_named(NULL, path->text);
+}
+
+static bool search_collection(gpuops_connection *connection, const char *name, const char *column,
+                              const gpuops_value *queries, uint32_t k, gpuops_value *results,
+                              size_t count, const gpuops_search_options *given) {
+    struct error *error = &connection->error;
+    gpuops_search_options options;
+    if (!options_read(connection, given, &options, sizeof options))
+        return false;
+    if (count < 2 || count > MAX_RESULTS)
+        return fail(error, count < 2 ? GPUOPS_INVALID : GPUOPS_LIMIT,
+                    "a search gives scores, keys, and at most %d other columns", MAX_RESULTS - 2);
+    if (options.mask || options.ids ||
+        (options.bias && (options.bias->kind != GPUOPS_NAMED || !options.bias->as.named)))
+        return fail(error, GPUOPS_INVALID,
+                    "a collection's rows have no numbers: its search takes no mask and no ids, and "
+                    "as its bias the name of a column");
+    struct column_path paths[4 + MAX_RESULTS], *path = paths;
+    gpuops_value rows = stored_column(path++, name, column), bias;
+    gpuops_value live = stored_column(path++, name, LIVE_COLUMN);
+    struct selection selection;
+    selection.collection = name;
+    selection.count = count > 2 ? count - 1 : 0;
+    selection.columns[0] = stored_column(path++, name, KEY_COLUMN);
+    for (size_t i = 2; i < count; i++)
+        selection.columns[i - 1] = stored_column(path++, name, results[i].name ?: "");
+    if (options.bias) {
+        bias = stored_column(path, name, options.bias->as.named);
+        options.bias = &bias;
+    }
+    options.size = sizeof options;
+    options.mask = &live;
+    options.ids = selection.count ? NULL : selection.columns;
+    return search(connection, &rows, queries, k, results, &options, &selection);
+}
+
+gpuops_status gpuops_collection_search(gpuops_connection *connection, const char *name,
+                                       const char *column, const gpuops_value *queries, uint32_t k,
+                                       gpuops_value *results, size_t count,
+                                       const gpuops_search_options *options) {
+    call_begin(connection);
+    return call_end(connection, search_collection(connection, name, column, queries, k, results,
+                                                  count, options));
 }

@@ -16,7 +16,7 @@ endforeach()
 
 # The stable ABI and no NumPy C API: one binary serves every later Python and NumPy.
 add_library(gpuops_python MODULE
-    src/handle.c src/module.c src/requests.c src/session.c src/values.c)
+    src/collections.c src/handle.c src/module.c src/requests.c src/session.c src/values.c)
 target_compile_definitions(gpuops_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_link_libraries(gpuops_python PRIVATE gpuops_objects Python::Module)
 target_link_options(gpuops_python PRIVATE

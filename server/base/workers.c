@@ -20,6 +20,7 @@ static const struct {
     [TASK_PLAN] = {"worker-plan", MAX_WORKERS},
     [TASK_FUNCTION] = {"worker-function", MAX_WORKERS},
     [TASK_HEADER] = {"worker-header", MAX_WORKERS},
+    [TASK_KEYS] = {"worker-keys", MAX_WORKERS},
 };
 
 struct group {

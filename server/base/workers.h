@@ -14,6 +14,7 @@ enum task_kind {
     TASK_PLAN,
     TASK_FUNCTION, /* plans that call functions */
     TASK_HEADER,   /* of a bundle */
+    TASK_KEYS,
     TASK_KIND_COUNT,
 };
 

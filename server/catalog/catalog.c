@@ -1,6 +1,8 @@
 /* Names, who may read and change them, and commits. */
 #include "server/catalog/catalog.h"
 
+#include "server/catalog/collection.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -22,6 +24,7 @@ bool catalog_open(struct allocator *allocator, struct catalog **result, struct e
 static void free_entry(struct catalog *catalog, struct entry *entry) {
     catalog->slot_is_taken[entry->slot] = false;
     account_refund(entry->owner->account, RESOURCE_NAMES, 1);
+    collection_free(entry->collection);
     free(entry);
 }
 
@@ -87,7 +90,7 @@ static bool parse_key(const struct catalog *catalog, const struct identity *who,
         return false;
     }
     const char *slash = strchr(text, '/'), *name = slash ? slash + 1 : text;
-    if (!name_is_valid(name) || slash == text)
+    if (!name_is_valid(name) || strchr(name, ':') || slash == text)
         return fail(error, GPUOPS_INVALID,
                     "'%.100s' is not a name: use 1 to %d letters, digits, '_', '.' and '-', with "
                     "OWNER/ in front for another user's",

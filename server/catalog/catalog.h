@@ -38,6 +38,7 @@ struct entry {
     uint32_t slot;
     bool held; /* new readers wait */
     struct contents contents;
+    struct collection *collection; /* if this is the head of one */
     UT_hash_handle hh;
 };
 

@@ -23,7 +23,9 @@ static const uint64_t MAX_COUNT = 1ULL << 62;
 bool name_is_valid(const char *name) {
     size_t length =
         strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-");
-    return length > 0 && length <= MAX_NAME_LENGTH && !name[length];
+    size_t digits = name[length] == ':' ? strspn(name + length + 1, "0123456789") : 0;
+    return length > 0 && length <= MAX_NAME_LENGTH && digits <= 2 &&
+           !name[length + (digits ? 1 + digits : 0)];
 }
 
 static size_t image_bytes(uint32_t slots) {

@@ -15,7 +15,7 @@ enum {
     /* Their names must fit in one variable of the next daemon's environment. */
     MAX_STORED_SLABS = 4096,
     MAX_VERSION_SLABS = 96,
-    LAST_NAME_KIND = GPUOPS_NAME_COLUMN,
+    LAST_NAME_KIND = GPUOPS_NAME_COLLECTION,
 };
 
 enum audience_kind {
@@ -65,6 +65,7 @@ struct catalog_file {
     struct catalog_image *image;
 };
 
+/* As it is stored, so a column's "NAME:0" is. */
 bool name_is_valid(const char *name);
 
 /* A redo slab holds the rows' numbers, as i64, and from this offset the rows. */

@@ -2,19 +2,31 @@
 #include "server/catalog/transaction.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
+
+struct target_name {
+    char text[MAX_NAME_LENGTH + 16];
+};
+
+static struct target_name name_of(const struct target *target) {
+    struct target_name name;
+    snprintf(name.text, sizeof name.text, target->column ? "the column '%s'" : "@%s",
+             target->column ? target->column : target->key.name);
+    return name;
+}
 
 static bool count_rows(const char *name, const struct array_type *array,
                        const struct array_type *value, int64_t lone_count, int64_t *count,
                        struct error *error) {
     if (array->rank == 0)
-        return fail(error, GPUOPS_INVALID, "@%s has no rows: its shape is ()", name);
+        return fail(error, GPUOPS_INVALID, "%s has no rows: its shape is ()", name);
     uint32_t row_rank = array->rank - 1;
     bool is_lone = value->rank == row_rank;
     if ((!is_lone && value->rank != array->rank) ||
         memcmp(value->shape + !is_lone, array->shape + 1, row_rank * sizeof(int64_t)) != 0)
         return fail(error, GPUOPS_INVALID,
-                    "a row of @%s has shape %s, and %s is neither one row nor several", name,
+                    "a row of %s has shape %s, and %s is neither one row nor several", name,
                     shape_text(row_rank, array->shape + 1).text,
                     shape_text(value->rank, value->shape).text);
     *count = is_lone ? lone_count : value->shape[0];
@@ -24,18 +36,19 @@ static bool count_rows(const char *name, const struct array_type *array,
 /* Names that change together stay in step, or one row number would not do for all. */
 static bool is_in_step(const struct transaction *transaction, size_t index, int64_t count,
                        int64_t first_count, struct error *error) {
-    const char *name = transaction->targets[index].key.name,
-               *first_name = transaction->targets[0].key.name;
+    size_t first = transaction->first_with_rows;
+    const struct target *targets = transaction->targets;
     int64_t length = transaction->updates[index].next.type.shape[0];
-    int64_t first_length = transaction->updates[0].next.type.shape[0];
+    int64_t first_length = transaction->updates[first].next.type.shape[0];
     if (length != first_length)
         return fail(error, GPUOPS_INVALID,
-                    "@%s has %" PRId64 " rows and @%s has %" PRId64 ": change them one at a time",
-                    first_name, first_length, name, length);
+                    "%s has %" PRId64 " rows and %s has %" PRId64 ": change them one at a time",
+                    name_of(&targets[first]).text, first_length, name_of(&targets[index]).text,
+                    length);
     return count == first_count ||
            fail(error, GPUOPS_INVALID,
-                "@%s is given %" PRId64 " rows and @%s %" PRId64 ": give each the same number",
-                first_name, first_count, name, count);
+                "%s is given %" PRId64 " rows and %s %" PRId64 ": give each the same number",
+                name_of(&targets[first]).text, first_count, name_of(&targets[index]).text, count);
 }
 
 /* A float dtype rounds, so it fails only where a finite value can become infinite. */
@@ -49,12 +62,13 @@ static bool may_be_out_of_range(gpuops_dtype given, gpuops_dtype stored) {
 
 bool transaction_count_rows(struct transaction *transaction, int64_t lone_count, int64_t *count) {
     struct error *error = &transaction->job->error;
-    for (size_t i = 0; i < transaction->count; i++) {
+    for (size_t i = transaction->first_with_rows; i < transaction->count; i++) {
         struct target *target = &transaction->targets[i];
         const struct array_type *type = &transaction->updates[i].next.type;
         int64_t rows;
-        if (!count_rows(target->key.name, type, &target->source.type, lone_count, &rows, error) ||
-            (i > 0 && !is_in_step(transaction, i, rows, *count, error)))
+        if (!count_rows(name_of(target).text, type, &target->source.type, lone_count, &rows,
+                        error) ||
+            (i > transaction->first_with_rows && !is_in_step(transaction, i, rows, *count, error)))
             return false;
         *count = rows;
         target->checked = may_be_out_of_range(target->source.type.dtype, type->dtype) && rows > 0 &&
@@ -151,13 +165,12 @@ void transaction_write_rows(struct transaction *transaction, size_t index, int64
 }
 
 bool transaction_rows_fitted(struct transaction *transaction) {
-    const uint8_t *out_of_range = (uint8_t *)(uintptr_t)array_address(&transaction->out_of_range);
     for (size_t i = 0; i < transaction->count; i++) {
         const struct target *target = &transaction->targets[i];
         gpuops_dtype stored = transaction->updates[i].next.type.dtype;
-        if (target->checked && out_of_range[i])
+        if (target->checked && ((uint8_t *)(uintptr_t)array_address(&transaction->out_of_range))[i])
             return fail(&transaction->job->error, GPUOPS_INVALID,
-                        "@%s holds %s, and one of the %s values given %s", target->key.name,
+                        "%s holds %s, and one of the %s values given %s", name_of(target).text,
                         dtype_name(stored), dtype_name(target->source.type.dtype),
                         dtype_is_float(stored) ? "is too large for that"
                                                : "does not fit that exactly");
@@ -165,28 +178,28 @@ bool transaction_rows_fitted(struct transaction *transaction) {
     return true;
 }
 
-static bool extend(struct transaction *transaction, size_t index, int64_t count) {
+bool transaction_extend(struct transaction *transaction, size_t index, int64_t count) {
     struct error *error = &transaction->job->error;
     struct contents *now = &transaction->updates[index].entry->contents,
                     *next = &transaction->updates[index].next;
     int64_t shape[GPUOPS_MAX_RANK];
-    memcpy(shape, now->type.shape, sizeof shape);
+    memcpy(shape, next->type.shape, sizeof shape);
     if (__builtin_add_overflow(shape[0], count, &shape[0]))
         return fail(error, GPUOPS_LIMIT, "an array cannot have that many rows");
     if (!array_type_init(&next->type, now->type.dtype, now->type.rank, shape, error))
         return false;
     bool has_room = version_grow(&now->version, array_type_bytes(&next->type), error);
     next->version = now->version;
-    next->generation += count > 0;
-    if (has_room)
-        transaction_write_rows(transaction, index, count, now->version,
-                               array_type_bytes(&now->type));
+    next->generation = now->generation + (count > 0);
     return has_room;
 }
 
 bool transaction_append(struct transaction *transaction, int64_t count) {
-    for (size_t i = 0; i < transaction->count; i++)
-        if (!extend(transaction, i, count))
+    for (size_t i = transaction->first_with_rows; i < transaction->count; i++) {
+        const struct contents *now = &transaction->updates[i].entry->contents;
+        if (!transaction_extend(transaction, i, count))
             return false;
+        transaction_write_rows(transaction, i, count, now->version, array_type_bytes(&now->type));
+    }
     return true;
 }

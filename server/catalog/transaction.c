@@ -18,12 +18,12 @@ bool transaction_begin(struct job *job, struct catalog *catalog, const struct id
         return fail(&job->error, writes ? GPUOPS_LIMIT : GPUOPS_INVALID,
                     "a store changes 1 to %d names, not %zu", MAX_ARGUMENTS, writes);
     size_t steps = STEPS_FOR_EACH_NAME * writes;
-    struct transaction *made =
-        calloc(1, sizeof *made + writes * (sizeof *made->targets + sizeof *made->updates) +
-                      (writes + reads) * sizeof *made->locks +
-                      steps * (sizeof *made->steps + 2 * sizeof *made->buffers));
-    if (!made)
+    struct transaction *made;
+    size_t zeroed = sizeof *made + writes * (sizeof *made->targets + sizeof *made->updates);
+    if (!(made = malloc(zeroed + (writes + reads) * sizeof *made->locks +
+                        steps * (sizeof *made->steps + 2 * sizeof *made->buffers))))
         return fail_no_memory(&job->error);
+    memset(made, 0, zeroed);
     *made = (struct transaction){
         .job = job, .catalog = catalog, .who = who, .events = events, .barrier = -1};
     made->targets = (struct target *)(made + 1);
@@ -118,6 +118,10 @@ bool transaction_find(struct transaction *transaction, bool create) {
                                      : catalog_find(transaction->catalog, key, error);
         if (!entry)
             return false;
+        if (entry->contents.kind == GPUOPS_NAME_COLLECTION && !transaction->takes_collections)
+            return fail(error, GPUOPS_INVALID,
+                        "@%s is a collection: upsert or delete its records, or remove it first",
+                        key->name);
         transaction->updates[i] = (struct update){.entry = entry, .next = entry->contents};
     }
     return true;
@@ -262,6 +266,10 @@ static void let_go(struct transaction *transaction) {
     end_barrier(transaction);
     transaction_stop_watching(transaction);
     executable_free(transaction->executable);
+    buffer_drop(transaction->mask);
+    buffer_drop(transaction->scratch);
+    if (transaction->task)
+        task_release(transaction->task);
     if (transaction->written_in_place) {
         for (size_t i = 0; i < transaction->count; i++)
             transaction->updates[i].next.generation++;

@@ -14,6 +14,7 @@ struct target {
     struct array source;   /* the new contents or rows, which the job holds */
     gpuops_name_kind kind; /* what a put makes the name */
     bool temporary;        /* a put makes it so */
+    const char *column;    /* what messages call it, if it is a collection's */
     bool adopted;          /* the source's slab becomes the array's */
     bool checked;          /* a step looks for values that the array's dtype cannot hold */
 };
@@ -51,6 +52,14 @@ struct transaction {
     struct event *patience;
     uint64_t held_ns;
     bool may_copy;
+
+    /* Of a change to a collection: see records.h. */
+    bool takes_collections;
+    size_t first_with_rows; /* the targets before this one are given none */
+    struct buffer *mask, *scratch;
+    int64_t mask_capacity;
+    struct task *task;
+    job_stage *after_change;
 
     bool written_in_place; /* by a kernel, so the generations rise however the job ends */
     bool has_let_go;       /* of its names, and only waits for the disk */
@@ -112,6 +121,8 @@ void transaction_write_rows(struct transaction *transaction, size_t index, int64
                             const struct version *version, uint64_t offset);
 /* After those have run: whether every value was in its dtype's range. */
 bool transaction_rows_fitted(struct transaction *transaction);
+/* Gives a target so many more rows, for the caller to write. */
+bool transaction_extend(struct transaction *transaction, size_t index, int64_t count);
 bool transaction_append(struct transaction *transaction, int64_t count);
 
 /* set.c */

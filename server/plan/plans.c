@@ -130,7 +130,9 @@ static size_t make_key(const struct program *program, const struct plan_request 
         }
         *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
                   (uint64_t)argument->on_host << 24 | argument->type.dtype << 16 |
-                  argument->type.rank << 8;
+                  argument->type.rank << 8 | argument->is_text << 7 | argument->part << 5;
+        if (argument->part == PART_COLLECTION)
+            *word++ = (uint64_t)argument->live_rows;
         for (uint32_t axis = is_free; axis < argument->type.rank; axis++)
             *word++ = (uint64_t)argument->type.shape[axis];
     }
@@ -185,6 +187,8 @@ static uint64_t choose_free_variables(const struct program *program,
     uint64_t chosen = 0;
     for (size_t i = 0, count = expression_variable_count(program->expression); i < count; i++) {
         const struct argument *argument = &arguments[i];
+        if (argument->part == PART_COLLECTION || argument->part == PART_COLUMN || argument->is_text)
+            continue;
         if (argument->kind != ARGUMENT_ARRAY ||
             (program->searched_variables >> i & 1 && !argument->on_host && argument->type.rank &&
              argument->type.shape[0] > 1 && argument->type.shape[0] <= SEARCH_MAX_ROWS))

@@ -2,6 +2,7 @@
 #include "server/requests/named.h"
 
 #include "server/base/log.h"
+#include "server/catalog/records.h"
 
 #include <string.h>
 
@@ -44,9 +45,8 @@ void named_add_reads(struct request *request, Gpuops__Value *const *values, size
             transaction_add_read(request->job.transaction, values[i]->named);
 }
 
-static enum job_state change_one_name(struct job *job, const char *name, bool anyones,
-                                      job_stage *then) {
-    return named_begin(request_of(job), 1, 0) &&
+enum job_state named_lock(struct job *job, const char *name, bool anyones, job_stage *then) {
+    return named_begin(request_of(job), COLLECTION_TARGETS, 0) &&
                    transaction_add_write(job->transaction, name, anyones)
                ? transaction_lock(job->transaction, then)
                : request_restart_or_fail(request_of(job));
@@ -71,7 +71,7 @@ static void free_lookup(struct task *task) {
 static enum job_state share(struct job *job) {
     struct transaction *transaction = job->transaction;
     const struct audience_lookup *lookup = request_of(job)->state;
-    if (!transaction_find(transaction, false))
+    if (!transaction_find_columns(transaction, 0, false))
         return JOB_DONE;
     job->error = lookup->error;
     if (job->error.status)
@@ -82,7 +82,7 @@ static enum job_state share(struct job *job) {
 }
 
 static enum job_state lock_and_share(struct job *job) {
-    return change_one_name(job, request_of(job)->message->share->named, false, share);
+    return named_lock(job, request_of(job)->message->share->named, false, share);
 }
 
 enum job_state handle_share(struct job *job) {
@@ -101,43 +101,56 @@ enum job_state handle_share(struct job *job) {
 
 static enum job_state remove_name(struct job *job) {
     struct transaction *transaction = job->transaction;
-    if (!transaction_find(transaction, false))
+    if (!transaction_find_all_columns(transaction))
         return JOB_DONE;
     const struct identity *who = &request_of(job)->client->who;
     const struct entry *entry = transaction->updates[0].entry;
     if (entry->key.uid != who->uid)
         log_client(LOG_INFO, who->uid, who->pid, "removed @%s/%s", entry->owner->name.text,
                    entry->key.name);
-    transaction->updates[0].next = (struct contents){0};
+    for (size_t i = 0; i < transaction->count; i++)
+        transaction->updates[i].next = (struct contents){0};
     transaction_commit(transaction);
     return JOB_DONE;
 }
 
 enum job_state handle_remove(struct job *job) {
     const struct request *request = request_of(job);
-    return change_one_name(job, request->message->remove->named, request->client->who.uid == 0,
-                           remove_name);
+    return named_lock(job, request->message->remove->named, request->client->who.uid == 0,
+                      remove_name);
 }
 
 static const char *const kind_names[LAST_NAME_KIND + 1] = {
-    [GPUOPS_NAME_ARRAY] = "array",
-    [GPUOPS_NAME_BUNDLE] = "bundle",
-    [GPUOPS_NAME_FUNCTION] = "function",
-    [GPUOPS_NAME_COLUMN] = "column",
+    [GPUOPS_NAME_ARRAY] = "array",           [GPUOPS_NAME_BUNDLE] = "bundle",
+    [GPUOPS_NAME_FUNCTION] = "function",     [GPUOPS_NAME_COLUMN] = "column",
+    [GPUOPS_NAME_COLLECTION] = "collection",
 };
+
+/* A collection shows as its key column would with no dead rows, and with all its records' bytes. */
+static struct array_type shown_type(const struct entry *entry, uint64_t *bytes) {
+    const struct collection *collection = entry->collection;
+    if (!collection) {
+        *bytes = array_type_bytes(&entry->contents.type);
+        return entry->contents.type;
+    }
+    int64_t length = collection_length(collection);
+    *bytes = (uint64_t)length * collection_row_bytes(collection);
+    return (struct array_type){collection->columns[0]->contents.type.dtype, 1, {length}};
+}
 
 static json_t *describe_entry(const struct entry *entry) {
     const struct contents *contents = &entry->contents;
+    uint64_t bytes;
+    struct array_type type = shown_type(entry, &bytes);
     json_t *shape = json_array();
-    for (uint32_t axis = 0; axis < contents->type.rank; axis++)
-        if (json_array_append_new(shape, json_integer(contents->type.shape[axis]))) {
+    for (uint32_t axis = 0; axis < type.rank; axis++)
+        if (json_array_append_new(shape, json_integer(type.shape[axis]))) {
             json_decref(shape);
             return NULL;
         }
     return json_pack("{ss ss sI ss so sI ss sI ss sb}", "name", entry->key.name, "owner",
                      entry->owner->name.text, "uid", (json_int_t)entry->key.uid, "dtype",
-                     dtype_name(contents->type.dtype), "shape", shape, "bytes",
-                     (json_int_t)array_type_bytes(&contents->type), "sharing",
+                     dtype_name(type.dtype), "shape", shape, "bytes", (json_int_t)bytes, "sharing",
                      contents->audience.text, "generation", (json_int_t)contents->generation,
                      "kind", kind_names[contents->kind], "temporary", contents->temporary);
 }
@@ -148,8 +161,9 @@ static int compare_entries(const struct entry *a, const struct entry *b) {
 }
 
 static bool is_listed(const struct entry *entry, const struct identity *who, bool all) {
-    return entry->contents.version && (entry->key.uid == who->uid ||
-                                       (all && (who->uid == 0 || entry_is_readable(entry, who))));
+    return entry->contents.version && entry->contents.kind != GPUOPS_NAME_COLUMN &&
+           (entry->key.uid == who->uid ||
+            (all && (who->uid == 0 || entry_is_readable(entry, who))));
 }
 
 json_t *named_list(const struct client *client, bool all) {

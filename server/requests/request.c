@@ -195,7 +195,7 @@ bool request_region_part(struct request *request, const Gpuops__Value *value, ui
     return true;
 }
 
-const struct entry *request_readable_entry(struct request *request, const char *name) {
+const struct entry *request_readable_name(struct request *request, const char *name) {
     struct client *client = request->client;
     struct error *error = &request->job.error;
     const struct entry *entry =
@@ -215,6 +215,17 @@ const struct entry *request_readable_entry(struct request *request, const char *
         return NULL;
     }
     return entry;
+}
+
+const struct entry *request_readable_entry(struct request *request, const char *name) {
+    const struct entry *entry = request_readable_name(request, name);
+    if (!entry || entry->contents.kind != GPUOPS_NAME_COLLECTION)
+        return entry;
+    error_format(
+        &request->job.error, GPUOPS_INVALID,
+        "@%s is a collection: get its records by key, or read c[\"column\"] in an expression",
+        name);
+    return NULL;
 }
 
 bool request_named(struct request *request, const Gpuops__Value *value, struct array *array,

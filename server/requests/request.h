@@ -63,6 +63,8 @@ bool request_region_part(struct request *request, const Gpuops__Value *value, ui
                          struct array *array);
 /* The name's entry, if the client may start to read it now. */
 const struct entry *request_readable_entry(struct request *request, const char *name);
+/* Likewise, but it may be a collection. */
+const struct entry *request_readable_name(struct request *request, const char *name);
 /* A new array in staging, which the daemon can read and write. */
 bool request_staged_array(struct request *request, const struct array_type *type,
                           struct array *array);
@@ -95,5 +97,7 @@ job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.
 job_stage handle_prepare, handle_run;                                 /* run.c */
 job_stage handle_query;                                               /* query.c */
 job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
+job_stage handle_open_collection;                                     /* collections.c */
+job_stage handle_upsert, handle_delete_records, handle_get_records;   /* records.c */
 job_stage handle_snapshot;                                            /* snapshots.c */
 job_stage handle_load_kernel, handle_launch, handle_compile;

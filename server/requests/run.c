@@ -54,7 +54,7 @@ static bool find_argument(const Gpuops__Run *message, const struct expression *e
 
 static bool check_spare_arguments(const Gpuops__Run *message, const struct expression *expression,
                                   struct error *error) {
-    if (message->n_args == expression_required_count(expression))
+    if (message->n_args == expression_required_count(expression) || message->collection[0])
         return true;
     for (size_t i = 0; i < message->n_args; i++)
         if (!expression_check_spare(expression, message->args[i]->name, error))
@@ -96,11 +96,14 @@ static bool bind_member(struct request *request, struct run *run, size_t variabl
     const struct expression *expression = run->program->expression;
     size_t parent = expression_member_parent(expression, variable);
     const char *key = expression_variable(expression, variable);
+    if (run->arguments[parent].part == PART_COLLECTION)
+        return run_bind_column(request, run, variable, parent);
     const struct bundle *bundle = run->arguments[parent].bundle;
     if (!bundle)
-        return fail(&request->job.error, GPUOPS_INVALID,
-                    "'%s' is indexed by the string '%.200s', but it is no named bundle",
-                    expression_variable(expression, parent), key);
+        return fail(
+            &request->job.error, GPUOPS_INVALID,
+            "'%s' is indexed by the string '%.200s', but it is no named bundle or collection",
+            expression_variable(expression, parent), key);
     const struct member *member = bundle_find(bundle, key, &request->job.error);
     if (!member)
         return false;
@@ -117,6 +120,9 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     const Gpuops__Value *value;
     if (!find_argument(message, expression, variable, &value, &request->job.error))
         return false;
+    if (!value && message->collection[0] && variable < expression_required_count(expression))
+        return run_bind_stored_column(request, run, variable, message->collection,
+                                      expression_variable(expression, variable));
     if (!value)
         return expression_variable_default(expression, variable, argument) ||
                refuse_missing(message, expression_variable(expression, variable),
@@ -138,6 +144,10 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
         argument->kind = ARGUMENT_TRUTH;
         argument->truth = value->truth;
         return true;
+    case GPUOPS__VALUE__PLACE_NAMED:
+        if (strchr(value->named, ':'))
+            return run_bind_stored_name(request, run, variable, value->named);
+        break;
     default:
         break;
     }
@@ -146,7 +156,8 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     if (value->place_case == GPUOPS__VALUE__PLACE_NAMED
             ? !request_named(request, value, &array, &contents)
             : !request_array(request, value, &array))
-        return false;
+        return value->place_case == GPUOPS__VALUE__PLACE_NAMED &&
+               run_bind_collection(request, run, variable, value->named);
     if (contents && name_kind_is_bundle(contents->kind) &&
         !bind_header(request, run, &array, contents->version->serial, argument))
         return false;

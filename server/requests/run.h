@@ -29,6 +29,7 @@ struct run {
     struct argument *arguments;
     struct result *results;
     uint64_t *buffers;
+    const struct collection **collections; /* by variable, or null; only while binding */
     int64_t *probed;
     const int64_t *probe_output;
     size_t header_weight; /* of the bundles so far */
@@ -54,3 +55,17 @@ bool results_place(struct request *request, struct run *run);
 enum job_state results_deliver(struct request *request, struct run *run);
 /* Releases the new arrays of a request that then failed. */
 void results_take_back(struct request *request, const struct run *run);
+
+/* run_collections.c: each binds one variable. */
+
+/* After the name was refused as an array. The error stays, unless it is a collection. */
+bool run_bind_collection(struct request *request, struct run *run, size_t variable,
+                         const char *name);
+/* c["name"], after c. */
+bool run_bind_column(struct request *request, struct run *run, size_t variable, size_t parent);
+/* `column` is a column's name, KEY_COLUMN or LIVE_COLUMN. */
+bool run_bind_stored_column(struct request *request, struct run *run, size_t variable,
+                            const char *name, const char *column);
+/* Likewise for "NAME:COLUMN". */
+bool run_bind_stored_name(struct request *request, struct run *run, size_t variable,
+                          const char *path);

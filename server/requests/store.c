@@ -13,8 +13,7 @@ static const Gpuops__Store *store_of(struct job *job) {
     return request_of(job)->message->store;
 }
 
-/* A value's array, or a scalar as one of rank 0. */
-static bool bind_value(struct request *request, const Gpuops__Value *value, struct array *array) {
+bool store_bind_value(struct request *request, const Gpuops__Value *value, struct array *array) {
     struct array_type type = {0};
     uint8_t truth = value->truth != 0;
     const void *bits = &value->natural;
@@ -44,7 +43,8 @@ static bool bind_value(struct request *request, const Gpuops__Value *value, stru
 static bool bind_sources(struct job *job) {
     struct transaction *transaction = job->transaction;
     for (size_t i = 0; i < transaction->count; i++)
-        if (!bind_value(request_of(job), store_of(job)->values[i], &transaction->targets[i].source))
+        if (!store_bind_value(request_of(job), store_of(job)->values[i],
+                              &transaction->targets[i].source))
             return false;
     return true;
 }
@@ -113,7 +113,7 @@ static bool bind_put(struct job *job, size_t index) {
     target->kind = store->n_kinds ? (gpuops_name_kind)store->kinds[index] : GPUOPS_NAME_ARRAY;
     target->temporary = store->temporary;
     if (store->values[index]->place_case != GPUOPS__VALUE__PLACE_NAMED)
-        return bind_value(request_of(job), store->values[index], &target->source);
+        return store_bind_value(request_of(job), store->values[index], &target->source);
     const struct contents *contents;
     if (!request_named(request_of(job), store->values[index], &target->source, &contents))
         return false;
@@ -178,7 +178,7 @@ static enum job_state stage_set(struct job *job) {
 
 static bool bind_row_numbers(struct job *job, struct array *given) {
     struct request *request = request_of(job);
-    if (!bind_value(request, store_of(job)->rows, given))
+    if (!store_bind_value(request, store_of(job)->rows, given))
         return false;
     uint64_t count = array_type_count(&given->type);
     if (given->type.rank > 1 || (count && !dtype_is_integer(given->type.dtype)))
@@ -237,8 +237,9 @@ static bool check_put_options(const Gpuops__Store *store, struct error *error) {
         return fail(error, GPUOPS_INVALID, "a put of %zu names needs as many kinds, not %zu",
                     store->n_values, store->n_kinds);
     for (size_t i = 0; i < store->n_kinds; i++)
-        if ((unsigned)store->kinds[i] > LAST_NAME_KIND)
-            return fail(error, GPUOPS_INVALID, "there is no kind of name %d", (int)store->kinds[i]);
+        if ((unsigned)store->kinds[i] > GPUOPS_NAME_FUNCTION)
+            return fail(error, GPUOPS_INVALID, "a put makes no name of kind %d",
+                        (int)store->kinds[i]);
     return true;
 }
 

@@ -104,6 +104,7 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
         log_message(LOG_INFO, "restored %u named arrays, in %s", HASH_COUNT(catalog->entries),
                     size_text(server->allocator.used[RESOURCE_DEVICE]).text);
     inheritance->count = 0;
+    open_collections(server);
     load_listed_arrays(server);
     return true;
 }

@@ -1,10 +1,10 @@
-/* What is done to named arrays at start: unfinished sets, and the config's files. Each is a
- * job of the array's owner, which runs to its end before any client is served. */
+/* What is done to named arrays at start: unfinished sets, collections, and the config's files. Each
+ * is a job of the array's owner, which runs to its end before any client is served. */
 #include "server/service/startup_arrays.h"
 
 #include "proto/bundle_file.h"
 #include "server/base/log.h"
-#include "server/catalog/transaction.h"
+#include "server/catalog/records.h"
 #include "server/memory/staging.h"
 #include "server/plan/bundle_header.h"
 
@@ -54,7 +54,7 @@ static bool run_to_end(struct server *server, struct startup_job *startup, uid_t
     struct event_base *events = event_base_new();
     if (!events)
         return fail_no_memory(&job->error);
-    if (transaction_begin(job, server->catalog, &owner, events, 1, 0) &&
+    if (transaction_begin(job, server->catalog, &owner, events, COLLECTION_TARGETS, 0) &&
         transaction_add_write(job->transaction, name, false))
         job_submit(&queue, job, 0, first, finish);
     else
@@ -87,6 +87,29 @@ bool apply_redos(struct server *server, struct error *error) {
         log_message(LOG_INFO, "finished a set of @%s/%s", entry->owner->name.text, entry->key.name);
     }
     return true;
+}
+
+static enum job_state open_collection(struct job *job) {
+    struct buffer **staging = &startup_job_of(job)->staging;
+    if (!staging_alloc(job->queue->account, SCHEMA_BYTES, staging, &job->error))
+        return JOB_DONE;
+    job->transaction->targets[0].source =
+        (struct array){.buffer = *staging, .type.dtype = GPUOPS_U8};
+    return open_restored_collection(job);
+}
+
+void open_collections(struct server *server) {
+    /* The last daemon had their masks too, so no quota applies. */
+    server->allocator.is_restoring = true;
+    for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
+        struct startup_job startup = {0};
+        if (entry->contents.kind == GPUOPS_NAME_COLLECTION &&
+            !run_to_end(server, &startup, entry->key.uid, entry->key.name, open_collection))
+            log_message(LOG_ERR, "cannot open the collection @%s/%s: %s", entry->owner->name.text,
+                        entry->key.name, startup.job.error.message);
+        buffer_drop(startup.staging);
+    }
+    server->allocator.is_restoring = false;
 }
 
 static enum job_state load_next_piece(struct job *job) {

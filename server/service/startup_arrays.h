@@ -8,3 +8,5 @@
 bool apply_redos(struct server *server, struct error *error);
 /* Loads the config's .npy files, but for names that were restored. A failure is logged. */
 void load_listed_arrays(struct server *server);
+/* One that cannot be opened is logged, and can then only be removed. */
+void open_collections(struct server *server);

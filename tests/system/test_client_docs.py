@@ -34,7 +34,15 @@ def run(start_daemon, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/cli.md", "docs/named-arrays.md", "docs/search.md", KERNELS]
+    "page",
+    [
+        "README.md",
+        "docs/cli.md",
+        "docs/named-arrays.md",
+        "docs/search.md",
+        "docs/collections.md",
+        KERNELS,
+    ],
 )
 def test_console(run, page):
     for example in re.split(r"^\$ ", "".join(examples(page, "console")), flags=re.M)[1:]:
@@ -43,7 +51,7 @@ def test_console(run, page):
 
 
 @pytest.mark.skipif("GPUOPS_SANITIZE" in os.environ, reason="links no sanitizer")
-@pytest.mark.parametrize("page", ["docs/c-api.md", KERNELS])
+@pytest.mark.parametrize("page", ["docs/c-api.md", "docs/collections.md", KERNELS])
 def test_c(run, page):
     library = next(PREFIX.glob("lib*/**/libgpuops.so.0"))
     flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Iclient/include"]
@@ -53,7 +61,8 @@ def test_c(run, page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python-and-rust.md", "docs/search.md", KERNELS]
+    "page",
+    ["README.md", "docs/python-and-rust.md", "docs/search.md", "docs/collections.md", KERNELS],
 )
 def test_python(run, page):
     parts = examples(page, "python")

@@ -6,7 +6,6 @@ semantic_search.npz holds what the example's model.py gives for its texts and fo
 import http.client
 import json
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -60,34 +59,6 @@ def service(start_daemon, tmp_path):
             gunicorn.terminate()
 
 
-@pytest.fixture
-def open_index(start_daemon, tmp_path, monkeypatch):
-    monkeypatch.setenv("GPUOPS_SOCKET", start_daemon().socket)
-    index = runpy.run_path(str(EXAMPLE / "index.py"))["Index"]
-    return lambda name: index(tmp_path / name)
-
-
-def test_an_id_is_never_given_out_again(open_index):
-    index, vector = open_index("passages"), np.ones(384)
-    assert [index.add("shop", text, vector) for text in "ab"] == [0, 1]
-    assert index.delete("shop", 1)
-    index = open_index("passages")
-    assert index.add("shop", "c", vector) == 2
-    assert not index.delete("shop", 1)
-    assert {match["text"] for match in index.search("shop", vector, 5)} == {"a", "c"}
-
-
-def test_two_copies_keep_apart(open_index):
-    vectors = np.eye(384)
-    first = open_index("first")
-    first.add("shop", "a", vectors[0])
-    second = open_index("second")
-    assert second.add("shop", "b", vectors[1]) == 0
-    assert second.delete("shop", 0)
-    assert first.add("shop", "c", vectors[2]) == 1
-    assert first.search("shop", vectors[0], 1) == [{"id": 0, "score": 1, "text": "a"}]
-
-
 def test_workers_share_one_index(service):
     daemon, ask = service
 
@@ -106,6 +77,8 @@ def test_workers_share_one_index(service):
     row = ask("POST", "/kitchen/passages", text=HERBS)["id"]
     assert found("kitchen", WILTING) == (HERBS,)
     assert ask("DELETE", f"/workshop/passages/{row}") == 404
+
+    assert ask("POST", f"/{'x' * 65}/passages", text=HERBS) == 400
 
     daemon.kill()
     daemon.start()

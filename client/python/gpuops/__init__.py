@@ -5,6 +5,7 @@ doubled = gpu.eval("a * 2", a=numpy.arange(100))
 """
 
 from ._arrays import Bundle, DeviceArray, Named, Snapshot
+from ._collections import Collection
 from ._connection import Connection, connect
 from ._core import RELEASE as __version__
 from ._errors import CompilerWarning, Error, Status
@@ -14,6 +15,7 @@ from ._programs import Job, Program
 
 __all__ = [
     "Bundle",
+    "Collection",
     "CompilerWarning",
     "Connection",
     "DeviceArray",

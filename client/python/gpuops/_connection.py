@@ -13,6 +13,7 @@ import numpy as np
 
 from . import _core
 from ._arrays import BUNDLE, DEVICE, SHARED, Bundle, DeviceArray, Named
+from ._collections import Collection
 from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
 from ._functions import Function
 from ._kernels import Kernel, source_tuple
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+    from ._collections import ColumnType
     from ._kernels import Code, Defines
     from ._programs import Outputs, Place, Priority
 
@@ -380,6 +382,24 @@ class Connection:
 
     def function(self, name: str) -> Function:
         return Function(self, name)
+
+    # Collections
+
+    def collection(
+        self,
+        name: str,
+        key: str | None = None,
+        columns: Mapping[str, ColumnType] | None = None,
+        *,
+        temporary: bool = False,
+        sync: bool = True,
+    ) -> Collection:
+        """Opens a collection. With `key` and `columns` it creates it, unless it exists with those.
+
+        A column's type is a dtype, a dtype and a shape, or "Sn" for UTF-8 of at most n bytes.
+        Without `sync`, changes through this object do not wait until they are on disk.
+        """
+        return Collection(self, name, key, columns, temporary, sync)
 
     # Users' kernels
 

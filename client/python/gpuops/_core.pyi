@@ -6,6 +6,7 @@ RELEASE: str
 
 _File = tuple[str, bytes]
 _Source = tuple[_File, tuple[_File, ...], tuple[str, ...], bool]
+_Column = tuple[str, int, tuple[int, ...], bool]
 _Places = tuple[object | EllipsisType | None, ...] | None
 _Options = tuple[object, ...] | None
 
@@ -60,6 +61,29 @@ class Session:
         kinds: bytes | None,
         /,
     ) -> int: ...
+    def open_collection(
+        self, name: str, columns: tuple[_Column, ...], temporary: bool, sync: bool, /
+    ) -> tuple[tuple[_Column, ...], int]: ...
+    def upsert(self, name: str, values: dict[str, Any], sync: bool, /) -> None: ...
+    def delete_records(self, name: str, keys: object, sync: bool, /) -> int: ...
+    def get_records(
+        self, name: str, keys: object, columns: tuple[str, ...], missing_ok: bool, /
+    ) -> tuple[Handle, ...]: ...
+    def search_records(
+        self,
+        name: str,
+        column: str,
+        queries: object,
+        k: int,
+        metric: int,
+        where: str | None,
+        where_args: dict[str, Any],
+        bias: str | None,
+        columns: int,
+        select: tuple[str, ...],
+        options: _Options,
+        /,
+    ) -> tuple[Any, ...]: ...
     def share(self, name: str, audience: str, /) -> None: ...
     def remove(self, name: str, /) -> None: ...
     def search(

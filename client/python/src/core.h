@@ -134,3 +134,8 @@ PyObject *session_search(struct session *session, PyObject *args);
 PyObject *session_share(struct session *session, PyObject *args);
 PyObject *session_remove(struct session *session, PyObject *args);
 PyObject *session_query(struct session *session, PyObject *args);
+PyObject *session_open_collection(struct session *session, PyObject *args);
+PyObject *session_upsert(struct session *session, PyObject *args);
+PyObject *session_delete_records(struct session *session, PyObject *args);
+PyObject *session_get_records(struct session *session, PyObject *args);
+PyObject *session_search_records(struct session *session, PyObject *args);

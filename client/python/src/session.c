@@ -312,14 +312,28 @@ static PyObject *session_process(struct session *session, PyObject *unused) {
 #define METHOD(name, flags) \
     { #name, (PyCFunction)session_##name, flags, NULL }
 static PyMethodDef methods[] = {
-    METHOD(close, METH_NOARGS),      METHOD(path, METH_NOARGS),
-    METHOD(fileno, METH_NOARGS),     METHOD(process, METH_NOARGS),
-    METHOD(query, METH_VARARGS),     METHOD(prepare, METH_VARARGS),
-    METHOD(load, METH_VARARGS),      METHOD(compile, METH_VARARGS),
-    METHOD(new_array, METH_VARARGS), METHOD(open, METH_VARARGS),
-    METHOD(store, METH_VARARGS),     METHOD(search, METH_VARARGS),
-    METHOD(share, METH_VARARGS),     METHOD(remove, METH_VARARGS),
-    METHOD(snapshot, METH_VARARGS),  {0},
+    METHOD(close, METH_NOARGS),
+    METHOD(path, METH_NOARGS),
+    METHOD(fileno, METH_NOARGS),
+    METHOD(process, METH_NOARGS),
+    METHOD(query, METH_VARARGS),
+    METHOD(prepare, METH_VARARGS),
+    METHOD(load, METH_VARARGS),
+    METHOD(compile, METH_VARARGS),
+    METHOD(new_array, METH_VARARGS),
+    METHOD(open, METH_VARARGS),
+    METHOD(store, METH_VARARGS),
+    METHOD(search, METH_VARARGS),
+    METHOD(open_collection, METH_VARARGS),
+    METHOD(upsert, METH_VARARGS),
+    METHOD(delete_records, METH_VARARGS),
+    METHOD(get_records, METH_VARARGS),
+    METHOD(search_records, METH_VARARGS),
+
+    METHOD(share, METH_VARARGS),
+    METHOD(remove, METH_VARARGS),
+    METHOD(snapshot, METH_VARARGS),
+    {0},
 };
 
 static PyType_Slot slots[] = {

@@ -15,18 +15,22 @@ pub(crate) struct Untyped<'c> {
 }
 
 impl Untyped<'_> {
-    /// The address of the elements, and the shape.
-    fn view<T: Element>(&self) -> Result<(*mut T, Vec<usize>)> {
+    /// The address of the elements, the dtype's number, and the shape.
+    pub fn raw_view(&self) -> Result<(*mut u8, u32, Vec<usize>)> {
         let mut view = ffi::View { data: null_mut(), shape: null(), rank: 0, dtype: 0 };
         // SAFETY: the array is alive, and success sets `shape` to `rank` lengths.
         let shape = unsafe {
             self.connection.check(ffi::gpuops_array_view(self.raw, &mut view))?;
             slice::from_raw_parts(view.shape, view.rank as usize)
         };
-        match Dtype::from_number(view.dtype) {
-            Some(dtype) if dtype == T::DTYPE => {
-                Ok((view.data.cast(), shape.iter().map(|&length| length as usize).collect()))
-            }
+        Ok((view.data.cast(), view.dtype, shape.iter().map(|&length| length as usize).collect()))
+    }
+
+    /// The address of the elements, and the shape.
+    fn view<T: Element>(&self) -> Result<(*mut T, Vec<usize>)> {
+        let (data, dtype, shape) = self.raw_view()?;
+        match Dtype::from_number(dtype) {
+            Some(dtype) if dtype == T::DTYPE => Ok((data.cast(), shape)),
             Some(dtype) => Err(invalid(format!("the array holds {dtype:?}, not {:?}", T::DTYPE))),
             None => Err(invalid("the array's dtype is newer than this crate")),
         }
@@ -49,7 +53,7 @@ impl Untyped<'_> {
     }
 
     /// For an array that nobody else can change.
-    fn read_whole<T: Plain>(&self) -> Result<Snapshot<T>> {
+    pub fn read_whole<T: Plain>(&self) -> Result<Snapshot<T>> {
         let shape = self.view::<T>()?.1;
         // SAFETY: the array is alive.
         let generation = unsafe { ffi::gpuops_array_generation(self.raw) };

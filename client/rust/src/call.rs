@@ -269,7 +269,7 @@ impl<'c> Results<'c> {
         Self { arrays: values.iter().zip(fresh).map(adopt).collect(), output: connection.output() }
     }
 
-    fn take(&mut self, index: usize) -> Result<Untyped<'c>> {
+    pub(crate) fn take(&mut self, index: usize) -> Result<Untyped<'c>> {
         let array = self.arrays.get_mut(index).and_then(Option::take);
         array.ok_or_else(|| invalid(format!("result {index} is not a new array, or was taken")))
     }

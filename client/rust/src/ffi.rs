@@ -130,6 +130,31 @@ pub struct StoreOptions {
 }
 
 #[repr(C)]
+pub struct Column {
+    pub name: *const c_char,
+    pub shape: *const i64,
+    pub rank: u32,
+    pub dtype: u32,
+    pub is_text: bool,
+}
+
+#[repr(C)]
+pub struct CollectionInfo {
+    pub columns: *const Column,
+    pub column_count: usize,
+    pub length: i64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct CollectionOptions {
+    pub size: usize,
+    pub temporary: bool,
+    pub no_sync: bool,
+    pub missing_ok: bool,
+}
+
+#[repr(C)]
 pub struct File {
     pub name: *const c_char,
     pub data: *const u8,
@@ -251,6 +276,48 @@ extern "C" {
         name: *const c_char,
         path: *const c_char,
         options: *const StoreOptions,
+    ) -> u32;
+
+    pub fn gpuops_collection_open(
+        c: *mut Connection,
+        name: *const c_char,
+        columns: *const Column,
+        count: usize,
+        options: *const CollectionOptions,
+        info: *mut CollectionInfo,
+    ) -> u32;
+    pub fn gpuops_collection_upsert(
+        c: *mut Connection,
+        name: *const c_char,
+        values: *const Value,
+        count: usize,
+        options: *const CollectionOptions,
+    ) -> u32;
+    pub fn gpuops_collection_delete(
+        c: *mut Connection,
+        name: *const c_char,
+        keys: *const View,
+        options: *const CollectionOptions,
+        deleted: *mut i64,
+    ) -> u32;
+    pub fn gpuops_collection_get(
+        c: *mut Connection,
+        name: *const c_char,
+        keys: *const View,
+        columns: *const *const c_char,
+        count: usize,
+        options: *const CollectionOptions,
+        arrays: *mut *mut Array,
+    ) -> u32;
+    pub fn gpuops_collection_search(
+        c: *mut Connection,
+        name: *const c_char,
+        column: *const c_char,
+        queries: *const Value,
+        k: u32,
+        results: *mut Value,
+        count: usize,
+        options: *const SearchOptions,
     ) -> u32;
 
     pub fn gpuops_kernel_load(

@@ -27,6 +27,7 @@
 mod array;
 mod bundles;
 mod call;
+mod collection;
 mod connection;
 mod element;
 mod error;
@@ -37,6 +38,7 @@ mod value;
 
 pub use array::{DeviceArray, HostArray};
 pub use call::{Call, Job, Priority, Results};
+pub use collection::{Collection, Column, Field, RecordSearch, Records};
 pub use connection::{Connection, Options};
 pub use element::{Bf16, Bool, Dtype, Element, Plain, F16};
 pub use error::{Error, Result, Status};

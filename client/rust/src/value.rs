@@ -171,13 +171,13 @@ impl<'c> Lowering<'c> {
         }
     }
 
-    fn keep<T: 'static>(&mut self, values: Vec<T>) -> *const T {
+    pub fn keep<T: 'static>(&mut self, values: Vec<T>) -> *const T {
         let address = values.as_ptr();
         self.owned.push(Box::new(values));
         address
     }
 
-    fn text(&mut self, text: &str) -> Result<*const std::ffi::c_char> {
+    pub fn text(&mut self, text: &str) -> Result<*const std::ffi::c_char> {
         Ok(self.keep(c_string(text)?.into_bytes_with_nul()).cast())
     }
 

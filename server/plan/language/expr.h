@@ -46,6 +46,13 @@ enum argument_kind {
     ARGUMENT_TRUTH,
 };
 
+enum collection_part {
+    PART_NONE,
+    PART_COLLECTION,    /* itself, as a bool for each stored row that says whether it is live */
+    PART_COLUMN,        /* c["name"], of which only the live rows count */
+    PART_STORED_COLUMN, /* for a filter or a search, dead rows included */
+};
+
 struct argument {
     enum argument_kind kind;
     bool on_host;
@@ -53,6 +60,10 @@ struct argument {
      * address too. */
     uint16_t overlaps, coincides;
     const struct bundle *bundle; /* if the array is the bytes of one */
+    uint8_t part;                /* an enum collection_part */
+    uint8_t collection;          /* the variable that a PART_COLUMN is taken from */
+    bool is_text;
+    int64_t live_rows; /* of a PART_COLLECTION */
     union {
         struct array_type type;
         int64_t integer;

@@ -1,6 +1,7 @@
 /* Plans an expression: gives each term its value, in rounds where some must wait for the data. */
 #include "server/plan/language/functions/families.h"
 #include "server/plan/language/inlining.h"
+#include "server/plan/language/records.h"
 
 enum {
     PLAN_STACK_BYTES = 16 << 10,
@@ -25,6 +26,8 @@ static struct value variable_value(struct graph *graph, uint32_t index) {
         return numbers_add_argument(&graph->numbers, graph->request, index);
     graph->storages[index].bytes = array_type_bytes(&argument->type);
     graph->storages[index].on_host = argument->on_host;
+    if (argument->part)
+        return record_variable(graph, index);
     if (argument->bundle)
         return (struct value){.kind = VALUE_BUNDLE, .variable = index};
     return array_value(lazy_load(graph, argument->type, index));
@@ -84,27 +87,7 @@ static bool takes_free_number(const struct term *term, uint32_t child) {
     return term->kind == TERM_OPERATOR || term->kind == TERM_PRECEDENCE;
 }
 
-static struct value build_term(struct planner *planner, const struct term *term) {
-    struct graph *graph = &planner->graph;
-    struct value few[MAX_PARAMETERS] = {0}, *args = few, sequence = {0};
-    for (uint32_t i = 0; i < term->child_count; i++)
-        if (!planner->values[term->children[i]->index].kind)
-            return (struct value){.kind = VALUE_UNKNOWN};
-    graph->space.at = term->at;
-    graph->space.subject = term->function                ? term->function->name
-                           : term->kind == TERM_OPERATOR ? operations[term->number].name
-                                                         : NULL;
-    graph->next_origin = (uint64_t)(term->index + 1) << 32;
-    if (term->kind == TERM_SEQUENCE) {
-        sequence = sequence_new(graph, term->number, term->child_count);
-        args = sequence.sequence->items;
-    }
-    for (uint32_t i = 0; i < term->child_count; i++) {
-        args[i] = planner->values[term->children[i]->index];
-        if (!takes_free_number(term, i))
-            args[i] = numbers_look_at(&graph->numbers, args[i]);
-    }
-
+static struct value apply_term(struct graph *graph, const struct term *term, struct value *args) {
     switch (term->kind) {
     case TERM_LITERAL:
         return term->literal;
@@ -123,9 +106,37 @@ static struct value build_term(struct planner *planner, const struct term *term)
     case TERM_PRECEDENCE:
         return check_precedence(graph, term, args);
     default:
-        return term->function ? term->function->build(graph, args, term->function->variant)
-                              : sequence;
+        return term->function->build(graph, args, term->function->variant);
     }
+}
+
+static struct value build_term(struct planner *planner, const struct term *term) {
+    struct graph *graph = &planner->graph;
+    struct value few[MAX_PARAMETERS] = {0}, *args = few, sequence = {0};
+    for (uint32_t i = 0; i < term->child_count; i++)
+        if (!planner->values[term->children[i]->index].kind)
+            return (struct value){.kind = VALUE_UNKNOWN};
+    graph->space.at = term->at;
+    graph->space.subject = term->function                ? term->function->name
+                           : term->kind == TERM_OPERATOR ? operations[term->number].name
+                                                         : NULL;
+    graph->next_origin = (uint64_t)(term->index + 1) << 32;
+    if (term->kind == TERM_SEQUENCE) {
+        sequence = sequence_new(graph, term->number, term->child_count);
+        args = sequence.sequence->items;
+    }
+    bool has_records = false;
+    for (uint32_t i = 0; i < term->child_count; i++) {
+        args[i] = planner->values[term->children[i]->index];
+        has_records |= args[i].is_text || args[i].is_stored || args[i].column;
+        if (!takes_free_number(term, i))
+            args[i] = numbers_look_at(&graph->numbers, args[i]);
+    }
+
+    if (term->kind == TERM_SEQUENCE)
+        return has_records ? check_sequence_of_records(graph, sequence) : sequence;
+    return has_records ? build_with_records(graph, term, args, apply_term)
+                       : apply_term(graph, term, args);
 }
 
 /* The count of results is fixed by the text, so nonzero's tuple, whose length is a rank, is one

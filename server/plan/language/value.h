@@ -16,6 +16,7 @@ enum value_kind {
     VALUE_TEXT,
     VALUE_DTYPE,
     VALUE_BUNDLE,
+    VALUE_COLLECTION,
     VALUE_ARRAY,
     VALUE_TUPLE, /* these three have a sequence; a slice's is start, stop and step */
     VALUE_LIST,
@@ -25,6 +26,9 @@ enum value_kind {
 struct value {
     enum value_kind kind;
     uint8_t number; /* not 0 if this is a free number: see numbers.h */
+    /* Traits of an array that comes from a collection: see records.h. */
+    bool is_text, is_stored;
+    uint8_t column; /* unless 0, it is the live rows of the variable before this number */
     union {
         wide_int integer;
         double real;

@@ -6,18 +6,19 @@
 #define INTEGER_BOUND ((int64_t)1 << 62)
 
 struct description describe(struct value value) {
-    static const char *const sorts[] = {[VALUE_NONE] = "None",
-                                        [VALUE_ELLIPSIS] = "'...'",
-                                        [VALUE_TRUTH] = "a bool",
-                                        [VALUE_INTEGER] = "an integer",
-                                        [VALUE_REAL] = "a float",
-                                        [VALUE_TEXT] = "a string",
-                                        [VALUE_DTYPE] = "a dtype",
-                                        [VALUE_TUPLE] = "a tuple",
-                                        [VALUE_LIST] = "a list",
-                                        [VALUE_SLICE] = "a slice",
-                                        [VALUE_BUNDLE] =
-                                            "a bundle, whose arrays are read as w[\"key\"]"};
+    static const char *const sorts[] = {
+        [VALUE_NONE] = "None",
+        [VALUE_ELLIPSIS] = "'...'",
+        [VALUE_TRUTH] = "a bool",
+        [VALUE_INTEGER] = "an integer",
+        [VALUE_REAL] = "a float",
+        [VALUE_TEXT] = "a string",
+        [VALUE_DTYPE] = "a dtype",
+        [VALUE_TUPLE] = "a tuple",
+        [VALUE_LIST] = "a list",
+        [VALUE_SLICE] = "a slice",
+        [VALUE_COLLECTION] = "a collection, whose columns are read as c[\"name\"]",
+        [VALUE_BUNDLE] = "a bundle, whose arrays are read as w[\"key\"]"};
     struct description result;
     if (value.kind == VALUE_ARRAY)
         snprintf(result.text, sizeof result.text, "an array of %s with shape %s",

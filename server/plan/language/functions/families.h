@@ -76,6 +76,14 @@ struct value subscript(struct graph *graph, struct value whole, struct value ind
 size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
 const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
 
+/* Likewise for a bool array whose count of true elements is known. */
+const struct lazy *lazy_true_positions(struct graph *graph, const struct lazy *mask, int64_t count);
+
 /* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
                                  const struct lazy *stop, int64_t count, bool endpoint);
+
+/* text.c: for operands of which one is a collection's text */
+struct value compare_text(struct graph *graph, enum opcode opcode, const struct value *args);
+/* For isin's first two arguments: a u64 for each text, which is equal where the texts are. */
+void replace_text_with_fingerprints(struct graph *graph, struct value *args);

@@ -49,7 +49,15 @@ const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
         return positions;
     int64_t length = lazy_count(mask);
     int64_t count = length ? probe_answer(graph, ask_nonzero_count(graph, mask)) : 0;
-    count = MAX(MIN(count, length), 0);
+    return lazy_true_positions(graph, mask, MAX(MIN(count, length), 0));
+}
+
+const struct lazy *lazy_true_positions(struct graph *graph, const struct lazy *mask,
+                                       int64_t count) {
+    const struct lazy *positions = derived_find(mask, DERIVED_POSITIONS, 0);
+    if (positions)
+        return positions;
+    int64_t length = lazy_count(mask);
     positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
     if (!count)
         return positions;

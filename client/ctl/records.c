@@ -1,0 +1,216 @@
+/* Finds a collection's columns in a table by their names, and converts their cells. A vector is one
+ * cell in brackets, or a column for each element. */
+#include "client/ctl/records.h"
+
+#include "client/ctl/number.h"
+#include "client/ctl/table_rows.h"
+#include "proto/limits.h"
+#include "proto/util.h"
+
+#include <jansson.h>
+
+enum {
+    MOST_TITLE_ROWS = 200
+};
+
+/* Where a column is: `count` of table->columns from `first` on, or else the one `cell`. */
+struct source {
+    size_t cell, first, count;
+};
+
+size_t column_element_count(const gpuops_column *column) {
+    size_t count = 1;
+    for (uint32_t axis = 0; axis < column->rank; axis++)
+        count *= (size_t)column->shape[axis];
+    return count;
+}
+
+/* The number in "v3", "v_3", "v.3" or "v[3]", for the name "v"; otherwise -1. */
+static long element_number(const char *title, const char *name) {
+    if (strncmp(title, name, strlen(name)) != 0)
+        return -1;
+    const char *rest = title + strlen(name), *digits = rest + (*rest && strchr("_.[", *rest));
+    size_t length = strspn(digits, "0123456789");
+    return length && length < 10 && !strcmp(digits + length, *rest == '[' ? "]" : "")
+               ? strtol(digits, NULL, 10)
+               : -1;
+}
+
+static size_t count_titled(const struct row *header, const char *name, size_t *found) {
+    size_t matches = 0;
+    for (size_t cell = 0; cell < header->count; cell++)
+        if (!strcmp(row_cell(header, cell), name)) {
+            *found = cell;
+            matches++;
+        }
+    return matches;
+}
+
+/* The header is the first row in which some delimiter leaves the key's name as a cell. */
+static bool find_header(struct table *table, struct sheet sheet, const char *key) {
+    struct layout *layout = &table->layout;
+    char given[] = {sheet.delimiter, 0};
+    bool is_known = sheet.delimiter_given || sheet.lines_read;
+    size_t best_line = SIZE_MAX, unused;
+    for (const char *delimiter = is_known ? given : ",\t;| "; *delimiter; delimiter++) {
+        CLEANUP(row_free) struct row row = {0};
+        struct error ignored = {0};
+        struct sheet position = sheet;
+        position.delimiter = *delimiter;
+        position.error = &ignored;
+        /* A title may have the key's name as one of its words. */
+        if (*delimiter == ' ' && best_line != SIZE_MAX)
+            break;
+        for (size_t i = 0; i < MOST_TITLE_ROWS && sheet_next(&position, &row); i++) {
+            if (row.line >= best_line)
+                break;
+            if (!count_titled(&row, key, &unused))
+                continue;
+            struct row previous = layout->header;
+            layout->header = row;
+            row = previous;
+            layout->data = position;
+            best_line = layout->header.line;
+            break;
+        }
+    }
+    layout->model_line = layout->header.line;
+    layout->data.width = layout->model_count = layout->header.count;
+    layout->data.error = sheet.error;
+    layout->data.has_text = true;
+    return layout->header.count ||
+           fail(sheet.error, GPUOPS_INVALID,
+                "it has no header with the key column \"%s\": add one, or give --delimiter", key);
+}
+
+static bool find_elements(struct table *table, const gpuops_column *column, struct source *source) {
+    const struct row *header = &table->layout.header;
+    size_t wanted = column_element_count(column), *cells = table->columns + source->first;
+    long lowest = LONG_MAX;
+    for (size_t cell = 0; cell < header->count; cell++) {
+        long number = element_number(row_cell(header, cell), column->name);
+        source->count += number >= 0;
+        lowest = number >= 0 ? MIN(lowest, number) : lowest;
+    }
+    if (source->count != wanted || lowest > 1 || source->first + wanted > header->count)
+        return fail_at(table->error, header->line, 0,
+                       "the header needs a column \"%s\", or the %zu columns %s_0 to %s_%zu, and "
+                       "has %zu of that form",
+                       column->name, wanted, column->name, column->name, wanted - 1, source->count);
+    memset(cells, 0xff, wanted * sizeof *cells);
+    for (size_t cell = 0; cell < header->count; cell++) {
+        long place = element_number(row_cell(header, cell), column->name) - lowest;
+        if (place + lowest < 0)
+            continue;
+        if ((size_t)place >= wanted || cells[place] != SIZE_MAX)
+            return fail_at(table->error, header->line, cell,
+                           "the columns of \"%s\" must be numbered in turn, from 0 or 1",
+                           column->name);
+        cells[place] = cell;
+    }
+    return true;
+}
+
+static bool find_source(struct table *table, const gpuops_column *column, struct source *source) {
+    const struct row *header = &table->layout.header;
+    *source = (struct source){.first = table->column_count};
+    size_t matches = count_titled(header, column->name, &source->cell);
+    if (matches > 1)
+        return fail_at(table->error, header->line, source->cell,
+                       "several columns are called \"%s\": rename the others", column->name);
+    if (!matches && (column->is_text || !column->rank))
+        return fail_at(table->error, header->line, 0, "the header has no column \"%s\"",
+                       column->name);
+    if (!matches && !find_elements(table, column, source))
+        return false;
+    if (!column->rank)
+        table->columns[source->first + source->count++] = source->cell;
+    table->column_count += source->count;
+    return true;
+}
+
+static bool convert_text(const struct table *table, const gpuops_column *column, bool is_key,
+                         size_t cell, char *element) {
+    const char *text = row_cell(&table->row, cell);
+    size_t length = strlen(text);
+    json_auto_t *checked = json_string(text);
+    if (!checked)
+        return fail_in_row(table, cell, "the text is not UTF-8: save the file as UTF-8 CSV");
+    if (length > column_element_count(column))
+        return fail_in_row(table, cell, "the text has %zu bytes, and \"%s\" holds %zu", length,
+                           column->name, column_element_count(column));
+    memcpy(element, text, length);
+    return length || !is_key || fail_in_row(table, cell, "the key is empty: fill it in");
+}
+
+/* As JSON, Python, NumPy or PostgreSQL write it, so always with a decimal point. */
+static bool convert_list(const struct table *table, const gpuops_column *column, size_t cell,
+                         char *element) {
+    const char *text = row_cell(&table->row, cell);
+    static const char separators[] = "[](){}, \t\r\n";
+    size_t wanted = column_element_count(column), count = 0, length = strlen(text);
+    if (length < 2 || !strchr("[({", *text) || !strchr("])}", text[length - 1]))
+        return fail_in_row(table, cell, "\"%.40s\" is not a list in brackets, like [0.5,1.5]",
+                           text);
+    for (const char *at = text; *(at += strspn(at, separators)); at += length, count++) {
+        char item[80] = "";
+        struct number number;
+        length = strcspn(at, separators);
+        memcpy(item, at, MIN(length, sizeof item - 1));
+        if (length >= sizeof item || !number_parse(item, '.', &number))
+            return fail_in_row(table, cell, "\"%.40s\" in the list is not a number", item);
+        if (count < wanted &&
+            !number_store(number, column->dtype, element + count * dtype_size(column->dtype)))
+            return fail_in_row(table, cell, "\"%.40s\" does not fit %s", item,
+                               dtype_name(column->dtype));
+    }
+    return count == wanted ||
+           fail_in_row(table, cell, "the list has %zu numbers, and \"%s\" holds %zu", count,
+                       column->name, wanted);
+}
+
+static bool convert_value(const struct table *table, const gpuops_column *column, bool is_key,
+                          const struct source *source, char *element) {
+    if (column->is_text)
+        return convert_text(table, column, is_key, source->cell, element);
+    if (!source->count)
+        return convert_list(table, column, source->cell, element);
+    for (size_t i = 0; i < source->count; i++, element += dtype_size(column->dtype))
+        if (!table_convert_cell(table, table->columns[source->first + i], column->dtype, element))
+            return false;
+    return true;
+}
+
+static size_t value_bytes(const gpuops_column *column) {
+    return column_element_count(column) * dtype_size(column->dtype);
+}
+
+bool records_parse(const char *text, size_t size, const struct table_options *options,
+                   const gpuops_column *columns, size_t column_count, void **elements,
+                   int64_t *count, struct error *error) {
+    CLEANUP(table_free)
+    struct table table = {.options = options, .error = error, .decimal = options->decimal};
+    struct sheet sheet;
+    struct source sources[MAX_COLUMNS];
+    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error) ||
+        !find_header(&table, sheet, columns[0].name))
+        return false;
+    if (!(table.columns = calloc(table.layout.header.count + column_count, sizeof(size_t))))
+        return fail_no_memory(error);
+    for (size_t i = 0; i < column_count; i++)
+        if (!find_source(&table, &columns[i], &sources[i]))
+            return false;
+    if (!table_measure(&table) || !table_find_decimal(&table) ||
+        !table_check_last_label(&table, sources[0].cell))
+        return false;
+    for (size_t i = 0; i < column_count; i++)
+        if (!(elements[i] = calloc(table.row_count, value_bytes(&columns[i]))))
+            return fail_no_memory(error);
+    table_rewind(&table, table.row_count);
+    for (*count = 0; table_next_row(&table); ++*count)
+        for (size_t i = 0; i < column_count; i++)
+            if (!convert_value(&table, &columns[i], !i, &sources[i],
+                               (char *)elements[i] + (size_t)*count * value_bytes(&columns[i])))
+                return false;
+    return true;
+}

@@ -1,0 +1,58 @@
+/* Transactions on a collection. Target 0 is its head, whose lock covers the columns, and target
+ * i + 1 is column i. The functions that return false have set the job's error. */
+#pragma once
+
+#include "server/catalog/collection.h"
+#include "server/catalog/transaction.h"
+
+enum {
+    COLLECTION_TARGETS = 1 + MAX_COLUMNS
+};
+
+/* collection_setup.c */
+
+/* With the head locked: adds so many columns as targets, and finds all. */
+bool transaction_find_columns(struct transaction *transaction, size_t count, bool create);
+/* Likewise for those that the head has, if it is a collection's, and even a damaged one. */
+bool transaction_find_all_columns(struct transaction *transaction);
+/* Adds the steps that make transaction->mask fit the updates, unless the current mask will do.
+ * With no collection it starts from nothing. */
+bool transaction_update_mask(struct transaction *transaction, struct collection *collection);
+/* After the commit. */
+void transaction_publish_mask(struct transaction *transaction, struct collection *collection);
+/* Commits a new collection, whose targets' sources have their types. The head's holds the schema.
+ */
+enum job_state transaction_create_collection(struct transaction *transaction, job_stage *then);
+/* At start-up, for a head that was restored. Its source is SCHEMA_BYTES of staging. */
+job_stage open_restored_collection;
+
+/* records.c */
+
+enum key_action {
+    KEYS_UPSERT,
+    KEYS_DELETE,
+    KEYS_FIND,
+};
+
+/* Keys that are matched with a collection's, a piece at a time. The caller provides this part. */
+struct key_match {
+    enum key_action action;
+    int64_t count;
+    /* To delete and to find. They are of any integer dtype, or text as the key column has it. */
+    const void *keys;
+    gpuops_dtype dtype;
+    int64_t *rows;      /* to find: gets each key's row, or -1 */
+    struct array piece; /* in staging, of key_match_piece_type */
+    int64_t killed;     /* gets the number of rows that were replaced or deleted */
+    job_stage *then;    /* runs after the commit, with the lock still held */
+};
+
+struct array_type key_match_piece_type(const struct collection *collection, int64_t count);
+/* For an upsert, the transaction has gathered the steps that append the rows. `match` is borrowed.
+ */
+enum job_state transaction_match_keys(struct transaction *transaction, struct key_match *match);
+
+/* compaction.c */
+
+/* After a commit: puts the live rows anew, if enough are dead and there is room. */
+enum job_state transaction_compact(struct transaction *transaction, job_stage *then);

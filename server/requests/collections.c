@@ -1,0 +1,210 @@
+/* Opening and creating collections, and what other requests see of them. */
+#include "server/requests/collections.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+enum {
+    MAX_TEXT_BYTES = 1 << 16
+};
+
+/* What is wrong with a column's name, or null. It must do as a variable of a filter. */
+static const char *name_mistake(const Gpuops__OpenCollection *open, size_t index) {
+    static const char *const reserved[] = {"score", "pi",    "e",    "nan",     "inf", "_",
+                                           "True",  "False", "None", "newaxis", "np"};
+    const char *name = open->columns[index]->name;
+    if (!name_is_valid(name) || strpbrk(name, ".-:") || (name[0] >= '0' && name[0] <= '9'))
+        return "needs a name of 1 to 64 letters, digits and '_', with no digit first";
+    for (size_t i = 0; i < COUNT_OF(reserved); i++)
+        if (!strcmp(name, reserved[i]))
+            return "has a name that means something else in a search";
+    for (size_t i = 0; i < index; i++)
+        if (!strcmp(name, open->columns[i]->name))
+            return "is given twice";
+    return NULL;
+}
+
+/* With no rows. */
+static bool column_type(const Gpuops__Column *column, struct array_type *type,
+                        struct error *error) {
+    int64_t shape[GPUOPS_MAX_RANK] = {1};
+    if (column->n_shape >= GPUOPS_MAX_RANK)
+        return fail(error, GPUOPS_LIMIT, "a column's values have at most %d axes",
+                    GPUOPS_MAX_RANK - 1);
+    for (size_t axis = 0; axis < column->n_shape; axis++)
+        shape[axis + 1] = column->shape[axis];
+    if (!array_type_init(type, column->dtype, column->n_shape + 1, shape, error))
+        return false;
+    type->shape[0] = 0;
+    return true;
+}
+
+static bool check_column(const Gpuops__OpenCollection *open, size_t index, struct error *error) {
+    const Gpuops__Column *column = open->columns[index];
+    const char *mistake = name_mistake(open, index);
+    struct array_type type;
+    if (mistake)
+        return fail(error, GPUOPS_INVALID, "the column '%.100s' %s", column->name, mistake);
+    if (!column_type(column, &type, error))
+        return false;
+    if (!bytes_per_row(&type))
+        return fail(error, GPUOPS_INVALID, "the column '%s' would hold nothing", column->name);
+    if (column->is_text && (type.dtype != GPUOPS_U8 || type.rank != 2))
+        return fail(error, GPUOPS_INVALID, "the text column '%s' must be u8 with one length",
+                    column->name);
+    int most = index ? MAX_TEXT_BYTES : MAX_KEY_BYTES;
+    if (column->is_text && type.shape[1] > most)
+        return fail(error, GPUOPS_LIMIT, "the column '%s' may hold at most %d bytes of text",
+                    column->name, most);
+    return index || column->is_text || (type.rank == 1 && dtype_is_integer(type.dtype)) ||
+           fail(error, GPUOPS_INVALID, "the key '%s' must be an integer or text", column->name);
+}
+
+struct column_text describe_column(const struct array_type *type, bool is_text) {
+    struct column_text made;
+    if (is_text)
+        snprintf(made.text, sizeof made.text, "S%" PRId64, type->shape[1]);
+    else
+        snprintf(made.text, sizeof made.text, "%s%s%s", dtype_name(type->dtype),
+                 type->rank > 1 ? " of shape " : "",
+                 type->rank > 1 ? shape_text(type->rank - 1, type->shape + 1).text : "");
+    return made;
+}
+
+static bool check_same_columns(const Gpuops__OpenCollection *open,
+                               const struct collection *collection, struct error *error) {
+    const struct schema *schema = &collection->schema;
+    const char *name = collection->head->key.name;
+    for (size_t i = 0; i < open->n_columns; i++) {
+        const Gpuops__Column *column = open->columns[i];
+        int found = collection_find_column(collection, column->name, error);
+        if (found < 0)
+            return fail(error, GPUOPS_EXISTS, "@%s exists already, and has no column '%s'", name,
+                        column->name);
+        struct array_type wanted, has = collection->columns[found]->contents.type;
+        bool is_text = schema->columns[found].is_text;
+        has.shape[0] = 0;
+        if (!column_type(column, &wanted, error))
+            return false;
+        if (!array_type_equal(&wanted, &has) || is_text != !!column->is_text)
+            return fail(error, GPUOPS_EXISTS, "@%s exists already, and its '%s' is %s, not %s",
+                        name, column->name, describe_column(&has, is_text).text,
+                        describe_column(&wanted, column->is_text).text);
+        if (!i && found)
+            return fail(error, GPUOPS_EXISTS, "@%s exists already, and its key is '%s'", name,
+                        schema->columns[0].name);
+    }
+    return !open->n_columns || open->n_columns == schema->column_count ||
+           fail(error, GPUOPS_EXISTS, "@%s exists already, with %" PRIu64 " columns, not %zu", name,
+                schema->column_count, open->n_columns);
+}
+
+/* The reply is packed after the collection may have gone, so it has its own copy of everything. */
+static bool reply_with_columns(struct request *request, const struct collection *collection) {
+    struct described {
+        Gpuops__Column message;
+        struct array_type type;
+        char name[MAX_NAME_LENGTH + 1];
+    };
+    size_t count = collection->schema.column_count;
+    struct described *all = request_alloc(request, count, sizeof *all);
+    Gpuops__Column **list = request_alloc(request, count, sizeof *list);
+    if (!all || !list)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        all[i].type = collection->columns[i]->contents.type;
+        list[i] = &all[i].message;
+        gpuops__column__init(list[i]);
+        list[i]->name = memcpy(all[i].name, collection->schema.columns[i].name, MAX_NAME_LENGTH);
+        list[i]->dtype = (Gpuops__Dtype)all[i].type.dtype;
+        list[i]->n_shape = all[i].type.rank - 1;
+        list[i]->shape = all[i].type.shape + 1;
+        list[i]->is_text = collection->schema.columns[i].is_text != 0;
+    }
+    request->reply.n_columns = count;
+    request->reply.columns = list;
+    request->reply.record_count = collection_length(collection);
+    return true;
+}
+
+static enum job_state open_existing(struct job *job, const struct entry *head) {
+    struct request *request = request_of(job);
+    const Gpuops__OpenCollection *open = request->message->open_collection;
+    const struct collection *collection = entry_collection(head, &job->error);
+    if (collection && open->temporary && !head->contents.temporary)
+        return job_fail(job, GPUOPS_EXISTS, "@%s exists already, and is not temporary",
+                        head->key.name);
+    if (collection && check_same_columns(open, collection, &job->error))
+        reply_with_columns(request, collection);
+    return JOB_DONE;
+}
+
+static enum job_state finish_creating(struct job *job) {
+    struct request *request = request_of(job);
+    return reply_with_columns(request, job->transaction->updates[0].entry->collection) &&
+                   !request->message->open_collection->no_sync
+               ? transaction_await_disk(job->transaction, job_succeed)
+               : JOB_DONE;
+}
+
+static enum job_state create(struct job *job) {
+    struct request *request = request_of(job);
+    struct transaction *transaction = job->transaction;
+    const Gpuops__OpenCollection *open = request->message->open_collection;
+    struct target *head = &transaction->targets[0];
+    const struct entry *rival = catalog_find(transaction->catalog, &head->key, &(struct error){0});
+    if (rival)
+        return open_existing(job, rival);
+    struct array_type type = {GPUOPS_I64, 1, {SCHEMA_BYTES / sizeof(int64_t)}};
+    if (!request_staged_array(request, &type, &head->source) ||
+        !transaction_find_columns(transaction, open->n_columns, true))
+        return request_restart_or_fail(request);
+    struct schema *schema =
+        memset((void *)(uintptr_t)array_address(&head->source), 0, SCHEMA_BYTES);
+    schema->format = COLLECTION_FORMAT;
+    schema->column_count = open->n_columns;
+    head->temporary = open->temporary;
+    for (size_t i = 0; i < open->n_columns; i++) {
+        memcpy(schema->columns[i].name, open->columns[i]->name, strlen(open->columns[i]->name));
+        schema->columns[i].is_text = open->columns[i]->is_text != 0;
+        if (!column_type(open->columns[i], &head[i + 1].source.type, &job->error))
+            return JOB_DONE;
+    }
+    return transaction_create_collection(transaction, finish_creating);
+}
+
+enum job_state handle_open_collection(struct job *job) {
+    struct request *request = request_of(job);
+    const Gpuops__OpenCollection *open = request->message->open_collection;
+    if (open->n_columns > MAX_COLUMNS)
+        return job_fail(job, GPUOPS_LIMIT, "a collection has at most %d columns, not %zu",
+                        MAX_COLUMNS, open->n_columns);
+    for (size_t i = 0; i < open->n_columns; i++)
+        if (!check_column(open, i, &job->error))
+            return JOB_DONE;
+    const struct entry *head = catalog_find_readable(
+        request->client->server->catalog, &request->client->who, open->named, &job->error);
+    if (head)
+        return open_existing(job, head);
+    if (!open->n_columns)
+        return JOB_DONE;
+    job->error.status = GPUOPS_OK;
+    return named_lock(job, open->named, false, create);
+}
+
+/* Reading */
+
+bool request_column(struct request *request, const struct collection *collection, size_t column,
+                    struct array *array) {
+    const struct contents *contents = &collection->columns[column]->contents;
+    *array =
+        (struct array){.buffer = version_read(contents->version, request->client->account, false),
+                       .type = contents->type};
+    return array->buffer ? request_keep(request, array->buffer)
+                         : fail_no_memory(&request->job.error);
+}
+
+const struct collection *request_collection(struct request *request, const char *name) {
+    const struct entry *head = request_readable_name(request, name);
+    return head ? entry_collection(head, &request->job.error) : NULL;
+}

@@ -1,0 +1,75 @@
+"""gpuopsctl's verbs for collections, and the tables that upsert reads."""
+
+import json
+
+import pytest
+
+EXPECTED = [
+    {"id": "007", "v": [0.5, 1.5], "note": "#1 of 12 # all", "year": 2001},
+    {"id": "#x", "v": [2.0, -3.0], "note": "NA", "year": 2002},
+]
+
+
+@pytest.fixture
+def ctl(daemon):
+    daemon.ctl("create", "docs", "id:S4", "v:f32:2", "note:S16", "year:i16", "--no-sync")
+    yield daemon.ctl
+    daemon.ctl("rm", "docs")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id,v,note,year\n007,"[0.5,1.5]",#1 of 12 # all,2001\n#x,"[2, -3]",NA,2002\n',
+        '\ufeff,year,note,v,id\r\n0,2001,#1 of 12 # all,"[ 0.5\n 1.5]",007\r\n'
+        '1,2002,NA,[2. -3.],#x',
+        "Exported id list\n\nid;v_1;v_0;note;year\n007;1,5;0,5;#1 of 12 # all;2001\n"
+        "#x;-3;2;NA;2002",
+        "id\tv1\tv2\tnote\tyear\tmore\n007\t.5\t1.5\t#1 of 12 # all\t2001\ta,b\n# remark\n"
+        "#x\t2\t-3\tNA\t2002\t\n",
+    ],
+)
+def test_tables_as_people_save_them(ctl, table):
+    ctl("upsert", "docs", "-", input=table)
+    assert json.loads(ctl("--json", "get", "docs", "007", "#x").stdout) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ("a,[1 2],n,1\n", 'no header with the key column "id"'),
+        ("id,v,note\na,[1 2],n\n", 'no column "year"'),
+        ("id,v,note,year,year\na,[1 2],n,1,2\n", "several columns"),
+        ("id,v0,v1,v2,note,year\na,1,2,3,n,1\n", "has 3 of that form"),
+        ("id,v0,v2,note,year\na,1,2,n,1\n", "numbered in turn"),
+        ("id,v,note,year\na,[1,2],n,1\n", "line 2, column 5"),
+        ("id,v,note,year\na,[1 2 3],n,1\n", "has 3 numbers"),
+        ("id,v,note,year\na,[1 ... 2],n,1\n", "not a number"),
+        ("id,v,note,year\na,[1 2],n,1\nlonger,[1 2],n,1\n", "line 3, column 1: the text has 6"),
+        ("id,v,note,year\na,[1 2],n,1\nSum,[1 2],n,1\n", "may be the total"),
+        ("id,v,note,year\n,[1 2],n,1\n", "key is empty"),
+        ("id,v,note,year\na,[1 2],n,70000\n", "does not fit i16"),
+        ("id,v,note,year\na,[1 2],n,\n", "missing"),
+        ("id,v,note,year\na,[1 2],caf\xe9,1\n", "not UTF-8"),
+    ],
+)
+def test_a_bad_table_changes_nothing(ctl, table, words):
+    done = ctl("upsert", "docs", "-", input=table, encoding="latin-1", check=False)
+    assert done.returncode == 1 and words in done.stderr
+    assert json.loads(ctl("--json", "ls").stdout)[0]["shape"] == [0]
+
+
+def test_records_are_printed_as_text(ctl):
+    ctl("upsert", "docs", "-", input='id,v,note,year\na,[1 0],=1+1,1\nb,[0 1]," x,""y""",2\n')
+    printed = ctl("search", "docs", "-", "-k", 3, "--select", "note", input="2,1\n1,3\n").stdout
+    assert printed.splitlines() == [
+        "score,id,note,query",
+        "2.0,a,'=1+1,0",
+        '1.0,b," x,""y""",0',
+        '3.0,b," x,""y""",1',
+        "1.0,a,'=1+1,1",
+    ]
+    assert ctl("delete", "docs", "a", "c").stdout == "1\n"
+    assert ctl("bench", "records", "docs", "--duration", 0.01, "--warmup", 0).returncode == 0
+    assert "no record 'a'" in ctl("get", "docs", "a", check=False).stderr
+    assert ctl("create", "other", "id:text", check=False).returncode == 2

@@ -1,0 +1,260 @@
+"""Collections: records, text, filters, expressions, sharing, and what they refuse."""
+
+import pickle
+import signal
+
+import gpuops
+import numpy as np
+import pytest
+from gpuops import Status
+from harness import wait_until
+from test_between_users import ALICE, BOB, acting_as
+
+COLUMNS = {"id": "S12", "vector": ("f32", 2), "lang": "S4", "year": "i16"}
+
+
+@pytest.fixture
+def gpu(daemon):
+    with daemon.connect() as connection:
+        yield connection
+        for listed in connection.ls():
+            connection.remove(listed["name"])
+
+
+@pytest.fixture
+def docs(gpu):
+    """Live: a, é and a-long-key-c. Dead: a first a, and gone, which would win every search."""
+    made = gpu.collection("docs", key="id", columns=COLUMNS, sync=False)
+    made.upsert(
+        id=["a", "gone", "é", "a-long-key-c", "a"],
+        vector=[[50, 50], [90, 90], [0, 2], [3, 4], [1, 0]],
+        lang=["xx", "en", "fr", "en", "en"],
+        year=[1, 2, 2001, 2002, 2000],
+    )
+    assert made.delete(["gone", "never", "gone"]) == 1
+    return made
+
+
+def refusal(status, words, call, *args, **options):
+    with pytest.raises(gpuops.Error, match=words) as caught:
+        call(*args, **options)
+    assert caught.value.status == status
+
+
+def test_records_are_got_by_key(gpu, docs):
+    assert len(docs) == 3
+    got = docs.get(["é", "a", "é"])
+    assert {name: values.tolist() for name, values in got.items()} == {
+        "id": ["é", "a", "é"],
+        "vector": [[0, 2], [1, 0], [0, 2]],
+        "lang": ["fr", "en", "fr"],
+        "year": [2001, 2000, 2001],
+    }
+    assert type(got["id"][0]) is str and got["year"].dtype == np.int16
+    refusal(Status.NOT_FOUND, "no record 'gone'", docs.get, ["a", "gone"])
+    assert docs.get(["gone", "a"], ["year"], missing_ok=True)["id"].tolist() == ["a"]
+    assert docs.get([])["vector"].shape == (0, 2)
+    docs.upsert(id="gone", vector=[7, 7], lang="", year=5)
+    docs.upsert(id=[], vector=[], lang=[], year=[])
+    assert pickle.loads(pickle.dumps(docs)).get("gone")["lang"].tolist() == [""]
+    (listed,) = gpu.ls()
+    assert (listed["name"], listed["kind"], listed["shape"]) == ("docs", "collection", [4])
+
+
+def test_opening(gpu, docs):
+    assert gpu.collection("docs").columns == COLUMNS
+    assert len(gpu.collection("docs", "id", dict(reversed(COLUMNS.items())))) == 3
+    for key, columns, words in [
+        ("id", {**COLUMNS, "year": "i32"}, "'year' is i16, not i32"),
+        ("id", {**COLUMNS, "lang": ("uint8", 4)}, "'lang' is S4"),
+        ("id", {**COLUMNS, "more": "f32"}, "no column 'more'"),
+        ("id", {"id": "S12"}, "4 columns"),
+        ("year", COLUMNS, "its key is 'id'"),
+    ]:
+        refusal(Status.EXISTS, words, gpu.collection, "docs", key, columns)
+    refusal(Status.EXISTS, "not temporary", gpu.collection, "docs", "id", COLUMNS, temporary=True)
+    refusal(Status.NOT_FOUND, "new", gpu.collection, "new")
+    for columns, words in [
+        ({"id": "f32"}, "integer or text"),
+        ({"id": "i64", "score": "f32"}, "means something else"),
+        ({"id": "i64", "a-b": "f32"}, "needs a name"),
+        ({"id": "i64", "v": ("f32", 0)}, "hold nothing"),
+        ({"key": "i64"}, "one of the columns"),
+    ]:
+        refusal(Status.INVALID, words, gpu.collection, "new", "id", columns)
+    refusal(Status.LIMIT, "1024 bytes", gpu.collection, "new", "id", {"id": "S1025"})
+    gpu.put("plain", [1])
+    refusal(Status.INVALID, "not a collection", gpu.collection, "plain", "id", COLUMNS)
+
+
+def test_the_most_columns_and_the_longest_name(gpu):
+    names = [f"c{number}" for number in range(32)]
+    wide = gpu.collection("n" * 64, "c0", dict.fromkeys(names, "i16"), sync=False)
+    for shift in 0, 1:
+        wide.upsert({name: np.arange(2000) + shift * int(name[1:]) for name in names})
+    assert [values[0] for values in wide.get(5).values()] == list(range(5, 37))
+    refusal(Status.LIMIT, "32", gpu.collection, "x", "c0", dict.fromkeys([*names, "x"], "i16"))
+
+
+def test_a_refused_change_changes_nothing(gpu, docs):
+    good = {"id": ["a", "b"], "vector": np.ones((2, 2)), "lang": ["en", "de"], "year": [1, 2]}
+    for change, words in [
+        ({"year": [1, 70000]}, "'year' holds i16"),
+        ({"year": [1]}, "'year' 1"),
+        ({"lang": ["en", "ééé"]}, "at most 4 bytes"),
+        ({"lang": ["en", "a\0"]}, "null"),
+        ({"lang": ["en", 5]}, "holds text"),
+        ({"vector": np.ones((2, 3))}, "'vector' has shape"),
+        ({"other": [1, 2]}, "no column 'other'"),
+    ]:
+        refusal(Status.INVALID, words, docs.upsert, good | change)
+    refusal(Status.INVALID, "no values for the column 'vector'", docs.upsert, id="a")
+    for call in (
+        lambda: gpu.put("docs", [1]),
+        lambda: gpu.append({"docs": [1]}),
+        lambda: gpu.set("docs", [0], [1]),
+        lambda: gpu.get("docs"),
+        lambda: gpu.eval("c + 1", c=docs),
+        lambda: gpu.eval("x", x=[1], out=docs),
+    ):
+        refusal(Status.INVALID, "collection", call)
+    refusal(Status.INVALID, "not a name", gpu.remove, "docs:0")
+    assert len(docs) == 3 and docs.get("a")["year"].tolist() == [2000]
+
+
+def test_integer_keys_keep_their_values(gpu):
+    small = gpu.collection("small", "id", {"id": "int8", "v": ("f16", 1)}, sync=False)
+    small.upsert(id=[-1, 127, 0], v=[[3], [2], [1]])
+    assert small.delete([255, 383, -257]) == small.delete([2**64 - 1]) == 0
+    assert small.search("v", [1], 5)["id"].tolist() == [-1, 127, 0]
+    refusal(Status.INVALID, "not f64", small.delete, [0.5])
+    refusal(Status.NOT_FOUND, "no record -5", small.get, -5)
+    assert small.delete(np.int32([-1, 0])) == 2
+
+
+@pytest.mark.parametrize(
+    ("where", "variables", "expected"),
+    [
+        (None, {}, "cae"),
+        ("lang == l", {"l": "en"}, "ca"),
+        ("'fr' != lang", {}, "ca"),
+        ("lang == l", {"l": "english"}, ""),
+        ("lang == l", {"l": "e"}, ""),
+        ("id == 'a-long-key-c'", {}, "c"),
+        ("id == 'a-long-key-cc'", {}, ""),
+        ("(lang == l) & isin(id, mine)", {"l": "en", "mine": {"a", "é", "gone"}}, "a"),
+        ("isin(id, ['a-long-key-c', 'a-long-key-d', 'é'])", {}, "ce"),
+        ("isin(id, mine)", {"mine": ["a-long-key-d", "a-long-key-c and more"]}, ""),
+        ("isin(id, mine)", {"mine": []}, ""),
+        ("recent = year > y; recent & (vector[:, 0] < 2)", {"y": 2000}, "e"),
+        ("norm(vector, axis=1) > 1.5", {}, "ce"),
+        ("known[year % 3]", {"known": [True, False, True]}, "ae"),
+    ],
+)
+def test_filters(docs, where, variables, expected):
+    keys = {"a": "a", "c": "a-long-key-c", "e": "é"}
+    for select in [], ["year"]:
+        hits = docs.search("vector", [3, 1], 9, where=where, variables=variables, select=select)
+        assert hits["id"].tolist() == [keys[letter] for letter in expected]
+
+
+def test_what_a_filter_may_not_do(docs):
+    for where, words in [
+        ("year > mean(year)", "one record at a time"),
+        ("cumsum(year) > 5", "one record at a time"),
+        ("year[::-1] > 5", "one record at a time"),
+        ("isin(5, year)", "one record at a time"),
+        ("year > norm(vector, axis=0)[0]", "one record at a time"),
+        ("lang < 'f'", "only be compared"),
+        ("lang == 5", "compared with text"),
+        ("yaer > 5", "no column 'yaer'"),
+    ]:
+        refusal(Status.INVALID, words, docs.search, "vector", [1, 1], 1, where=where)
+    refusal(Status.INVALID, "read 'l'", docs.search, "vector", [1, 1], 1, variables={"l": "en"})
+    refusal(Status.INVALID, "cannot be searched", docs.search, "lang", [1, 1, 1, 1], 1)
+
+
+def test_search_gives_selected_columns(gpu, docs):
+    first, second = docs.search("vector", [[0, 2], [3, 4]], 2, "l2", select=["lang", "vector"])
+    assert first["lang"].tolist() == ["fr", "en"] and first["vector"].tolist() == [[0, 2], [1, 0]]
+    assert second["id"].tolist() == ["a-long-key-c", "é"] and second["score"][0] == 0
+    assert docs.search("vector", [-1, -1], 1, bias="year")["score"].tolist() == [1999]
+    assert docs.search("vector", [-1], 1, columns=1)["id"].tolist() == ["é"]
+    empty = gpu.collection("empty", "id", COLUMNS | {"seen": "bool"}, sync=False)
+    hits = empty.search("vector", [1, 1], 3, where="lang == 'en'", select=["seen"])
+    assert [len(values) for values in hits.values()] == [0, 0, 0]
+
+
+def test_expressions_see_live_records(gpu, docs):
+    assert gpu.eval("sum(c['year']), len(c['id'])", c=docs) == (6003, 3)
+    assert sorted(gpu.eval("c['year'][c['lang'] == 'en']", c=docs)) == [2000, 2002]
+    text = "s, r = search(c['vector'], q, 4, where=c['year'] != 2002); take(c['year'], r, fill=0)"
+    assert gpu.eval(text, c=docs, q=[1, 1]).tolist() == [2001, 2000, 0, 0]
+    text = "search(c['vector'], q, 2, bias=-10 * (c['year'] - mean(c['year'])), ids=c['year'])"
+    assert gpu.eval(text, c=docs, q=[1, 1])[1].tolist() == [2000, 2001]
+    found = gpu.eval("search(c['vector'], q, 1, ids=c['id'])", c=docs, q=[1, 1])[1]
+    assert found.tobytes() == b"a-long-key-c"
+    refusal(Status.INVALID, "no column 'x'", gpu.eval, "c['x']", c=docs)
+
+
+@pytest.mark.root
+def test_sharing(daemon, gpu):
+    with acting_as(ALICE):
+        alice = daemon.connect()
+    with acting_as(BOB):
+        bob = daemon.connect()
+    name = f"{ALICE}/docs"
+    with alice, bob:
+        own = alice.collection("docs", "id", {"id": "i32", "v": ("f32", 1)})
+        own.upsert(id=[1, 2, 1], v=[[9], [2], [1]])
+        refusal(Status.NOT_FOUND, "shared with you", bob.collection, name)
+        alice.share("docs", "all")
+        theirs = bob.collection(name)
+        reads = [
+            lambda: theirs.search("v", [1], 3)["id"],
+            lambda: theirs.get([2, 1])["id"],
+            lambda: bob.eval("c['id']", c=theirs),
+        ]
+        assert [read().tolist() for read in reads] == [[2, 1]] * 3
+        refusal(Status.DENIED, "only its owner", theirs.upsert, id=3, v=[3])
+        refusal(Status.DENIED, "only its owner", theirs.delete, 1)
+        alice.share("docs", "none")
+        for read in reads:
+            refusal(Status.NOT_FOUND, "shared with you", read)
+        gpu.remove(name)
+        assert alice.ls() == []
+
+
+def test_large_changes_and_room_that_comes_back(start_daemon):
+    daemon = start_daemon(idle_slab_seconds=0)
+    count, width = 100_000, 32
+    keys = np.random.default_rng(1).permutation(count) * 7919
+    with daemon.leaving_nothing(), daemon.connect() as gpu:
+        big = gpu.collection("big", "id", {"id": "i64", "v": ("i32", width)})
+        for turn in range(10):
+            some = keys[turn % 5 :: 5] if turn else keys
+            values = np.repeat(np.int32(some + turn), width).reshape(-1, width)
+            big.upsert(id=some, v=values)
+            assert np.array_equal(big.get(some[::-1])["v"], values[::-1])
+        assert len(big) == count
+        live = count * (8 + 4 * width)
+        wait_until(lambda: gpu.query("status")["memory"]["pool"] < 2 * live + (6 << 20))
+        assert big.delete(keys[5:]) == count - 5
+        wait_until(lambda: gpu.query("status")["memory"]["pool"] <= 10 << 20)
+        assert sorted(gpu.eval("c['id']", c=big)) == sorted(keys[:5])
+        assert big.delete(keys) == 5 and len(big) == 0
+        gpu.remove("big")
+        assert gpu.query("clients")["users"][0]["names"] == 0
+
+
+def test_a_restart_keeps_records_and_deletions(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        docs = gpu.collection("docs", "id", {"id": "S4", "v": ("f32", 1)})
+        docs.upsert(id=["a", "b", "c", "a"], v=[[9], [8], [1], [2]])
+        docs.delete("b")
+        daemon.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: "restored" in daemon.log())
+        assert docs.search("v", [1], 5)["id"].tolist() == ["a", "c"]
+        assert docs.delete(["b", "c"]) == 1
+        assert docs.get("a")["v"].tolist() == [[2]]
