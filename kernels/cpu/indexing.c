@@ -1,6 +1,7 @@
 /* Gather and scatter, which move rows by index. A unit is one element, or one byte, of those rows.
  */
 #include "kernels/cpu/family.h"
+#include "kernels/scalar.h"
 
 #include <string.h>
 
@@ -11,8 +12,9 @@ enum {
 };
 
 /* Read exactly once, since the client may change it between the check and the use. */
-static int64_t read_index(const struct run *run, int64_t position) {
-    return ((const volatile int64_t *)run->at[INDICES])[position];
+static int64_t read_index(const struct run *run, gpuops_dtype dtype, int64_t position) {
+    volatile int64_t index = scalar_load(dtype, run->at[INDICES], position).i;
+    return index;
 }
 
 static void report_index(struct step_report *report, int64_t index, int64_t length) {
@@ -41,7 +43,7 @@ static void gather_elements(const struct run *run, int64_t first, int64_t end, v
     for (int64_t count; first < end; first += count, column = 0) {
         count = MIN(gather->inner - column, end - first);
         char *to = (char *)run->at[TARGET] + first * size;
-        int64_t index = read_index(run, position);
+        int64_t index = read_index(run, gather->indices.dtype, position);
         int64_t row = index < 0 && !gather->refuses_negative ? index + gather->length : index;
         if (row >= 0 && row < gather->length) {
             int64_t element = (outer * gather->length + row) * gather->inner + column;
@@ -63,7 +65,7 @@ static void scatter_bytes(const struct run *run, int64_t first, int64_t end, voi
     int64_t position = first / scatter->row_bytes, column = first % scatter->row_bytes;
     for (int64_t count; first < end; first += count, column = 0) {
         count = MIN(scatter->row_bytes - column, end - first);
-        int64_t row = read_index(run, position++);
+        int64_t row = read_index(run, GPUOPS_I64, position++);
         if (row >= 0 && row < scatter->length)
             copy_bytes((char *)run->at[TARGET] + row * scatter->row_bytes + column,
                        (const char *)run->at[SOURCE] + first, count);

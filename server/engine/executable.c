@@ -23,6 +23,23 @@ static bool add_search(struct executable *executable, const struct search_step *
     return true;
 }
 
+static void prepare_groups(struct executable *executable) {
+    struct backend *backend = executable->backend;
+    for (uint32_t first = 0, count; first < executable->count; first += MAX(count, 1)) {
+        const struct step *steps = executable->steps + first;
+        /* A batch's plan may have other steps between those of a group. */
+        for (count = 0; count < MIN(steps->group_rest, executable->count - first); count++)
+            if (steps[count].group_rest != steps->group_rest - count)
+                break;
+        if (!count || count < steps->group_rest)
+            continue;
+        struct prepared *const *members = executable->prepared + first;
+        backend->ops->prepare_group(backend, members);
+        const struct prepared *group = members[0]->group;
+        executable->fusable |= group && group->fusable;
+    }
+}
+
 bool executable_new(struct backend *backend, const struct step *steps, size_t count,
                     struct executable **executable, struct error *error) {
     struct executable *made = calloc(1, sizeof *made + count * sizeof made->prepared[0]);
@@ -49,6 +66,8 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
         made->scratch_bytes = MAX(made->scratch_bytes, prepared->scratch_bytes);
         made->estimate_ns += prepared->estimate_ns;
     }
+    if (backend->ops->prepare_group)
+        prepare_groups(made);
     *executable = made;
     return true;
 }

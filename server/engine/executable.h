@@ -20,3 +20,19 @@ struct executable {
 bool executable_new(struct backend *backend, const struct step *steps, size_t count,
                     struct executable **executable, struct error *error);
 void executable_free(struct executable *executable);
+
+/* The group that starts at step `*at`, or else that step. Moves `*at` past it. */
+static inline const struct prepared *executable_take(const struct executable *executable,
+                                                     uint32_t *at) {
+    const struct prepared *step = executable->prepared[*at];
+    bool is_group = step && step->group;
+    *at += is_group ? step->step->group_rest : 1;
+    return is_group ? step->group : step;
+}
+
+/* Whether a group starts at that step and may be launched now. */
+static inline bool executable_has_group(const struct executable *executable, uint32_t at) {
+    struct backend *backend = executable->backend;
+    const struct prepared *group = executable->prepared[at]->group;
+    return group && (!group->fusable || backend->ops->is_fused(backend, group));
+}

@@ -153,10 +153,11 @@ static bool has_live_order(const struct jit *jit) {
 bool jit_require(struct jit *jit, struct executable *executable, struct wait_queue **compiled,
                  struct error *error) {
     *compiled = NULL;
-    for (uint32_t i = 0; i < executable->count; i++) {
-        if (!lacks_kernel(jit, executable->prepared[i]))
+    for (uint32_t at = 0; at < executable->count;) {
+        const struct prepared *work = executable_take(executable, &at);
+        if (!lacks_kernel(jit, work))
             continue;
-        const struct order *order = order_for(jit, executable->prepared[i]);
+        const struct order *order = order_for(jit, work);
         if (order && order->failed_ns) {
             *error = order->failure;
             return false;
@@ -174,7 +175,9 @@ void jit_consider(struct jit *jit, struct executable *executable) {
         now - executable->jit_asked_ns <= ASK_EVERY_NS)
         return;
     executable->jit_asked_ns = now;
-    for (uint32_t i = 0; i < executable->count; i++)
-        if (lacks_kernel(jit, executable->prepared[i]))
-            order_for(jit, executable->prepared[i]);
+    for (uint32_t at = 0; at < executable->count;) {
+        const struct prepared *work = executable_take(executable, &at);
+        if (lacks_kernel(jit, work))
+            order_for(jit, work);
+    }
 }

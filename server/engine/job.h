@@ -41,6 +41,7 @@ struct execution {
     uint32_t slice_count;        /* on the device */
     struct run_queue *run_queue; /* of the executor that has the job */
     void *state;                 /* that executor's */
+    bool runs_group;             /* from `step` on, as one */
     bool express, owns_executable, is_held, outran_estimate;
     job_stage *then;
 };

@@ -89,12 +89,13 @@ def test_reductions_have_the_same_bits(tiers, shape, dtype):
 @pytest.mark.gpu
 def test_scalars_and_sizes_compile_nothing(daemons, tiers):
     daemon, gpu = daemons["fused"], tiers["fused"]
+    # The rows are too long for a group, whose kernel is for a range of lengths.
     text = "y = x * s + t; y, sum(y * y), x - mean(x)"
     before = daemon.counter("compiles")
-    gpu.eval(text, x=gpu.device(np.ones(4096, "f4")), s=3.0, t=1.5)
+    gpu.eval(text, x=gpu.device(np.ones(32768, "f4")), s=3.0, t=1.5)
     compiled = daemon.counter("compiles")
     assert compiled > before
-    for size, s, t in [(4096, 2.0, 2.0), (7, 0, 1), (1000, -1, 0.5), (3_000_001, 1, 1)]:
+    for size, s, t in [(32768, 2.0, 2.0), (20_007, 0, 1), (100_000, -1, 0.5), (3_000_001, 1, 1)]:
         x = np.resize(np.arange(4, dtype="f4"), size)
         y, total, _ = gpu.eval(text, x=gpu.device(x), s=s, t=t)
         np.testing.assert_array_equal(y, x * s + t)

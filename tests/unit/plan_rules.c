@@ -218,7 +218,7 @@ static void check_step(struct audit *audit, const struct step *step) {
         break;
     case STEP_GATHER: {
         const struct gather_step *gather = &step->gather;
-        RULE(gather->indices.dtype == GPUOPS_I64);
+        RULE(gather->indices.dtype > GPUOPS_BOOL && gather->indices.dtype < GPUOPS_U64);
         rereads(audit, &gather->table, gather->outer * gather->length * gather->inner);
         reads(audit, &gather->indices, gather->count);
         writes(audit, &gather->output, gather->outer * gather->count * gather->inner);

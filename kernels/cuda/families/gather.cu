@@ -1,21 +1,54 @@
 /* Gather: picks rows of a table by index. */
 #include "kernels/cuda/families/rows.cuh"
+#include "kernels/cuda/formula/formulas.h"
+#include "kernels/cuda/formula/packs.cuh"
 
-template <typename Word>
+/* Each is read exactly once, since the client may change it between the check and the use. */
+static __device__ __forceinline__ void read_indices(int64_t (&places)[MOVE_WORDS_EACH],
+                                                    const void *indices, gpuops_dtype dtype) {
+    auto read_as = [&](auto zero) {
+#pragma unroll
+        for (int64_t &place : places)
+            place = ((const volatile decltype(zero) *)indices)[place];
+    };
+    switch (dtype) {
+    case GPUOPS_I8:
+        return read_as(int8_t{});
+    case GPUOPS_U8:
+        return read_as(uint8_t{});
+    case GPUOPS_I16:
+        return read_as(int16_t{});
+    case GPUOPS_U16:
+        return read_as(uint16_t{});
+    case GPUOPS_I32:
+        return read_as(int32_t{});
+    case GPUOPS_U32:
+        return read_as(uint32_t{});
+    default:
+        return read_as(int64_t{});
+    }
+}
+
+/* IS_FLAT is for a table of single words along its only axis, which needs no division. */
+template <typename Word, bool IS_FLAT>
 static __global__ void __launch_bounds__(MOVE_THREADS)
-    gather_words(uint64_t first_block, const Word *table, const volatile int64_t *indices,
-                 Word *output, int64_t lowest, int64_t length, uint64_t count, uint64_t row_words,
-                 uint64_t total_words, volatile step_report *report) {
+    gather_words(uint64_t first_block, const Word *table, const void *indices,
+                 gpuops_dtype index_dtype, Word *output, int64_t lowest, int64_t length,
+                 divisor count, divisor words_in_row, uint64_t total_words,
+                 volatile step_report *report) {
     uint64_t first = (first_block + blockIdx.x) * MOVE_TILE + threadIdx.x;
+    uint64_t row_words = IS_FLAT ? 1 : words_in_row.value;
     Word words[MOVE_WORDS_EACH] = {};
     int64_t index[MOVE_WORDS_EACH], start[MOVE_WORDS_EACH];
 #pragma unroll
     for (int i = 0; i < MOVE_WORDS_EACH; i++) {
         uint64_t place = min(first + i * MOVE_THREADS, total_words - 1);
-        uint64_t row = place / row_words, outer = row / count;
-        index[i] = indices[row - outer * count];
+        uint64_t row = IS_FLAT ? place : quotient(place, words_in_row);
+        uint64_t outer = IS_FLAT ? 0 : quotient(row, count);
+        index[i] = row - outer * count.value;
         start[i] = outer * length * row_words + (place - row * row_words);
     }
+    read_indices(index, indices, index_dtype);
     int64_t wrong = 0; /* 0 is always in range */
 #pragma unroll
     for (int i = 0; i < MOVE_WORDS_EACH; i++) {
@@ -54,15 +87,18 @@ static void gather(const step &whole, Phases &phases) {
     with_row_word(step.table, step.output, row_bytes, [&](auto zero) {
         using Word = decltype(zero);
         uint64_t row_words = row_bytes / sizeof(Word);
-        phases.kernel(gather_words<Word>, divide_up(rows * row_words, MOVE_TILE), MOVE_THREADS, ns,
-                      phases.pointer<Word>(step.table), phases.pointer<int64_t>(step.indices),
-                      phases.pointer<Word>(step.output), lowest, step.length, step.count, row_words,
-                      rows * row_words, phases.report());
+        bool is_flat = row_words == 1 && step.outer == 1;
+        phases.kernel(is_flat ? gather_words<Word, true> : gather_words<Word, false>,
+                      divide_up(rows * row_words, MOVE_TILE), MOVE_THREADS, ns,
+                      phases.pointer<Word>(step.table), phases.pointer<char>(step.indices),
+                      step.indices.dtype, phases.pointer<Word>(step.output), lowest, step.length,
+                      make_divisor(step.count), make_divisor(row_words), rows * row_words,
+                      phases.report());
     });
 }
 
 static bool warm_up(cuda_backend *, error *failure) {
-    return load_kernels_beside((const void *)gather_words<uint8_t>, failure);
+    return load_kernels_beside((const void *)gather_words<uint8_t, true>, failure);
 }
 
 const family gather_family = phased_family<gather>(warm_up);

@@ -5,6 +5,11 @@
 #include "kernels/cuda/families/tiles.cuh"
 #include "kernels/cuda/runtime/blas.h"
 
+extern "C" {
+#include "kernels/group.h"
+extern const family biased_matmul_family;
+}
+
 constexpr int TILE = 32, THREADS = 256, ROWS_EACH = TILE * TILE / THREADS;
 constexpr int64_t TINY_SIDE = 16;
 constexpr int64_t MAX_TILE_DEPTH = 1 << 14; /* of k, for one block */
@@ -159,6 +164,10 @@ static bool library_takes(const matrix &it, int64_t rows, int64_t columns) {
     return it.batch_stride >= 0 && (lines == 1 || (it.lead >= line_length && it.lead <= INT32_MAX));
 }
 
+static bool is_tiny(const matmul_step &step) {
+    return step.k <= TINY_SIDE && MIN(step.m, step.n) <= TINY_SIDE;
+}
+
 static bool suits_library(const Phases &phases, const matmul_step &step) {
     constexpr int64_t SMALL_SIDE = 128;
     int64_t longest = MAX(MAX(step.m, step.n), step.k);
@@ -179,7 +188,7 @@ struct Algorithms {
 /* Writes to `sums` instead of the output, unless that is null. */
 template <typename T>
 static void multiply_by_library(Phases &phases, const matmul_step &step, const Extent &piece,
-                                Widened<T> *sums) {
+                                Widened<T> *sums, const T *bias = nullptr) {
     gpuops_dtype dtype = step.output.dtype;
     Extent all = {step.batch, step.m, step.n, step.k};
     uint64_t pieces = divide_up(all.batch, piece.batch) * divide_up(all.m, piece.m) *
@@ -204,6 +213,7 @@ static void multiply_by_library(Phases &phases, const matmul_step &step, const E
             .n = size.n,
             .k = size.k,
             .adds = at.k > 0,
+            .bias = bias ? bias + at.n : nullptr,
             .workspace = workspace,
             .workspace_bytes = workspace_bytes};
     };
@@ -270,7 +280,7 @@ static void multiply_by_tiles(Phases &phases, const matmul_step &step, int64_t d
 template <typename T> static void multiply(Phases &phases, const matmul_step &step) {
     Extent all = {step.batch, step.m, step.n, step.k};
     uint64_t count = all.batch * all.m * all.n;
-    if (all.k <= TINY_SIDE && MIN(all.m, all.n) <= TINY_SIDE)
+    if (is_tiny(step))
         return phases.kernel(multiply_tiny<T>, divide_up(count, THREADS), THREADS,
                              phases.device_ns(count * (16 + all.k * sizeof(T))),
                              View<T>(phases, step.a), View<T>(phases, step.b), all,
@@ -302,9 +312,31 @@ static void matmul(const step &whole, Phases &phases) {
         with_float(step.output.dtype, [&](auto zero) { multiply<decltype(zero)>(phases, step); });
 }
 
+/* A product and the step after it, which adds a bias: see kernels/group.h. */
+static void biased_matmul(const step &whole, Phases &phases) {
+    const step &addition = (&whole)[1];
+    const operand *bias = product_bias(&whole, &addition);
+    matmul_step product = whole.matmul;
+    product.output = addition.map.output.at;
+    gpuops_dtype dtype = product.output.dtype;
+    phases.ok = bias && !bias->on_host && !product.output.on_host && whole.output_is_local &&
+                dtype_is_float(dtype) && !is_tiny(product) && suits_library(phases, product);
+    if (!phases.ok)
+        return;
+    Extent piece = piece_for_a_slice(phases, dtype, {1, product.m, product.n, product.k});
+    phases.ok = piece.k == product.k;
+    if (phases.ok)
+        with_float(dtype, [&](auto zero) {
+            using T = decltype(zero);
+            multiply_by_library<T>(phases, product, piece, nullptr, phases.pointer<T>(*bias));
+        });
+}
+
 static bool warm_up(cuda_backend *cuda, error *failure) {
     return load_kernels_beside((const void *)multiply_tiles<float>, failure) &&
            blas_open(cuda, failure);
 }
 
 const family matmul_family = phased_family<matmul>(warm_up, blas_close, sizeof(Algorithms));
+const family biased_matmul_family =
+    phased_family<biased_matmul>(nullptr, nullptr, sizeof(Algorithms));

@@ -5,6 +5,7 @@
 #include "kernels/cuda/families/floats.cuh"
 #include "kernels/cuda/families/phases.cuh"
 #include "kernels/cuda/families/tiles.cuh"
+#include "kernels/cuda/formula/formulas.h"
 
 constexpr unsigned MIN_THREADS = 256, MAX_THREADS = 1024;
 
@@ -126,6 +127,17 @@ static __global__ void __launch_bounds__(MAX_THREADS)
         rows[row] = {peak, sum};
 }
 
+uint32_t softmax_row_threads(const softmax_step *step) {
+    uint64_t needed = 0;
+    with_float(step->input.dtype, [&](auto zero) {
+        using T = decltype(zero);
+        /* Neighbouring lanes read neighbouring packs, even where fewer lanes could hold the row. */
+        uint64_t packs = divide_up(step->length, Pack<T>::SIZE);
+        needed = MAX(divide_up(step->length, HELD<T>), MIN(packs, 4));
+    });
+    return cuda::std::bit_ceil(needed);
+}
+
 template <typename T> static void softmax_as(const softmax_step &step, Phases &phases) {
     using Real = Widened<T>;
     const T *input = phases.pointer<T>(step.input);
@@ -138,9 +150,7 @@ template <typename T> static void softmax_as(const softmax_step &step, Phases &p
         read_ns += phases.device_ns(2 * rows * length * sizeof(T));
 
     if (length <= MAX_THREADS * HELD<T>) {
-        /* Neighbouring lanes read neighbouring packs, even where fewer lanes could hold the row. */
-        uint64_t packs = divide_up(length, Pack<T>::SIZE);
-        unsigned width = cuda::std::bit_ceil(MAX(divide_up(length, HELD<T>), MIN(packs, 4)));
+        unsigned width = softmax_row_threads(&step);
         unsigned threads = MAX(width, MIN_THREADS);
         return phases.kernel(softmax_segments<T>, divide_up(rows * width, threads), threads,
                              read_ns + write_ns, input, output, Segments{rows, length, 1, width},

@@ -4,6 +4,8 @@
 #include "kernels/cuda/formula/words.h"
 #include "kernels/cuda/runtime/core.h"
 
+#include <stdio.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -13,11 +15,16 @@ struct fused_kernels {
     CUfunction plain; /* maps only */
 };
 
-/* The start of the state for a map or a reduction. */
-struct prepared_formula {
+/* The start of the state for whatever is fusable. */
+struct prepared_fusable {
     struct cuda_prepared base;
     struct fused_module *module; /* as of this `generation` of the loaded modules */
     uint64_t generation;
+};
+
+/* The start of the state for a map or a reduction. */
+struct prepared_formula {
+    struct prepared_fusable fusable;
     uint32_t register_count;
     struct program program;
 };
@@ -48,8 +55,21 @@ uint32_t map_pack_length(const struct map_step *map);
 const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct prepared *step);
 /* How many elements of a plain map's widest operand fill a vector. */
 uint32_t map_vector_length(const struct map_step *map);
-bool fused_launch(CUfunction kernel, uint64_t blocks, void *work, cudaStream_t stream,
-                  struct error *error);
+bool fused_launch(CUfunction kernel, uint64_t blocks, uint32_t threads, void *work,
+                  cudaStream_t stream, struct error *error);
+/* The members of a struct that holds the formula for fused.cuh. */
+void write_formula(FILE *source, const struct formula *formula);
+
+/* group.c */
+extern const struct family group_family;
+/* Null if it has no kernel for them. */
+struct prepared *group_prepare(struct cuda_backend *cuda, struct prepared *const *steps);
+void group_write_source(FILE *source, const struct prepared *prepared);
+
+/* reduce.c and softmax.cu: how a step lays threads over a row, which decides its bits. */
+const struct reduce_work *reduce_work_of(const struct prepared *prepared);
+/* For a row that fits a block. Each of them takes a vector at a time. */
+uint32_t softmax_row_threads(const struct softmax_step *softmax);
 
 /* interpreter.cu */
 bool interpreter_warm_up(struct cuda_backend *cuda, struct error *error);

@@ -15,12 +15,8 @@ enum {
 /* fused.cuh with all that it includes, made by embed.cmake. */
 extern const char fused_skeleton[];
 
-/* What follows the skeleton in a source: numbers only, and none of them a size or a constant. */
-struct suffix {
-    char text[256 + FORMULA_MAX_LENGTH * sizeof "{255,255,255,255,255,255},"];
-};
-
 struct fused_module {
+    /* What follows the skeleton in a source: numbers only, and none of them a constant. */
     char *suffix;
     CUmodule module;
     struct fused_kernels kernels;
@@ -47,25 +43,45 @@ static uint32_t choose_unroll(const struct elements *elements) {
     return unroll;
 }
 
-static void write_suffix(const struct step *step, struct suffix *suffix) {
+void write_formula(FILE *source, const struct formula *formula) {
+    fprintf(source, "static constexpr int dtype = %d;\nstatic constexpr instruction code[] = {",
+            formula->result_dtype);
+    for (uint32_t at = 0; at < formula->length; at++) {
+        const struct instruction *op = &formula->code[at];
+        fprintf(source, "{%d,%d,%d,%d,%d,%d},", op->opcode, op->dtype, op->target, op->a, op->b,
+                op->c);
+    }
+    fputs("};\n", source);
+}
+
+static void write_step(FILE *source, const struct step *step) {
     bool is_map = step->kind == STEP_MAP;
     const struct elements *elements = is_map ? &step->map.elements : &step->reduce.elements;
-    char *end = suffix->text;
-    end += sprintf(end,
-                   "struct F {\n"
-                   "static constexpr int dtype = %d, unroll = %u, vector_length = %u;\n"
-                   "static constexpr instruction code[] = {",
-                   elements->formula.result_dtype, choose_unroll(elements),
-                   is_map ? map_vector_length(&step->map) : 0);
-    for (uint32_t at = 0; at < elements->formula.length; at++) {
-        const struct instruction *op = &elements->formula.code[at];
-        end += sprintf(end, "{%d,%d,%d,%d,%d,%d},", op->opcode, op->dtype, op->target, op->a, op->b,
-                       op->c);
-    }
+    fprintf(source, "struct F {\nstatic constexpr int unroll = %u, vector_length = %u;\n",
+            choose_unroll(elements), is_map ? map_vector_length(&step->map) : 0);
+    write_formula(source, &elements->formula);
     if (is_map)
-        sprintf(end, "};\n};\nMAP_KERNELS\n");
+        fputs("};\nMAP_KERNELS\n", source);
     else
-        sprintf(end, "};\n};\nREDUCE_KERNEL(%d)\n", step->reduce.reducer);
+        fprintf(source, "};\nREDUCE_KERNEL(%d)\n", step->reduce.reducer);
+}
+
+/* `prefix` and then the suffix. Null if there is no memory. */
+static char *make_source(const char *prefix, const struct prepared *prepared) {
+    char *text = NULL;
+    size_t length;
+    FILE *source = open_memstream(&text, &length);
+    if (!source)
+        return NULL;
+    fputs(prefix, source);
+    if (((const struct cuda_prepared *)prepared)->family == &group_family)
+        group_write_source(source, prepared);
+    else
+        write_step(source, prepared->step);
+    if (!(ferror(source) | fclose(source)))
+        return text;
+    free(text);
+    return NULL;
 }
 
 static struct fused_module *find_suffix(struct fused *fused, const char *suffix) {
@@ -78,14 +94,16 @@ static struct fused_module *find_suffix(struct fused *fused, const char *suffix)
 
 const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct prepared *step) {
     /* A cache of the look-up: the one part of a prepared step that ever changes. */
-    struct prepared_formula *prepared = (struct prepared_formula *)step;
+    struct prepared_fusable *prepared = (struct prepared_fusable *)step;
     struct fused *fused = cuda->fused;
     if (!fused)
         return NULL;
     if (prepared->generation != fused->generation) {
-        struct suffix suffix;
-        write_suffix(prepared->base.base.step, &suffix);
-        prepared->module = find_suffix(fused, suffix.text);
+        char *suffix = make_source("", step);
+        if (!suffix)
+            return NULL;
+        prepared->module = find_suffix(fused, suffix);
+        free(suffix);
         prepared->generation = fused->generation;
     }
     if (!prepared->module)
@@ -100,10 +118,7 @@ bool fused_is_loaded(struct backend *backend, const struct prepared *prepared) {
 
 char *fused_source(struct backend *backend, const struct prepared *prepared) {
     (void)backend;
-    struct suffix suffix;
-    write_suffix(prepared->step, &suffix);
-    char *source;
-    return asprintf(&source, "%s%s", fused_skeleton, suffix.text) < 0 ? NULL : source;
+    return make_source(fused_skeleton, prepared);
 }
 
 static void unload(struct fused_module *module) {
@@ -158,10 +173,10 @@ bool fused_load(struct backend *backend, const char *source, const void *cubin, 
     return true;
 }
 
-bool fused_launch(CUfunction kernel, uint64_t blocks, void *work, cudaStream_t stream,
-                  struct error *error) {
+bool fused_launch(CUfunction kernel, uint64_t blocks, uint32_t threads, void *work,
+                  cudaStream_t stream, struct error *error) {
     return driver_ok(
-        cuLaunchKernel(kernel, (unsigned)blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, &work, NULL),
+        cuLaunchKernel(kernel, (unsigned)blocks, 1, 1, threads, 1, 1, 0, stream, &work, NULL),
         "launch a fused kernel", error);
 }
 

@@ -1,7 +1,8 @@
 /* The fused tier: a formula known at compile time, as straight code. Only NVRTC compiles this file,
- * followed by a struct F (see fused.c) and one of the macros at the end. */
+ * followed by a struct F (see fused.c) and one of the macros at the end, or by a group's kernel. */
 #pragma once
 
+#include "kernels/cuda/formula/group.cuh"
 #include "kernels/cuda/formula/map.cuh"
 #include "kernels/cuda/formula/reduce.cuh"
 
@@ -41,34 +42,55 @@ template <class F> struct Fused {
         return loaded;
     }
 
+    /* Each input's next pack in a plain reduction, and the bytes from one pack to the next. */
+    struct Cursor {
+        uint64_t address[FORMULA_MAX_INPUTS];
+        int64_t step[FORMULA_MAX_INPUTS];
+    };
+
+    /* From `index`, by `positions` at a time along the layout's `axis`. */
     template <int AT = 0>
-    DEVICE scalar run(scalar *registers, const Loaded &loaded, uint64_t index, int element) const {
-        constexpr instruction op = F::code[AT];
-        constexpr int OPCODE = op.opcode, DTYPE = op.dtype, A = op.a, B = op.b, C = op.c;
-        constexpr int TARGET = op.target;
-        scalar result;
-        if constexpr (OPCODE == OP_INPUT)
-            result = loaded.packs[A].template get<DTYPE>(element);
-        else if constexpr (OPCODE == OP_CONSTANT)
-            result = scalar_u64(operands.constants[A]);
-        else if constexpr (OPCODE == OP_INDEX)
-            result = scalar_u64(index + element);
-        else if constexpr (OPCODE == OP_CAST)
-            result = scalar_cast(DTYPE, B, registers[A]);
-        else if constexpr (OPCODE == OP_WHERE)
-            result = scalar_u64(registers[A].u ? registers[B].u : registers[C].u);
-        else
-            result = apply<OPCODE>(DTYPE, registers[A], registers[B]);
-        registers[TARGET] = result;
-        if constexpr (AT + 1 < LENGTH)
-            return run<AT + 1>(registers, loaded, index, element);
-        else
-            return result;
+    DEVICE Cursor cursor_at(uint64_t index, uint32_t axis, uint32_t positions) const {
+        Cursor cursor = {};
+        if constexpr (AT < LENGTH) {
+            cursor = cursor_at<AT + 1>(index, axis, positions);
+            constexpr instruction op = F::code[AT];
+            if constexpr (op.opcode == OP_INPUT) {
+                constexpr int SIZE = size_of(op.dtype), INPUT = op.a;
+                const walk &input = operands.inputs[INPUT];
+                cursor.address[INPUT] =
+                    input.address + locate(operands, input, index, 0).offset[0] * SIZE;
+                cursor.step[INPUT] = input.stride[axis] * positions * SIZE;
+            }
+        }
+        return cursor;
     }
 
+    template <int AT = 0> DEVICE Loaded load_next(Cursor &cursor) const {
+        Loaded loaded = {};
+        if constexpr (AT < LENGTH) {
+            loaded = load_next<AT + 1>(cursor);
+            constexpr instruction op = F::code[AT];
+            if constexpr (op.opcode == OP_INPUT) {
+                constexpr int SIZE = size_of(op.dtype), INPUT = op.a;
+                load_bytes<PACK_LENGTH * SIZE>(loaded.packs[INPUT], 0, cursor.address[INPUT]);
+                cursor.address[INPUT] += cursor.step[INPUT];
+            }
+        }
+        return loaded;
+    }
+
+    struct Element {
+        const Loaded &loaded;
+        int element;
+
+        template <int DTYPE, int INPUT> DEVICE scalar input() const {
+            return loaded.packs[INPUT].template get<DTYPE>(element);
+        }
+    };
+
     DEVICE scalar value(const Loaded &loaded, uint64_t index, int element) const {
-        scalar registers[FORMULA_MAX_REGISTERS] = {};
-        return run(registers, loaded, index, element);
+        return formula_value<F>(Element{loaded, element}, operands.constants, index + element);
     }
 
     DEVICE void evaluate(const Loaded &loaded, uint64_t index, int,
@@ -114,9 +136,9 @@ template <class F> struct Fused {
     }
 };
 
-#define KERNEL(name, type)                                      \
-    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) \
-        name(const __grid_constant__ type work)
+#define KERNEL_OF(threads, name, type) \
+    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ type work)
+#define KERNEL(name, type) KERNEL_OF(BLOCK_THREADS, name, type)
 
 #define MAP_KERNELS                                  \
     KERNEL(general, map_work) {                      \

@@ -60,5 +60,5 @@ void interpret_map(const prepared_formula *prepared, const map_work *work, uint6
 void interpret_reduce(const prepared_formula *prepared, const reduce_work *work, uint64_t blocks,
                       cudaStream_t stream) {
     reduce_any<<<blocks, BLOCK_THREADS, shared_bytes(prepared->register_count), stream>>>(
-        *work, prepared->program, prepared->base.base.step->reduce.reducer);
+        *work, prepared->program, prepared->fusable.base.base.step->reduce.reducer);
 }

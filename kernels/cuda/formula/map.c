@@ -44,11 +44,12 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
     const struct fused_kernels *fused = fused_find(cuda, prepared);
     if (fused && plain) {
         uint64_t tile = BLOCK_THREADS * MAP_VECTORS * made->vector_length;
-        return fused_launch(fused->plain, divide_up(range.count, tile), work, stream, error);
+        return fused_launch(fused->plain, divide_up(range.count, tile), BLOCK_THREADS, work, stream,
+                            error);
     }
     uint64_t blocks = divide_up(range.count, BLOCK_THREADS * MAP_PACKS * work->pack_length);
     if (fused)
-        return fused_launch(fused->general, blocks, work, stream, error);
+        return fused_launch(fused->general, blocks, BLOCK_THREADS, work, stream, error);
     interpret_map(&made->formula, work, blocks, stream);
     return true;
 }

@@ -25,7 +25,6 @@ static const uint64_t LONGEST_SLICE_NS = SECOND / 2;
 struct prepared_reduce {
     struct prepared_formula formula;
     uint64_t block_count, part_count;
-    bool rows_are_aligned;
     struct reduce_work work;
 };
 
@@ -70,6 +69,20 @@ static uint64_t choose_depth(const struct elements *elements, uint64_t count) {
     return 1ULL << log2_down(MAX(depth, SMALL_DEPTH));
 }
 
+/* Whether each of a thread's whole packs is one aligned vector, a fixed distance from the last. */
+static bool is_plain(const struct reduce_step *reduce, const struct layout *layout) {
+    const struct elements *elements = &reduce->elements;
+    bool plain = elements->rank == reduce->kept_rank + 1 &&
+                 (layout->rank == 1 || layout->axes[0].value % PACK_LENGTH == 0);
+    for (uint32_t i = 0; i < elements->formula.input_count; i++) {
+        const int64_t *stride = layout->inputs[i].stride;
+        plain &= stride[0] == 1 && elements->inputs[i].at.offset % VECTOR_BYTES == 0;
+        for (uint32_t axis = 1; axis < layout->rank; axis++)
+            plain &= stride[axis] % PACK_LENGTH == 0;
+    }
+    return plain;
+}
+
 static gpuops_dtype partial_dtype(const struct reduce_step *reduce) {
     static const gpuops_dtype widest[] = {[CLASS_I64] = GPUOPS_I64,
                                           [CLASS_U64] = GPUOPS_U64,
@@ -79,7 +92,7 @@ static gpuops_dtype partial_dtype(const struct reduce_step *reduce) {
 }
 
 static uint64_t positions_bytes(const struct prepared_reduce *made) {
-    bool has_positions = made->formula.base.base.step->reduce.reducer >= REDUCE_ARGMIN;
+    bool has_positions = made->formula.fusable.base.base.step->reduce.reducer >= REDUCE_ARGMIN;
     return has_positions ? made->part_count * made->work.kept * sizeof(int64_t) : 0;
 }
 
@@ -94,8 +107,7 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     work->across = goes_across(reduce, work->reduced);
     work->row_shift = choose_row_shift(elements, work);
     layout_init(&work->layout, elements, work->across ? reduce->kept_rank : 0);
-    made->rows_are_aligned =
-        work->kept == 1 || (work->across ? work->kept : work->reduced) % PACK_LENGTH == 0;
+    work->layout.plain = is_plain(reduce, &work->layout);
 
     /* What a block covers at once, along each direction. */
     uint64_t along_row = PACK_LENGTH << work->row_shift, rows = BLOCK_THREADS >> work->row_shift;
@@ -136,17 +148,20 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
         take_elements(prepared, launch, made->block_count, 1, BLOCKS_TO_FILL_DEVICE);
     work->first_block = blocks.first;
     work->results = made->part_count > 1 ? parts : output;
-    work->layout.plain =
-        layout_bind(&work->layout, &reduce->elements, launch->buffers) && made->rows_are_aligned;
+    layout_bind(&work->layout, &reduce->elements, launch->buffers);
 
     const struct fused_kernels *fused = fused_find(cuda, prepared);
     if (!fused)
         interpret_reduce(&made->formula, work, blocks.count, stream);
-    else if (!fused_launch(fused->general, blocks.count, work, stream, error))
+    else if (!fused_launch(fused->general, blocks.count, BLOCK_THREADS, work, stream, error))
         return false;
     if (made->part_count > 1 && blocks.first + blocks.count == made->block_count)
         join_parts((enum fold)reduce->reducer, parts, made->part_count, work->kept, output, stream);
     return true;
+}
+
+const struct reduce_work *reduce_work_of(const struct prepared *prepared) {
+    return &((const struct prepared_reduce *)prepared)->work;
 }
 
 const struct family reduce_family = {

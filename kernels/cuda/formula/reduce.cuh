@@ -110,13 +110,18 @@ template <class Program> struct Sweep {
                             {values[element], (int64_t)position + (across ? 0 : element)});
     }
 
-    template <int UNROLL, bool PLAIN> DEVICE void advance() {
+    /* With a cursor, all of the packs are whole. */
+    template <int UNROLL, class... Cursor> DEVICE void advance(Cursor &...cursor) {
+        constexpr bool PLAIN = sizeof...(Cursor);
         typename Program::Loaded loaded[UNROLL];
 #pragma unroll
-        for (int i = 0; i < UNROLL; i++)
-            loaded[i] = program.template load<PLAIN>(
-                index + i * index_step,
-                PLAIN ? PACK_LENGTH : count_at(position + i * position_step));
+        for (int i = 0; i < UNROLL; i++) {
+            if constexpr (PLAIN)
+                loaded[i] = program.load_next(cursor...);
+            else
+                loaded[i] = program.template load<false>(index + i * index_step,
+                                                         count_at(position + i * position_step));
+        }
 #pragma unroll
         for (int i = 0; i < UNROLL; i++, index += index_step, position += position_step) {
             int count = PLAIN ? PACK_LENGTH : count_at(position);
@@ -155,14 +160,18 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
 
     constexpr int UNROLL = Program::UNROLL;
     if constexpr (Program::HAS_PLAIN_LOADS) {
+        if (work.layout.plain) {
+            auto cursor = program.cursor_at(sweep.index, across ? work.layout.rank - 1 : 0,
+                                            sweep.position_step);
 #pragma unroll 1
-        while (work.layout.plain &&
-               sweep.count_at(sweep.position + (UNROLL - 1) * sweep.position_step) == PACK_LENGTH)
-            sweep.template advance<UNROLL, true>();
+            while (sweep.count_at(sweep.position + (UNROLL - 1) * sweep.position_step) ==
+                   PACK_LENGTH)
+                sweep.template advance<UNROLL>(cursor);
+        }
     }
 #pragma unroll 1
     while (sweep.position < sweep.end)
-        sweep.template advance<least(UNROLL, 2), false>();
+        sweep.template advance<least(UNROLL, 2)>();
 
     Partial(&partials)[PACK_LENGTH] = sweep.partials;
     if (!across)

@@ -31,7 +31,7 @@ struct walk {
 /* A formula's operands over a shape. Here the fastest axis comes first. */
 struct layout {
     uint32_t rank;
-    uint32_t plain; /* every operand is dense, and every whole pack aligned */
+    uint32_t plain; /* of a reduction: see is_plain in reduce.c */
     uint64_t constants[FORMULA_MAX_CONSTANTS];
     struct divisor axes[LAYOUT_MAX_RANK];
     struct walk inputs[FORMULA_MAX_INPUTS];

@@ -1,5 +1,5 @@
 /* The CUDA backend's table: opening the device, and handing each step to its family. */
-#include "kernels/cuda/runtime/core.h"
+#include "kernels/cuda/formula/formulas.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -13,6 +13,8 @@ static const struct family *const families[] = {
 };
 
 extern __attribute__((visibility("default"))) const struct backend_ops gpuops_backend;
+
+extern const struct family biased_matmul_family;
 
 /* As nvidia-smi prints it. */
 static void format_uuid(CUdevice device, char *text) {
@@ -148,8 +150,29 @@ static bool cuda_prepare(struct backend *backend, const struct step *step,
     return true;
 }
 
+/* It needs the scratch of the product alone. Null if the library cannot add the bias. */
+static struct prepared *prepare_biased_matmul(struct cuda_backend *cuda, const struct step *step) {
+    struct cuda_prepared *made = calloc(1, biased_matmul_family.prepared_size);
+    if (!made)
+        return NULL;
+    *made = (struct cuda_prepared){.base.step = step, .family = &biased_matmul_family};
+    struct error unused;
+    if (made->family->prepare(cuda, &made->base, &unused))
+        return &made->base;
+    free(made);
+    return NULL;
+}
+
+static void cuda_prepare_group(struct backend *backend, struct prepared *const *steps) {
+    steps[0]->group = steps[0]->step->kind == STEP_MATMUL
+                          ? prepare_biased_matmul(cuda_of(backend), steps[0]->step)
+                          : group_prepare(cuda_of(backend), steps);
+}
+
 static void cuda_forget(struct backend *backend, struct prepared *prepared) {
     struct cuda_prepared *made = (struct cuda_prepared *)prepared;
+    if (prepared->group)
+        cuda_forget(backend, prepared->group);
     if (made->family->forget)
         made->family->forget(cuda_of(backend), prepared);
     free(made->packet);
@@ -191,6 +214,7 @@ const struct backend_ops gpuops_backend = {
     .express_poll = express_poll,
     .express_stop = express_stop,
     .is_fused = fused_is_loaded,
+    .prepare_group = cuda_prepare_group,
     .fused_source = fused_source,
     .load_fused = fused_load,
     .search = &cuda_search_ops,

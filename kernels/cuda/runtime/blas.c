@@ -55,6 +55,15 @@ static cublasStatus_t describe_matrix(cublasLtMatrixLayout_t layout,
                                             &matrix->batch_stride, sizeof matrix->batch_stride);
 }
 
+static cublasStatus_t describe_bias(cublasLtMatmulDesc_t operation, const void *bias) {
+    const uint32_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    cublasStatus_t status = cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+                                                           &epilogue, sizeof epilogue);
+    return status ? status
+                  : cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                                                   &bias, sizeof bias);
+}
+
 static cublasStatus_t describe(const struct blas_product *product, struct description *it) {
     bool is_f64 = product->dtype == GPUOPS_F64;
     int32_t first = product->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
@@ -69,6 +78,8 @@ static cublasStatus_t describe(const struct blas_product *product, struct descri
     if (!status)
         status = cublasLtMatmulDescSetAttribute(&it->operation, CUBLASLT_MATMUL_DESC_TRANSB,
                                                 &second, sizeof second);
+    if (!status && product->bias)
+        status = describe_bias(&it->operation, product->bias);
     if (!status)
         status =
             describe_matrix(&it->a, &product->a, product->dtype, batch, product->m, product->k);
@@ -110,6 +121,9 @@ static cublasStatus_t choose(const struct blas_product *product, struct descript
     for (size_t i = 0; !status && i < COUNT_OF(limits); i++)
         status = cublasLtMatmulPreferenceSetAttribute(&preference, limits[i].name, &limits[i].value,
                                                       sizeof limits[i].value);
+    /* The library takes the bias's alignment from its address. */
+    if (!status && product->bias)
+        status = describe_bias(&it->operation, (void *)((uintptr_t)product->bias | MAX_ALIGNMENT));
     int found = 0;
     if (!status)
         status =

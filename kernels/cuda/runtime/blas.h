@@ -18,7 +18,8 @@ struct blas_product {
     gpuops_dtype dtype, output_dtype; /* the same, or f32 from a 16-bit float */
     struct blas_matrix a, b, output;
     int64_t batch, m, n, k;
-    bool adds; /* to what the output holds */
+    bool adds;        /* to what the output holds */
+    const void *bias; /* null, or n elements of the output's dtype to add to each row */
     void *workspace;
     size_t workspace_bytes;
 };

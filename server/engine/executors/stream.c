@@ -50,11 +50,23 @@ static bool has_more(const struct job *job) {
     return execution_prepared(&job->execution) && !job->error.status;
 }
 
+/* The current step, or its whole group if that has a kernel. A group overwrites none of its inputs,
+ * so should it lose its kernel midway, its steps start over. */
+static struct prepared *choose_work(struct execution *execution) {
+    struct prepared *step = execution_prepared(execution);
+    bool has_kernel = executable_has_group(execution->executable, execution->step);
+    if (!execution->position_ns || (execution->runs_group && !has_kernel)) {
+        execution->runs_group = has_kernel;
+        execution->position_ns = 0;
+    }
+    return execution->runs_group ? step->group : step;
+}
+
 /* Launches about so much of the current step, by its estimate, and says how much that became. */
-static uint64_t launch_part(struct stream *stream, struct job *job, uint64_t ns) {
+static uint64_t launch_part(struct stream *stream, struct job *job, const struct prepared *prepared,
+                            uint64_t ns) {
     struct backend *backend = stream->base.engine->backend;
     struct execution *execution = &job->execution;
-    struct prepared *prepared = execution_prepared(execution);
     struct interval part = {execution->position_ns, execution->position_ns + ns};
     struct launch launch = {
         .queue = stream->queue,
@@ -69,7 +81,7 @@ static uint64_t launch_part(struct stream *stream, struct job *job, uint64_t ns)
     execution->position_ns = part.end_ns;
     if (part.end_ns >= prepared->estimate_ns) {
         execution->position_ns = execution->slice_ns = 0;
-        execution->step++;
+        execution->step += execution->runs_group ? prepared->step->group_rest : 1;
     }
     return part.end_ns - part.begin_ns;
 }
@@ -83,13 +95,14 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
         execution->executable->kept_to_estimate ? FIRST_SLICE_NS : WARY_FIRST_SLICE_NS;
     uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: first_ns;
     for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(job); launches++) {
+        const struct prepared *work = choose_work(execution);
         /* A short remainder is not worth a slice of its own. */
-        uint64_t rest_ns = execution_prepared(execution)->estimate_ns - execution->position_ns;
+        uint64_t rest_ns = work->estimate_ns - execution->position_ns;
         bool fits = slice->estimate_ns + rest_ns <= length_ns * 3 / 2;
         if (launches && (!fits || measured_ns))
             break;
         slice->last_step = execution->step;
-        slice->estimate_ns += launch_part(stream, job, fits ? rest_ns : length_ns);
+        slice->estimate_ns += launch_part(stream, job, work, fits ? rest_ns : length_ns);
     }
     slice->expected_ns = measured_ns ? MIN(slice->estimate_ns * SLICE_NS / measured_ns, SLICE_NS)
                                      : slice->estimate_ns;

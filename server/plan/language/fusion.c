@@ -1,6 +1,7 @@
 /* Applies elementwise operations, and decides where one formula ends and the next begins. Only the
  * structure of the graph counts, never a size or a value, so that changing those needs no new
  * kernel. */
+#include "kernels/group.h"
 #include "kernels/scalar.h"
 #include "server/plan/language/graph.h"
 
@@ -86,13 +87,42 @@ static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuop
                     array_type_count(&type) ? node_fuse(graph, &type, &operation) : NULL);
 }
 
+static bool is_device_vector(const struct graph *graph, const struct lazy *x) {
+    return x->node->opcode == OP_INPUT && !graph->storages[x->node->source].on_host &&
+           x->node->varies == 1U << (GPUOPS_MAX_RANK - 1);
+}
+
+/* If `sum` adds a bias to the product that the last step made, stores it in the very next step, as
+ * DERIVED_BIASED. A store or a view of the sum uses that. Arithmetic does not, since it can add the
+ * bias itself for nothing, and the step is then dropped. */
+static void offer_biased_product(struct graph *graph, const struct lazy *a, const struct lazy *b,
+                                 const struct lazy *sum) {
+    const struct step *last = graph->step_count ? graph->steps[graph->step_count - 1] : NULL;
+    if (!last || last->kind != STEP_MATMUL || !dtype_is_float(sum->type.dtype) ||
+        lazy_count(sum) != last->matmul.m * last->matmul.n)
+        return;
+    bool is_first = a->node->opcode == OP_INPUT && a->node->source == last->matmul.output.buffer;
+    const struct lazy *product = is_first ? a : b;
+    if (product->node->opcode != OP_INPUT || product->node->source != last->matmul.output.buffer ||
+        !is_device_vector(graph, is_first ? b : a))
+        return;
+    const struct lazy *stored = lazy_output(graph, sum->type);
+    lazy_write(graph, sum, stored);
+    if (product_bias(last, graph->steps[graph->step_count - 1]))
+        derived_add(graph, sum, DERIVED_BIASED, 0, stored);
+}
+
 const struct lazy *lazy_cast(struct graph *graph, const struct lazy *x, gpuops_dtype dtype) {
     return x->type.dtype == dtype ? x : combine(graph, OP_CAST, dtype, x, NULL, NULL);
 }
 
 const struct lazy *lazy_apply(struct graph *graph, enum opcode opcode, const struct lazy *a,
                               const struct lazy *b) {
-    return combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
+    const struct lazy *result =
+        combine(graph, opcode, is_predicate(opcode) ? GPUOPS_BOOL : a->type.dtype, a, b, NULL);
+    if (opcode == OP_ADD)
+        offer_biased_product(graph, a, b, result);
+    return result;
 }
 
 const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, const struct lazy *a,

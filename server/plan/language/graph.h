@@ -116,6 +116,7 @@ const struct lazy *lazy_filled(struct graph *graph, struct array_type type, stru
 enum derivation {
     DERIVED_STORE,
     DERIVED_PERMUTED_STORE,
+    DERIVED_BIASED,
     DERIVED_REDUCTION,
     DERIVED_MEAN,
     DERIVED_POSITIONS,
@@ -240,6 +241,11 @@ void probe_check(struct graph *graph, const struct lazy *faults, const char *com
 size_t probe_round_size(const struct graph *graph);
 /* Takes that round's answers from the request. False if it does not have them yet. */
 bool probe_take_round(struct graph *graph);
+
+/* groups.c */
+
+/* For each storage, `overwritten` has a bit for each variable that shares its memory. */
+void mark_groups(struct graph *graph, const uint64_t *overwritten);
 
 /* placement.c */
 

@@ -190,8 +190,11 @@ const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum me
     const struct lazy *stored = derived_find(x, DERIVED_STORE, 0);
     if (stored)
         return stored;
-    stored = lazy_output(graph, x->type);
-    lazy_write(graph, x, stored);
+    stored = derived_find(x, DERIVED_BIASED, 0);
+    if (!stored) {
+        stored = lazy_output(graph, x->type);
+        lazy_write(graph, x, stored);
+    }
     return derived_add(graph, x, DERIVED_STORE, 0, stored);
 }
 

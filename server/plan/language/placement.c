@@ -127,6 +127,33 @@ static void deliver(const struct placement *placement, uint32_t storage, uint32_
     placement->usage[storage].result = result;
 }
 
+/* A group's steps may run as one, so all that they touch is live until its end. */
+static void form_groups(const struct placement *placement) {
+    struct graph *graph = placement->graph;
+    uint64_t *overwritten =
+        workspace_alloc(&graph->space, graph->storage_count * sizeof *overwritten);
+    for (uint32_t storage = 0; !placement->is_probe && storage < graph->storage_count; storage++) {
+        const struct usage *usage = &placement->usage[storage];
+        for (uint32_t i = 0; usage->is_result && i < graph->variable_count; i++)
+            overwritten[storage] |=
+                (uint64_t)(graph->request->arguments[i].overlaps >> usage->result & 1) << i;
+    }
+    mark_groups(graph, overwritten);
+    for (uint32_t at = 0; at < graph->step_count; at++) {
+        struct step *step = graph->steps[at];
+        if (!step->group_rest)
+            continue;
+        uint32_t last = at + step->group_rest - 1;
+        struct step_operands operands = step_operands(step);
+        for (unsigned i = 0; i < operands.count; i++) {
+            struct usage *usage = &placement->usage[operands.all[i].operand->buffer];
+            usage->temporary.last_step = MAX(usage->temporary.last_step, last);
+            if (operands.all[i].traits & IS_OUTPUT)
+                step->output_is_local = !usage->is_result && usage->last_read <= last;
+        }
+    }
+}
+
 /* Turns storage numbers into buffer numbers. Gives the size of the temporaries. */
 static uint64_t assign_buffers(const struct placement *placement) {
     struct graph *graph = placement->graph;
@@ -177,6 +204,7 @@ struct plan *place_results(struct graph *graph, const struct lazy *const *result
     for (uint32_t i = 0; i < count; i++)
         if (lazy_count(results[i]))
             deliver(&placement, storages[i], i, results[i]->type.dtype);
+    form_groups(&placement);
 
     /* The numbers come first, since every run reads them and the plan, and few read the steps. */
     size_t numbers_at = round_up(sizeof(struct plan), _Alignof(struct number));

@@ -14,6 +14,8 @@ static const struct lazy *push_to_loads(struct graph *graph, const struct lazy *
     struct array_type type = checked_type(graph, x->type.dtype, view->rank, view->shape);
     if (!array_type_count(&type))
         return lazy_new(graph, type, NULL);
+    if (derived_find(x, DERIVED_BIASED, 0))
+        x = lazy_store(graph, x, ANY_MEMORY);
     struct schedule schedule;
     struct node *images[FORMULA_MAX_LENGTH], *image = NULL;
     schedule_nodes(graph, node_prefer_stored(x->node, &x->type), &schedule);

@@ -92,7 +92,8 @@ const struct lazy *lazy_take(struct graph *graph, const struct lazy *table, uint
     /* A huge u64 must not wrap into a valid negative index. */
     if (indices->type.dtype == GPUOPS_U64)
         indices = lazy_apply_number(graph, OP_MINIMUM, indices, integer_value(INT64_MAX));
-    indices = lazy_cast(graph, indices, GPUOPS_I64);
+    if (indices->type.dtype == GPUOPS_U64 || indices->type.dtype == GPUOPS_BOOL)
+        indices = lazy_cast(graph, indices, GPUOPS_I64);
     int64_t shape[2 * GPUOPS_MAX_RANK];
     size_t rank = 0;
     for (uint32_t old = 0; old < table->type.rank; old++) {
