@@ -14,6 +14,7 @@
     X(VERSION,   "--version",   NULL,      "print the release") \
     X(OUTPUT,    "-o",          "FILE",    "where a result goes; one for each result") \
     X(IF_ABSENT, "--if-absent", NULL,      "fail, changing nothing, if the name is taken") \
+    X(TEMPORARY, "--temporary", NULL,      "never save the name, until it is removed") \
     X(IF_GENERATION, "--if-generation", "N", "fail unless ls shows this generation; one for each name") \
     X(ARRAYS,    "--arrays",    "FILE",    "give the function all the arrays of that file") \
     X(ALL,       "--all",       NULL,      "also other users' arrays that you may see") \
@@ -25,7 +26,6 @@
     X(PREFIX,    "--prefix",    "N",       "search only the first N columns of each row") \
     X(COLUMN,    "--column",    "NAME",    "the collection's column to search, if it has several of vectors") \
     X(SELECT,    "--select",    "NAME[,NAME]...", "the collection's columns to print beside its key") \
-    X(TEMPORARY, "--temporary", NULL,      "never save it to disk") \
     X(NO_SYNC,   "--no-sync",   NULL,      "do not wait until the change is on disk") \
     X(GRID,      "--grid",      "X[,Y,Z]", "blocks in the grid") \
     X(BLOCK,     "--block",     "X[,Y,Z]", "threads in a block") \

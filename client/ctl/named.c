@@ -33,6 +33,7 @@ static int64_t store(gpuops_store_mode mode, const gpuops_value *values, size_t 
                                     .mode = mode,
                                     .rows = rows,
                                     .take = true,
+                                    .temporary = option_text(OPTION_TEMPORARY),
                                     .if_generations = expected_generations(count)};
     uint64_t read = input_generation_read(values->name);
     if (mode == GPUOPS_PUT && read && !options.if_generations) /* put x f32:@x */
@@ -142,4 +143,9 @@ void verb_set(struct words operands) {
     gpuops_value rows = input_array(operands.items[1], GPUOPS_I64);
     gpuops_value value = rows_for(operands.items[0], operands.items[2]);
     store(GPUOPS_SET, &value, 1, &rows);
+}
+
+void verb_sync(struct words operands) {
+    (void)operands;
+    check(gpuops_sync(connection()));
 }

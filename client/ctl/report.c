@@ -20,6 +20,16 @@ static void print_status(const json_t *status) {
     printf("device   %s (%s)\n", TEXT("device"), TEXT("uuid"));
     printf("memory   %s used of a pool of %s; %s free of %s; %s pinned\n", BYTES("used"),
            BYTES("pool"), BYTES("free"), BYTES("total"), BYTES("pinned"));
+    const json_t *disk = json_object_get(status, "disk");
+    if (json_string_length(json_object_get(disk, "folder")))
+        printf("disk     %s for %s; %s of %s names unsaved; %s names not loaded\n",
+               field_text(disk, "used", STYLE_BYTES).text,
+               field_text(disk, "folder", STYLE_TEXT).text,
+               field_text(disk, "unsaved_bytes", STYLE_BYTES).text,
+               field_text(disk, "unsaved_names", STYLE_COUNT).text,
+               field_text(disk, "unloaded_names", STYLE_COUNT).text);
+    else
+        printf("disk     nothing is saved\n");
     printf("clients  %s, with %s named arrays and %s sandboxes\n", TEXT("clients"),
            TEXT("named_arrays"), TEXT("sandboxes"));
     printf("health   %s\n", TEXT("health"));
@@ -60,6 +70,7 @@ static void print_arrays(const json_t *arrays) {
         {"OWNER", "owner", STYLE_TEXT},
         {"SHARING", "sharing", STYLE_TEXT},
         {"GENERATION", "generation", STYLE_COUNT},
+        {"STATE", "state", STYLE_TEXT},
         {0},
     };
     listing_print(stdout, columns, arrays);

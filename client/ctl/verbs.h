@@ -20,6 +20,7 @@ void verb_rm(struct words operands);
 void verb_append(struct words operands);
 void verb_set(struct words operands);
 void verb_share(struct words operands);
+void verb_sync(struct words operands);
 
 /* What the options of put say, for one name. */
 gpuops_store_options put_options(void);

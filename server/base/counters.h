@@ -25,6 +25,9 @@
     X(sandbox_faults, "Sandboxes ended by a fault or a crash")                                \
     X(sandbox_deadlines, "Sandboxes ended by a deadline or a cancellation")                   \
     X(thorough_searches, "Searches that started again apart, as few rows could be ruled out") \
+    X(disk_commits, "Commits to the state folder, each with one fsync")                       \
+    X(disk_bytes_written, "Bytes added to data files")                                        \
+    X(disk_failures, "Saves and commits that failed")                                         \
     X(search_queries, "Search queries answered")
 
 /* Each with the upper bound of its first bucket, and what one count is worth in the name's unit. */

@@ -12,6 +12,7 @@ enum resource {
     RESOURCE_PINNED, /* bytes */
     RESOURCE_NAMES,
     RESOURCE_CONNECTIONS,
+    RESOURCE_DISK, /* bytes of named arrays that are not temporary */
     RESOURCE_DESCRIPTORS,
     RESOURCE_STORED_SLABS, /* of named arrays */
     RESOURCE_COUNT,
@@ -52,6 +53,7 @@ struct settings {
     char backend[8];
     char device[48];
     uint64_t socket_mode;
+    char state_folder[1024]; /* empty: nothing is saved; or "auto" */
     char cache_folder[1024]; /* empty: no disk cache */
     uint64_t cache_bytes;
     uint64_t compile_seconds;

@@ -18,6 +18,8 @@ static const struct {
     [TASK_NAMES] = {"worker-names", MAX_WORKERS},
     [TASK_MEMORY] = {"worker-memory", MAX_WORKERS},
     [TASK_PLAN] = {"worker-plan", MAX_WORKERS},
+    [TASK_DISK] = {"worker-disk", MAX_WORKERS},
+    [TASK_COMMIT] = {"worker-commit", 1},
     [TASK_FUNCTION] = {"worker-function", MAX_WORKERS},
     [TASK_HEADER] = {"worker-header", MAX_WORKERS},
     [TASK_KEYS] = {"worker-keys", MAX_WORKERS},

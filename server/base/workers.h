@@ -12,6 +12,8 @@ enum task_kind {
     TASK_NAMES, /* whatever may ask the name service */
     TASK_MEMORY,
     TASK_PLAN,
+    TASK_DISK,
+    TASK_COMMIT,   /* to the state folder */
     TASK_FUNCTION, /* plans that call functions */
     TASK_HEADER,   /* of a bundle */
     TASK_KEYS,

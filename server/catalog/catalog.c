@@ -15,14 +15,17 @@ bool catalog_open(struct allocator *allocator, struct catalog **result, struct e
     catalog->allocator = allocator;
     catalog->file.fd = -1;
     list_init(&catalog->snapshots);
+    disk_init(&catalog->disk, allocator);
     allocator->max_names = MAX_NAMES;
     allocator->max_stored_slabs = MAX_STORED_SLABS;
     *result = catalog;
     return true;
 }
 
-static void free_entry(struct catalog *catalog, struct entry *entry) {
-    catalog->slot_is_taken[entry->slot] = false;
+static void free_entry(struct entry *entry) {
+    entry->replica->entry = NULL;
+    replica_release(entry->replica);
+    free(entry->unavailable);
     account_refund(entry->owner->account, RESOURCE_NAMES, 1);
     collection_free(entry->collection);
     free(entry);
@@ -35,9 +38,10 @@ void catalog_forget_all(struct catalog *catalog) {
         struct entry *next = entry->hh.next;
         version_close(entry->contents.version);
         version_close(entry->contents.redo);
-        free_entry(catalog, entry);
+        free_entry(entry);
         entry = next;
     }
+    replica_free_all(&catalog->disk);
 }
 
 void catalog_close(struct catalog *catalog) {
@@ -100,7 +104,7 @@ static bool parse_key(const struct catalog *catalog, const struct identity *who,
     return true;
 }
 
-static struct entry *look_up(const struct catalog *catalog, const struct name_key *key) {
+struct entry *catalog_look_up(const struct catalog *catalog, const struct name_key *key) {
     struct entry *entry;
     unsigned hash = hash_bytes(key, sizeof *key);
     HASH_FIND_BYHASHVALUE(hh, catalog->entries, key, sizeof *key, hash, entry);
@@ -114,11 +118,19 @@ static bool is_in_group(const struct identity *who, gid_t group) {
     return who->gid == group;
 }
 
-bool entry_is_readable(const struct entry *entry, const struct identity *who) {
+bool entry_is_shared_with(const struct entry *entry, const struct identity *who) {
     const struct audience *audience = &entry->contents.audience;
-    return entry->contents.version &&
-           (entry->key.uid == who->uid || audience->kind == AUDIENCE_ALL ||
-            (audience->kind == AUDIENCE_GROUP && is_in_group(who, audience->group)));
+    return entry->key.uid == who->uid || audience->kind == AUDIENCE_ALL ||
+           (audience->kind == AUDIENCE_GROUP && is_in_group(who, audience->group));
+}
+
+bool entry_is_readable(const struct entry *entry, const struct identity *who) {
+    return entry->contents.version && entry_is_shared_with(entry, who);
+}
+
+static struct entry *refuse_unavailable(const struct entry *entry, struct error *error) {
+    *error = *entry->unavailable;
+    return NULL;
 }
 
 /* A private array gives others the same answer as one that is not there. */
@@ -127,9 +139,11 @@ const struct entry *catalog_find_readable(const struct catalog *catalog, const s
     struct name_key key;
     if (!parse_key(catalog, who, name, &key, error))
         return NULL;
-    const struct entry *entry = look_up(catalog, &key);
+    const struct entry *entry = catalog_look_up(catalog, &key);
     if (entry && entry_is_readable(entry, who))
         return entry;
+    if (entry && entry->unavailable && entry_is_shared_with(entry, who))
+        return refuse_unavailable(entry, error);
     error_format(error, GPUOPS_NOT_FOUND, "there is no array @%.140s%s", name,
                  key.uid == who->uid ? "" : " that is shared with you");
     return NULL;
@@ -148,16 +162,18 @@ bool catalog_own_key(struct catalog *catalog, const struct identity *who, const 
 
 struct entry *catalog_find(const struct catalog *catalog, const struct name_key *key,
                            struct error *error) {
-    struct entry *entry = look_up(catalog, key);
+    struct entry *entry = catalog_look_up(catalog, key);
     if (entry && entry->contents.version)
         return entry;
+    if (entry && entry->unavailable)
+        return refuse_unavailable(entry, error);
     error_format(error, GPUOPS_NOT_FOUND, "there is no array @%s", key->name);
     return NULL;
 }
 
 struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, uint32_t slot,
                           struct error *error) {
-    if (look_up(catalog, key)) {
+    if (catalog_look_up(catalog, key)) {
         error_format(error, GPUOPS_INVALID, "the catalog lists @%u/%s twice", key->uid, key->name);
         return NULL;
     }
@@ -169,12 +185,14 @@ struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, u
         HASH_ADD_BYHASHVALUE(hh, catalog->entries, key, sizeof *key, hash_bytes(key, sizeof *key),
                              entry);
     }
-    if (!entry || !entry->hh.tbl) {
+    bool is_added = entry && entry->hh.tbl;
+    if (!is_added || !(entry->replica = replica_attach(catalog, entry))) {
+        if (is_added)
+            HASH_DEL(catalog->entries, entry);
         free(entry);
         (void)fail_no_memory(error);
         return NULL;
     }
-    catalog->slot_is_taken[slot] = true;
     account_force(owner->account, RESOURCE_NAMES, 1);
     return entry;
 }
@@ -191,9 +209,15 @@ static bool may_have_another_name(struct catalog *catalog, uid_t uid, struct err
 
 struct entry *catalog_claim(struct catalog *catalog, const struct name_key *key,
                             struct error *error) {
-    struct entry *entry = look_up(catalog, key);
+    struct entry *entry = catalog_look_up(catalog, key);
+    if (entry && entry->unavailable)
+        return refuse_unavailable(entry, error);
     if (entry || !may_have_another_name(catalog, key->uid, error))
         return entry;
+    /* A name keeps its slot until its removal is on disk. */
+    const struct replica *removed = replica_find(&catalog->disk, key);
+    if (removed)
+        return catalog_add(catalog, key, removed->slot, error);
     uint32_t slot = 0, slot_count = catalog->file.image->slot_count;
     while (slot < slot_count && catalog->slot_is_taken[slot])
         slot++;
@@ -203,10 +227,10 @@ struct entry *catalog_claim(struct catalog *catalog, const struct name_key *key,
 }
 
 void catalog_release(struct catalog *catalog, struct entry *entry) {
-    if (entry->contents.version)
+    if (entry->contents.version || entry->unavailable)
         return;
     HASH_DEL(catalog->entries, entry);
-    free_entry(catalog, entry);
+    free_entry(entry);
 }
 
 bool audience_parse(const char *text, struct audience *audience, struct error *error) {
@@ -236,6 +260,10 @@ static struct slab_record slab_record(const struct version *version, size_t slab
 static void fill_record(struct record *record, const struct name_key *key,
                         const struct contents *contents) {
     record->owner = key->uid;
+    if (!contents->version) {
+        memcpy(record->removed, key->name, sizeof record->removed);
+        return;
+    }
     memcpy(record->name, key->name, sizeof record->name);
     record->audience = contents->audience;
     record->kind = contents->kind;
@@ -259,6 +287,7 @@ static void fill_record(struct record *record, const struct name_key *key,
 static struct contents numbered(struct contents contents, uint64_t commit) {
     contents.revision = contents.revision ? contents.revision : commit;
     contents.generation = contents.generation ? contents.generation : commit;
+    contents.stamp = commit;
     return contents;
 }
 
@@ -267,10 +296,10 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
     for (const struct update *update = updates; update < updates + count; update++) {
         struct record *record = catalog_file_write(&catalog->file, update->entry->slot);
         struct contents next = numbered(update->next, commit);
-        if (next.version)
-            fill_record(record, &update->entry->key, &next);
+        fill_record(record, &update->entry->key, &next);
     }
     catalog_file_commit(&catalog->file);
+    replica_note_commit(catalog, updates, count, commit);
     for (const struct update *update = updates; update < updates + count; update++) {
         struct contents *contents = &update->entry->contents;
         if (contents->version != update->next.version)
@@ -278,6 +307,8 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
         if (contents->redo != update->next.redo)
             version_discard(contents->redo);
         *contents = numbered(update->next, commit);
+        free(update->entry->unavailable);
+        update->entry->unavailable = NULL;
     }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/base/users.h"
+#include "server/catalog/replica.h"
 #include "server/catalog/version.h"
 
 /* Someone who has, or has had, a name. */
@@ -9,11 +10,6 @@ struct owner {
     struct owner *next;
     struct account *account;
     struct user_name name;
-};
-
-struct name_key {
-    uid_t uid;
-    char name[MAX_NAME_LENGTH + 4]; /* padded with zeroes */
 };
 
 /* What a name stands for. */
@@ -24,6 +20,7 @@ struct contents {
     gpuops_name_kind kind;
     bool temporary; /* never saved */
     uint64_t revision, generation;
+    uint64_t stamp;       /* the last commit that had the name */
     struct version *redo; /* the rows of a `set` that is committed and perhaps not yet applied */
     uint64_t redo_rows;
 };
@@ -39,6 +36,9 @@ struct entry {
     bool held; /* new readers wait */
     struct contents contents;
     struct collection *collection; /* if this is the head of one */
+    struct replica *replica;
+    /* Why a name that is on disk has no version. It can only be listed and removed. */
+    struct error *unavailable;
     UT_hash_handle hh;
 };
 
@@ -50,6 +50,7 @@ struct catalog {
     bool slot_is_taken[MAX_NAMES];
     uint64_t last_serial;
     struct link snapshots;
+    struct disk disk;
     struct wait_queue set_ended; /* readers of entries that are held */
     struct name_lock *locks;     /* see catalog/locks.h */
     /* Has a status if the stored catalog could not be restored. Every name is refused then. */
@@ -67,6 +68,7 @@ void catalog_close(struct catalog *catalog);
 const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
                                           const char *name, struct error *error);
 bool entry_is_readable(const struct entry *entry, const struct identity *who);
+bool entry_is_shared_with(const struct entry *entry, const struct identity *who);
 
 /* Changing, for transactions. */
 
@@ -76,6 +78,8 @@ bool catalog_own_key(struct catalog *catalog, const struct identity *who, const 
 /* Null, with the error set, unless the array exists. */
 struct entry *catalog_find(const struct catalog *catalog, const struct name_key *key,
                            struct error *error);
+/* Whatever state it is in, or null. */
+struct entry *catalog_look_up(const struct catalog *catalog, const struct name_key *key);
 /* The entry for a put, which is made, empty, if there is none. */
 struct entry *catalog_claim(struct catalog *catalog, const struct name_key *key,
                             struct error *error);
@@ -92,6 +96,8 @@ struct update {
      * mention, nor do those that are dropped from there. */
     const int64_t *rows;
     size_t row_count;
+    bool is_written_in_place; /* anywhere, by a kernel */
+    uint64_t reserved_bytes;  /* of the disk quota */
 };
 
 /* Makes all the updates at once, and discards the versions that they replace. */

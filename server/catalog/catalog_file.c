@@ -15,8 +15,6 @@ _Static_assert(sizeof(struct record) == 2048 && sizeof(struct catalog_image) == 
                "a change of layout needs a new CATALOG_FORMAT");
 
 static const char MAGIC[8] = "GPUOPSCT";
-/* Far more than can be counted to, and far from overflow. */
-static const uint64_t MAX_COUNT = 1ULL << 62;
 
 #define IS_TEXT(field) (memchr(field, '\0', sizeof(field)) != NULL)
 
@@ -57,7 +55,8 @@ bool catalog_file_create(struct catalog_file *file, const struct backend *backen
     memcpy(image->magic, MAGIC, sizeof MAGIC);
     image->format = CATALOG_FORMAT;
     /* Revisions and generations come from commit numbers, and a client may remember one from a
-     * catalog that is gone, even from before a reboot. A commit takes over a microsecond. */
+     * catalog that is gone, even from before a reboot. A commit takes over a microsecond. Where
+     * there is a state folder, its manifest raises this if the clock has been set back. */
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     image->committed = ((uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec) / MICROSECOND;
@@ -75,6 +74,14 @@ const struct record *catalog_file_read(const struct catalog_file *file, uint32_t
     const struct record *record = &file->image->slots[slot][newer_record(file->image, slot)];
     return record->stamp && record->stamp <= file->image->committed && record->name[0] ? record
                                                                                        : NULL;
+}
+
+uint64_t catalog_file_removal(const struct catalog_file *file, uint32_t slot,
+                              struct name_key *key) {
+    const struct record *record = &file->image->slots[slot][newer_record(file->image, slot)];
+    key->uid = record->owner;
+    memcpy(key->name, record->removed, sizeof key->name);
+    return record->removed[0] ? record->stamp : 0;
 }
 
 struct array_type record_type(const struct record *record) {
@@ -100,7 +107,7 @@ static bool record_is_sound(const struct catalog_image *image, const struct reco
     struct array_type type;
     struct error unused;
     if (!IS_TEXT(record->name) || !name_is_valid(record->name) || !IS_TEXT(record->audience.text) ||
-        record->audience.kind > AUDIENCE_GROUP || record->generation > MAX_COUNT ||
+        record->audience.kind > AUDIENCE_GROUP || record->generation > MAX_COMMIT ||
         record->slab_count > MAX_VERSION_SLABS || record->kind > LAST_NAME_KIND ||
         !array_type_init(&type, record->dtype, record->rank, record->shape, &unused))
         return false;
@@ -124,7 +131,7 @@ static bool check_image(const struct catalog_file *file, size_t size, const stru
                     "the catalog has format %u, and this release reads %d", image->format,
                     CATALOG_FORMAT);
     if (image->slot_count > MAX_NAMES || size < image_bytes(image->slot_count) ||
-        image->committed > MAX_COUNT || image->last_slab_id > MAX_COUNT ||
+        image->committed > MAX_COMMIT || image->last_slab_id > MAX_COMMIT ||
         !IS_TEXT(image->backend) || !IS_TEXT(image->device))
         return fail(error, GPUOPS_INVALID, "the catalog's header is damaged");
     if (strcmp(image->backend, backend->ops->name) != 0 ||

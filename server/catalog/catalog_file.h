@@ -9,6 +9,8 @@
 #include "proto/limits.h"
 #include "proto/shape.h"
 
+#include <sys/types.h>
+
 enum {
     CATALOG_FORMAT = 1,
     MAX_NAMES = 4096,
@@ -16,6 +18,14 @@ enum {
     MAX_STORED_SLABS = 4096,
     MAX_VERSION_SLABS = 96,
     LAST_NAME_KIND = GPUOPS_NAME_COLLECTION,
+};
+
+/* Far more than can be counted to, and far from overflow. */
+#define MAX_COMMIT (1ULL << 62)
+
+struct name_key {
+    uid_t uid;
+    char name[MAX_NAME_LENGTH + 4]; /* padded with zeroes */
 };
 
 enum audience_kind {
@@ -46,7 +56,8 @@ struct record {
     uint64_t slab_count;
     struct slab_record slabs[MAX_VERSION_SLABS];
     uint32_t kind, temporary;
-    char unused[184];
+    char removed[MAX_NAME_LENGTH + 4]; /* in a free slot, the name that it had */
+    char unused[116];
 };
 
 struct catalog_image {
@@ -91,6 +102,8 @@ void catalog_file_detach(struct catalog_file *file);
 
 /* What the slot holds, or null if it is free. */
 const struct record *catalog_file_read(const struct catalog_file *file, uint32_t slot);
+/* The commit that freed the slot by removing a name, or 0. */
+uint64_t catalog_file_removal(const struct catalog_file *file, uint32_t slot, struct name_key *key);
 struct array_type record_type(const struct record *record);
 
 /* Adds a slot, with its memory, so that no commit can fail. */

@@ -15,14 +15,12 @@ bool transaction_find_columns(struct transaction *transaction, size_t count, boo
     return transaction_find(transaction, create);
 }
 
-bool transaction_find_all_columns(struct transaction *transaction) {
-    struct error unused;
+void transaction_add_all_columns(struct transaction *transaction) {
     for (size_t i = 0; i < MAX_COLUMNS; i++) {
         struct name_key key = column_key(&transaction->targets[0].key, i);
-        if (catalog_find(transaction->catalog, &key, &unused))
+        if (catalog_look_up(transaction->catalog, &key))
             transaction->targets[transaction->count++].key = key;
     }
-    return transaction_find_columns(transaction, 0, false);
 }
 
 static struct operand mask_operand(struct transaction *transaction, gpuops_dtype dtype) {

@@ -13,8 +13,8 @@ enum {
 
 /* With the head locked: adds so many columns as targets, and finds all. */
 bool transaction_find_columns(struct transaction *transaction, size_t count, bool create);
-/* Likewise for those that the head has, if it is a collection's, and even a damaged one. */
-bool transaction_find_all_columns(struct transaction *transaction);
+/* Only adds those that the head has, if it is a collection's, and even a damaged one. */
+void transaction_add_all_columns(struct transaction *transaction);
 /* Adds the steps that make transaction->mask fit the updates, unless the current mask will do.
  * With no collection it starts from nothing. */
 bool transaction_update_mask(struct transaction *transaction, struct collection *collection);

@@ -48,6 +48,7 @@ static bool restore_record(struct catalog *catalog, uint32_t slot, const struct 
                                   .temporary = record->temporary,
                                   .revision = record->revision,
                                   .generation = record->generation,
+                                  .stamp = record->stamp,
                                   .redo_rows = record->redo_rows};
     struct account *owner = entry->owner->account;
     return version_import(catalog, owner, record->slabs, fds, record->slab_count,
@@ -65,7 +66,8 @@ static void remove_lost_names(struct catalog *catalog) {
         if (!record || catalog->slot_is_taken[slot])
             continue;
         log_message(LOG_ERR,
-                    "@%u/%s is lost: the descriptor store did not keep its memory. Is "
+                    "@%u/%s is lost, but for what was saved: the descriptor store did not keep its "
+                    "memory. Is "
                     "FileDescriptorStoreMax above %d?",
                     record->owner, record->name, MAX_STORED_SLABS);
         catalog_file_write(&catalog->file, slot);
@@ -151,6 +153,6 @@ bool catalog_restore(struct catalog *catalog, struct stored_fd *kept, size_t cou
     catalog_file_detach(&catalog->file);
     return fail(&catalog->trouble, GPUOPS_UNSUPPORTED,
                 "named arrays are unavailable: %.300s. Nothing stored was touched: mend that and "
-                "send the daemon SIGUSR2, or stop it and start it to begin with none",
+                "send the daemon SIGUSR2, or stop it and start it to begin with what is on disk",
                 cause.message);
 }

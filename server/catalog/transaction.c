@@ -96,10 +96,14 @@ enum job_state transaction_lock(struct transaction *transaction, job_stage *then
 }
 
 bool transaction_check_generations(struct transaction *transaction, const uint64_t *generations) {
-    struct error *error = &transaction->job->error, unused;
+    struct error *error = &transaction->job->error, absence;
     for (size_t i = 0; i < transaction->count; i++) {
         const struct name_key *key = &transaction->targets[i].key;
-        const struct entry *entry = catalog_find(transaction->catalog, key, &unused);
+        const struct entry *entry = catalog_find(transaction->catalog, key, &absence);
+        if (!entry && absence.status != GPUOPS_NOT_FOUND) {
+            *error = absence;
+            return false;
+        }
         if (!entry && generations[i])
             return fail(error, GPUOPS_CHANGED, "@%s has changed: it no longer exists", key->name);
         if (entry && entry->contents.generation != generations[i])
@@ -127,10 +131,27 @@ bool transaction_find(struct transaction *transaction, bool create) {
     return true;
 }
 
+bool transaction_remove(struct transaction *transaction) {
+    for (size_t i = 0; i < transaction->count; i++) {
+        const struct name_key *key = &transaction->targets[i].key;
+        struct entry *entry = catalog_look_up(transaction->catalog, key);
+        if (!(entry && entry->unavailable) &&
+            !(entry = catalog_find(transaction->catalog, key, &transaction->job->error)))
+            return false;
+        transaction->updates[i] = (struct update){.entry = entry};
+    }
+    return true;
+}
+
 bool transaction_write_in_place(struct transaction *transaction) {
     if (!transaction_find(transaction, false))
         return false;
     transaction->written_in_place = transaction->count > 0;
+    for (size_t i = 0; i < transaction->count; i++)
+        transaction->updates[i].is_written_in_place = true;
+    /* From here on the disk's copy is out of date, also for a daemon that follows a crash. */
+    if (transaction->count)
+        catalog_commit(transaction->catalog, transaction->updates, transaction->count);
     return true;
 }
 
@@ -213,8 +234,32 @@ static enum job_state await_barrier(struct job *job) {
     return job_park(job, "the descriptor store", stop_waiting_for_barrier, after_barrier);
 }
 
+/* The commit charges what the names then take. */
+static bool reserve_disk(struct transaction *transaction) {
+    for (size_t i = 0; transaction->catalog->disk.is_enabled && i < transaction->count; i++) {
+        struct update *update = &transaction->updates[i];
+        const struct replica *replica = update->entry->replica;
+        uint64_t bytes = update->next.version && !update->next.temporary
+                             ? array_type_bytes(&update->next.type)
+                             : 0;
+        uint64_t more = bytes - MIN(bytes, replica->charged_bytes + update->reserved_bytes);
+        if (more &&
+            !account_charge(replica->account, RESOURCE_DISK, more, &transaction->job->error))
+            return false;
+        update->reserved_bytes += more;
+    }
+    return true;
+}
+
+static void refund_disk(struct update *update) {
+    account_refund(update->entry->replica->account, RESOURCE_DISK, update->reserved_bytes);
+    update->reserved_bytes = 0;
+}
+
 enum job_state transaction_run(struct transaction *transaction, job_stage *then) {
     struct job *job = transaction->job;
+    if (!reserve_disk(transaction))
+        return JOB_DONE;
     bool needs_barrier = false;
     for (size_t i = 0; i < transaction->count; i++) {
         const struct update *update = &transaction->updates[i];
@@ -239,8 +284,10 @@ void transaction_commit(struct transaction *transaction) {
         if (transaction->targets[i].adopted)
             pool_detach(transaction->targets[i].source.buffer);
     catalog_commit(transaction->catalog, transaction->updates, transaction->count);
-    for (size_t i = 0; i < transaction->count; i++)
+    for (size_t i = 0; i < transaction->count; i++) {
         transaction->updates[i].next = transaction->updates[i].entry->contents;
+        refund_disk(&transaction->updates[i]);
+    }
 }
 
 /* A set that was committed and then failed leaves torn arrays. Only a restore mends them. */
@@ -278,6 +325,7 @@ static void let_go(struct transaction *transaction) {
     for (size_t i = 0; i < transaction->count && transaction->updates[i].entry; i++) {
         struct update *update = &transaction->updates[i];
         hand_over_if_torn(transaction, update->entry);
+        refund_disk(update);
         if (update->next.version != update->entry->contents.version)
             version_discard(update->next.version);
         if (update->next.redo != update->entry->contents.redo)
@@ -291,10 +339,24 @@ static void let_go(struct transaction *transaction) {
         lock_release(transaction->catalog, &transaction->locks[i]);
 }
 
+static enum job_state await_disk(struct job *job) {
+    struct transaction *transaction = job->transaction;
+    bool is_pending = false;
+    for (size_t i = 0; i < transaction->count && !job->error.status; i++)
+        is_pending |= saver_await(transaction->catalog, transaction->waiter,
+                                  &transaction->targets[i].key, &job->error) == DISK_PENDING;
+    if (job->error.status)
+        return JOB_DONE;
+    return is_pending ? job_wait(job, &transaction->catalog->disk.progress, "the disk", await_disk)
+                      : transaction->then(job);
+}
+
 enum job_state transaction_await_disk(struct transaction *transaction, job_stage *then) {
     let_go(transaction);
     transaction->has_let_go = true;
-    return then(transaction->job);
+    transaction->waiter = saver_waiter(transaction->catalog);
+    transaction->then = then;
+    return await_disk(transaction->job);
 }
 
 void transaction_end(struct job *job) {

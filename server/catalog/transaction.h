@@ -6,6 +6,7 @@
 #pragma once
 
 #include "server/catalog/locks.h"
+#include "server/catalog/saver.h"
 #include "server/engine/job.h"
 
 /* A name that is written. */
@@ -63,6 +64,7 @@ struct transaction {
 
     bool written_in_place; /* by a kernel, so the generations rise however the job ends */
     bool has_let_go;       /* of its names, and only waits for the disk */
+    struct disk_waiter waiter;
 };
 
 /* Sets job->transaction, with room for so many names of each sort. */
@@ -86,6 +88,9 @@ enum job_state transaction_lock(struct transaction *transaction, job_stage *then
 bool transaction_check_generations(struct transaction *transaction, const uint64_t *generations);
 /* Starts each update from what its name holds. With `create`, a missing name is no error. */
 bool transaction_find(struct transaction *transaction, bool create);
+
+/* Likewise, and makes each a removal. A name that is only on disk counts too. */
+bool transaction_remove(struct transaction *transaction);
 
 /* In place of that and of a commit, before a kernel runs. */
 bool transaction_write_in_place(struct transaction *transaction);

@@ -98,7 +98,12 @@ bool job_alloc(struct job *job, enum purpose purpose, uint64_t size, struct buff
 bool job_expects_memory(const struct job *job) {
     const struct account *account = job->queue->account;
     gpuops_status status = job->error.status;
-    return (account->returning && (status == GPUOPS_LIMIT || status == GPUOPS_NO_MEMORY)) ||
+    const struct allocator *allocator = account->allocator;
+    bool lacks_room = status == GPUOPS_LIMIT || status == GPUOPS_NO_MEMORY;
+    return (account->returning && lacks_room) ||
+           (lacks_room && allocator->reclaim &&
+            allocator->reclaim(allocator->reclaim_context,
+                               status == GPUOPS_LIMIT ? account : NULL)) ||
            (account->allocator->freeing_bytes && account->allocator->device_was_full);
 }
 

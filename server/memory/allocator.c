@@ -19,8 +19,8 @@ enum {
 };
 
 static const char *const resource_names[RESOURCE_COUNT] = {
-    "device memory", "pinned memory",           "names",
-    "connections",   "descriptors (ulimit -n)", "slabs for named arrays"};
+    "device memory",           "pinned memory",         "names", "connections", "disk space",
+    "descriptors (ulimit -n)", "slabs for named arrays"};
 
 bool allocator_open(struct allocator *allocator, const struct settings *settings,
                     struct backend *backend, struct event_base *events, struct error *error) {
@@ -93,7 +93,7 @@ static bool fits(uint64_t used, uint64_t amount, uint64_t limit) {
 static bool refuse(const struct account *account, enum resource resource, uint64_t amount,
                    struct error *error) {
     uint64_t quota = quota_of(account, resource);
-    if (resource == RESOURCE_DEVICE || resource == RESOURCE_PINNED)
+    if (resource == RESOURCE_DEVICE || resource == RESOURCE_PINNED || resource == RESOURCE_DISK)
         return fail(error, GPUOPS_LIMIT,
                     "over the quota on %s: uid %u asks for %s and uses %s of its %s",
                     resource_names[resource], account->uid, size_text(amount).text,
@@ -115,6 +115,7 @@ static struct supply supply_of(const struct allocator *allocator, enum resource 
         [RESOURCE_PINNED] = allocator->max_pinned_bytes,
         [RESOURCE_NAMES] = allocator->max_names,
         [RESOURCE_CONNECTIONS] = allocator->settings->max_connections,
+        [RESOURCE_DISK] = UNLIMITED,
         [RESOURCE_DESCRIPTORS] = allocator->max_descriptors,
         [RESOURCE_STORED_SLABS] = allocator->max_stored_slabs,
     };

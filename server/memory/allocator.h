@@ -69,6 +69,10 @@ struct allocator {
     /* Set by whoever borrows spans: asks for span_return, now or later, once for each loan. */
     void (*recall)(void *context, struct span *span);
     void *recall_context;
+    /* Set by whoever holds memory that it can do without, of `owner` or else of anyone. True if
+     * some is now on its way back. */
+    bool (*reclaim)(void *context, const struct account *owner);
+    void *reclaim_context;
 };
 
 bool allocator_open(struct allocator *allocator, const struct settings *settings,

@@ -40,6 +40,7 @@ static job_stage *const handlers[] = {
     [GPUOPS__REQUEST__KIND_UPSERT] = handle_upsert,
     [GPUOPS__REQUEST__KIND_DELETE_RECORDS] = handle_delete_records,
     [GPUOPS__REQUEST__KIND_GET_RECORDS] = handle_get_records,
+    [GPUOPS__REQUEST__KIND_SYNC] = handle_sync,
 };
 
 static enum job_state handle_cancel(struct job *job) {

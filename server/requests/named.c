@@ -77,8 +77,10 @@ static enum job_state share(struct job *job) {
     if (job->error.status)
         return JOB_DONE;
     transaction->updates[0].next.audience = lookup->audience;
+    const struct replica *replica = transaction->updates[0].entry->replica;
+    bool withdraws = lookup->audience.kind != AUDIENCE_ALL && replica->may_be_shared;
     transaction_commit(transaction);
-    return JOB_DONE;
+    return withdraws ? transaction_await_disk(transaction, job_succeed) : JOB_DONE;
 }
 
 static enum job_state lock_and_share(struct job *job) {
@@ -101,23 +103,75 @@ enum job_state handle_share(struct job *job) {
 
 static enum job_state remove_name(struct job *job) {
     struct transaction *transaction = job->transaction;
-    if (!transaction_find_all_columns(transaction))
+    transaction_add_all_columns(transaction);
+    if (!transaction_remove(transaction))
         return JOB_DONE;
     const struct identity *who = &request_of(job)->client->who;
     const struct entry *entry = transaction->updates[0].entry;
     if (entry->key.uid != who->uid)
         log_client(LOG_INFO, who->uid, who->pid, "removed @%s/%s", entry->owner->name.text,
                    entry->key.name);
-    for (size_t i = 0; i < transaction->count; i++)
-        transaction->updates[i].next = (struct contents){0};
     transaction_commit(transaction);
-    return JOB_DONE;
+    return transaction_await_disk(transaction, job_succeed);
 }
 
 enum job_state handle_remove(struct job *job) {
     const struct request *request = request_of(job);
     return named_lock(job, request->message->remove->named, request->client->who.uid == 0,
                       remove_name);
+}
+
+static enum job_state await_all_names(struct job *job) {
+    struct catalog *catalog = request_of(job)->client->server->catalog;
+    const struct disk_waiter *waiter = request_of(job)->state;
+    return saver_await(catalog, *waiter, NULL, &job->error) == DISK_PENDING
+               ? job_wait(job, &catalog->disk.progress, "the disk", await_all_names)
+               : JOB_DONE;
+}
+
+enum job_state handle_sync(struct job *job) {
+    struct request *request = request_of(job);
+    const struct catalog *catalog = request->client->server->catalog;
+    job->error = catalog->trouble;
+    if (job->error.status)
+        return JOB_DONE;
+    if (!catalog->disk.is_enabled)
+        return job_fail(job, GPUOPS_UNSUPPORTED,
+                        "this daemon saves nothing: its state_folder is empty");
+    struct disk_waiter *waiter = request->state = request_alloc(request, 1, sizeof *waiter);
+    if (!waiter)
+        return JOB_DONE;
+    *waiter = saver_waiter(catalog);
+    return await_all_names(job);
+}
+
+/* From the best to the worst. */
+enum state { SAVED, TEMPORARY, UNSAVED, NOT_LOADED, DAMAGED };
+
+static const char *const state_names[] = {"saved", "temporary", "unsaved", "not loaded", "damaged"};
+
+static enum state own_state(const struct entry *entry) {
+    const struct replica *replica = entry->replica;
+    if (entry->unavailable)
+        return replica->is_damaged ? DAMAGED : NOT_LOADED;
+    if (entry->contents.temporary || !replica->catalog->disk.is_enabled)
+        return TEMPORARY;
+    return replica_lacks(replica, UINT64_MAX) ? UNSAVED : SAVED;
+}
+
+/* With a collection's columns. */
+static enum state state_of(const struct entry *entry, uint64_t *unsaved_bytes) {
+    enum state state = own_state(entry);
+    *unsaved_bytes = saver_unsaved_bytes(entry->replica);
+    for (size_t i = 0; entry->contents.kind == GPUOPS_NAME_COLLECTION && i < MAX_COLUMNS; i++) {
+        struct name_key key = column_key(&entry->key, i);
+        const struct entry *column = catalog_look_up(entry->replica->catalog, &key);
+        if (!column)
+            break;
+        state = MAX(state, own_state(column));
+        *unsaved_bytes += saver_unsaved_bytes(column->replica);
+    }
+    return state;
 }
 
 static const char *const kind_names[LAST_NAME_KIND + 1] = {
@@ -140,7 +194,8 @@ static struct array_type shown_type(const struct entry *entry, uint64_t *bytes) 
 
 static json_t *describe_entry(const struct entry *entry) {
     const struct contents *contents = &entry->contents;
-    uint64_t bytes;
+    uint64_t bytes, unsaved_bytes;
+    enum state state = state_of(entry, &unsaved_bytes);
     struct array_type type = shown_type(entry, &bytes);
     json_t *shape = json_array();
     for (uint32_t axis = 0; axis < type.rank; axis++)
@@ -148,11 +203,13 @@ static json_t *describe_entry(const struct entry *entry) {
             json_decref(shape);
             return NULL;
         }
-    return json_pack("{ss ss sI ss so sI ss sI ss sb}", "name", entry->key.name, "owner",
+    return json_pack("{ss ss sI ss so sI ss sI ss sb ss sI}", "name", entry->key.name, "owner",
                      entry->owner->name.text, "uid", (json_int_t)entry->key.uid, "dtype",
                      dtype_name(type.dtype), "shape", shape, "bytes", (json_int_t)bytes, "sharing",
                      contents->audience.text, "generation", (json_int_t)contents->generation,
-                     "kind", kind_names[contents->kind], "temporary", contents->temporary);
+                     "kind", kind_names[contents->kind], "temporary", contents->temporary, "state",
+                     state_names[state], "unsaved_bytes",
+                     (json_int_t)unsaved_bytes);
 }
 
 static int compare_entries(const struct entry *a, const struct entry *b) {
@@ -161,9 +218,9 @@ static int compare_entries(const struct entry *a, const struct entry *b) {
 }
 
 static bool is_listed(const struct entry *entry, const struct identity *who, bool all) {
-    return entry->contents.version && entry->contents.kind != GPUOPS_NAME_COLUMN &&
+    return (entry->contents.version || entry->unavailable) && entry->contents.kind != GPUOPS_NAME_COLUMN &&
            (entry->key.uid == who->uid ||
-            (all && (who->uid == 0 || entry_is_readable(entry, who))));
+            (all && (who->uid == 0 || entry_is_shared_with(entry, who))));
 }
 
 json_t *named_list(const struct client *client, bool all) {

@@ -1,7 +1,8 @@
 /* Query: what the daemon is doing, as JSON. */
 #include "server/base/counters.h"
+#include "server/base/log.h"
 #include "server/base/users.h"
-#include "server/catalog/catalog.h"
+#include "server/catalog/saver.h"
 #include "server/plan/language/expr.h"
 #include "server/requests/bundles.h"
 #include "server/requests/kernels.h"
@@ -30,6 +31,17 @@ static json_t *with(json_t *object, const char *key, json_t *item) {
     return NULL;
 }
 
+static json_t *describe_disk(const struct server *server, const struct disk_summary *summary) {
+    char folder[sizeof server->catalog->disk.folder.path];
+    memcpy(folder, server->catalog->disk.folder.path, sizeof folder);
+    text_make_plain(folder, "");
+    return json_pack("{ss sI sI sI sI}", "folder", folder, "used",
+                     INTEGER(server->allocator.used[RESOURCE_DISK]), "unsaved_names",
+                     INTEGER(summary->unsaved_names), "unsaved_bytes",
+                     INTEGER(summary->unsaved_bytes), "unloaded_names",
+                     INTEGER(summary->unavailable_names));
+}
+
 static json_t *status(const struct client *client) {
     const struct server *server = client->server;
     const struct allocator *allocator = &server->allocator;
@@ -40,8 +52,14 @@ static json_t *status(const struct client *client) {
         healthy = false;
         snprintf(health, sizeof health, "%s", server->catalog->trouble.message);
     }
+    struct disk_summary disk = saver_summary(server->catalog);
+    if (healthy && disk.trouble[0]) {
+        healthy = false;
+        snprintf(health, sizeof health, "%s", disk.trouble);
+    }
+    text_make_plain(health, "");
     uint64_t pool = allocator->used[RESOURCE_DEVICE];
-    return json_pack(
+    json_t *topic = json_pack(
         "{ss ss ss ss ss ss sI sf sb ss sI sI sI s{sI sI sI sI sI}}", "release", GPUOPS_RELEASE,
         "socket", server->socket, "backend", backend->ops->name, "backend_reason",
         server->backend_reason, "device", backend->device.name, "uuid", backend->device.uuid, "pid",
@@ -52,6 +70,7 @@ static json_t *status(const struct client *client) {
         INTEGER(backend->device.memory_bytes), "free", INTEGER(backend->ops->free_bytes(backend)),
         "pool", INTEGER(pool), "used", INTEGER(pool - allocator->idle_bytes), "pinned",
         INTEGER(allocator->used[RESOURCE_PINNED]));
+    return with(topic, "disk", describe_disk(server, &disk));
 }
 
 static json_t *operations(const struct client *client) {
@@ -73,12 +92,13 @@ static json_t *all_arrays(const struct client *client) {
 }
 
 static json_t *describe_user(const struct account *account) {
-    return json_pack(
-        "{sI ss sI sI sI sI sf}", "uid", INTEGER(account->uid), "user",
-        user_name(account->uid).text, "connections", INTEGER(account->used[RESOURCE_CONNECTIONS]),
-        "device_bytes", INTEGER(account->used[RESOURCE_DEVICE]), "pinned_bytes",
-        INTEGER(account->used[RESOURCE_PINNED]), "names", INTEGER(account->used[RESOURCE_NAMES]),
-        "gpu_seconds", seconds(account->gpu_ns));
+    return json_pack("{sI ss sI sI sI sI sf sI}", "uid", INTEGER(account->uid), "user",
+                     user_name(account->uid).text, "connections",
+                     INTEGER(account->used[RESOURCE_CONNECTIONS]), "device_bytes",
+                     INTEGER(account->used[RESOURCE_DEVICE]), "pinned_bytes",
+                     INTEGER(account->used[RESOURCE_PINNED]), "names",
+                     INTEGER(account->used[RESOURCE_NAMES]), "gpu_seconds",
+                     seconds(account->gpu_ns), "disk_bytes", INTEGER(account->used[RESOURCE_DISK]));
 }
 
 static json_t *describe_client(const struct client *client) {
@@ -143,6 +163,7 @@ static json_t *describe_histogram(const struct histogram *histogram, double scal
 
 static json_t *gauges(const struct server *server) {
     const struct allocator *allocator = &server->allocator;
+    struct disk_summary disk = saver_summary(server->catalog);
     const struct {
         const char *name, *help;
         uint64_t value;
@@ -153,6 +174,12 @@ static json_t *gauges(const struct server *server) {
         {"pool_idle_bytes", "Of that, in slabs that hold nothing", allocator->idle_bytes},
         {"pinned_bytes", "Clients' registered host memory", allocator->used[RESOURCE_PINNED]},
         {"named_arrays", "Names in the catalog", allocator->used[RESOURCE_NAMES]},
+        {"disk_bytes", "Size of the named arrays that are saved or to be saved",
+         allocator->used[RESOURCE_DISK]},
+        {"unsaved_bytes", "Of that, what is not on disk yet", disk.unsaved_bytes},
+        {"unsaved_names", "Names with a change that is not on disk yet", disk.unsaved_names},
+        {"unloaded_names", "Names that are on disk, but are damaged or do not fit",
+         disk.unavailable_names},
         {"sandboxes", "Running sandboxes", kernels_sandbox_count(server)},
     };
     json_t *group = json_object();

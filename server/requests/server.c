@@ -2,7 +2,7 @@
 #include "server/requests/server.h"
 
 #include "server/base/workers.h"
-#include "server/catalog/catalog.h"
+#include "server/catalog/saver.h"
 #include "server/compiler/compiler.h"
 #include "server/engine/executors/builtin.h"
 #include "server/plan/plans.h"
@@ -50,7 +50,8 @@ bool server_close(struct server *server) {
     while (server->engine.may_be_resident && !engine_is_drained(&server->engine))
         spin_pause();
     if (server->catalog)
-        catalog_close(server->catalog);
+        saver_close(server->catalog);
+    catalog_close(server->catalog);
     engine_close(&server->engine);
     plans_free(server->plans);
     if (server->compiler)

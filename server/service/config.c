@@ -38,11 +38,12 @@ struct key {
 
 #define FIELD(type, member) offsetof(struct type, member), sizeof(((struct type *)0)->member)
 #define SETTING(member) FIELD(settings, member)
-#define QUOTA_KEYS(type)                                                              \
-    {"device_memory", SIZE, FIELD(type, quota[RESOURCE_DEVICE]), "unlimited", NULL},  \
-        {"pinned_memory", SIZE, FIELD(type, quota[RESOURCE_PINNED]), "16G", NULL},    \
-        {"names", AMOUNT, FIELD(type, quota[RESOURCE_NAMES]), "256", NULL}, {         \
-        "connections", AMOUNT, FIELD(type, quota[RESOURCE_CONNECTIONS]), "4096", NULL \
+#define QUOTA_KEYS(type)                                                                   \
+    {"device_memory", SIZE, FIELD(type, quota[RESOURCE_DEVICE]), "unlimited", NULL},       \
+        {"pinned_memory", SIZE, FIELD(type, quota[RESOURCE_PINNED]), "16G", NULL},         \
+        {"names", AMOUNT, FIELD(type, quota[RESOURCE_NAMES]), "256", NULL},                \
+        {"connections", AMOUNT, FIELD(type, quota[RESOURCE_CONNECTIONS]), "4096", NULL}, { \
+        "disk_space", SIZE, FIELD(type, quota[RESOURCE_DISK]), "unlimited", NULL           \
     }
 
 static const struct key top_keys[] = {
@@ -50,6 +51,7 @@ static const struct key top_keys[] = {
     {"backend", WORD, SETTING(backend), "auto", "auto cuda cpu"},
     {"device", TEXT, SETTING(device), "", NULL},
     {"socket_mode", MODE, SETTING(socket_mode), "0660", NULL},
+    {"state_folder", PATH, SETTING(state_folder), "auto", NULL},
     {"cache_folder", PATH, SETTING(cache_folder), "", NULL},
     {"cache_size", SIZE, SETTING(cache_bytes), "256M", NULL},
     {"compile_seconds", POSITIVE, SETTING(compile_seconds), "60", NULL},

@@ -4,6 +4,7 @@
 #include "server/base/log.h"
 #include "server/base/timer.h"
 #include "server/base/workers.h"
+#include "server/catalog/saver.h"
 #include "server/compiler/compiler.h"
 #include "server/requests/client.h"
 #include "server/requests/kernels.h"
@@ -26,6 +27,9 @@ static const uint64_t UNSENT_GRACE_NS = 200 * MILLISECOND;
 static const uint64_t FIRST_PAUSE_NS = MILLISECOND;
 static const uint64_t LAST_PAUSE_NS = SECOND;
 static const uint64_t WORKERS_NS = 200 * MILLISECOND;
+
+/* For small saves before a handover. What is left, the next daemon has to write whole. */
+static const uint64_t SMALL_SAVES_NS = SECOND;
 
 /* For sandboxes to save their kernels' variables and exit. */
 static const uint64_t SANDBOX_EXIT_NS = 10 * SECOND;
@@ -224,7 +228,7 @@ static bool start(struct daemon *daemon, struct error *error) {
 /* After a fatal error no further job starts, so only those that run are waited for. */
 static bool has_jobs(const struct daemon *daemon) {
     const struct engine *engine = &daemon->server.engine;
-    return engine->running_count;
+    return engine->running_count > daemon->server.catalog->disk.job_count;
 }
 
 static bool has_unsent(const struct daemon *daemon) {
@@ -310,6 +314,35 @@ static bool awaits_sandboxes(const struct daemon *daemon) {
     return may_keep_connections(daemon) && kernels_sandbox_count(&daemon->server);
 }
 
+static bool is_saving(const struct daemon *daemon) {
+    return saver_is_busy(daemon->server.catalog);
+}
+
+static void halt_saver(struct daemon *daemon) {
+    saver_halt(daemon->server.catalog);
+    while (is_saving(daemon))
+        serve_patiently(daemon, is_saving, SECOND);
+}
+
+static void save_what_is_small(struct daemon *daemon) {
+    saver_hurry(daemon->server.catalog, true);
+    serve_while(daemon, is_saving, SMALL_SAVES_NS);
+    saver_halt(daemon->server.catalog);
+    serve_while(daemon, is_saving, SMALL_SAVES_NS);
+}
+
+/* A job that is stuck keeps its names locked, so the wait has a limit then. */
+static bool save_everything(struct daemon *daemon, bool is_drained, struct error *error) {
+    sd_notify(0, "STATUS=Saving named arrays");
+    saver_hurry(daemon->server.catalog, false);
+    do
+        serve_patiently(daemon, is_saving, (is_drained ? 1 : 30) * SECOND);
+    while (is_drained && is_saving(daemon));
+    if (is_drained)
+        halt_saver(daemon);
+    return saver_finish(daemon->server.catalog, error);
+}
+
 /* A signal that was caught is handled here, and a later one by the next daemon. */
 static void take_last_signals(struct daemon *daemon) {
     mask_signals(SIG_BLOCK);
@@ -331,12 +364,16 @@ static void prepare_handover(struct daemon *daemon) {
         kernels_end_sandboxes(&daemon->server);
         serve_while(daemon, awaits_sandboxes, SANDBOX_EXIT_NS);
     }
+    if (may_keep_connections(daemon))
+        save_what_is_small(daemon);
     take_last_signals(daemon);
     if (daemon->wish == WISH_STOP || (may_keep_connections(daemon) &&
                                       handover_pack_connections(&daemon->handover, &daemon->net)))
         return;
     mask_signals(SIG_UNBLOCK);
+    saver_hurry(daemon->server.catalog, false);
     drain(daemon, "the daemon is restarting");
+    save_what_is_small(daemon);
     take_last_signals(daemon);
 }
 
@@ -418,7 +455,11 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     }
     sd_notify(0, "STOPPING=1\nSTATUS=Finishing jobs");
     stop_listening(daemon);
-    if (!drain(daemon, "the daemon is stopping") || engine->fatal_error.status)
+    saver_hurry(daemon->server.catalog, false);
+    bool is_drained = drain(daemon, "the daemon is stopping");
+    if (!save_everything(daemon, is_drained, error))
+        return false;
+    if (!is_drained || engine->fatal_error.status)
         return fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device");
     log_message(LOG_INFO, "stopped");
     return finish(daemon) || fail(error, GPUOPS_NO_MEMORY, "memory was leaked");

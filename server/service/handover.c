@@ -4,6 +4,7 @@
 #include "server/base/log.h"
 #include "server/service/handover_connections.h"
 #include "server/service/startup_arrays.h"
+#include "server/service/startup_saved.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -93,8 +94,13 @@ bool handover_receive(struct handover *handover, struct error *error) {
 bool handover_restore(struct handover *handover, struct server *server, struct error *error) {
     struct inheritance *inheritance = handover->inheritance;
     struct catalog *catalog = server->catalog;
+    struct error disk_failure = {0};
+    if (!open_state_folder(server, &disk_failure) && !inheritance->count)
+        return fail(error, GPUOPS_EXISTS, "cannot use the state folder %.250s: %.200s",
+                    catalog->disk.folder.path, disk_failure.message);
     /* Not a reason to exit: after an `exec`, nobody else may be holding the descriptors. */
-    if (!catalog_restore(catalog, inheritance->kept, inheritance->count)) {
+    if (catalog->trouble.status ||
+        !catalog_restore(catalog, inheritance->kept, inheritance->count)) {
         log_message(LOG_ERR, "%s", catalog->trouble.message);
         return true;
     }
@@ -104,6 +110,8 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
         log_message(LOG_INFO, "restored %u named arrays, in %s", HASH_COUNT(catalog->entries),
                     size_text(server->allocator.used[RESOURCE_DEVICE]).text);
     inheritance->count = 0;
+    if (!load_saved_names(server, &disk_failure, error))
+        return false;
     open_collections(server);
     load_listed_arrays(server);
     return true;

@@ -19,7 +19,6 @@ enum {
 
 struct startup_job {
     struct job job;
-    bool ended;
     const struct preload *preload;
     FILE *file;
     struct npy_reader reader;
@@ -32,16 +31,10 @@ static struct startup_job *startup_job_of(struct job *job) {
     return CONTAINER_OF(job, struct startup_job, job);
 }
 
-static void finish(struct job *job) {
-    transaction_end(job);
-    startup_job_of(job)->ended = true;
-}
-
 /* No other job runs, so it locks nothing. It has events of its own, since the daemon's would bring
  * in clients. */
-static bool run_to_end(struct server *server, struct startup_job *startup, uid_t uid,
-                       const char *name, job_stage *first) {
-    struct job *job = &startup->job;
+bool run_startup_job(struct server *server, struct job *job, uid_t uid, const char *name,
+                     job_stage *first) {
     if (server->engine.fatal_error.status) {
         job->error = server->engine.fatal_error;
         return false;
@@ -55,11 +48,11 @@ static bool run_to_end(struct server *server, struct startup_job *startup, uid_t
     if (!events)
         return fail_no_memory(&job->error);
     if (transaction_begin(job, server->catalog, &owner, events, COLLECTION_TARGETS, 0) &&
-        transaction_add_write(job->transaction, name, false))
-        job_submit(&queue, job, 0, first, finish);
+        (!name || transaction_add_write(job->transaction, name, false)))
+        job_submit(&queue, job, 0, first, transaction_end);
     else
-        finish(job);
-    while (!startup->ended) {
+        transaction_end(job);
+    while (queue.count) {
         server->engine.now_ns = now_ns();
         if (!engine_turn(&server->engine))
             usleep(20);
@@ -80,7 +73,7 @@ bool apply_redos(struct server *server, struct error *error) {
         if (!entry->contents.redo)
             continue;
         struct startup_job startup = {0};
-        if (!run_to_end(server, &startup, entry->key.uid, entry->key.name, finish_set)) {
+        if (!run_startup_job(server, &startup.job, entry->key.uid, entry->key.name, finish_set)) {
             *error = startup.job.error;
             return false;
         }
@@ -104,7 +97,7 @@ void open_collections(struct server *server) {
     for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
         struct startup_job startup = {0};
         if (entry->contents.kind == GPUOPS_NAME_COLLECTION &&
-            !run_to_end(server, &startup, entry->key.uid, entry->key.name, open_collection))
+            !run_startup_job(server, &startup.job, entry->key.uid, entry->key.name, open_collection))
             log_message(LOG_ERR, "cannot open the collection @%s/%s: %s", entry->owner->name.text,
                         entry->key.name, startup.job.error.message);
         buffer_drop(startup.staging);
@@ -171,6 +164,7 @@ static enum job_state start_loading(struct job *job) {
         !staging_alloc(job->queue->account, MAX_INLINE_BYTES, &startup->staging, &job->error))
         return JOB_DONE;
     /* No other job runs, so there was room. */
+    transaction->targets[0].temporary = true;
     return transaction_put(transaction, 0, false) ? transaction_run(transaction, load_next_piece)
                                                   : JOB_DONE;
 }
@@ -180,7 +174,7 @@ void load_listed_arrays(struct server *server) {
     for (const struct preload *preload = settings->preloads;
          preload < settings->preloads + settings->preload_count; preload++) {
         struct startup_job startup = {.preload = preload};
-        if (!run_to_end(server, &startup, preload->owner, preload->name, start_loading))
+        if (!run_startup_job(server, &startup.job, preload->owner, preload->name, start_loading))
             log_message(LOG_ERR, "cannot load @%s from %s: %s", preload->name, preload->file,
                         startup.job.error.message);
         buffer_drop(startup.staging);

@@ -271,6 +271,7 @@ class Connection:
         if_absent: bool = False,
         *,
         take: bool = False,
+        temporary: bool = False,
         if_generation: Generations = None,
     ) -> None:
         """Creates or replaces a named array, or for a dict of arrays a bundle.
@@ -278,8 +279,11 @@ class Connection:
         With `if_absent`, a name that exists raises EXISTS.
         With `take`, a DeviceArray is given up instead of being copied. With `if_generation`, a name
         that has another generation raises CHANGED; 0 stands for a name that does not exist.
+        With `temporary`, the name is never saved, until it is removed.
         """
-        self.put_all({name: values}, if_absent, take=take, if_generation=if_generation)
+        self.put_all(
+            {name: values}, if_absent, take=take, temporary=temporary, if_generation=if_generation
+        )
 
     def put_all(
         self,
@@ -287,10 +291,17 @@ class Connection:
         if_absent: bool = False,
         *,
         take: bool = False,
+        temporary: bool = False,
         if_generation: Generations = None,
     ) -> None:
         """Like `put` for several names, all or none. `if_generation` has a number for each."""
-        self._store(arrays, _PUT_IF_ABSENT if if_absent else _PUT, if_generation, take=take)
+        self._store(
+            arrays,
+            _PUT_IF_ABSENT if if_absent else _PUT,
+            if_generation,
+            take=take,
+            temporary=temporary,
+        )
 
     def append(self, arrays: Mapping[str, ArrayLike], *, if_generation: Generations = None) -> int:
         """Adds rows to each name, all or none, and gives the number of the first new row."""
@@ -322,6 +333,7 @@ class Connection:
         if_generation: Generations,
         rows: object = None,
         take: bool = False,
+        temporary: bool = False,
     ) -> int:
         if self._writers:
             self._follow_writers(arrays.values())
@@ -339,7 +351,7 @@ class Connection:
             }
         values = {name: _array(array) for name, array in arrays.items()}
         generations = None if if_generation is None else _generations(list(values), if_generation)
-        return self._session.store(values, mode, rows, take, generations, kinds)
+        return self._session.store(values, mode, rows, take, generations, kinds, temporary)
 
     def get(self, name: str) -> Any:
         """A NumPy array, or a bundle's dict of them, with the `generation` of its values."""
@@ -351,6 +363,10 @@ class Connection:
 
     def remove(self, name: str) -> None:
         self._session.remove(name)
+
+    def sync(self) -> None:
+        """Waits until every change that has been acknowledged, to anyone, is on disk."""
+        self._session.sync()
 
     def ls(self, all: bool = False) -> Any:
         """Describes this user's named arrays, or with `all` every one that it may see."""

@@ -133,6 +133,7 @@ PyObject *session_store(struct session *session, PyObject *args);
 PyObject *session_search(struct session *session, PyObject *args);
 PyObject *session_share(struct session *session, PyObject *args);
 PyObject *session_remove(struct session *session, PyObject *args);
+PyObject *session_sync(struct session *session, PyObject *unused);
 PyObject *session_query(struct session *session, PyObject *args);
 PyObject *session_open_collection(struct session *session, PyObject *args);
 PyObject *session_upsert(struct session *session, PyObject *args);

@@ -78,11 +78,11 @@ PyObject *session_snapshot(struct session *session, PyObject *args) {
 
 PyObject *session_store(struct session *session, PyObject *args) {
     PyObject *values, *rows, *expected;
-    int mode, take;
+    int mode, take, temporary;
     const char *given_kinds;
     Py_ssize_t kind_count;
-    if (!PyArg_ParseTuple(args, "O!iOpOz#", &PyDict_Type, &values, &mode, &rows, &take, &expected,
-                          &given_kinds, &kind_count))
+    if (!PyArg_ParseTuple(args, "O!iOpOz#p", &PyDict_Type, &values, &mode, &rows, &take, &expected,
+                          &given_kinds, &kind_count, &temporary))
         return NULL;
     CLEANUP(call_clear) struct call call;
     call_init(&call);
@@ -105,7 +105,8 @@ PyObject *session_store(struct session *session, PyObject *args) {
                                     .mode = (gpuops_store_mode)mode,
                                     .rows = rows == Py_None ? NULL : &call.values[count],
                                     .take = take,
-                                    .if_generations = expected == Py_None ? NULL : generations};
+                                    .if_generations = expected == Py_None ? NULL : generations,
+                                    .temporary = temporary};
     int64_t first_row = 0;
     if (!SESSION_CALL(session,
                       gpuops_store(session->connection, call.values, count, &options, &first_row)))
@@ -125,6 +126,13 @@ PyObject *session_remove(struct session *session, PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "s", &name) ||
         !SESSION_CALL(session, gpuops_remove(session->connection, name)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *session_sync(struct session *session, PyObject *unused) {
+    (void)unused;
+    if (!SESSION_CALL(session, gpuops_sync(session->connection)))
         return NULL;
     Py_RETURN_NONE;
 }

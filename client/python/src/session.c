@@ -332,6 +332,7 @@ static PyMethodDef methods[] = {
 
     METHOD(share, METH_VARARGS),
     METHOD(remove, METH_VARARGS),
+    METHOD(sync, METH_NOARGS),
     METHOD(snapshot, METH_VARARGS),
     {0},
 };

@@ -264,6 +264,7 @@ extern "C" {
     ) -> u32;
     pub fn gpuops_share(c: *mut Connection, name: *const c_char, audience: *const c_char) -> u32;
     pub fn gpuops_remove(c: *mut Connection, name: *const c_char) -> u32;
+    pub fn gpuops_sync(c: *mut Connection) -> u32;
 
     pub fn gpuops_define(
         c: *mut Connection,

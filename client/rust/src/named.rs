@@ -154,6 +154,13 @@ impl<'a> Search<'a> {
     }
 }
 
+struct StoreFlags {
+    take: bool,
+    temporary: bool,
+}
+
+const PLAIN: StoreFlags = StoreFlags { take: false, temporary: false };
+
 impl Connection {
     /// Begins an exact search for the `k` best rows for each query.
     pub fn search<'a>(
@@ -182,7 +189,7 @@ impl Connection {
         mode: u32,
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
         rows: Option<Value<'_>>,
-        take: bool,
+        flags: StoreFlags,
         if_generations: Option<&[u64]>,
     ) -> Result<i64> {
         let mut lowering = Lowering::new(self);
@@ -194,10 +201,10 @@ impl Connection {
             size: size_of::<ffi::StoreOptions>(),
             mode,
             rows,
-            take,
+            take: flags.take,
             if_generations: if_generations.map_or(null(), <[u64]>::as_ptr),
             kinds: null(),
-            temporary: false,
+            temporary: flags.temporary,
         };
         let mut first_row = 0;
         // SAFETY: the values borrow their memory until `finish` has returned.
@@ -215,7 +222,7 @@ impl Connection {
     ) -> Result<i64> {
         let (arrays, generations): (Vec<_>, Vec<_>) =
             arrays.into_iter().map(|(name, value, generation)| ((name, value), generation)).unzip();
-        self.store(mode, arrays, rows, false, Some(&generations))
+        self.store(mode, arrays, rows, PLAIN, Some(&generations))
     }
 
     /// Reads a named array, with the generation of what was read.
@@ -229,7 +236,7 @@ impl Connection {
 
     /// Creates or replaces named arrays, all or none.
     pub fn put<'a>(&self, arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>) -> Result<()> {
-        self.store(ffi::PUT, arrays, None, false, None).map(drop)
+        self.store(ffi::PUT, arrays, None, PLAIN, None).map(drop)
     }
 
     /// Creates named arrays, or fails with [`Status::Exists`](crate::Status::Exists).
@@ -237,12 +244,26 @@ impl Connection {
         &self,
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
     ) -> Result<()> {
-        self.store(ffi::PUT_IF_ABSENT, arrays, None, false, None).map(drop)
+        self.store(ffi::PUT_IF_ABSENT, arrays, None, PLAIN, None).map(drop)
+    }
+
+    /// Like [`put`](Self::put), but the names are never saved, until they are removed.
+    pub fn put_temporary<'a>(
+        &self,
+        arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
+    ) -> Result<()> {
+        self.store(ffi::PUT, arrays, None, StoreFlags { temporary: true, ..PLAIN }, None).map(drop)
+    }
+
+    /// Waits until every change that has been acknowledged, to anyone, is on disk.
+    pub fn sync(&self) -> Result<()> {
+        // SAFETY: the connection is open.
+        self.check(unsafe { ffi::gpuops_sync(self.raw) })
     }
 
     /// Gives a device array a name, without copying it.
     pub fn put_device<T: Plain>(&self, name: &str, array: DeviceArray<'_, T>) -> Result<()> {
-        self.store(ffi::PUT, [(name, Value::from(&array))], None, true, None).map(drop)
+        self.store(ffi::PUT, [(name, Value::from(&array))], None, StoreFlags { take: true, ..PLAIN }, None).map(drop)
     }
 
     /// Adds rows to each name, all or none, and gives the number of the first new row.
@@ -250,12 +271,12 @@ impl Connection {
         &self,
         arrays: impl IntoIterator<Item = (&'a str, Value<'a>)>,
     ) -> Result<i64> {
-        self.store(ffi::APPEND, arrays, None, false, None)
+        self.store(ffi::APPEND, arrays, None, PLAIN, None)
     }
 
     /// Overwrites the rows with these numbers, all or none.
     pub fn set<'a>(&self, name: &'a str, rows: &[i64], values: impl Into<Value<'a>>) -> Result<()> {
-        self.store(ffi::SET, [(name, values.into())], Some(rows.into()), false, None).map(drop)
+        self.store(ffi::SET, [(name, values.into())], Some(rows.into()), PLAIN, None).map(drop)
     }
 
     /// Like [`put`](Self::put), if each name still has the generation that is given with it, where

@@ -1,0 +1,189 @@
+"""A disk that is full or failing, and files that are damaged or of a later release."""
+
+import errno
+import shutil
+import signal
+
+import gpuops
+import numpy as np
+import pytest
+from faulty_disk import FaultyDaemon
+from harness import ROOT, wait_until
+from test_saving import assert_holds, listing, noise, reboot
+
+
+@pytest.fixture
+def faulty():
+    with FaultyDaemon(backend="cpu") as daemon:
+        yield daemon
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def health(daemon):
+    status = daemon.query("status")
+    return "" if status["healthy"] else status["health"]
+
+
+@pytest.mark.parametrize("rows", [1, 500], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("call", "cause", "words"),
+    [("pwrite", errno.ENOSPC, "No space left"), ("fdatasync", errno.EIO, "Input/output error")],
+)
+def test_a_failing_disk_is_reported_and_loses_nothing(faulty, call, cause, words, rows):
+    gpu = faulty.connect()
+    table = noise(1000, 256)
+    gpu.put("t", table)
+    gpu.sync()
+    with faulty.failing(call, cause):
+        table[:rows] += 1
+        gpu.set("t", np.arange(rows), table[:rows])
+        gpu.append({"t": table[0]})
+        for _ in range(2):
+            with pytest.raises(gpuops.Error, match=f"{faulty.state}.*{words}") as raised:
+                gpu.sync()
+            assert raised.value.status == gpuops.Status.DISK_FAILED
+        assert words in health(faulty) and listing(faulty)["t"]["state"] == "unsaved"
+        assert_holds(gpu, expected := {"t": np.concatenate([table, table[:1]])})
+    gpu.sync()
+    assert not health(faulty)
+    assert_holds(reboot(faulty), expected)
+
+
+def test_a_name_can_be_removed_while_no_file_can_grow(faulty):
+    gpu = faulty.connect()
+    gpu.put_all({"kept": [0], "unwanted": noise(1 << 20)})
+    gpu.sync()
+    with faulty.failing("pwrite", errno.ENOSPC, ".data"):
+        with pytest.raises(gpuops.Error, match="No space left"):
+            for _ in range(100):
+                gpu.append({"kept": np.arange(10_000)})
+                gpu.sync()
+        gpu.remove("unwanted")
+    gpu.sync()
+    assert list(listing(faulty)) == ["kept"] and not health(faulty)
+
+
+def test_a_stop_that_cannot_save_says_so_and_leaves_the_earlier_state(faulty):
+    gpu = faulty.connect()
+    gpu.put("a", [1])
+    gpu.sync()
+    with faulty.failing("pwrite", errno.ENOSPC):
+        gpu.put("a", [2])
+        faulty.process.terminate()
+        assert faulty.process.wait(20) == 1
+        assert "the last changes to 1 named arrays are lost" in faulty.log()
+        assert_holds(faulty.start().connect(), {"a": np.array([1])})
+        assert "No space left" in health(faulty)
+
+
+def test_a_removal_that_missed_the_disk_is_finished_by_the_next_daemon(faulty):
+    gpu = faulty.connect()
+    gpu.put("a", [1])
+    gpu.sync()
+    with faulty.failing("pwrite", errno.EIO):
+        with pytest.raises(gpuops.Error, match="in memory, but not on disk"):
+            gpu.remove("a")
+        faulty.process.send_signal(signal.SIGUSR2)
+        wait_until(lambda: faulty.log().count(" serves ") == 2)
+        assert not listing(faulty)
+    wait_until(lambda: gpu.put("b", [2]) or not gpu.sync())
+    assert_holds(reboot(faulty), {"b": np.array([2])})
+
+
+def test_a_generation_does_not_come_back_when_the_clock_does(faulty):
+    gpu = faulty.connect()
+    gpu.put("a", [1])
+    gpu.sync()
+    gpu.put("b", [2], temporary=True)
+    seen = gpu.named("b").generation
+    (faulty.folder / "clock").touch()
+    gpu = reboot(faulty)
+    gpu.put("b", [3])
+    assert min(gpu.named("a").generation, gpu.named("b").generation) > seen
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+
+
+def with_format(data, at):
+    return data[:at] + b"\2" + data[at + 1 :]
+
+
+def test_a_damaged_data_file_costs_only_its_name_and_is_kept(start_daemon):
+    daemon = start_daemon(backend="cpu")
+    arrays = {"sound": noise(10), "hurt": noise(1000)}
+    daemon.connect().put_all(arrays)
+    daemon.stop()
+    file = max(daemon.state.glob("*.data"), key=lambda file: file.stat().st_size)
+    good = file.read_bytes()
+    for bad, words in [
+        (good[:-100], "damaged or cut short"),
+        (with_format(good, 12), "has format 2, and this release reads 1"),
+        (flipped(good, 2000), "damaged or cut short"),
+    ]:
+        file.write_bytes(bad)
+        gpu = daemon.start().connect()
+        for use in (gpu.get, lambda name: gpu.put(name, [1])):  # noqa: B023
+            with pytest.raises(gpuops.Error, match=f"{file.name} .*{words}"):
+                use("hurt")
+        assert listing(daemon)["hurt"]["state"] == "damaged" and "damaged" in health(daemon)
+        assert (gpu.get("sound") == arrays["sound"]).all()
+        daemon.stop()
+        assert file.read_bytes() == bad
+    daemon.start().ctl("rm", "hurt")
+    assert not health(daemon)
+    daemon.stop()
+    assert file.with_suffix(".data.damaged").read_bytes() == bad
+
+
+def test_a_damaged_manifest_stops_all_use_of_the_folder(start_daemon):
+    daemon = start_daemon(backend="cpu")
+    gpu = daemon.connect()
+    for name, values in (arrays := {"large": noise(100_000), "last": noise(3)}).items():
+        gpu.put(name, values)
+        gpu.sync()
+    daemon.kill()
+    manifest = daemon.state / "manifest"
+    good = manifest.read_bytes()
+    for bad, words in [
+        (flipped(good, good.index(b"last")), "manifest is damaged"),
+        (flipped(good, 20), "manifest is damaged"),
+        (good[: good.index(b"last") - 36], "manifest is damaged"),
+        (with_format(good, 8), "has format 2, and this release reads 1"),
+        (None, "data files, but no manifest"),
+    ]:
+        manifest.write_bytes(bad) if bad else manifest.unlink()
+        before = contents(daemon.state)
+        daemon.start()
+        assert words in health(daemon) and words in daemon.ctl("put", "x", 1, check=False).stderr
+        assert daemon.ctl("eval", "1 + 1").stdout == "2\n"
+        daemon.stop()
+        assert contents(daemon.state) == before
+    manifest.write_bytes(good)
+    assert_holds(daemon.start().connect(), arrays)
+
+
+def test_a_folder_that_cannot_be_made_leaves_names_in_memory(start_daemon, tmp_path):
+    (tmp_path / "file").touch()
+    daemon = start_daemon(backend="cpu", state_folder=tmp_path / "file/state")
+    daemon.ctl("put", "a", 1)
+    assert "Not a directory" in health(daemon)
+    assert "Not a directory" in daemon.ctl("sync", check=False).stderr
+    daemon.ctl("rm", "a")
+
+
+def test_a_state_folder_of_format_1_opens(start_daemon, tmp_path):
+    """It was left by a kill, so that it has records and patches too. Its names are root's."""
+    shutil.copytree(ROOT / "tests/system/state-format-1", tmp_path / "state")
+    gpu = start_daemon(state_folder=tmp_path / "state").connect()
+    table = np.arange(60, dtype=np.float32).reshape(20, 3)
+    table[4] = -1
+    assert np.array_equal(gpu.get("0/table"), table)
+    assert np.array_equal(gpu.get("0/weights")["w"], np.eye(2, dtype=np.float16))
+    assert gpu.get("0/empty").shape == (0, 5)
+    assert gpu.collection("0/docs").get(["a", "b"])["year"].tolist() == [3, 2]
+    assert "removed" not in [each["name"] for each in gpu.ls(all=True)]
