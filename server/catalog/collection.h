@@ -63,6 +63,13 @@ static inline int64_t collection_length(const struct collection *collection) {
     return collection_rows(collection) - dead_row_count(&collection->head->contents.type);
 }
 
+/* Of any name. Every change of a collection raises its head's or its key column's. */
+static inline uint64_t entry_generation(const struct entry *entry) {
+    const struct collection *collection = entry->collection;
+    return entry->contents.generation +
+           (collection ? collection->columns[0]->contents.generation : 0);
+}
+
 /* What one record takes. */
 uint64_t collection_row_bytes(const struct collection *collection);
 

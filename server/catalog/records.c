@@ -83,6 +83,13 @@ static void free_matching(struct task *task) {
     free(matching);
 }
 
+/* What it takes is about 10 bytes a row, and an owner who is at the quota must be able to delete.
+ */
+static void waive_quota_to_delete(struct job *job, bool waived) {
+    job->transaction->catalog->allocator->ignores_quotas =
+        waived && matching_of(job)->match->action == KEYS_DELETE;
+}
+
 static job_stage next_piece;
 
 static enum job_state take_results(struct job *job) {
@@ -99,7 +106,10 @@ static enum job_state take_results(struct job *job) {
     }
     struct contents *head = &transaction->updates[0].next;
     uint64_t end = array_type_bytes(&head->type);
-    if (count && !transaction_extend(transaction, 0, count))
+    waive_quota_to_delete(job, true);
+    bool has_room = !count || transaction_extend(transaction, 0, count);
+    waive_quota_to_delete(job, false);
+    if (!has_room)
         return JOB_DONE;
     transaction_copy(transaction, &match->piece, head->version, end,
                      (uint64_t)count * sizeof(int64_t));
@@ -197,7 +207,6 @@ static enum job_state commit_records(struct job *job) {
     struct matching *matching = matching_of(job);
     struct collection *collection = collection_of(job);
     if (matching->match->action == KEYS_UPSERT || matching->match->killed) {
-        transaction->updates[0].next.generation = collection->head->contents.generation + 1;
         transaction_commit(transaction);
         transaction_publish_mask(transaction, collection);
     }
@@ -208,9 +217,11 @@ static enum job_state commit_records(struct job *job) {
 }
 
 static enum job_state finish_mask(struct job *job) {
-    return transaction_update_mask(job->transaction, collection_of(job))
-               ? transaction_run(job->transaction, commit_records)
-               : job_await_memory(job, finish_mask);
+    waive_quota_to_delete(job, true);
+    bool has_room = transaction_update_mask(job->transaction, collection_of(job));
+    waive_quota_to_delete(job, false);
+    return has_room ? transaction_run(job->transaction, commit_records)
+                    : job_await_memory(job, finish_mask);
 }
 
 static enum job_state next_piece(struct job *job) {

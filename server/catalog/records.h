@@ -54,5 +54,5 @@ enum job_state transaction_match_keys(struct transaction *transaction, struct ke
 
 /* compaction.c */
 
-/* After a commit: puts the live rows anew, if enough are dead and there is room. */
+/* After a commit: gets rid of the dead rows, if there are enough. */
 enum job_state transaction_compact(struct transaction *transaction, job_stage *then);

@@ -142,6 +142,13 @@ enum job_state transaction_apply_set(struct transaction *transaction, job_stage 
     return await_readers(transaction->job);
 }
 
+void transaction_end_set(struct transaction *transaction) {
+    hold_readers(transaction, false);
+    executable_free(transaction->executable);
+    transaction->executable = NULL;
+    transaction->step_count = transaction->buffer_count = 0;
+}
+
 /* In place, so from the end. A negative number counts from the last row. */
 static bool widen_row_numbers(struct transaction *transaction, int64_t length,
                               struct error *error) {
@@ -185,7 +192,8 @@ static bool skip_repeats(int64_t *rows, int64_t count, int64_t length, struct er
     return true;
 }
 
-static bool stage_redo(struct transaction *transaction, size_t index, struct error *error) {
+bool transaction_begin_redo(struct transaction *transaction, size_t index) {
+    struct error *error = &transaction->job->error;
     struct contents *next = &transaction->updates[index].next;
     uint64_t count = (uint64_t)transaction->row_numbers.type.shape[0],
              offset = redo_data_offset(count), bytes;
@@ -193,7 +201,7 @@ static bool stage_redo(struct transaction *transaction, size_t index, struct err
     next->generation++;
     transaction->updates[index].rows = row_numbers(transaction);
     transaction->updates[index].row_count = count;
-    if (!bytes_per_row(&next->type))
+    if (!count || !bytes_per_row(&next->type))
         return true;
     if (__builtin_mul_overflow(count, bytes_per_row(&next->type), &bytes) ||
         bytes > MAX_ARRAY_BYTES)
@@ -208,7 +216,6 @@ static bool stage_redo(struct transaction *transaction, size_t index, struct err
     next->redo_rows = count;
     transaction_copy(transaction, &transaction->row_numbers, next->redo, 0,
                      count * sizeof(int64_t));
-    transaction_write_rows(transaction, index, (int64_t)count, next->redo, offset);
     return true;
 }
 
@@ -221,8 +228,13 @@ bool transaction_check_row_numbers(struct transaction *transaction) {
 }
 
 bool transaction_stage_set(struct transaction *transaction) {
-    for (size_t i = 0; i < transaction->count; i++)
-        if (!stage_redo(transaction, i, &transaction->job->error))
+    for (size_t i = 0; i < transaction->count; i++) {
+        const struct contents *next = &transaction->updates[i].next;
+        if (!transaction_begin_redo(transaction, i))
             return false;
+        if (next->redo)
+            transaction_write_rows(transaction, i, (int64_t)next->redo_rows, next->redo,
+                                   redo_data_offset(next->redo_rows));
+    }
     return true;
 }

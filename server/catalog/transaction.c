@@ -243,8 +243,11 @@ static bool reserve_disk(struct transaction *transaction) {
                              ? array_type_bytes(&update->next.type)
                              : 0;
         uint64_t more = bytes - MIN(bytes, replica->charged_bytes + update->reserved_bytes);
-        if (more &&
-            !account_charge(replica->account, RESOURCE_DISK, more, &transaction->job->error))
+        /* A head grows by the rows that die, and a delete must work at the quota. */
+        if (update->next.kind == GPUOPS_NAME_COLLECTION)
+            account_force(replica->account, RESOURCE_DISK, more);
+        else if (more &&
+                 !account_charge(replica->account, RESOURCE_DISK, more, &transaction->job->error))
             return false;
         update->reserved_bytes += more;
     }
@@ -315,6 +318,7 @@ static void let_go(struct transaction *transaction) {
     executable_free(transaction->executable);
     buffer_drop(transaction->mask);
     buffer_drop(transaction->scratch);
+    buffer_drop(transaction->staging);
     if (transaction->task)
         task_release(transaction->task);
     if (transaction->written_in_place) {

@@ -57,7 +57,7 @@ struct transaction {
     /* Of a change to a collection: see records.h. */
     bool takes_collections;
     size_t first_with_rows; /* the targets before this one are given none */
-    struct buffer *mask, *scratch;
+    struct buffer *mask, *scratch, *staging;
     int64_t mask_capacity;
     struct task *task;
     job_stage *after_change;
@@ -134,9 +134,13 @@ bool transaction_append(struct transaction *transaction, int64_t count);
 
 /* With the numbers in `row_numbers`: checks them, and widens them to i64. */
 bool transaction_check_row_numbers(struct transaction *transaction);
+/* Gives one target a redo with those numbers, if there are any, for the caller to add the rows. */
+bool transaction_begin_redo(struct transaction *transaction, size_t index);
 bool transaction_stage_set(struct transaction *transaction);
 /* In place of a commit, once the job holds none of the arrays. It also finishes a set that an
  * earlier daemon committed. */
 enum job_state transaction_apply_set(struct transaction *transaction, job_stage *then);
+/* After that, for a transaction that goes on: lets readers in again. */
+void transaction_end_set(struct transaction *transaction);
 /* Ends a set's wait for readers, if there is one. */
 void transaction_stop_watching(struct transaction *transaction);

@@ -148,7 +148,7 @@ static bool refuse_supply(enum resource resource, uint64_t amount, struct supply
 static bool charge(struct account *account, enum resource resource, uint64_t amount,
                    uint64_t leniency, struct error *error) {
     struct allocator *allocator = account->allocator;
-    if (allocator->is_restoring) {
+    if (allocator->ignores_quotas) {
         account_force(account, resource, amount);
         return true;
     }

@@ -52,7 +52,8 @@ struct allocator {
     /* For all accounts together. The catalog sets the last two. */
     uint64_t max_descriptors, max_pinned_bytes, max_names, max_stored_slabs;
     uint64_t last_span_id;
-    bool is_restoring; /* what the last daemon had granted, so no quota applies */
+    /* For what the last daemon had granted, and for what a collection needs in order to shrink. */
+    bool ignores_quotas;
 
     uint64_t idle_bytes;    /* in the pool's slabs that hold nothing */
     struct link idle_slabs; /* oldest first */

@@ -14,7 +14,7 @@ enum job_state handle_describe(struct job *job) {
     Gpuops__Value *value = entry ? request_reply_value(request, &entry->contents.type) : NULL;
     if (value) {
         value->revision = entry->contents.revision;
-        value->generation = entry->contents.generation;
+        value->generation = entry_generation(entry);
         value->name_kind = (Gpuops__NameKind)entry->contents.kind;
     }
     return JOB_DONE;
@@ -146,7 +146,13 @@ enum job_state handle_sync(struct job *job) {
 }
 
 /* From the best to the worst. */
-enum state { SAVED, TEMPORARY, UNSAVED, NOT_LOADED, DAMAGED };
+enum state {
+    SAVED,
+    TEMPORARY,
+    UNSAVED,
+    NOT_LOADED,
+    DAMAGED
+};
 
 static const char *const state_names[] = {"saved", "temporary", "unsaved", "not loaded", "damaged"};
 
@@ -206,10 +212,9 @@ static json_t *describe_entry(const struct entry *entry) {
     return json_pack("{ss ss sI ss so sI ss sI ss sb ss sI}", "name", entry->key.name, "owner",
                      entry->owner->name.text, "uid", (json_int_t)entry->key.uid, "dtype",
                      dtype_name(type.dtype), "shape", shape, "bytes", (json_int_t)bytes, "sharing",
-                     contents->audience.text, "generation", (json_int_t)contents->generation,
+                     contents->audience.text, "generation", (json_int_t)entry_generation(entry),
                      "kind", kind_names[contents->kind], "temporary", contents->temporary, "state",
-                     state_names[state], "unsaved_bytes",
-                     (json_int_t)unsaved_bytes);
+                     state_names[state], "unsaved_bytes", (json_int_t)unsaved_bytes);
 }
 
 static int compare_entries(const struct entry *a, const struct entry *b) {
@@ -218,7 +223,8 @@ static int compare_entries(const struct entry *a, const struct entry *b) {
 }
 
 static bool is_listed(const struct entry *entry, const struct identity *who, bool all) {
-    return (entry->contents.version || entry->unavailable) && entry->contents.kind != GPUOPS_NAME_COLUMN &&
+    return (entry->contents.version || entry->unavailable) &&
+           entry->contents.kind != GPUOPS_NAME_COLUMN &&
            (entry->key.uid == who->uid ||
             (all && (who->uid == 0 || entry_is_shared_with(entry, who))));
 }

@@ -129,10 +129,10 @@ static bool restore_all(struct net *net, int packed, const Gpuops__SavedConnecti
         return false;
     receive_descriptors(packed, saved, restoring.descriptors);
     server->engine.now_ns = now_ns();
-    server->allocator.is_restoring = true;
+    server->allocator.ignores_quotas = true;
     for (size_t i = 0; i < saved->n_connections; i++)
         net_restore(net, saved->connections[i], &restoring);
-    server->allocator.is_restoring = false;
+    server->allocator.ignores_quotas = false;
     for (size_t i = 0; i < restoring.descriptor_count; i++)
         close_later(&restoring.descriptors[i].fd);
     free(restoring.descriptors);

@@ -19,6 +19,7 @@ enum {
 
 struct startup_job {
     struct job job;
+    const struct name_key *key; /* of a set */
     const struct preload *preload;
     FILE *file;
     struct npy_reader reader;
@@ -62,7 +63,9 @@ bool run_startup_job(struct server *server, struct job *job, uid_t uid, const ch
     return !job->error.status;
 }
 
+/* By its key, since a column's name is not one that a request may give. */
 static enum job_state finish_set(struct job *job) {
+    job->transaction->targets[job->transaction->count++].key = *startup_job_of(job)->key;
     return transaction_find(job->transaction, false)
                ? transaction_apply_set(job->transaction, job_succeed)
                : JOB_DONE;
@@ -72,8 +75,8 @@ bool apply_redos(struct server *server, struct error *error) {
     for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
         if (!entry->contents.redo)
             continue;
-        struct startup_job startup = {0};
-        if (!run_startup_job(server, &startup.job, entry->key.uid, entry->key.name, finish_set)) {
+        struct startup_job startup = {.key = &entry->key};
+        if (!run_startup_job(server, &startup.job, entry->key.uid, NULL, finish_set)) {
             *error = startup.job.error;
             return false;
         }
@@ -93,16 +96,17 @@ static enum job_state open_collection(struct job *job) {
 
 void open_collections(struct server *server) {
     /* The last daemon had their masks too, so no quota applies. */
-    server->allocator.is_restoring = true;
+    server->allocator.ignores_quotas = true;
     for (struct entry *entry = server->catalog->entries; entry; entry = entry->hh.next) {
         struct startup_job startup = {0};
         if (entry->contents.kind == GPUOPS_NAME_COLLECTION &&
-            !run_startup_job(server, &startup.job, entry->key.uid, entry->key.name, open_collection))
+            !run_startup_job(server, &startup.job, entry->key.uid, entry->key.name,
+                             open_collection))
             log_message(LOG_ERR, "cannot open the collection @%s/%s: %s", entry->owner->name.text,
                         entry->key.name, startup.job.error.message);
         buffer_drop(startup.staging);
     }
-    server->allocator.is_restoring = false;
+    server->allocator.ignores_quotas = false;
 }
 
 static enum job_state load_next_piece(struct job *job) {

@@ -113,8 +113,7 @@ static bool load_missing(struct server *server, struct error *error) {
         if (catalog_find(catalog, &stored->key, &unused))
             continue;
         struct load load = {.name = name, .fd = -1};
-        bool loaded =
-            run_startup_job(server, &load.job, stored->key.uid, NULL, load_start);
+        bool loaded = run_startup_job(server, &load.job, stored->key.uid, NULL, load_start);
         load_end(&load);
         if (server->engine.fatal_error.status) {
             *error = server->engine.fatal_error;
@@ -175,9 +174,9 @@ bool load_saved_names(struct server *server, struct error *failure, struct error
     finish_removals(catalog);
     /* Past every number that a client may have seen, whatever the clock says. */
     catalog->file.image->committed = MAX(catalog->file.image->committed, folder->last_stamp);
-    server->allocator.is_restoring = true;
+    server->allocator.ignores_quotas = true;
     bool loaded = load_missing(server, error);
-    server->allocator.is_restoring = false;
+    server->allocator.ignores_quotas = false;
     if (!loaded)
         return false;
     folder->last_stamp = catalog->file.image->committed + STAMPS_AHEAD;

@@ -89,5 +89,8 @@ def test_writers_agree_with_a_model(start_daemon):
         finally:
             done.set()
         watcher.result()
+        gpu.sync()
+        daemon.kill()
+        daemon.start()
         assert [owned_by(records, writer) for writer in range(WRITERS)] == models
         assert len(records) == len(SHARED) + sum(map(len, models))

@@ -247,6 +247,33 @@ def test_large_changes_and_room_that_comes_back(start_daemon):
         assert gpu.query("clients")["users"][0]["names"] == 0
 
 
+def test_a_collection_that_fills_its_quota_can_still_change(start_daemon):
+    daemon = start_daemon(device_memory="64M")
+    batch, width = 500, 256
+
+    def upsert(keys):
+        full.upsert(id=keys, v=np.repeat(np.float32(keys), width).reshape(-1, width))
+
+    with daemon.connect() as gpu:
+        full = gpu.collection("full", "id", {"id": "i32", "v": ("f32", width)}, sync=False)
+        with pytest.raises(gpuops.Error, match="quota"):
+            while True:
+                upsert(np.arange(batch) + len(full))
+        keys = np.random.default_rng(2).permutation(len(full))
+        assert len(keys) > 50_000
+        gone, kept = np.split(keys, [len(keys) // 2])
+        assert full.delete(gone) == len(gone)
+        for start in range(0, len(gone), batch):
+            upsert(gone[start : start + batch])
+        assert len(full) == len(keys)
+        assert full.delete(kept[:1000]) == 1000
+        best = full.search("v", np.ones(width), 50)["id"]
+        assert best.tolist() == sorted([*gone, *kept[1000:]], reverse=True)[:50]
+        assert full.delete(gone) == len(gone)
+        for some in np.array_split(kept[1000::7], 20):
+            assert np.array_equal(full.get(some)["v"][:, -1], some)
+
+
 def test_a_restart_keeps_records_and_deletions(start_daemon):
     daemon = start_daemon()
     with daemon.connect() as gpu:
@@ -257,4 +284,7 @@ def test_a_restart_keeps_records_and_deletions(start_daemon):
         wait_until(lambda: "restored" in daemon.log())
         assert docs.search("v", [1], 5)["id"].tolist() == ["a", "c"]
         assert docs.delete(["b", "c"]) == 1
-        assert docs.get("a")["v"].tolist() == [[2]]
+        docs.upsert(id="d", v=[0])
+        daemon.kill()
+        daemon.start()
+        assert docs.get(["a", "b", "c", "d"], missing_ok=True)["v"].tolist() == [[2], [0]]
