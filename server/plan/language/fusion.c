@@ -31,15 +31,10 @@ struct node *node_prefer_stored(struct node *node, const struct array_type *type
     return stored ? stored->node : node;
 }
 
-const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *x, uint32_t axis) {
-    uint32_t last = x->type.rank - 1;
-    const struct lazy *moved = lazy_move_axis(graph, x, axis, last);
-    const struct lazy *stored =
-        lazy_move_axis(graph, lazy_store(graph, moved, DEVICE_MEMORY), last, axis);
+void note_permuted_store(struct graph *graph, const struct lazy *x, const struct lazy *stored) {
     struct lazy part = distinct_part(x->node, &x->type);
     if (x->node->operands[0] && lazy_count(&part) == lazy_count(x))
         derived_add(graph, &part, DERIVED_PERMUTED_STORE, 0, stored);
-    return stored;
 }
 
 struct node *node_fuse(struct graph *graph, const struct array_type *type, struct node *operation) {

@@ -148,8 +148,8 @@ const struct lazy *lazy_apply_number(struct graph *graph, enum opcode opcode, co
                                      struct value weak);
 const struct lazy *lazy_where(struct graph *graph, const struct lazy *condition,
                               const struct lazy *a, const struct lazy *b);
-/* The same array as a load on the device, from storage in which `axis` varies fastest. */
-const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *x, uint32_t axis);
+/* `stored` is a load of the same array, which node_prefer_stored may then give. */
+void note_permuted_store(struct graph *graph, const struct lazy *x, const struct lazy *stored);
 /* A load of the node, if a step has already stored it; otherwise the node. */
 struct node *node_prefer_stored(struct node *node, const struct array_type *type);
 /* Interns an operation over `type`'s shape, after storing the operands that should not join it. */
@@ -172,6 +172,8 @@ const struct lazy *lazy_view(struct graph *graph, const struct lazy *x, const st
 const struct lazy *lazy_permute(struct graph *graph, const struct lazy *x, const uint32_t *axes);
 const struct lazy *lazy_move_axis(struct graph *graph, const struct lazy *x, uint32_t from,
                                   uint32_t to);
+/* The same array as a load on the device, from storage in which `axis` varies fastest. */
+const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *x, uint32_t axis);
 const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, uint32_t axis);
 const struct lazy *lazy_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
                               int64_t start, int64_t length);

@@ -105,6 +105,15 @@ const struct lazy *lazy_move_axis(struct graph *graph, const struct lazy *x, uin
     return lazy_permute(graph, x, axes);
 }
 
+const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *x, uint32_t axis) {
+    uint32_t last = x->type.rank - 1;
+    const struct lazy *moved = lazy_move_axis(graph, x, axis, last);
+    const struct lazy *stored =
+        lazy_move_axis(graph, lazy_store(graph, moved, DEVICE_MEMORY), last, axis);
+    note_permuted_store(graph, x, stored);
+    return stored;
+}
+
 const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, uint32_t axis) {
     struct view view = {0};
     for (uint32_t old = 0; old <= x->type.rank; old++) {
