@@ -185,7 +185,7 @@ impl<'c> Collection<'c> {
         unsafe {
             self.connection.check(ffi::gpuops_collection_open(
                 self.connection.raw,
-                c_string(&self.name)?.as_ptr(),
+                c_string(self.name.as_str())?.as_ptr(),
                 columns.as_ptr(),
                 columns.len(),
                 &self.options,
@@ -242,7 +242,7 @@ impl<'c> Collection<'c> {
         lowering.finish(unsafe {
             ffi::gpuops_collection_upsert(
                 self.connection.raw,
-                c_string(&self.name)?.as_ptr(),
+                c_string(self.name.as_str())?.as_ptr(),
                 values.as_ptr(),
                 values.len(),
                 &self.options,
@@ -262,7 +262,7 @@ impl<'c> Collection<'c> {
     pub fn delete<'a>(&self, keys: impl Into<Field<'a>>) -> Result<usize> {
         let mut lowering = Lowering::new(self.connection);
         let keys = self.keys(&mut lowering, keys.into())?;
-        let (name, mut deleted) = (c_string(&self.name)?, 0);
+        let (name, mut deleted) = (c_string(self.name.as_str())?, 0);
         let raw = self.connection.raw;
         // SAFETY: the keys are borrowed for the call.
         lowering.finish(unsafe {
@@ -296,7 +296,7 @@ impl<'c> Collection<'c> {
         lowering.finish(unsafe {
             ffi::gpuops_collection_get(
                 connection.raw,
-                c_string(&self.name)?.as_ptr(),
+                c_string(self.name.as_str())?.as_ptr(),
                 &keys,
                 texts.as_ptr(),
                 texts.len(),
@@ -428,7 +428,7 @@ impl<'c, 'a> RecordSearch<'c, 'a> {
         lowering.finish(unsafe {
             ffi::gpuops_collection_search(
                 connection.raw,
-                c_string(&self.collection.name)?.as_ptr(),
+                c_string(self.collection.name.as_str())?.as_ptr(),
                 c_string(self.column)?.as_ptr(),
                 &queries,
                 self.k,

@@ -263,7 +263,14 @@ impl Connection {
 
     /// Gives a device array a name, without copying it.
     pub fn put_device<T: Plain>(&self, name: &str, array: DeviceArray<'_, T>) -> Result<()> {
-        self.store(ffi::PUT, [(name, Value::from(&array))], None, StoreFlags { take: true, ..PLAIN }, None).map(drop)
+        self.store(
+            ffi::PUT,
+            [(name, Value::from(&array))],
+            None,
+            StoreFlags { take: true, ..PLAIN },
+            None,
+        )
+        .map(drop)
     }
 
     /// Adds rows to each name, all or none, and gives the number of the first new row.
