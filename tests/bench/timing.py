@@ -1,7 +1,12 @@
 """What the benchmarks share: timing a call, and making a row for tests/bench/run."""
 
+import random
 import statistics
 import time
+
+# Texts of 5 to 128 tokens, and those lengths padded to a multiple of 16.
+TOKEN_COUNTS = range(5, 129)
+SPREAD_LENGTHS = [-(-count // 16) * 16 for count in TOKEN_COUNTS]
 
 
 def median_seconds(call, seconds=0.2, least=5, warm_ups=2):
@@ -15,6 +20,15 @@ def median_seconds(call, seconds=0.2, least=5, warm_ups=2):
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def rate_of(calls, seconds, seed=0):
+    """Calls a second, of `calls` picked at random, one at a time."""
+    pick, count, start = random.Random(seed).choice, 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        pick(calls)()
+        count += 1
+    return count / elapsed
 
 
 def row(name, unit, gpuops, baseline_name=None, baseline=None, target=None):

@@ -42,8 +42,11 @@ const struct function stored_functions[] = {
     LAYER("silu", "x", "x * sigmoid(x)", WIDE " * sigmoid(" WIDE ")"),
     LAYER("softplus", "x", "log(1 + exp(x)), with no overflow",
           "relu(" WIDE ") + log1p(exp(-abs(" WIDE ")))"),
+    /* The peak's 1 stays out of the sum, where it would round the other terms away. */
     LAYER("log_softmax", "x, axis=-1", "log(softmax(x)), with no underflow",
-          BELOW_PEAK " - log(sum(exp(" BELOW_PEAK "), axis, keepdims=True))"),
+          BELOW_PEAK " - log1p(sum(where(" BELOW_PEAK " == 0, 0, exp(" BELOW_PEAK
+                     ")), axis, keepdims=True) + (sum(" BELOW_PEAK " == 0, axis, " WIDE
+                     ".dtype, keepdims=True) - 1))"),
     LAYER("layer_norm", "x, weight=1, bias=0, *, axis=-1, eps=1e-5",
           "(x - mean) / sqrt(var + eps) * weight + bias",
           "(" WIDE " - mean(" WIDE ", axis, keepdims=True)) / sqrt(var(" WIDE

@@ -141,18 +141,18 @@ static struct value convolve(struct graph *graph, const struct lazy *x, const st
     weights = lazy_cast(graph, weights, dtype);
     const struct lazy *windows = slide(graph, lazy_cast(graph, x, dtype), window, integer_value(0));
     bool is_depthwise = weights->type.shape[1] == 1 && outputs == groups && lazy_count(windows);
-    x = as_image(graph,
-                 is_depthwise ? convolve_channels(graph, windows, weights, rank)
-                              : convolve_groups(graph, windows, weights, rank, groups),
-                 windows, rank, outputs);
+    x = is_depthwise ? convolve_channels(graph, windows, weights, rank)
+                     : convolve_groups(graph, windows, weights, rank, groups);
+    x = as_image(graph, x, windows, rank, outputs);
     if (bias.kind == VALUE_NONE)
         return array_value(x);
     const struct lazy *added = to_array(graph, bias);
     if (added->type.rank != 1 || added->type.shape[0] != outputs)
         refuse(graph, "bias must have shape (%" PRId64 ",), not %s", outputs, SHAPE_OF(added));
-    while (added->type.rank <= rank)
-        added = lazy_insert_axis(graph, added, 1);
-    return apply_operator(graph, OP_ADD, (struct value[]){array_value(x), array_value(added)});
+    /* With the channels last, the bias can join the product. */
+    struct value terms[] = {array_value(lazy_move_axis(graph, x, 1, rank + 1)), array_value(added)};
+    return array_value(
+        lazy_move_axis(graph, apply_operator(graph, OP_ADD, terms).array, rank + 1, 1));
 }
 
 /* From (inputs, outputs of a group, ...) to (outputs, inputs of a group, ...), back to front. */
