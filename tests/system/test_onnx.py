@@ -121,12 +121,12 @@ def test_scikit_learn(gpu):
     to_onnx = pytest.importorskip("skl2onnx").to_onnx
     from sklearn import linear_model, neural_network, pipeline, preprocessing
 
-    x = normal(60, 5)
+    x, small = normal(60, 5), {"hidden_layer_sizes": (8,), "max_iter": 20, "random_state": 0}
     labels = (x[:, 0] > 0) * 7 + (x[:, 1] > 0)
     for estimator, y in [
-        (neural_network.MLPClassifier((8,), max_iter=20, random_state=0), labels),
-        (neural_network.MLPClassifier((8,), max_iter=20, random_state=0), labels % 2),
-        (neural_network.MLPRegressor((8,), max_iter=20, random_state=0), x[:, 0]),
+        (neural_network.MLPClassifier(**small), labels),
+        (neural_network.MLPClassifier(**small), labels % 2),
+        (neural_network.MLPRegressor(**small), x[:, 0]),
         (linear_model.LogisticRegression(), labels),
         (linear_model.LogisticRegression(), labels % 2),
         (linear_model.Ridge(), x[:, :2]),

@@ -4,7 +4,8 @@ import argparse
 import sys
 
 from .._errors import Error
-from ._model import NARROW_DTYPES, convert
+from ._model import convert
+from ._node import NARROW_LIMITS
 
 
 def main() -> None:
@@ -14,7 +15,7 @@ def main() -> None:
     parser.add_argument("model", help="an ONNX file")
     parser.add_argument("-o", "--output", required=True, help="the safetensors file to write")
     parser.add_argument(
-        "--dtype", choices=NARROW_DTYPES, help="for f32 weights and the arithmetic between them"
+        "--dtype", choices=NARROW_LIMITS, help="for f32 weights and the arithmetic between them"
     )
     options = parser.parse_args()
     try:

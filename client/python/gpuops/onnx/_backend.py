@@ -16,7 +16,7 @@ from onnx.backend import base
 from .._connection import connect
 from .._errors import Error, Status
 from ._model import input_names, load, translate
-from ._node import NeedsConstantError
+from ._values import UnsupportedError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -48,7 +48,9 @@ class PreparedModel(base.BackendRep):
         self._finalizer = weakref.finalize(self, _remove, connection, self._name, os.getpid())
         try:
             self._define({})
-        except NeedsConstantError as error:
+        except UnsupportedError as error:
+            if not error.inputs:
+                raise
             self._fixed = dict.fromkeys(error.inputs)
 
     def _define(self, fixed: dict[str, Array]) -> None:
@@ -66,7 +68,9 @@ class PreparedModel(base.BackendRep):
         while True:
             try:
                 return self._define({name: np.array(inputs[name]) for name in names})
-            except NeedsConstantError as error:
+            except UnsupportedError as error:
+                if not error.inputs:
+                    raise
                 names |= error.inputs
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:

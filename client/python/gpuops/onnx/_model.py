@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from .._errors import Error, Status
@@ -16,7 +16,7 @@ from .._values import dtype_number, numpy_dtype
 from ..bundles import quote, save_function
 from . import _arithmetic, _indexing, _layers, _scikit, _shapes, _windows  # noqa: F401 (their rules)
 from ._folding import fold
-from ._node import RULES, NeedsConstantError, Node, read_type, type_of
+from ._node import NARROW_LIMITS, RULES, Node, read_type, type_of
 from ._patterns import recognise
 from ._values import Text, UnsupportedError, Value, dtype_name, tuple_text
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     from ._values import Array
 
-NARROW_DTYPES = ("f16", "bf16")
 # An operator that a later opset changes is refused, since its rule may no longer be right.
 OPSETS = {"": range(11, 30), "ai.onnx.ml": range(1, 6)}
 MAX_NESTING = 64
@@ -85,7 +84,7 @@ class Converter:
     def __init__(self, model: onnx.ModelProto, narrow_dtype: np.dtype[Any] | None) -> None:
         self.text, self.narrow_dtype = Text(), narrow_dtype
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.refusals: dict[str, UnsupportedError] = {}
+        self.refusals: dict[str, frozenset[str]] = {}  # with UnsupportedError.inputs
 
     def add_input(self, info: onnx.ValueInfoProto) -> Value | None:
         try:
@@ -95,7 +94,7 @@ class Converter:
             lengths, name = tuple_text(-1 if n is None else n for n in shape), quote(info.name)
             checked = f"expect(parameters[{name}], {lengths}, {dtype_name(dtype)}, {name})"
         except UnsupportedError as refusal:
-            self.refusals[f"the input '{info.name}' ({refusal})"] = refusal
+            self.refusals[f"the input '{info.name}' ({refusal})"] = frozenset()
             return None
         return Value(self.text.let(checked), dtype, shape, inputs=frozenset([info.name]))
 
@@ -106,7 +105,7 @@ class Converter:
             try:
                 value = self.text.constant(numpy_helper.to_array(tensor), tensor.name)
             except UnsupportedError as refusal:
-                self.refusals[str(refusal)], value = refusal, None
+                self.refusals[str(refusal)], value = frozenset(), None
             scope.values[tensor.name] = value
         return self.run_nodes(graph.node, scope, [info.name for info in graph.output])
 
@@ -121,7 +120,8 @@ class Converter:
             try:
                 results = self.run_node(_with_attributes(proto, scope), scope)
             except UnsupportedError as refusal:
-                self.refusals[f"{label} with {refusal}" if str(refusal) else label] = refusal
+                reason = f"{label} with {refusal}" if str(refusal) else label
+                self.refusals[reason] = refusal.inputs
             except Error:
                 raise
             except MALFORMED as error:
@@ -191,12 +191,8 @@ class Converter:
         if not self.refusals:
             return
         message = f"the model has what gpuops does not support: {'; '.join(self.refusals)}"
-        waiting = [r.inputs for r in self.refusals.values() if isinstance(r, NeedsConstantError)]
-        if len(waiting) < len(self.refusals) or not all(waiting):
-            raise UnsupportedError(message)
-        error = NeedsConstantError(message)
-        error.inputs = frozenset[str]().union(*waiting)
-        raise error
+        inputs = self.refusals.values()
+        raise UnsupportedError(message, frozenset().union(*inputs) if all(inputs) else frozenset())
 
 
 def _is_unchanged(schema: onnx.defs.OpSchema) -> bool:
@@ -218,7 +214,8 @@ def _definition(node: Node) -> onnx.FunctionProto:
     )
     if not body:
         raise UnsupportedError("these attributes and types")
-    return onnx.FunctionProto.FromString(body)
+    function = onnx.FunctionProto.FromString(body)
+    return function
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
@@ -232,8 +229,8 @@ def translate(
 ) -> Function:
     """The inputs in `fixed` become constants."""
     narrow_dtype = None if dtype is None else numpy_dtype(dtype_number(dtype))
-    if narrow_dtype is not None and dtype_name(narrow_dtype) not in NARROW_DTYPES:
-        raise Error(Status.INVALID, f"dtype must be {' or '.join(NARROW_DTYPES)}, not {dtype}")
+    if narrow_dtype is not None and dtype_name(narrow_dtype) not in NARROW_LIMITS:
+        raise Error(Status.INVALID, f"dtype must be {' or '.join(NARROW_LIMITS)}, not {dtype}")
     scope = Scope({}, _opsets(model.opset_import), {})
     if not model.graph.output:
         raise Error(Status.INVALID, "the model has no outputs")

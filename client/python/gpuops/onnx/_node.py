@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -26,6 +25,7 @@ RULES: dict[str, Rule] = {}
 # Where one of these has a constant input, that is a weight.
 WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Einsum"}
 MAX_SHAPE_DATA = 64
+NARROW_LIMITS = {"f16": (2 - 2**-10) * 2**15, "bf16": (2 - 2**-7) * 2**127}
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:
@@ -34,12 +34,6 @@ def rule(*operators: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-class NeedsConstantError(UnsupportedError):
-    """The model would convert if these of its inputs were constants."""
-
-    inputs: frozenset[str] = frozenset()
 
 
 def type_of(value: Value | None) -> onnx.TypeProto:
@@ -118,7 +112,7 @@ class Node:
         dtype = self._narrow_dtype
         if dtype is None or value.dtype != np.float32 or value.is_narrow:
             return value
-        limit, array = float(ml_dtypes.finfo(dtype).max), value.constant
+        limit, array = NARROW_LIMITS[dtype_name(dtype)], value.constant
         if array is not None:
             kept = np.where(np.isinf(array), array, array.clip(-limit, limit))
             if self.operator in WEIGHTED and not np.array_equal(kept, array, equal_nan=True):
@@ -137,9 +131,8 @@ class Node:
     def constant(self, index: int) -> Array:
         value = self.original(index)
         if value.constant is None:
-            error = NeedsConstantError(f"'{self.schema.inputs[index].name}' that is not a constant")
-            error.inputs = value.inputs
-            raise error
+            name = self.schema.inputs[index].name
+            raise UnsupportedError(f"'{name}' that is not a constant", value.inputs)
         return value.constant
 
     def numbers(self, index: int, attribute: str = "") -> list[Any] | None:

@@ -163,10 +163,10 @@ def _join_projections(node: Node, operands: list[Value]) -> None:
         values, weights, biases = zip(*members, strict=True)
         if len({value.name for value in values}) < max(len(values), 2):
             continue
-        weight = node.weight(np.concatenate(weights, 1), "projections.weight")
-        bias = node.weight(np.concatenate(biases), "projections.bias")
+        matrix = node.weight(np.concatenate(weights, 1), "projections.weight")
+        vector = node.weight(np.concatenate(biases), "projections.bias")
         cuts = tuple_text(itertools.accumulate(map(len, biases[:-1])))
-        parts = node.text.let(f"split({node.narrowed(x)} @ {weight} + {bias}, {cuts}, -1)")
+        parts = node.text.let(f"split({node.narrowed(x)} @ {matrix} + {vector}, {cuts}, -1)")
         for i, value in enumerate(values):
             node.text.redefine(value.name, f"{parts}[{i}]")
 

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
 
 def product(lengths: list[Integer]) -> Integer:
-    whole: Integer = math.prod(lengths)  # type: ignore[arg-type]
-    return whole
+    return math.prod(lengths)
 
 
 def reshaped(node: Node, x: Value | str, lengths: list[Integer]) -> str:
@@ -52,7 +51,8 @@ def full(node: Node) -> Outputs:
 @rule("Range")
 def arange(node: Node) -> Outputs:
     if not node[0].is_float:
-        return f"arange({', '.join(str(node.integers(i)[0]) for i in range(3))})"
+        bounds = ", ".join(str(node.integers(i)[0]) for i in range(3))
+        return node.output(f"arange({bounds})", node[0].dtype, (None,))
     start, limit, step = (f"f64({value})" for value in node.inputs)
     count = f"i64(reshape(relu(ceil(({limit} - {start}) / {step})), ()))"
     numbers = f"astype({start} + arange({count}) * {step}, {node[0]}.dtype)"
@@ -62,7 +62,8 @@ def arange(node: Node) -> Outputs:
 @rule("EyeLike")
 def eye(node: Node) -> Outputs:
     rows, columns = node[0].lengths
-    return f"(arange({columns}) - arange({rows})[:, None] == {node.get('k')}) * ones((), {node[0]}.dtype)"
+    is_diagonal = f"arange({columns}) - arange({rows})[:, None] == {node.get('k')}"
+    return f"astype({is_diagonal}, {node[0]}.dtype)"
 
 
 @rule("Shape", "Size")

@@ -26,8 +26,12 @@ Shape: TypeAlias = tuple[int | None, ...]
 class UnsupportedError(Error):
     """A valid model that has something which gpuops lacks."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, inputs: frozenset[str] = frozenset()) -> None:
         super().__init__(Status.UNSUPPORTED, message)
+        self.inputs = inputs  # the model may convert if these of its inputs are constants
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return UnsupportedError, (self.message, self.inputs)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

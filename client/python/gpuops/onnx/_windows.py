@@ -41,7 +41,7 @@ def convolve(node: Node) -> Outputs:
     if array is None:
         stored = node[1].name
     else:
-        # The daemon reads weights with their channels last, and would otherwise copy them each time.
+        # The daemon wants weights with their channels last, and would else copy them in each run.
         stored = f"moveaxis({node.weight(np.moveaxis(array, 1, -1), node.text.key(weight))}, -1, 1)"
     options = f"{_options(node)}, groups={node.get('group')}"
     return f"conv({node[0]}, {stored}, {node.optional(2)}, {options})"
