@@ -195,6 +195,13 @@ const struct lazy *lazy_store(struct graph *graph, const struct lazy *x, enum me
         stored = lazy_output(graph, x->type);
         lazy_write(graph, x, stored);
     }
+    /* Fusion looks for it with no leading axes of length 1, as a batch of one has. */
+    struct array_type bare = x->type;
+    while (bare.rank && bare.shape[0] == 1)
+        memmove(bare.shape, bare.shape + 1, --bare.rank * sizeof *bare.shape);
+    if (bare.rank < x->type.rank)
+        derived_add(graph, lazy_new(graph, bare, x->node), DERIVED_STORE, 0,
+                    lazy_new(graph, bare, stored->node));
     return derived_add(graph, x, DERIVED_STORE, 0, stored);
 }
 

@@ -77,19 +77,21 @@ def _half_product(curve: Pattern) -> list[Any]:
 
 
 def _normalised(x: Pattern) -> list[Any]:
-    root = ("Sqrt", ("Add", {"squares": ("ReduceMean", _square(x))}, "eps"))
+    root = ("Sqrt", ("Add", {"second": ("ReduceMean", _square(x))}, "eps"))
     return [("Div", x, root), ("Mul", x, [("Div", 1.0, root), ("Reciprocal", root)])]
 
 
 CUBE = [("Pow", "x", 3.0), ("Mul", "x", _square("x"))]
 TANH = ("Tanh", ("Mul", math.sqrt(2 / math.pi), ("Add", "x", ("Mul", 0.044715, CUBE))))
 ERF = ("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])
+BELOW_PEAK = ("Sub", "x", {"first": ("ReduceMax", "x")})
 LAYERS = {
     "gelu": _half_product(ERF),
     "gelu_tanh": _half_product(TANH),
     "silu": [("Mul", "x", ("Sigmoid", "x"))],
-    "layer_norm": _normalised(("Sub", "x", {"mean": ("ReduceMean", "x")})),
+    "layer_norm": _normalised(("Sub", "x", {"first": ("ReduceMean", "x")})),
     "rms_norm": _normalised("x"),
+    "log_softmax": [("Sub", BELOW_PEAK, ("Log", {"second": ("ReduceSum", ("Exp", BELOW_PEAK))}))],
 }
 SOFTMAX = {"softmax": ("Softmax", "scores")}
 WEIGHTS = [SOFTMAX, ("Where", ("IsNaN", SOFTMAX), 0.0, SOFTMAX)]
@@ -102,11 +104,15 @@ def _layer(node: Node, function: str, found: Found) -> str | None:
     x, options = found["x"], ""
     if not x.is_float or any(value and value.rank > x.rank for value in node.given):
         return None
-    if means := [found[name].source for name in ("mean", "squares") if name in found]:
-        axes = {tuple(reduced_axes(m)) if m and m.get("keepdims") else None for m in means}
-        if len(axes) > 1 or None in axes or (eps := _scalar(found["eps"])) is None:
+    if reductions := [found[name].source for name in ("first", "second") if name in found]:
+        axes = {tuple(reduced_axes(r)) if r and r.get("keepdims") else None for r in reductions}
+        if len(axes) > 1 or None in axes:
             return None
-        options = f", axis={tuple_text(axes.pop() or ())}, eps={number_text(eps)}"
+        options = f", axis={tuple_text(axes.pop() or ())}"
+    if "eps" in found:
+        if (eps := _scalar(found["eps"])) is None:
+            return None
+        options += f", eps={number_text(eps)}"
     return f"{function}({node.narrowed(x)}{options})"
 
 
