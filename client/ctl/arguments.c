@@ -75,7 +75,7 @@ const struct verb *arguments_parse(int count, char **arguments, const struct ver
 void options_print(uint64_t options) {
     for (int option = 0; option < OPTION_COUNT; option++)
         if (options >> option & 1)
-            printf("  %s %-*s %s\n", specs[option].flag, 28 - (int)strlen(specs[option].flag),
+            printf("  %s %-*s %s\n", specs[option].flag, 30 - (int)strlen(specs[option].flag),
                    specs[option].value ? specs[option].value : "", specs[option].help);
 }
 

@@ -44,6 +44,10 @@
     X(NO_SPIN,   "--no-spin",   NULL,      "clients sleep at once when they wait") \
     X(PRIORITY,  "--priority",  "interactive|batch", "batch yields to your interactive jobs") \
     X(DEADLINE,  "--deadline",  "SECONDS", "have the daemon end the job after this long") \
+    X(BY,        "--by",        "COLUMN",  "number its labels as the variable group, and print them beside the results") \
+    X(OUTPUT_HEADER, "--output-header", "NAME[,NAME]...", "write the results side by side, under these names") \
+    X(OUTPUT_DELIMITER, "--output-delimiter", "CHAR", "the delimiter to write: a character, tab or space") \
+    X(OUTPUT_DECIMAL, "--output-decimal", ".|,", "the decimal mark to write; a comma makes the delimiter ;") \
     X(DELIMITER, "--delimiter", "CHAR",    "a table's delimiter: a character, tab or space") \
     X(DECIMAL,   "--decimal",   ".|,",     "a table's decimal mark") \
     X(HEADER,    "--header",    "yes|no",  "whether a table has a header") \

@@ -2,6 +2,7 @@
 #include "client/ctl/collections.h"
 
 #include "client/ctl/cell.h"
+#include "client/ctl/csv.h"
 #include "client/ctl/input.h"
 #include "client/ctl/number.h"
 #include "client/ctl/records.h"
@@ -134,27 +135,20 @@ struct records {
     size_t printed;
 };
 
-/* CSV has no way to mark text, so what a spreadsheet would run as a formula gets an apostrophe. */
 static void print_text(const char *bytes, size_t size) {
     char *text = text_of("%.*s", (int)size, bytes);
-    if (option_text(OPTION_JSON)) {
-        json_auto_t *json = json_string(text) ?: json_string(make_printable(text, ""));
-        json_dumpf(json, stdout, JSON_ENCODE_ANY);
-        return;
-    }
-    if (isatty(STDOUT_FILENO))
-        make_printable(text, "\n\t");
-    size_t length = strlen(text);
-    bool needs_quotes =
-        !length || strpbrk(text, ",;\"#\t\r\n") || *text == ' ' || text[length - 1] == ' ';
-    printf("%s%s", needs_quotes ? "\"" : "", length && strchr("=+-@\t\r", *text) ? "'" : "");
-    for (const char *at = text; *at; at++)
-        printf(*at == '"' ? "\"%c" : "%c", *at);
-    fputs(needs_quotes ? "\"" : "", stdout);
+    if (option_text(OPTION_JSON))
+        write_json_text(stdout, text);
+    else
+        csv_write_text(stdout, csv_dialect(false), text);
 }
 
 static void print_numbers(const gpuops_column *column, const char *element) {
     bool json = option_text(OPTION_JSON);
+    if (!json && !column->rank) {
+        csv_write_number(stdout, csv_dialect(false), column->dtype, element);
+        return;
+    }
     fputs(!column->rank ? "" : json ? "[" : "\"[", stdout);
     for (size_t i = 0; i < column_element_count(column); i++) {
         bool is_finite = isfinite(number_real(number_load(column->dtype, element)));
@@ -167,7 +161,8 @@ static void print_numbers(const gpuops_column *column, const char *element) {
 
 static void print_header(const struct records *records) {
     for (size_t i = 0; !option_text(OPTION_JSON) && i < records->count; i++)
-        printf("%s%c", records->columns[i].name, i + 1 < records->count ? ',' : '\n');
+        printf("%s%c", records->columns[i].name,
+               i + 1 < records->count ? csv_dialect(false).delimiter : '\n');
 }
 
 static void print_record(struct records *records, size_t row) {
@@ -176,7 +171,7 @@ static void print_record(struct records *records, size_t row) {
     for (size_t i = 0; i < records->count; i++) {
         const gpuops_column *column = &records->columns[i];
         size_t size = column_element_count(column) * dtype_size(column->dtype);
-        fputs(!i ? "" : json ? ", " : ",", stdout);
+        fputs(!i ? "" : json ? ", " : (char[]){csv_dialect(false).delimiter, 0}, stdout);
         if (json)
             printf("\"%s\": ", column->name);
         if (column->is_text)
@@ -197,6 +192,8 @@ static void select_columns(struct records *records, const char *name,
                            const gpuops_collection_info *info, bool all) {
     if (option_text(OPTION_OUTPUT))
         die(EXIT_USAGE, "records go to standard output: use > in place of -o");
+    if (option_text(OPTION_OUTPUT_HEADER))
+        die(EXIT_USAGE, "records have their columns' names as a header: leave out --output-header");
     const char *select = option_text(OPTION_SELECT);
     bool is_taken[MAX_COLUMNS] = {true};
     for (size_t i = 0; i < (all && !select ? info->column_count : 1); i++)

@@ -5,6 +5,7 @@
 #include "client/ctl/input.h"
 #include "client/ctl/output.h"
 #include "client/ctl/session.h"
+#include "client/ctl/variables.h"
 #include "client/ctl/verbs.h"
 
 #include <string.h>
@@ -19,10 +20,12 @@ static void evaluate(const char *expression, struct words variables) {
     check(gpuops_prepare(connection(), expression, &program));
     size_t result_count = gpuops_program_result_count(program);
     gpuops_value *results = output_results(result_count);
-    gpuops_value *args = input_variables(variables);
+    struct bound bound = variables_bind(expression, variables);
     output_guard_names(results, result_count);
-    check(gpuops_run(program, args, variables.count, results, result_count, &options));
-    output_deliver(results, result_count);
+    if (bound.expression != expression)
+        check(gpuops_prepare(connection(), bound.expression, &program));
+    check(gpuops_run(program, bound.values, bound.count, results, result_count, &options));
+    output_deliver_groups(results, result_count, bound.groups);
 }
 
 void verb_eval(struct words operands) {
@@ -55,12 +58,13 @@ gpuops_search_options search_options(struct words variables) {
     int metric = option_choice(OPTION_METRIC);
     gpuops_job_options *job = allocate(1, sizeof *job);
     *job = job_options();
+    struct bound where = variables_bind(option_text(OPTION_WHERE), variables);
     return (gpuops_search_options){
         .size = sizeof(gpuops_search_options),
         .metric = metric < 0 ? GPUOPS_DOT : (gpuops_metric)metric,
-        .where = option_text(OPTION_WHERE),
-        .where_args = input_variables(variables),
-        .where_arg_count = variables.count,
+        .where = where.expression,
+        .where_args = where.values,
+        .where_arg_count = where.count,
         .job = job,
         .bias = value_for_each_row(option_text(OPTION_BIAS), GPUOPS_F32),
         .ids = value_for_each_row(option_text(OPTION_IDS), 0),

@@ -63,7 +63,7 @@ gpuops_file input_text(const char *path) {
     return whole;
 }
 
-static gpuops_value memory_value(const struct array_type *type, void *elements) {
+gpuops_value memory_value(const struct array_type *type, void *elements) {
     int64_t *shape = allocate(GPUOPS_MAX_RANK, sizeof *shape);
     memcpy(shape, type->shape, sizeof type->shape);
     return gpuops_memory(NULL, elements, type->dtype, type->rank, shape);
@@ -118,8 +118,8 @@ static bool read_literal(const char *text, gpuops_dtype dtype, bool may_be_weak,
     return true;
 }
 
-static char delimiter_option(void) {
-    const char *text = option_text(OPTION_DELIMITER);
+char input_delimiter(enum option option) {
+    const char *text = option_text(option);
     if (!text)
         return 0;
     if (!strcmp(text, "tab") || !strcmp(text, "\\t"))
@@ -127,13 +127,13 @@ static char delimiter_option(void) {
     if (!strcmp(text, "space"))
         return ' ';
     if (strlen(text) != 1 || strchr("\"\r\n", *text))
-        option_refuse(OPTION_DELIMITER);
+        option_refuse(option);
     return *text;
 }
 
 struct table_options input_table_options(void) {
     return (struct table_options){
-        .delimiter = delimiter_option(),
+        .delimiter = input_delimiter(OPTION_DELIMITER),
         .decimal = (char[]){0, '.', ','}[option_choice(OPTION_DECIMAL) + 1],
         .header = ANSWER_YES + option_choice(OPTION_HEADER),
         .row_names = ANSWER_YES + option_choice(OPTION_ROW_NAMES),
@@ -238,6 +238,22 @@ static gpuops_value read_member(const char *path, const char *key, gpuops_dtype 
         keys);
 }
 
+/* Ends the path before its [COLUMNS], and gives those, or null. Either may have brackets. */
+static char *split_columns(char *path) {
+    char *bracket = strchr(path, '['), *last = strrchr(path, '['), *end = strchr(path, '\0');
+    if (!bracket || end[-1] != ']' || access(path, F_OK) == 0)
+        return NULL;
+    for (; bracket != last; bracket = strchr(bracket + 1, '[')) {
+        const char *file = text_of("%.*s", (int)(bracket - path), path);
+        if (!strcmp(file, "-") || access(file, F_OK) == 0)
+            break;
+    }
+    *bracket = end[-1] = '\0';
+    if (!bracket[1])
+        die(EXIT_USAGE, "%s[] picks no column: name one, or leave out the brackets", path);
+    return bracket + 1;
+}
+
 static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype text_dtype) {
     /* A key may have brackets of its own. */
     for (const char *bracket = spec; (bracket = strchr(bracket, '[')); bracket++) {
@@ -247,12 +263,7 @@ static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype
     }
     if (is_bundle_file(spec))
         return read_member(spec, NULL, dtype);
-    char *path = text_of("%s", spec), *columns = strrchr(path, '[');
-    size_t length = strlen(path);
-    if (columns && path[length - 1] == ']' && access(path, F_OK) != 0)
-        *columns++ = path[length - 1] = '\0';
-    else
-        columns = NULL;
+    char *path = text_of("%s", spec), *columns = split_columns(path);
     const char *name = strcmp(path, "-") ? path : "standard input", *ending = strrchr(path, '.');
 
     FILE *file = open_file(path);
@@ -341,13 +352,16 @@ static gpuops_value read_named(const char *name, gpuops_dtype dtype) {
     return results[0];
 }
 
+gpuops_dtype input_take_dtype(const char **spec) {
+    size_t prefix = strcspn(*spec, ":");
+    gpuops_dtype dtype = (*spec)[prefix] ? dtype_parse(*spec, prefix) : 0;
+    *spec += dtype ? prefix + 1 : 0;
+    return dtype;
+}
+
 static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool may_be_weak) {
-    size_t prefix = strcspn(spec, ":");
-    gpuops_dtype dtype = spec[prefix] ? dtype_parse(spec, prefix) : 0;
-    if (dtype) {
-        spec += prefix + 1;
-        text_dtype = dtype;
-    }
+    gpuops_dtype dtype = input_take_dtype(&spec);
+    text_dtype = dtype ? dtype : text_dtype;
     gpuops_value value;
     if (*spec == '@')
         return read_named(spec + 1, dtype);
@@ -357,8 +371,7 @@ static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool m
 }
 
 bool input_is_bundle(const char *spec) {
-    size_t prefix = strcspn(spec, ":");
-    return *spec != '@' && !(spec[prefix] && dtype_parse(spec, prefix)) && is_bundle_file(spec);
+    return *spec != '@' && !input_take_dtype(&spec) && is_bundle_file(spec);
 }
 
 gpuops_value input_value(const char *spec) {
@@ -375,19 +388,6 @@ char *input_split_variable(char *word) {
         die(EXIT_USAGE, "\"%s\" is not NAME=INPUT", word);
     *equals = '\0';
     return equals + 1;
-}
-
-gpuops_value *input_variables(struct words words) {
-    gpuops_value *values = allocate(words.count + 1, sizeof *values);
-    for (size_t i = 0; i < words.count; i++) {
-        char *name = text_of("%s", words.items[i]);
-        values[i] = input_value(input_split_variable(name));
-        values[i].name = name;
-        for (size_t earlier = 0; earlier < i; earlier++)
-            if (!strcmp(values[earlier].name, name))
-                die(EXIT_USAGE, "the variable %s is given twice", name);
-    }
-    return values;
 }
 
 const char *input_name(const char *word) {

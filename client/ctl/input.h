@@ -15,8 +15,6 @@ bool input_is_bundle(const char *spec);
 /* The array with this index, as `dtype` unless that is 0. */
 gpuops_value input_member(struct bundle_file *file, size_t index, const char *path,
                           gpuops_dtype dtype);
-/* One value for each NAME=INPUT, with room for one more. */
-gpuops_value *input_variables(struct words words);
 /* Ends the word at its '=', and gives what follows. */
 char *input_split_variable(char *word);
 /* A NAME operand may be written as it is in an INPUT, with its @. */
@@ -35,3 +33,8 @@ gpuops_file input_file(const char *path);
 gpuops_file input_text(const char *path);
 /* What the options say of a table. */
 struct table_options input_table_options(void);
+/* 0 if the option is not given. */
+char input_delimiter(enum option option);
+/* Passes the INPUT's prefix, and gives its dtype, or 0. */
+gpuops_dtype input_take_dtype(const char **spec);
+gpuops_value memory_value(const struct array_type *type, void *elements);

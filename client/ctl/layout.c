@@ -331,6 +331,52 @@ bool layout_find(struct layout *layout, struct sheet sheet, const struct table_o
     return true;
 }
 
+static bool has_cell(const struct row *row, const char *text) {
+    for (size_t column = 0; column < row->count; column++)
+        if (!strcmp(row_cell(row, column), text))
+            return true;
+    return false;
+}
+
+static bool find_line_with(struct layout *layout, struct sheet sheet, const char *name,
+                           bool (*next)(struct sheet *, struct row *)) {
+    char given[] = {sheet.delimiter, 0};
+    bool is_known = sheet.delimiter_given || sheet.lines_read;
+    size_t best_line = SIZE_MAX;
+    for (const char *delimiter = is_known ? given : ",\t;| "; *delimiter; delimiter++) {
+        CLEANUP(row_free) struct row row = {0};
+        struct error ignored = {0};
+        struct sheet position = sheet;
+        position.delimiter = *delimiter;
+        position.error = &ignored;
+        /* A title may have the name as one of its words. */
+        if (*delimiter == ' ' && best_line != SIZE_MAX)
+            break;
+        for (size_t i = 0; i < HEAD_ROWS && next(&position, &row) && row.line < best_line; i++) {
+            if (!has_cell(&row, name))
+                continue;
+            struct row previous = layout->header;
+            layout->header = row;
+            row = previous;
+            layout->data = position;
+            best_line = layout->header.line;
+            break;
+        }
+    }
+    layout->data.error = sheet.error;
+    return best_line != SIZE_MAX;
+}
+
+bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name) {
+    *layout = (struct layout){0};
+    if (!find_line_with(layout, sheet, name, sheet_next) &&
+        !find_line_with(layout, sheet, name + (*name == '#'), sheet_next_comment))
+        return false;
+    layout->model_line = layout->header.line;
+    layout->data.width = layout->model_count = layout->header.count;
+    return true;
+}
+
 void layout_free(struct layout *layout) {
     row_free(&layout->header);
 }

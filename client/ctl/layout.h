@@ -15,6 +15,9 @@ struct layout {
 
 /* Free the layout whether or not this succeeds. A failure is in sheet.error. */
 bool layout_find(struct layout *layout, struct sheet sheet, const struct table_options *options);
+/* Takes for the header the first row in which some delimiter leaves `name` as a cell, or else such
+ * a comment at the top. False, with no error set, if there is none. */
+bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name);
 void layout_free(struct layout *layout);
 
 /* Empty if the column has none. */

@@ -7,6 +7,8 @@
     (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(ROW_NAMES) | TAKES(TOTAL_ROW) | \
      TAKES(MISSING) | TAKES(NDMIN))
 #define RECORDS (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(TOTAL_ROW) | TAKES(MISSING))
+#define WRITES \
+    (TAKES(OUTPUT) | TAKES(OUTPUT_HEADER) | TAKES(OUTPUT_DELIMITER) | TAKES(OUTPUT_DECIMAL))
 #define STORES (READS | TAKES(IF_GENERATION))
 #define JOB (READS | TAKES(PRIORITY) | TAKES(DEADLINE))
 #define SEARCHES \
@@ -20,13 +22,13 @@
 static const struct verb verbs[] = {
     {"status", verb_status, 0, 0, 0, "", "the daemon's backend, device, memory and health"},
     {"ops", verb_ops, 0, 0, 0, "", "every operation, with its signature"},
-    {"run", verb_run, 2, ANY, JOB | TAKES(OUTPUT), "OP INPUT... [-o FILE]",
+    {"run", verb_run, 2, ANY, JOB | WRITES, "OP INPUT... [-o FILE]",
      "run one operation, such as mul2, increment, vector_add or matrix_add"},
-    {"eval", verb_eval, 1, ANY, JOB | TAKES(OUTPUT), "EXPR [NAME=INPUT]... [-o FILE]...",
+    {"eval", verb_eval, 1, ANY, JOB | WRITES | TAKES(BY), "EXPR [NAME=INPUT]... [-o FILE]...",
      "evaluate an expression in NumPy's syntax"},
     {"put", verb_put, 2, 2, STORES | TAKES(IF_ABSENT) | TAKES(TEMPORARY),
      "NAME INPUT [--if-absent] [--temporary]", "keep an array on the device under a name"},
-    {"get", verb_get, 1, ANY, TAKES(OUTPUT) | TAKES(SELECT), "NAME [-o FILE | KEY...]",
+    {"get", verb_get, 1, ANY, WRITES | TAKES(SELECT), "NAME [-o FILE | KEY...]",
      "fetch a named array, or a collection's records"},
     {"ls", verb_ls, 0, 0, TAKES(ALL), "[--all]", "list named arrays"},
     {"rm", verb_rm, 1, 1, 0, "NAME", "remove a named array"},
@@ -41,14 +43,14 @@ static const struct verb verbs[] = {
      "add or replace a collection's records, from a table with a header"},
     {"delete", verb_delete, 2, ANY, TAKES(NO_SYNC), "NAME KEY...",
      "delete a collection's records, and print how many there were"},
-    {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(COLUMN) | TAKES(SELECT) | TAKES(OUTPUT),
+    {"search", verb_search, 2, ANY, JOB | SEARCHES | TAKES(COLUMN) | TAKES(SELECT) | WRITES,
      "NAME QUERIES -k K [--where EXPR [NAME=INPUT]...] [-o SCORES -o ROWS]",
      "find the best rows for each query"},
     {"define", verb_define, 2, ANY, STORES | TAKES(IF_ABSENT) | TAKES(ARRAYS),
      "NAME EXPR [PARAMETER]... [KEY=INPUT]... [--arrays FILE]",
      "keep an expression and its arrays as a function"},
-    {"call", verb_call, 1, ANY, JOB | TAKES(OUTPUT),
-     "NAME [INPUT]... [PARAMETER=INPUT]... [-o FILE]...", "call a named function"},
+    {"call", verb_call, 1, ANY, JOB | WRITES, "NAME [INPUT]... [PARAMETER=INPUT]... [-o FILE]...",
+     "call a named function"},
     {"launch", verb_launch, 2, ANY, JOB | COMPILES | LAUNCHES,
      "FILE KERNEL --grid X[,Y,Z] --block X[,Y,Z] ARG...",
      "run your own kernel, from CUDA C, PTX or a cubin"},
@@ -69,7 +71,7 @@ static const char input_help[] =
     "2.5 or -1,2,3. A prefix converts it (f32:data.csv), and a suffix picks a table's columns\n"
     "(sales.csv[price,qty]) or an array of a .safetensors or .npz file (w.npz[bias]), which put\n"
     "also takes whole. A result goes to a .npy, .csv or .tsv file or to @name, and\n"
-    "otherwise to standard output as CSV.\n";
+    "otherwise to standard output as CSV. An expression reads a table's column as t[\"qty\"].\n";
 
 static const char launch_help[] =
     "\nAn ARG is a scalar (i32:100), in:INPUT, inout:INPUT=FILE, out:DTYPE:SHAPE=FILE\n"

@@ -2,16 +2,11 @@
  * cell in brackets, or a column for each element. */
 #include "client/ctl/records.h"
 
-#include "client/ctl/number.h"
 #include "client/ctl/table_rows.h"
 #include "proto/limits.h"
 #include "proto/util.h"
 
 #include <jansson.h>
-
-enum {
-    MOST_TITLE_ROWS = 200
-};
 
 /* Where a column is: `count` of table->columns from `first` on, or else the one `cell`. */
 struct source {
@@ -44,43 +39,6 @@ static size_t count_titled(const struct row *header, const char *name, size_t *f
             matches++;
         }
     return matches;
-}
-
-/* The header is the first row in which some delimiter leaves the key's name as a cell. */
-static bool find_header(struct table *table, struct sheet sheet, const char *key) {
-    struct layout *layout = &table->layout;
-    char given[] = {sheet.delimiter, 0};
-    bool is_known = sheet.delimiter_given || sheet.lines_read;
-    size_t best_line = SIZE_MAX, unused;
-    for (const char *delimiter = is_known ? given : ",\t;| "; *delimiter; delimiter++) {
-        CLEANUP(row_free) struct row row = {0};
-        struct error ignored = {0};
-        struct sheet position = sheet;
-        position.delimiter = *delimiter;
-        position.error = &ignored;
-        /* A title may have the key's name as one of its words. */
-        if (*delimiter == ' ' && best_line != SIZE_MAX)
-            break;
-        for (size_t i = 0; i < MOST_TITLE_ROWS && sheet_next(&position, &row); i++) {
-            if (row.line >= best_line)
-                break;
-            if (!count_titled(&row, key, &unused))
-                continue;
-            struct row previous = layout->header;
-            layout->header = row;
-            row = previous;
-            layout->data = position;
-            best_line = layout->header.line;
-            break;
-        }
-    }
-    layout->model_line = layout->header.line;
-    layout->data.width = layout->model_count = layout->header.count;
-    layout->data.error = sheet.error;
-    layout->data.has_text = true;
-    return layout->header.count ||
-           fail(sheet.error, GPUOPS_INVALID,
-                "it has no header with the key column \"%s\": add one, or give --delimiter", key);
 }
 
 static bool find_elements(struct table *table, const gpuops_column *column, struct source *source) {
@@ -143,30 +101,13 @@ static bool convert_text(const struct table *table, const gpuops_column *column,
     return length || !is_key || fail_in_row(table, cell, "the key is empty: fill it in");
 }
 
-/* As JSON, Python, NumPy or PostgreSQL write it, so always with a decimal point. */
 static bool convert_list(const struct table *table, const gpuops_column *column, size_t cell,
                          char *element) {
-    const char *text = row_cell(&table->row, cell);
-    static const char separators[] = "[](){}, \t\r\n";
-    size_t wanted = column_element_count(column), count = 0, length = strlen(text);
-    if (length < 2 || !strchr("[({", *text) || !strchr("])}", text[length - 1]))
-        return fail_in_row(table, cell, "\"%.40s\" is not a list in brackets, like [0.5,1.5]",
-                           text);
-    for (const char *at = text; *(at += strspn(at, separators)); at += length, count++) {
-        char item[80] = "";
-        struct number number;
-        length = strcspn(at, separators);
-        memcpy(item, at, MIN(length, sizeof item - 1));
-        if (length >= sizeof item || !number_parse(item, '.', &number))
-            return fail_in_row(table, cell, "\"%.40s\" in the list is not a number", item);
-        if (count < wanted &&
-            !number_store(number, column->dtype, element + count * dtype_size(column->dtype)))
-            return fail_in_row(table, cell, "\"%.40s\" does not fit %s", item,
-                               dtype_name(column->dtype));
-    }
-    return count == wanted ||
-           fail_in_row(table, cell, "the list has %zu numbers, and \"%s\" holds %zu", count,
-                       column->name, wanted);
+    struct list list = {column->dtype, element, .room = column_element_count(column)};
+    return table_read_list(table, cell, &list) &&
+           (list.count == list.room ||
+            fail_in_row(table, cell, "the list has %zu numbers, and \"%s\" holds %zu", list.count,
+                        column->name, list.room));
 }
 
 static bool convert_value(const struct table *table, const gpuops_column *column, bool is_key,
@@ -192,9 +133,13 @@ bool records_parse(const char *text, size_t size, const struct table_options *op
     struct table table = {.options = options, .error = error, .decimal = options->decimal};
     struct sheet sheet;
     struct source sources[MAX_COLUMNS];
-    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error) ||
-        !find_header(&table, sheet, columns[0].name))
+    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error))
         return false;
+    if (!layout_find_named(&table.layout, sheet, columns[0].name))
+        return fail(error, GPUOPS_INVALID,
+                    "it has no header with the key column \"%s\": add one, or give --delimiter",
+                    columns[0].name);
+    table.layout.data.has_text = true;
     if (!(table.columns = calloc(table.layout.header.count + column_count, sizeof(size_t))))
         return fail_no_memory(error);
     for (size_t i = 0; i < column_count; i++)

@@ -229,6 +229,16 @@ bool sheet_next(struct sheet *sheet, struct row *row) {
     return false;
 }
 
+bool sheet_next_comment(struct sheet *sheet, struct row *row) {
+    const char *at = sheet->at;
+    if (at == sheet->end || *at != '#')
+        return false;
+    while (at < sheet->end && (*at == '#' || *at == ' '))
+        at++;
+    sheet->at = at;
+    return split_row(sheet, row);
+}
+
 size_t row_find(const struct row *row, bool (*test)(const char *)) {
     size_t column = 0;
     while (column < row->filled && !test(row_cell(row, column)))
@@ -257,7 +267,8 @@ static size_t score_delimiter(struct sheet sample, char delimiter) {
         for (size_t column = 0; column < row.count; column++)
             cells += *row_cell(&row, column) || delimiter != '\t';
         bool is_split = delimiter == NO_DELIMITER ? !strpbrk(row_cell(&row, 0), ", ") : cells > 1;
-        if (is_split && row_has(&row, cell_is_number))
+        bool has_list = row_has(&row, cell_is_list) && (is_split || delimiter == NO_DELIMITER);
+        if (has_list || (is_split && row_has(&row, cell_is_number)))
             score += row.has_stray_quote ? 1 : 2;
     }
     return score;

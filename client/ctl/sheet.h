@@ -40,6 +40,8 @@ bool sheet_open(struct sheet *sheet, const char *text, size_t size, char delimit
                 struct error *error);
 /* Passes over comments and empty rows. False at the end, and after a failure. */
 bool sheet_next(struct sheet *sheet, struct row *row);
+/* Splits what follows the # if the next line begins with one. */
+bool sheet_next_comment(struct sheet *sheet, struct row *row);
 
 static inline bool sheet_failed(const struct sheet *sheet) {
     return sheet->error->status != GPUOPS_OK;

@@ -16,6 +16,7 @@ void table_free(struct table *table) {
     layout_free(&table->layout);
     row_free(&table->row);
     free(table->is_used);
+    free(table->units);
     free(table->columns);
 }
 
@@ -74,7 +75,9 @@ static bool fail_ragged(struct table *table) {
 static bool find_width(struct table *table) {
     const struct layout *layout = &table->layout;
     const struct row *row = &table->row;
-    if (!(table->is_used = calloc(layout->model_count + 1, sizeof(bool))))
+    table->is_used = calloc(layout->model_count + 1, sizeof(bool));
+    table->units = calloc(layout->model_count + 1, sizeof *table->units);
+    if (!table->is_used || !table->units)
         return fail_no_memory(table->error);
     for (size_t column = 0; column < layout->model_count; column++)
         table->is_used[column] = *layout_column_name(layout, column);
@@ -98,10 +101,16 @@ static bool find_width(struct table *table) {
 static bool fail_no_column(const struct table *table, const char *name) {
     char names[300] = "";
     size_t used = 0;
-    for (size_t column = table->margin; column < table->width && used < sizeof names; column++)
-        if (*layout_column_name(&table->layout, column))
-            used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
-                                     layout_column_name(&table->layout, column));
+    for (size_t column = table->margin; column < table->width && used < sizeof names; column++) {
+        const char *title = layout_column_name(&table->layout, column);
+        const char *quote = strchr(title, ',') ? "\"" : "";
+        if (*title)
+            used += (size_t)snprintf(names + used, sizeof names - used, "%s%s%s%s",
+                                     used ? ", " : "", quote, title, quote);
+    }
+    if (!*table->options->columns)
+        return fail(table->error, GPUOPS_INVALID, "there is no column \"%.64s\": %s%s", name,
+                    used ? "use one of " : "add a header, or use the table whole", names);
     return fail(table->error, GPUOPS_INVALID,
                 "there is no column \"%.64s\": use an index below %zu%s%s", name,
                 table->width - table->margin, used ? ", or one of " : "", names);
@@ -118,22 +127,21 @@ static size_t count_named(const struct table *table, const char *name,
     return matches;
 }
 
-static bool find_column(const struct table *table, const char *name, size_t *found) {
-    char *end;
-    long long count = (long long)(table->width - table->margin), index = strtoll(name, &end, 10);
-    if (end != name && !*end && index < count && index >= -count) {
-        *found = table->margin + (size_t)(index < 0 ? index + count : index);
-        return true;
-    }
-    size_t named, matches = count_named(table, name, strcmp, &named);
-    if (!matches)
-        matches = count_named(table, name, strcasecmp, &named);
+static size_t count_alike(const struct table *table, const char *name, size_t *found) {
+    return count_named(table, name, strcmp, found)       ?:
+           count_named(table, name, strcasecmp, found) ?:
+               count_named(table, name + (*name == '#'), strcmp, found);
+}
+
+bool table_find_column(const struct table *table, const char *name, size_t *found) {
+    size_t named, matches = count_alike(table, name, &named);
     if (!matches)
         return fail_no_column(table, name);
     *found = named;
     return matches == 1 ||
            fail_at(table->error, table->layout.header.line, named,
-                   "several columns are called \"%.64s\": pick one by its index", name);
+                   "several columns are called \"%.64s\": rename one, or pick it by its index",
+                   name);
 }
 
 /* Without a header, an empty column may be one of missing values. */
@@ -148,6 +156,19 @@ static bool pick_data_columns(struct table *table) {
 }
 
 // NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
+struct pick table_next_pick(char **rest) {
+    char *name = *rest + strspn(*rest, " "), *end = name;
+    while ((*name == '"' || *name == '\'') && (end = strchr(end + 1, *name)))
+        if (!end[1] || end[1] == ',') {
+            *rest = end[1] ? end + 2 : NULL;
+            *end = '\0';
+            return (struct pick){.name = name + 1};
+        }
+    strsep(rest, ",");
+    long long index = strtoll(name, &end, 10);
+    return (struct pick){name, end != name && !*end, index};
+}
+
 static bool pick_columns(struct table *table) {
     const char *wanted = table->options->columns;
     CLEANUP(free_pointer) char *names = strdup(wanted ? wanted : "");
@@ -156,9 +177,15 @@ static bool pick_columns(struct table *table) {
         return fail_no_memory(table->error);
     if (!wanted)
         return pick_data_columns(table);
-    for (char *rest = names, *name; (name = strsep(&rest, ","));)
-        if (!find_column(table, name + strspn(name, " "), &table->columns[table->column_count++]))
+    long long count = (long long)(table->width - table->margin);
+    for (char *rest = names; rest;) {
+        struct pick pick = table_next_pick(&rest);
+        size_t *column = &table->columns[table->column_count++];
+        if (pick.is_integer && pick.index < count && pick.index >= -count)
+            *column = table->margin + (size_t)(pick.index < 0 ? pick.index + count : pick.index);
+        else if (!table_find_column(table, pick.name, column))
             return false;
+    }
     return true;
 }
 
@@ -173,10 +200,11 @@ bool table_find_decimal(struct table *table) {
         for (size_t i = 0; i < table->column_count && !table->decimal; i++) {
             const char *cell = row_cell(&table->row, table->columns[i]);
             struct number number;
+            const char *unit;
             if (!strpbrk(cell, ".,"))
                 continue;
-            bool by_point = number_parse(cell, '.', &number);
-            if (by_point != number_parse(cell, ',', &number)) {
+            bool by_point = cell_parse(cell, '.', &number, &unit);
+            if (by_point != cell_parse(cell, ',', &number, &unit)) {
                 table->decimal = by_point ? '.' : ',';
             } else if (by_point && !doubted_line && strpbrk(cell, doubted_mark) &&
                        isfinite(number_real(number))) {
@@ -204,9 +232,9 @@ static bool says_total(const char *cell) {
 /* NaN unless the cell is a finite number, which the picked columns may not have read yet. */
 static double addend(const struct table *table, size_t column) {
     struct number number;
-    const char *cell = row_cell(&table->row, column);
-    bool is_number = number_parse(cell, table->decimal, &number) ||
-                     number_parse(cell, table->decimal == '.' ? ',' : '.', &number);
+    const char *cell = row_cell(&table->row, column), *unit;
+    bool is_number = cell_parse(cell, table->decimal, &number, &unit) ||
+                     cell_parse(cell, table->decimal == '.' ? ',' : '.', &number, &unit);
     return is_number && number.kind != NUMBER_TRUTH && isfinite(number_real(number))
                ? number_real(number)
                : NAN;
@@ -248,7 +276,7 @@ static bool fail_total_row(const struct table *table, size_t label) {
                        row_cell(&table->row, label));
 }
 
-static bool check_no_total_row(struct table *table) {
+bool table_check_no_total_row(struct table *table) {
     if (table->options->total_row != ANSWER_UNKNOWN || table->row_count < 2)
         return true;
     const struct row *row = &table->row;
@@ -266,10 +294,20 @@ static bool check_no_total_row(struct table *table) {
            fail_total_row(table, label);
 }
 
+/* Dollars and euros do not add up, and 12 among percentages may be 12 or 0.12. */
+static bool check_unit(const struct table *table, size_t column, const char *unit) {
+    const char *usual = table->units[column] = table->units[column] ?: unit;
+    return unit == usual ||
+           fail_in_row(table, column,
+                       "\"%.40s\" is below numbers with %s: give all the same unit, or give "
+                       "--header yes if the first is a name",
+                       row_cell(&table->row, column), *usual ? usual : "no unit");
+}
+
 static bool read_cell(const struct table *table, size_t column, struct number *number) {
-    const char *cell = row_cell(&table->row, column);
-    if (number_parse(cell, table->decimal, number))
-        return true;
+    const char *cell = row_cell(&table->row, column), *unit;
+    if (cell_parse(cell, table->decimal, number, &unit))
+        return !isnormal(number_real(*number)) || check_unit(table, column, unit);
     *number = (struct number){NUMBER_REAL, .real = NAN};
     if (cell_is_missing(cell) && table->options->missing_is_nan)
         return true;
@@ -286,6 +324,15 @@ static bool read_cell(const struct table *table, size_t column, struct number *n
                            "\"%.40s\" does not go with the decimal mark '%c': use one mark "
                            "throughout, and name it with --decimal",
                            cell, table->decimal);
+    if (cell_is_list(cell))
+        return fail_in_row(table, column,
+                           "\"%.40s\" is a list: a column of those is read alone, as FILE[NAME]",
+                           cell);
+    if (table->options->columns && !*table->options->columns)
+        return fail_in_row(table, column,
+                           "\"%.40s\" is not a number: mend it. Text can be compared with a label "
+                           "in quotes, or grouped by: bincount(group, ...) with --by COLUMN",
+                           cell);
     return fail_in_row(table, column,
                        "\"%.40s\" is not a number: mend it, pick columns with FILE[NAME,...], or "
                        "give --header or --delimiter if those were misjudged%s",
@@ -348,6 +395,74 @@ static bool find_type(struct table *table, struct array_type *type) {
     return array_type_init(type, dtype, 2, shape, table->error);
 }
 
+/* As JSON, Python, NumPy or PostgreSQL write it, so always with a decimal point. */
+bool table_read_list(const struct table *table, size_t column, struct list *list) {
+    static const char separators[] = "[](){}, \t\r\n";
+    const char *text = row_cell(&table->row, column);
+    size_t length = strlen(text);
+    if (length < 2 || !strchr("[({", *text) || !strchr("])}", text[length - 1]))
+        return fail_in_row(table, column, "\"%.40s\" is not a list in brackets, like [0.5,1.5]",
+                           text);
+    list->count = 0;
+    for (const char *at = text; *(at += strspn(at, separators)); at += length, list->count++) {
+        char item[80] = "";
+        struct number number;
+        length = strcspn(at, separators);
+        memcpy(item, at, MIN(length, sizeof item - 1));
+        if (length >= sizeof item || !number_parse(item, '.', &number))
+            return fail_in_row(table, column, "\"%.40s\" in the list is not a number", item);
+        list->widest = MAX(list->widest, number.kind);
+        list->has_integer_beyond_f64 |= number_is_integer_beyond_f64(number);
+        if (list->count < list->room &&
+            !number_store(number, list->dtype,
+                          list->elements + list->count * dtype_size(list->dtype)))
+            return fail_in_row(table, column, "\"%.40s\" does not fit %s", item,
+                               dtype_name(list->dtype));
+    }
+    return true;
+}
+
+static bool find_list_type(struct table *table, struct array_type *type) {
+    size_t column = table->columns[0], width = 0;
+    struct list list = {0};
+    gpuops_dtype given = table->options->dtype;
+    for (table_rewind(table, table->row_count); table_next_row(table); width = list.count) {
+        if (!table_read_list(table, column, &list))
+            return false;
+        if (width && list.count != width)
+            return fail_in_row(table, column, "the list has %zu numbers, and those above have %zu",
+                               list.count, width);
+        if (!given && list.widest == NUMBER_REAL && list.has_integer_beyond_f64)
+            return fail_in_row(table, column,
+                               "an integer would change as f64, which other numbers need: round it "
+                               "with the prefix f64:");
+    }
+    return array_type_init(type, given ?: number_dtype(list.widest), 2,
+                           (int64_t[]){(int64_t)table->row_count, (int64_t)width}, table->error);
+}
+
+static bool convert_lists(struct table *table, const struct array_type *type, char *elements) {
+    struct list list = {type->dtype, elements, .room = (size_t)type->shape[1]};
+    for (table_rewind(table, table->row_count); table_next_row(table);) {
+        if (!table_read_list(table, table->columns[0], &list))
+            return false;
+        list.elements += list.room * dtype_size(type->dtype);
+    }
+    return true;
+}
+
+bool table_convert(struct table *table, struct array_type *type, void **elements) {
+    table_rewind(table, 1);
+    bool has_lists = table->column_count == 1 && table_next_row(table) &&
+                     cell_is_list(row_cell(&table->row, table->columns[0]));
+    if (!(has_lists ? find_list_type(table, type) : find_type(table, type)))
+        return false;
+    if (!(*elements = malloc(array_type_bytes(type))))
+        return fail_no_memory(table->error);
+    return has_lists ? convert_lists(table, type, *elements)
+                     : convert(table, type->dtype, *elements);
+}
+
 bool table_measure(struct table *table) {
     return count_rows(table) && find_width(table);
 }
@@ -358,22 +473,59 @@ bool table_check_last_label(struct table *table, size_t column) {
            !says_total(row_cell(&table->row, column)) || fail_total_row(table, column);
 }
 
-bool table_parse(const char *text, size_t size, const struct table_options *options,
-                 struct array_type *type, void **elements, struct error *error) {
-    CLEANUP(table_free)
-    struct table table = {.options = options, .error = error, .decimal = options->decimal};
+/* Where no cell is a number, nothing tells a comment from a row that begins with #. */
+static bool measure_any_text(struct table *table) {
+    table_rewind(table, 1);
+    table->layout.data.has_text = table->options->columns && table->layout.model_count > 1 &&
+                                  table_next_row(table) && !row_has(&table->row, cell_is_value);
+    return table_measure(table);
+}
+
+bool table_open(struct table *table, const char *text, size_t size, const char *name) {
+    const struct table_options *options = table->options;
     struct sheet sheet;
-    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error))
+    size_t unused;
+    if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, table->error))
         return false;
     sheet.keep_empty_rows = options->missing_is_nan;
-    if (!layout_find(&table.layout, sheet, options) || !table_measure(&table) ||
-        !pick_columns(&table) || !table_find_decimal(&table) || !check_no_total_row(&table) ||
-        !find_type(&table, type))
-        return false;
-    CLEANUP(free_pointer) char *converted = malloc(array_type_bytes(type));
-    if (!converted)
+    table->decimal = options->decimal;
+    bool is_open = layout_find(&table->layout, sheet, options) && measure_any_text(table);
+    if (!name || options->header == ANSWER_NO || (is_open && count_alike(table, name, &unused)))
+        return is_open;
+
+    struct error first_error = *table->error;
+    size_t first_data_line = is_open && !table->layout.header.count ? table->layout.model_line : 0;
+    CLEANUP(table_free)
+    struct table named = {.options = options, .error = table->error, .decimal = options->decimal};
+    *table->error = (struct error){0};
+    /* A line of one cell may be a title, so it counts only above data that has no header. */
+    bool has_name = layout_find_named(&named.layout, sheet, name) &&
+                    (named.layout.model_count > 1 || named.layout.header.line < first_data_line);
+    named.layout.data.keep_blank_lines = named.layout.model_count == 1;
+    if (has_name && measure_any_text(&named)) {
+        struct table first = *table;
+        *table = named;
+        named = first;
+        return true;
+    }
+    if (!is_open)
+        *table->error = first_error;
+    return is_open && !has_name;
+}
+
+bool table_parse(const char *text, size_t size, const struct table_options *options,
+                 struct array_type *type, void **elements, struct error *error) {
+    CLEANUP(table_free) struct table table = {.options = options, .error = error};
+    CLEANUP(free_pointer) char *picks = strdup(options->columns ? options->columns : "0");
+    if (!picks)
         return fail_no_memory(error);
-    if (!convert(&table, type->dtype, converted))
+    struct pick pick = {.is_integer = true};
+    for (char *rest = picks; rest && pick.is_integer;)
+        pick = table_next_pick(&rest);
+    CLEANUP(free_pointer) void *converted = NULL;
+    if (!table_open(&table, text, size, pick.is_integer || !*pick.name ? NULL : pick.name) ||
+        !pick_columns(&table) || !table_find_decimal(&table) || !table_check_no_total_row(&table) ||
+        !table_convert(&table, type, &converted))
         return false;
     *elements = converted;
     converted = NULL;
