@@ -5,13 +5,17 @@ group with one stamp, so a reader that sees a change half done finds two stamps 
 GPUOPS_COLLECTION_STEPS makes the run longer, and GPUOPS_SEED makes it another.
 """
 
+import contextlib
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import gpuops
 import numpy as np
+from descriptor_store import DaemonWithStore
 from harness import wait_until
+from test_handover import last_commit
 
 STEPS = int(os.environ.get("GPUOPS_COLLECTION_STEPS", "120"))
 SEED = int(os.environ.get("GPUOPS_SEED", "1"))
@@ -94,3 +98,28 @@ def test_writers_agree_with_a_model(start_daemon):
         daemon.start()
         assert [owned_by(records, writer) for writer in range(WRITERS)] == models
         assert len(records) == len(SHARED) + sum(map(len, models))
+
+
+def test_a_crash_while_rows_move_loses_no_record():
+    """With no room for a copy, a delete's commit is followed by two for each round of moves."""
+    count, width = 45_000, 256
+    gone, kept = np.split(np.random.default_rng(SEED).permutation(count), [count // 2])
+    with (
+        DaemonWithStore(device_memory="64M") as daemon,
+        daemon.connect() as gpu,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        records = gpu.collection("c", "id", {"id": "i32", "v": ("i32", width)}, temporary=True)
+        for some in np.array_split(np.arange(count, dtype=np.int32), 50):
+            records.upsert(id=some, v=some.repeat(width).reshape(-1, width))
+        daemon.store.catch_up()
+        due = last_commit(daemon.store) + 2
+        deleting = pool.submit(records.delete, gone)
+        while last_commit(daemon.store) < due and not deleting.done():
+            os.sched_yield()
+        daemon.crash_and_restart()
+        with contextlib.suppress(gpuops.Error):
+            deleting.result()
+        assert len(records) == len(kept) and records.delete(gone) == 0
+        for some in np.array_split(kept, 50):
+            assert np.array_equal(records.get(some)["v"][:, -1], some)

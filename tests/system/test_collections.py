@@ -1,5 +1,6 @@
 """Collections: records, text, filters, expressions, sharing, and what they refuse."""
 
+import itertools
 import pickle
 import signal
 
@@ -9,6 +10,7 @@ import pytest
 from gpuops import Status
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
+from test_exhaustion import Allocations
 
 COLUMNS = {"id": "S12", "vector": ("f32", 2), "lang": "S4", "year": "i16"}
 
@@ -288,3 +290,29 @@ def test_a_restart_keeps_records_and_deletions(start_daemon):
         daemon.kill()
         daemon.start()
         assert docs.get(["a", "b", "c", "d"], missing_ok=True)["v"].tolist() == [[2], [0]]
+
+
+def test_each_allocation_fails_in_turn(start_daemon, tmp_path):
+    """The upsert builds the index, kills rows and compacts. It takes effect wholly or not."""
+    allocations = Allocations(tmp_path)
+    daemon = start_daemon(state_folder="", **allocations.options)
+    keys, columns = np.arange(1100), {"id": "i32", "v": "i64"}
+    with daemon.leaving_nothing():
+        for number in itertools.count(1):
+            with daemon.connect() as gpu:
+                records = gpu.collection("c", "id", columns)
+                records.upsert(id=keys, v=keys)
+                records.upsert(id=keys, v=keys * 0)
+                allocations.countdown[0], expected = number, {1}
+                try:
+                    records.upsert(id=keys, v=keys * 0 + 1)
+                    records.get([5])
+                except gpuops.Error:
+                    expected.add(0)
+                spare, allocations.countdown[0] = allocations.countdown[0], 0
+                (value,) = set(records.get(keys)["v"])
+                assert value in expected and gpu.eval("sum(c['v'])", c=records) == value * 1100
+                gpu.remove("c")
+            if spare:
+                break
+    assert number > 20

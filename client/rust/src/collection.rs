@@ -252,10 +252,11 @@ impl<'c> Collection<'c> {
 
     fn keys(&self, lowering: &mut Lowering<'_>, keys: Field<'_>) -> Result<ffi::View> {
         let value = keys.lower(lowering, &self.columns[0].name, self.columns.first())?;
+        if value.kind != ffi::MEMORY {
+            return Err(invalid("keys are a slice, or text"));
+        }
         // SAFETY: the kind says which member is set.
-        (value.kind == ffi::MEMORY)
-            .then(|| unsafe { value.payload.memory })
-            .ok_or_else(|| invalid("keys are a slice, or text"))
+        Ok(unsafe { value.payload.memory })
     }
 
     /// Deletes the records with these keys, and gives how many there were.
