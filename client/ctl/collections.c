@@ -109,7 +109,7 @@ static gpuops_view parse_keys(const gpuops_column *key, struct words words) {
         if (key->is_text && strlen(word) > size)
             die(EXIT_FAILURE, "the key \"%s\" has more than %zu bytes", word, size);
         if (key->is_text)
-            memcpy(keys + i * size, word, strlen(word));
+            stpncpy(keys + i * size, word, size);
         else if (!cell_is_count(word + (*word == '-')) || !number_parse(word, '.', &number) ||
                  !number_store(number, key->dtype, keys + i * size))
             die(EXIT_FAILURE, "the key \"%s\" is not an %s", word, dtype_name(key->dtype));

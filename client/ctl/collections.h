@@ -12,6 +12,6 @@ const gpuops_column *searched_column(const char *name, const gpuops_collection_i
 gpuops_value column_value(const gpuops_column *column, void *elements, int64_t count);
 
 /* These print records, as CSV with a header or as JSON. */
-void get_records(const char *name, struct words keys);
+void get_records(const char *name, struct words words);
 void search_records(const char *name, const gpuops_value *queries, uint32_t k,
                     const gpuops_search_options *options);

@@ -97,7 +97,7 @@ static bool convert_text(const struct table *table, const gpuops_column *column,
     if (length > column_element_count(column))
         return fail_in_row(table, cell, "the text has %zu bytes, and \"%s\" holds %zu", length,
                            column->name, column_element_count(column));
-    memcpy(element, text, length);
+    stpncpy(element, text, column_element_count(column));
     return length || !is_key || fail_in_row(table, cell, "the key is empty: fill it in");
 }
 
@@ -132,7 +132,7 @@ bool records_parse(const char *text, size_t size, const struct table_options *op
     CLEANUP(table_free)
     struct table table = {.options = options, .error = error, .decimal = options->decimal};
     struct sheet sheet;
-    struct source sources[MAX_COLUMNS];
+    struct source sources[MAX_COLUMNS] = {0};
     if (!sheet_open(&sheet, text, size, options->delimiter, options->decimal, error))
         return false;
     if (!layout_find_named(&table.layout, sheet, columns[0].name))

@@ -54,7 +54,7 @@ static bool find_argument(const Gpuops__Run *message, const struct expression *e
 
 static bool check_spare_arguments(const Gpuops__Run *message, const struct expression *expression,
                                   struct error *error) {
-    if (message->n_args == expression_required_count(expression) || message->collection[0])
+    if (message->n_args == expression_required_count(expression))
         return true;
     for (size_t i = 0; i < message->n_args; i++)
         if (!expression_check_spare(expression, message->args[i]->name, error))
@@ -209,6 +209,8 @@ static bool bind_all(struct request *request, struct run *run) {
     for (size_t variable = 0; variable < run->variable_count; variable++)
         if (!(variable < named_count ? bind_argument : bind_member)(request, run, variable))
             return false;
+    if (request->message->run->collection[0])
+        return run_check_filter_values(request, run);
     return check_spare_arguments(request->message->run, run->program->expression,
                                  &request->job.error);
 }

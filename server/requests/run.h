@@ -69,3 +69,6 @@ bool run_bind_stored_column(struct request *request, struct run *run, size_t var
 /* Likewise for "NAME:COLUMN". */
 bool run_bind_stored_name(struct request *request, struct run *run, size_t variable,
                           const char *path);
+/* After all are bound, for a Run with a `collection`: refuses a value with a column's name, and
+ * takes the caller's u8 arrays for text. */
+bool run_check_filter_values(struct request *request, struct run *run);

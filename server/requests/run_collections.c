@@ -69,3 +69,22 @@ bool run_bind_stored_name(struct request *request, struct run *run, size_t varia
     return name && run_bind_stored_column(request, run, variable, memcpy(name, path, length),
                                           path + length + 1);
 }
+
+bool run_check_filter_values(struct request *request, struct run *run) {
+    const struct collection *collection =
+        request_collection(request, request->message->run->collection);
+    const struct expression *expression = run->program->expression;
+    for (size_t i = 0; collection && i < expression_required_count(expression); i++) {
+        struct argument *argument = &run->arguments[i];
+        const char *name = expression_variable(expression, i);
+        if (argument->part || argument->bundle)
+            continue;
+        if (collection_find_column(collection, name, &(struct error){0}) >= 0)
+            return fail(&request->job.error, GPUOPS_INVALID,
+                        "'%s' is both a column and a variable: give the variable another name",
+                        name);
+        argument->is_text = argument->kind == ARGUMENT_ARRAY && argument->type.dtype == GPUOPS_U8 &&
+                            argument->type.rank > 0;
+    }
+    return collection;
+}

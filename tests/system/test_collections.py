@@ -150,6 +150,7 @@ def test_integer_keys_keep_their_values(gpu):
         ("isin(id, mine)", {"mine": []}, ""),
         ("recent = year > y; recent & (vector[:, 0] < 2)", {"y": 2000}, "e"),
         ("norm(vector, axis=1) > 1.5", {}, "ce"),
+        ("isin(year - 2000, few)", {"few": np.uint8([1, 2])}, "ce"),
         ("known[year % 3]", {"known": [True, False, True]}, "ae"),
     ],
 )
@@ -173,6 +174,22 @@ def test_what_a_filter_may_not_do(docs):
     ]:
         refusal(Status.INVALID, words, docs.search, "vector", [1, 1], 1, where=where)
     refusal(Status.INVALID, "read 'l'", docs.search, "vector", [1, 1], 1, variables={"l": "en"})
+    for where, variables, words in [
+        ("year == year", {"year": 2000}, "both a column and a variable"),
+        ("year == y", {"y": "7"}, "column of numbers"),
+        ("isin(year, y)", {"y": ["2000"]}, "column of numbers"),
+    ]:
+        refusal(
+            Status.INVALID,
+            words,
+            docs.search,
+            "vector",
+            [1, 1],
+            1,
+            "l2",
+            where,
+            variables=variables,
+        )
     refusal(Status.INVALID, "cannot be searched", docs.search, "lang", [1, 1, 1, 1], 1)
 
 

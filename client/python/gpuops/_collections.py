@@ -72,6 +72,8 @@ def _variable(name: str, value: Any) -> Any:
         value = list(value)
     first = value
     if isinstance(value, np.ndarray):
+        if value.dtype == np.uint8 and value.ndim:
+            return value.astype(np.uint16)  # The daemon would take it for text.
         first = value.flat[0] if value.size else None
     elif isinstance(value, (list, tuple)) and value:
         first = value[0]

@@ -144,7 +144,7 @@ PyObject *session_get_records(struct session *session, PyObject *args) {
 
 PyObject *session_search_records(struct session *session, PyObject *args) {
     gpuops_search_options options = {.size = sizeof options};
-    const char *name, *column, *bias, *selected[MAX_COLUMNS];
+    const char *name, *column, *bias, *selected[MAX_COLUMNS] = {0};
     PyObject *queries, *where_args, *select, *job;
     unsigned k, prefix;
     size_t count;

@@ -26,7 +26,7 @@ static struct value variable_value(struct graph *graph, uint32_t index) {
         return numbers_add_argument(&graph->numbers, graph->request, index);
     graph->storages[index].bytes = array_type_bytes(&argument->type);
     graph->storages[index].on_host = argument->on_host;
-    if (argument->part)
+    if (argument->part || argument->is_text)
         return record_variable(graph, index);
     if (argument->bundle)
         return (struct value){.kind = VALUE_BUNDLE, .variable = index};

@@ -7,7 +7,7 @@
 #include "server/plan/language/graph.h"
 #include "server/plan/language/syntax.h"
 
-/* The value of a variable that has a part in a collection, whose storage is set up. */
+/* The value of a variable that is text or has a part in a collection, whose storage is set up. */
 struct value record_variable(struct graph *graph, uint32_t index);
 
 typedef struct value term_builder(struct graph *graph, const struct term *term, struct value *args);

@@ -49,6 +49,8 @@ static const struct lazy *listed_texts(struct graph *graph, const struct sequenc
 static const struct lazy *to_text(struct graph *graph, struct value value) {
     if (value.kind == VALUE_TEXT)
         return literal_bytes(graph, value.text, MAX((int64_t)strlen(value.text), 1));
+    if (value.is_stored && !value.is_text)
+        refuse(graph, "text is compared with text, not with a column of numbers");
     if (value.kind != VALUE_ARRAY || value.array->type.dtype != GPUOPS_U8 ||
         !value.array->type.rank || !value.array->type.shape[value.array->type.rank - 1])
         refuse(graph, "text is compared with text, or its bytes as u8, not %s",
@@ -76,7 +78,7 @@ static const struct lazy *reduce_bytes(struct graph *graph, const struct lazy *x
 
 struct value compare_text(struct graph *graph, enum opcode opcode, const struct value *args) {
     if (opcode != OP_EQUAL && opcode != OP_NOT_EQUAL)
-        refuse(graph, "a text column can only be compared, with ==, != and isin");
+        refuse(graph, "text can only be compared, with ==, != and isin");
     const struct lazy *a = to_text(graph, args[0]), *b = to_text(graph, args[1]);
     const struct lazy *wider = width_of(a) > width_of(b) ? a : b;
     int64_t width = MIN(width_of(a), width_of(b));
