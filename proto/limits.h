@@ -17,7 +17,8 @@ enum {
     MAX_ARGUMENTS = 64,
     MAX_VARIABLES = 1024, /* of a kernel's source */
     MAX_RESULTS = 16,
-    MAX_COLUMNS = 32, /* of a collection */
+    MAX_COLUMNS = 32,    /* of a collection */
+    SCHEMA_BYTES = 4096, /* before the numbers of its dead rows */
     MAX_EXPRESSION_BYTES = 16 << 10,
     MAX_EXPRESSION_DEPTH = 64,
     MAX_NAME_LENGTH = 64,

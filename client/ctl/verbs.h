@@ -21,6 +21,8 @@ void verb_append(struct words operands);
 void verb_set(struct words operands);
 void verb_share(struct words operands);
 void verb_sync(struct words operands);
+void verb_backup(struct words operands);
+void verb_restore(struct words operands);
 
 /* What the options of put say, for one name. */
 gpuops_store_options put_options(void);

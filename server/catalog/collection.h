@@ -14,7 +14,6 @@
 enum {
     COLLECTION_FORMAT = 1,
     MAX_KEY_BYTES = 1024,
-    SCHEMA_BYTES = 4096,
     MASK_COUNT = 4,
 };
 

@@ -30,6 +30,8 @@ FLAGS = {
     "set": "--if-generation" + READS,
     "share": "",
     "sync": "",
+    "backup": "",
+    "restore": "",
     "search": "-o -k --metric --where --bias --ids --prefix" + JOB,
     "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB,
     "compile": "-o --arch -I -D",

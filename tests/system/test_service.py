@@ -137,13 +137,17 @@ def test_a_reload_takes_a_good_config_and_refuses_a_bad_one(serving):
     assert serving.show("MainPID") == pid
 
 
-def test_a_stop_drops_named_arrays_and_the_config_loads_its_own(serving):
+def test_a_stop_keeps_all_but_temporary_arrays_and_the_config_loads_its_own(serving):
+    serving.output("gpuopsctl", "put", "scratch", "1", "--temporary")
     np.save(serving.folder / "listed.npy", np.arange(3))
     serving.config.write_text("[array listed]\nfile = /mnt/listed.npy\nowner = root\n")
     serving.output("systemctl", "stop", "gpuopsd.service")
     assert serving.show("Result") == "success"
     assert serving.output("gpuopsctl", "get", "listed") == "0\n1\n2\n"
-    assert serving.run("gpuopsctl", "get", "kept").returncode == 1
+    assert serving.output("gpuopsctl", "get", "kept") == "1.5\n-2.0\n3.25\n"
+    assert serving.run("gpuopsctl", "get", "scratch").returncode == 1
+    assert serving.output("stat", "-c", "%U %a", "/var/lib/gpuops/manifest") == "gpuops 600\n"
+    assert serving.output("gpuopsctl", "ls").splitlines()[2].endswith("temporary")
 
 
 @pytest.mark.parametrize("unit", ["gpuopsd", "gpuopsd@0"])
