@@ -43,6 +43,7 @@ bool transaction_put(struct transaction *transaction, size_t index, bool given_u
     next->type = source->type;
     next->kind = target->kind;
     next->temporary |= target->temporary;
+    transaction->updates[index].rows = NULL;
     next->redo = NULL;
     next->revision = 0;
     next->generation = exists ? next->generation + 1 : 0;

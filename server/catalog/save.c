@@ -540,6 +540,10 @@ static enum job_state lock_names(struct job *job) {
     for (struct part *part = save->parts; part < save->parts + save->count; part++) {
         part->lock = (struct lock_request){
             .key = part->replica->key, .on_grant = count_grant, .context = save};
+        /* A collection's lock covers its columns, which are NAME:0 and so on. */
+        char *name = part->lock.key.name;
+        size_t length = strcspn(name, ":");
+        memset(name + length, 0, sizeof part->lock.key.name - length);
         if (!lock_acquire(save->catalog, &part->lock))
             return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
     }

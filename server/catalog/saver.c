@@ -395,7 +395,7 @@ bool saver_finish(struct catalog *catalog, struct error *error) {
                     disk->failure_count ? disk->last_failure.message : "the device is stuck");
     /* If this fails, the manifest keeps its patches. */
     struct error unused;
-    if (disk->is_enabled && has_folder(disk) && !disk->is_committing)
+    if (counters.disk_commits && !disk->is_committing)
         state_folder_checkpoint(&disk->folder, 0, &unused);
     return true;
 }

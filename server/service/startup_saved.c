@@ -91,7 +91,7 @@ static bool list_as_unavailable(struct catalog *catalog, const struct stored *st
                                         .audience = stored->audience,
                                         .kind = (gpuops_name_kind)stored->kind,
                                         .stamp = stored->stamp};
-    entry->replica->is_damaged = cause->status != GPUOPS_NO_MEMORY && cause->status != GPUOPS_LIMIT;
+    entry->replica->is_damaged = cause->status == GPUOPS_DISK_FAILED;
     error_format(entry->unavailable,
                  entry->replica->is_damaged ? GPUOPS_DISK_FAILED : GPUOPS_NO_MEMORY,
                  "@%s/%s is on disk, but was not loaded: %.250s. It stays there until it is "

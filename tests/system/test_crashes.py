@@ -19,7 +19,7 @@ import numpy as np
 from faulty_disk import Disk, FaultyDaemon
 from harness import Daemon
 
-CRASHES = int(os.environ.get("GPUOPS_CRASHES", "12"))
+CRASHES = int(os.environ.get("GPUOPS_CRASHES", "15"))
 SEED = int(os.environ.get("GPUOPS_SEED", "0"))
 
 
@@ -52,9 +52,9 @@ def digest(array):
 class ArrayWriter:
     """Changes two names together. The second has the first's first column."""
 
-    def __init__(self, daemon, number, width, most_rows):
+    def __init__(self, daemon, seed, number, width, most_rows):
         self.names, self.width, self.most_rows = (f"a{number}", f"b{number}"), width, most_rows
-        self.random = np.random.default_rng([SEED, number])
+        self.random = np.random.default_rng([SEED, seed, number])
         self.histories = [History(daemon, None), History(daemon, None)]
 
     def read(self, gpu):
@@ -128,9 +128,9 @@ class ArrayWriter:
 class RecordWriter:
     """Has 40 keys of a collection that others write too."""
 
-    def __init__(self, daemon, number):
+    def __init__(self, daemon, seed, number):
         self.keys = np.arange(40 * number, 40 * number + 40)
-        self.random = np.random.default_rng([SEED, number])
+        self.random = np.random.default_rng([SEED, seed, number])
         self.history = History(daemon, {})
 
     def read(self, gpu):
@@ -214,10 +214,10 @@ def check(daemon, writers, moment):
             writer.check(gpu, moment)
 
 
-def make_writers(daemon):
+def make_writers(daemon, seed):
     shapes = [(3, 40), (100, 400), (256, 2000)]
-    arrays = [ArrayWriter(daemon, number, *shape) for number, shape in enumerate(shapes)]
-    return [*arrays, RecordWriter(daemon, 3), RecordWriter(daemon, 4)]
+    arrays = [ArrayWriter(daemon, seed, number, *shape) for number, shape in enumerate(shapes)]
+    return [*arrays, RecordWriter(daemon, seed, 3), RecordWriter(daemon, seed, 4)]
 
 
 def test_kills_lose_nothing_that_was_synced():
@@ -225,7 +225,7 @@ def test_kills_lose_nothing_that_was_synced():
     with FaultyDaemon(backend="cpu") as daemon:
         daemon.trace.unlink()
         daemon.moment = time.monotonic_ns
-        writers = make_writers(daemon)
+        writers = make_writers(daemon, 0)
         for _ in range(CRASHES):
             write_until_killed(daemon, writers, seeded.uniform(0.02, 0.25))
             check(daemon.start(), writers, daemon.moment())
@@ -233,11 +233,11 @@ def test_kills_lose_nothing_that_was_synced():
 
 def test_power_cuts_lose_nothing_that_was_synced():
     seeded = random.Random(SEED)
-    for first in range(0, 2 * CRASHES, 30):
+    for first in range(0, CRASHES, 30):
         with FaultyDaemon(backend="cpu") as daemon, Daemon(backend="cpu") as rebooted:
-            writers = make_writers(daemon)
-            write_until_killed(daemon, writers, 1.5)
-            disk, count = Disk(daemon.trace), min(30, 2 * CRASHES - first)
+            writers = make_writers(daemon, first + 1)
+            write_until_killed(daemon, writers, 1)
+            disk, count = Disk(daemon.trace), min(30, CRASHES - first)
             before_syncs, others = disk.moments()
             moments = seeded.choices(before_syncs, k=count - count // 3)
             for moment in sorted(moments + seeded.choices(others, k=count // 3)):

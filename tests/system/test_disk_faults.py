@@ -187,3 +187,17 @@ def test_a_state_folder_of_format_1_opens(start_daemon, tmp_path):
     assert gpu.get("0/empty").shape == (0, 5)
     assert gpu.collection("0/docs").get(["a", "b"])["year"].tolist() == [3, 2]
     assert "removed" not in [each["name"] for each in gpu.ls(all=True)]
+
+
+def test_a_collection_with_a_damaged_column_is_refused_whole(start_daemon):
+    daemon = start_daemon(backend="cpu")
+    columns = {"id": "i64", "vector": ("i32", 10_000)}
+    daemon.connect().collection("c", key="id", columns=columns).upsert(id=1, vector=noise(10_000))
+    daemon.stop()
+    max(daemon.state.glob("*.data"), key=lambda file: file.stat().st_size).unlink()
+    gpu = daemon.start().connect()
+    assert [(each["name"], each["state"]) for each in gpu.ls()] == [("c", "damaged")]
+    with pytest.raises(gpuops.Error, match="could not be opened"):
+        gpu.collection("c", key="id", columns=columns)
+    gpu.remove("c")
+    assert not health(daemon) and gpu.query("status")["named_arrays"] == 0

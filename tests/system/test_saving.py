@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from harness import BACKEND, PREFIX, wait_until
 from numpy.testing import assert_array_equal
+from slow_calls import SlowDaemon
 
 MIB = 1 << 20
 
@@ -271,3 +272,28 @@ def test_an_upgrade_keeps_the_arrays_and_saves_them(start_daemon, tmp_path):
     wait_until(lambda: listing(daemon)["old"]["state"] == "saved")
     assert_holds(reboot(daemon), {"old": np.array([1, 2, 3])})
     assert listing(daemon)["old"]["sharing"] == "all"
+
+
+def test_a_save_gives_back_a_replaced_array_that_a_put_has_no_room_beside():
+    with SlowDaemon(backend="cpu", device_memory="70M") as daemon, daemon.connect() as gpu:
+        with daemon.holding("sync_file_range") as await_call:
+            gpu.eval("full(n, 1, u8)", n=32 * MIB, out=gpu.named("a"))
+            await_call()
+            for value in (2, 3):
+                gpu.eval("full(n, v, u8)", n=32 * MIB, v=value, out=gpu.named("a"))
+            gpu.put("unrelated", [1])
+            wait_until(lambda: listing(daemon)["unrelated"]["state"] == "saved")
+            assert listing(daemon)["a"]["state"] == "unsaved"
+        gpu.sync()
+        assert (reboot(daemon).get("a") == 3).all()
+
+
+def test_a_set_during_a_save_neither_waits_nor_copies_nor_tears():
+    with SlowDaemon(backend="cpu", device_memory="40M") as daemon, daemon.connect() as gpu:
+        with daemon.holding("sync_file_range") as await_call:
+            gpu.eval("zeros(n, u8)", n=32 * MIB, out=gpu.named("a"))
+            await_call()
+            gpu.set("a", [0, -1], 1)
+        wait_until(lambda: daemon.counter("disk_commits"))
+        assert daemon.counter("disk_bytes_written") < 33 * MIB
+        assert np.flatnonzero(reboot(daemon).get("a")).tolist() == [0, 32 * MIB - 1]

@@ -97,6 +97,11 @@ fn named_arrays_change_and_are_searched() -> Result<()> {
     assert_eq!(gpu.append([("vectors", row), ("tenants", (&[7i32]).into())])?, 2);
     gpu.set("tenants", &[0], &[8i32])?;
     gpu.share("vectors", "all")?;
+    gpu.put_temporary([("passing", (&[0i32]).into())])?;
+    gpu.sync()?;
+    let listed = gpu.query("arrays")?;
+    assert!(listed.contains(r#""state":"temporary""#) && listed.contains(r#""state":"saved""#));
+    gpu.remove("passing")?;
     gpu.disconnect();
 
     assert_eq!(gpu.open::<i32>("tenants")?.to_vec()?, [8, 7, 7]);
