@@ -45,6 +45,7 @@
     X(PRIORITY,  "--priority",  "interactive|batch", "batch yields to your interactive jobs") \
     X(DEADLINE,  "--deadline",  "SECONDS", "have the daemon end the job after this long") \
     X(BY,        "--by",        "COLUMN",  "number its labels as the variable group, and print them beside the results") \
+    X(MERGE_LABELS, "--merge-labels", "yes|no", "whether labels that differ in case or a last period are one") \
     X(OUTPUT_HEADER, "--output-header", "NAME[,NAME]...", "write the results side by side, under these names") \
     X(OUTPUT_DELIMITER, "--output-delimiter", "CHAR", "the delimiter to write: a character, tab or space") \
     X(OUTPUT_DECIMAL, "--output-decimal", ".|,", "the decimal mark to write; a comma makes the delimiter ;") \

@@ -5,7 +5,9 @@
 #include "proto/util.h"
 
 #include <jansson.h>
+#include <locale.h>
 #include <string.h>
+#include <wctype.h>
 
 /* So that "Q2" comes before "Q10". */
 static int compare_labels(const void *a, const void *b) {
@@ -33,20 +35,74 @@ static bool sort_labels(json_t *codes, struct labels *labels) {
     return true;
 }
 
-static bool convert_codes(struct table *table, size_t cell, struct named_column *column) {
-    json_auto_t *codes = json_object();
-    int64_t *elements = column->elements = calloc(table->row_count, sizeof *elements);
-    if (!codes || !elements)
+/* In lower case, and without a period at its end. Needs a UTF-8 locale. Null without memory. */
+static char *folded(const char *label) {
+    size_t length = strlen(label);
+    CLEANUP(free_pointer) wchar_t *wide = calloc(length + 1, sizeof *wide);
+    char *text = wide ? calloc(length + 1, sizeof *wide) : NULL;
+    if (!text)
+        return NULL;
+    mbstowcs(wide, label, length);
+    for (wchar_t *at = wide; *at; at++)
+        *at = *at == L'.' && !at[1] ? L'\0' : (wchar_t)towlower((wint_t)*at);
+    wcstombs(text, wide, length * sizeof *wide);
+    return text;
+}
+
+/* Objects whose keys are labels. Merged spellings share one JSON integer, their code. */
+struct spellings {
+    json_t *all, *printed;
+    json_t *first; /* for each folded label, its first spelling */
+};
+
+static bool add_spelling(struct table *table, size_t cell, struct spellings *spellings) {
+    const char *label = row_cell(&table->row, cell);
+    json_auto_t *text = json_string(label);
+    if (!text)
+        return fail_in_row(table, cell, "the text is not UTF-8: save the file as UTF-8 CSV");
+    CLEANUP(free_pointer) char *key = folded(label);
+    if (!key)
         return fail_no_memory(table->error);
-    for (table_rewind(table, table->row_count); table_next_row(table);) {
-        const char *label = row_cell(&table->row, cell);
-        if (!json_object_get(codes, label) && json_object_set_new(codes, label, json_integer(0)))
-            return fail_in_row(table, cell, "the text is not UTF-8: save the file as UTF-8 CSV");
-    }
-    if (!sort_labels(codes, &column->labels))
+    const char *first = json_string_value(json_object_get(spellings->first, key));
+    if (first && table->options->merge_labels == ANSWER_UNKNOWN)
+        return fail_in_row(table, cell,
+                           "\"%.40s\" may be the same label as \"%.40s\": say so with "
+                           "--merge-labels yes, or keep them apart with --merge-labels no",
+                           label, first);
+    bool is_merged = first && table->options->merge_labels == ANSWER_YES;
+    bool failed = !is_merged && (json_object_set(spellings->first, key, text) ||
+                                 json_object_set_new(spellings->printed, label, json_integer(0)));
+    failed =
+        failed || json_object_set(spellings->all, label,
+                                  json_object_get(spellings->printed, is_merged ? first : label));
+    return !failed || fail_no_memory(table->error);
+}
+
+static bool collect_spellings(struct table *table, size_t cell, struct spellings *spellings) {
+    locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
+    if (!utf8)
+        return fail(table->error, GPUOPS_INVALID, "labels need the locale C.UTF-8: install it");
+    locale_t previous = uselocale(utf8);
+    bool added = true;
+    for (table_rewind(table, table->row_count); added && table_next_row(table);)
+        added = json_object_get(spellings->all, row_cell(&table->row, cell)) ||
+                add_spelling(table, cell, spellings);
+    uselocale(previous);
+    freelocale(utf8);
+    return added;
+}
+
+static bool convert_codes(struct table *table, size_t cell, struct named_column *column) {
+    json_auto_t *all = json_object(), *printed = json_object(), *first = json_object();
+    int64_t *elements = column->elements = calloc(table->row_count, sizeof *elements);
+    if (!all || !printed || !first || !elements)
+        return fail_no_memory(table->error);
+    if (!collect_spellings(table, cell, &(struct spellings){all, printed, first}))
+        return false;
+    if (!sort_labels(printed, &column->labels))
         return fail_no_memory(table->error);
     for (table_rewind(table, table->row_count); table_next_row(table);)
-        *elements++ = json_integer_value(json_object_get(codes, row_cell(&table->row, cell)));
+        *elements++ = json_integer_value(json_object_get(all, row_cell(&table->row, cell)));
     return array_type_init(&column->type, GPUOPS_I64, 1, &(int64_t){(int64_t)table->row_count},
                            table->error);
 }

@@ -138,6 +138,7 @@ struct table_options input_table_options(void) {
         .header = ANSWER_YES + option_choice(OPTION_HEADER),
         .row_names = ANSWER_YES + option_choice(OPTION_ROW_NAMES),
         .total_row = ANSWER_YES + option_choice(OPTION_TOTAL_ROW),
+        .merge_labels = ANSWER_YES + option_choice(OPTION_MERGE_LABELS),
         .missing_is_nan = option_choice(OPTION_MISSING) == 0,
         .matrix = option_choice(OPTION_NDMIN) == 1,
     };

@@ -92,6 +92,14 @@ def test_groups_have_their_labels(daemon, tmp_path):
     assert (tmp_path / "a.tsv").read_text() == "month\tn\trows\n9\t0.0\t1\n10\t5.0\t2\n"
 
 
+def test_labels_that_may_be_one(daemon):
+    table = "region,amount\nZürich,1\nZÜRICH.,2\nBern,4\nZÜRICH.,8\n"
+    doubt = daemon.ctl("eval", *REPORT, input=table, check=False)
+    assert doubt.returncode == 1 and re.search("line 3.*--merge-labels", doubt.stderr)
+    assert results(daemon, table, *REPORT, "--merge-labels", "yes")[0]["data"] == [4, 11]
+    assert results(daemon, table, *REPORT, "--merge-labels", "no")[0]["data"] == [4, 10, 1]
+
+
 def test_text_stays_text_in_a_spreadsheet(daemon):
     table = 'region,amount\n=1+1,1\n@x,2\n"a|""b""\nc",4\n'
     words = ("--output-header", '"-a,b"', "--output-delimiter", "|")
