@@ -35,6 +35,7 @@ static bool sort_labels(json_t *codes, struct labels *labels) {
     return true;
 }
 
+// NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
 /* In lower case, and without a period at its end. Needs a UTF-8 locale. Null without memory. */
 static char *folded(const char *label) {
     size_t length = strlen(label);
@@ -107,7 +108,6 @@ static bool convert_codes(struct table *table, size_t cell, struct named_column 
                            table->error);
 }
 
-// NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
 bool columns_parse(const char *text, size_t size, struct table_options options,
                    struct named_column *columns, size_t count, struct error *error) {
     options.columns = "";

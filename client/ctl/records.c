@@ -126,6 +126,7 @@ static size_t value_bytes(const gpuops_column *column) {
     return column_element_count(column) * dtype_size(column->dtype);
 }
 
+// NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see what CLEANUP frees
 bool records_parse(const char *text, size_t size, const struct table_options *options,
                    const gpuops_column *columns, size_t column_count, void **elements,
                    int64_t *count, struct error *error) {
@@ -159,3 +160,4 @@ bool records_parse(const char *text, size_t size, const struct table_options *op
                 return false;
     return true;
 }
+// NOLINTEND(clang-analyzer-unix.Malloc)

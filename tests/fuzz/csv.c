@@ -1,11 +1,25 @@
 /* Any text as a table, with options from its first two bytes. What is read must print as text
  * that reads back the same. */
+#include "client/ctl/columns.h"
 #include "client/ctl/number.h"
 #include "client/ctl/table.h"
 #include "proto/util.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>
+
+/* Every code must have its label. */
+static void read_by_name(const char *text, size_t size, struct table_options options) {
+    struct named_column columns[] = {{.name = "a", .as_codes = true}, {.name = "b"}};
+    options.merge_labels = options.header;
+    if (columns_parse(text, size, options, columns, COUNT_OF(columns), &(struct error){0}))
+        for (int64_t row = 0; row < columns[0].type.shape[0]; row++)
+            REQUIRE(((uint64_t *)columns[0].elements)[row] < columns[0].labels.count);
+    for (size_t i = 0; i < COUNT_OF(columns); i++) {
+        free(columns[i].elements);
+        free(columns[i].labels.items);
+    }
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const char *const columns[] = {NULL, NULL, "a,-1", "0"};
@@ -22,6 +36,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         .dtype = (data[1] & 15) % DTYPE_END,
         .columns = columns[data[1] >> 4 & 3],
     };
+    read_by_name((const char *)data + 2, size - 2, options);
     struct array_type type;
     struct error error = {0};
     CLEANUP(free_pointer) void *elements = NULL;

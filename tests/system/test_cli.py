@@ -15,15 +15,16 @@ from harness import BACKEND, PREFIX, ROOT, wait_until
 
 CTL = PREFIX / "bin/gpuopsctl"
 READS = " --delimiter --decimal --header --row-names --total-row --missing --ndmin"
-JOB = " --priority --deadline" + READS
+WRITES = " --output-header --output-delimiter --output-decimal"
+JOB = " --priority --deadline"
 FLAGS = {
     "": "--socket --device --json --timeout --help --version",
     "status": "",
     "ops": "",
-    "run": "-o" + JOB,
-    "eval": "-o" + JOB,
+    "run": "-o" + JOB + WRITES + READS,
+    "eval": "-o" + JOB + " --by --merge-labels" + WRITES + READS,
     "put": "--if-absent --temporary --if-generation" + READS,
-    "get": "-o",
+    "get": "-o --select" + WRITES,
     "ls": "--all",
     "rm": "",
     "append": "--if-generation" + READS,
@@ -32,13 +33,22 @@ FLAGS = {
     "sync": "",
     "backup": "",
     "restore": "",
-    "search": "-o -k --metric --where --bias --ids --prefix" + JOB,
-    "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB,
+    "create": "--temporary --no-sync",
+    "upsert": "--no-sync --delimiter --decimal --total-row --missing",
+    "delete": "--no-sync",
+    "search": "-o -k --metric --where --bias --ids --prefix --column --select"
+    + JOB
+    + " --merge-labels"
+    + WRITES
+    + READS,
+    "define": "--if-absent --if-generation --arrays" + READS,
+    "call": "-o" + JOB + WRITES + READS,
+    "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB + READS,
     "compile": "-o --arch -I -D",
     "clients": "",
     "top": "--interval",
     "metrics": "",
-    "bench": "-k --metric --where --bias --ids --prefix"
+    "bench": "-k --metric --where --bias --ids --prefix --column"
     " --clients --size --duration --warmup --rate --no-spin --priority",
 }
 DAEMON_FLAGS = "--socket --backend --device --config --check --version --help"
@@ -86,7 +96,7 @@ def test_every_verb_and_flag_is_documented(page, words):
     ("line", "expected"),
     [
         ("se", "set search"),
-        ("--json search x q --m", "--metric --missing"),
+        ("--json search x q --m", "--metric --merge-labels --missing"),
         ("search x q --metric ", "dot cosine l2 hamming"),
         ("eval x -o ", ""),
         ("--socket SOCKET run vector", "vector_add"),
@@ -191,7 +201,7 @@ def test_named_arrays(start_daemon):
     daemon.ctl("share", "m", "all")
     daemon.ctl("rm", "twice")
     assert {array["name"] for array in as_json(daemon, "ls", "--all")} == {"m", "ids", "copy"}
-    assert re.search(r"^m +f16 +\(3, 2\) +12 B +\S+ +all +\d+$", daemon.ctl("ls").stdout, re.M)
+    assert re.search(r"^m +f16 +\(3, 2\) +12 B +\S+ +all +\d+ +\w+$", daemon.ctl("ls").stdout, re.M)
 
 
 def test_a_large_put_and_get(start_daemon):

@@ -99,7 +99,7 @@ def test_bad_npy_files_are_refused_with_the_cause(daemon):
         np.save("in.npy", array)
         assert name in refusal(daemon, "in.npy")
     np.savez("in.npz", np.zeros(1))
-    assert ".npz" in refusal(daemon, "in.npz")
+    assert "FILE[KEY]" in daemon.ctl("eval", "x", "x=in.npz", check=False).stderr
     header = "{'descr': '<f8', 'fortran_order': False, 'shape': %s}"
     for content, cause in [
         (npy_with_header(header % "(3,)", bytes(16)), "cut short"),
@@ -169,9 +169,7 @@ def test_a_table_needs_little_more_memory_than_its_array_and_an_archive_none(dae
     write("t.csv", "1\n" * (1 << 20))
     assert daemon.ctl("eval", "sum(x)", "x=t.csv", preexec_fn=limit).stdout == f"{1 << 20}\n"
     os.truncate(write("in.npz", b"PK\x03\x04"), 900 << 20)
-    assert (
-        "zip archive" in daemon.ctl("eval", "x", "x=in.npz", preexec_fn=limit, check=False).stderr
-    )
+    assert "whole .npz" in daemon.ctl("eval", "x", "x=in.npz", preexec_fn=limit, check=False).stderr
 
 
 TABLE = [[1.5, -2], [1234.5, np.inf]]
