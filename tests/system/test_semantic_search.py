@@ -1,6 +1,6 @@
 """The semantic-search example under gunicorn, with stored vectors in place of the model.
 
-semantic_search.npz holds what the example's model.py gives for its texts and for those below.
+semantic_search.npz holds MiniLM's vectors for the example's texts and for those below.
 """
 
 import http.client
@@ -23,11 +23,15 @@ HERBS = "Keep herbs fresh in a glass of water."
 
 
 def stored_app():
-    from app import create_app
+    import gpuops
+    from app import MODEL, create_app
 
     stored = np.load(Path(__file__).with_name("semantic_search.npz"))
-    vectors = dict(zip(stored["texts"], stored["vectors"].astype(np.float32), strict=True))
-    return create_app(EXAMPLE / "texts", embed=vectors.__getitem__)
+    ids = {text: [number] for number, text in enumerate(stored["texts"], 1)}
+    # Row 0 is for padding, which the mask must keep out of the mean.
+    vectors = np.vstack([np.ones(384), stored["vectors"]], dtype=np.float32)
+    gpuops.connect().define(MODEL, "vectors[ids]", ["ids", "mask", "types"], {"vectors": vectors})
+    return create_app(EXAMPLE / "texts", tokenize=ids.__getitem__)
 
 
 @pytest.fixture

@@ -3,33 +3,56 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import gpuops
+import numpy as np
 from flask import Flask, abort, request
-from numpy.typing import NDArray
 
 MAX_RESULTS = 100
-COLUMNS = {"key": "S81", "tenant": "S64", "text": "S2000", "vector": ("f16", 384)}
+MODEL = "minilm"
+COLUMNS = {"key": "i64", "id": "S15", "tenant": "S64", "text": "S2000", "vector": ("f16", 384)}
+# The mean of the model's output over the tokens. Id 0 is padding.
+EMBED = """
+mask = ids != 0
+vector = sum(call(model, ids, mask, zeros_like(ids))[0] * mask.T, axis=0) / f32(sum(mask))
+"""
+SEARCH = """
+search(c["vector"], vector, k, "cosine", where=c["tenant"] == tenant, ids=c["key"])
+"""
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:15]
+
+
+def key_of(tenant: str, passage: str) -> int:
+    """It depends on the tenant, so that nobody can delete another's passage."""
+    return int(digest(f"{tenant}/{passage}"), 16)
 
 
 def create_app(
     folder: str = "texts",
     name: str = "passages",
-    embed: Callable[[str], NDArray[Any]] | None = None,
+    tokenize: Callable[[str], list[int]] | None = None,
 ) -> Flask:
     """An empty collection starts with each paragraph of each FOLDER/TENANT/*.txt."""
-    if embed is None:
-        from model import Model
-
-        embed = Model()
     # In a forked worker, the connection connects anew by itself.
-    passages = gpuops.connect().collection(name, key="key", columns=COLUMNS)
+    gpu = gpuops.connect()
+    passages = gpu.collection(name, key="key", columns=COLUMNS)
+    if tokenize is None:
+        from model import load_model
+
+        tokenize = load_model(gpu, MODEL)
+
+    def embedding(text: str) -> dict[str, object]:
+        """EMBED's variables. Padded texts have equal shapes more often, and then share a batch."""
+        ids = tokenize(text)
+        return {"model": gpu.named(MODEL), "ids": np.array([ids + [0] * (-len(ids) % 16)])}
 
     def store(tenant: str, text: str) -> str:
-        """The key starts with the tenant, so that nobody can delete another's passage."""
-        passage = hashlib.sha256(text.encode()).hexdigest()[:16]
-        passages.upsert(key=f"{tenant}/{passage}", tenant=tenant, text=text, vector=embed(text))
+        passage, vector = digest(text), gpu.eval(EMBED + "vector", embedding(text))
+        key = key_of(tenant, passage)
+        passages.upsert(key=key, id=passage, tenant=tenant, text=text, vector=vector)
         return passage
 
     if len(passages) == 0:
@@ -50,13 +73,13 @@ def create_app(
         k = request.args.get("k", 3, type=int)
         if not 1 <= k <= MAX_RESULTS:
             abort(400, f"k must be from 1 to {MAX_RESULTS}")
-        query = embed(request.args["q"])
-        hits = passages.search(
-            "vector", query, k, "cosine", "tenant == t", variables={"t": tenant}, select=["text"]
-        )
+        variables = {"c": passages, "k": k, "tenant": np.frombuffer(tenant.encode(), np.uint8)}
+        scores, keys = gpu.eval(EMBED + SEARCH, embedding(request.args["q"]) | variables)
+        score_of = dict(zip(keys.tolist(), scores.tolist(), strict=True))
+        hits = passages.get(keys[keys >= 0], ["id", "text"], missing_ok=True)
         return [
-            {"id": key.split("/")[-1], "score": float(score), "text": text}
-            for key, score, text in zip(hits["key"], hits["score"], hits["text"], strict=True)
+            {"id": passage, "score": score_of[key], "text": text}
+            for key, passage, text in zip(hits["key"], hits["id"], hits["text"], strict=True)
         ]
 
     @app.post("/<tenant>/passages")
@@ -65,6 +88,6 @@ def create_app(
 
     @app.delete("/<tenant>/passages/<passage>")
     def delete(tenant: str, passage: str) -> tuple[str, int]:
-        return "", 204 if passages.delete(f"{tenant}/{passage}") else 404
+        return "", 204 if passages.delete(key_of(tenant, passage)) else 404
 
     return app
