@@ -116,6 +116,22 @@ def test_operators_on_dynamic_axes(gpu, name):
     assert_agrees(gpu, model, [[normal(2, 4, 6, 8)], [normal(1, 4, 8, 7)]])
 
 
+def test_a_models_own_function_with_an_optional_input(gpu):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18, "my": 1]>
+        model (float[n] x, float top) => (float[n] y, float[n] z) {
+            y = my.Limit(x)
+            z = my.Limit<slope = 2.0>(x, top)
+        }
+        <domain: "my", opset_import: ["": 18]>
+        Limit <slope: float = 0.5> (x, top) => (y) {
+            leaked = LeakyRelu<alpha: float = @slope>(x)
+            y = Clip(leaked, , top)
+        }""")
+    y, z = Backend.run_model(model, [np.float32([-4, 9]), np.float32(3)], connection=gpu)
+    assert (y.tolist(), z.tolist()) == ([-2, 9], [-8, 3])
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learn(gpu):
     to_onnx = pytest.importorskip("skl2onnx").to_onnx

@@ -65,12 +65,15 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _with_attributes(proto: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
-    """In a function's body, attributes may refer to those of the call."""
-    if not any(attribute.ref_attr_name for attribute in proto.attribute):
-        return proto
+def _bound(proto: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
+    """A node of a function's body, with the call's attributes, and without inputs that it omits."""
+    inputs = [name if name in scope.values else "" for name in proto.input]
     bound = onnx.NodeProto(
-        op_type=proto.op_type, domain=proto.domain, input=proto.input, output=proto.output
+        op_type=proto.op_type,
+        domain=proto.domain,
+        overload=proto.overload,
+        input=inputs,
+        output=proto.output,
     )
     for attribute in proto.attribute:
         name = attribute.ref_attr_name
@@ -118,7 +121,7 @@ class Converter:
             label = f"{proto.domain}.{proto.op_type}".removeprefix(".")
             results: Sequence[Value | None] = []
             try:
-                results = self.run_node(_with_attributes(proto, scope), scope)
+                results = self.run_node(_bound(proto, scope) if scope.depth else proto, scope)
             except UnsupportedError as refusal:
                 reason = f"{label} with {refusal}" if str(refusal) else label
                 self.refusals[reason] = refusal.inputs
@@ -132,12 +135,11 @@ class Converter:
         return [scope.values.get(name) for name in outputs]
 
     def run_node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value | None]:
-        # In a function, an input that the call leaves out has no value at all.
-        names = [name if scope.depth == 0 or name in scope.values else "" for name in proto.input]
+        names = proto.input
         given = [scope.values[name] if name else None for name in names]
         is_blocked = any(name and not value for name, value in zip(names, given, strict=True))
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
-            return self.call(function, proto, names, function.attribute_proto, scope)
+            return self.call(function, proto, function.attribute_proto, scope)
         domain = _domain(proto.domain)
         opset = scope.opsets.get(domain, 0)
         if domain not in OPSETS or not onnx.defs.has(proto.op_type, opset, domain):
@@ -152,7 +154,6 @@ class Converter:
             raise UnsupportedError(f"opset {opset}, which is older than {OPSETS[domain][0]}")
         if is_blocked:
             return []
-        proto.input[:] = names
         node = Node(proto, schema, given, self.text, self.narrow_dtype)
         if node.operator == "If":
             branch = node.get("then_branch" if node.constant(0).item() else "else_branch")
@@ -161,7 +162,7 @@ class Converter:
         outputs = fold(node) or recognise(node) or RULES.get(node.operator, lambda _: None)(node)
         if outputs is None:
             defaults = [each.default_value for each in schema.attributes.values()]
-            return self.call(_definition(node), proto, names, defaults, scope)
+            return self.call(_definition(node), proto, defaults, scope)
         outputs = [outputs] if isinstance(outputs, (str, Value)) else outputs
         if len(outputs) < node.output_count:
             raise UnsupportedError(f"the output '{schema.outputs[len(outputs)].name}'")
@@ -174,11 +175,10 @@ class Converter:
         self,
         function: onnx.FunctionProto,
         proto: onnx.NodeProto,
-        inputs: list[str],
         defaults: Iterable[onnx.AttributeProto],
         scope: Scope,
     ) -> list[Value | None]:
-        pairs = zip(function.input, inputs, strict=False)
+        pairs = zip(function.input, proto.input, strict=False)
         inner = Scope(
             {formal: scope.values[actual] for formal, actual in pairs if actual},
             scope.opsets | _opsets(function.opset_import),
@@ -205,16 +205,17 @@ def _definition(node: Node) -> onnx.FunctionProto:
     """The function by which ONNX defines the operator."""
     schema: Any = node.schema
     if schema.has_function:
-        function: onnx.FunctionProto = schema.function_body
-        return function
-    types = [type_of(value).SerializeToString() for value in node.given]
-    version = max(schema.context_dependent_function_opset_versions)
-    body = schema.get_context_dependent_function_with_opset_version(
-        version, node.proto.SerializeToString(), types
-    )
+        body = schema.function_body.SerializeToString()
+    else:
+        types = [type_of(value).SerializeToString() for value in node.given]
+        version = max(schema.context_dependent_function_opset_versions)
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, node.proto.SerializeToString(), types
+        )
     if not body:
         raise UnsupportedError("these attributes and types")
-    function = onnx.FunctionProto.FromString(body)
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
     return function
 
 

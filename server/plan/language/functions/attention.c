@@ -44,7 +44,7 @@ static const struct lazy *attend_by_products(struct graph *graph, const struct a
         scores = lazy_apply(graph, OP_ADD, scores, mask);
     const struct lazy *result =
         lazy_matmul(graph, lazy_softmax(graph, scores), lazy_cast(graph, it->values, wide));
-    if (it->mask) {
+    if (mask && it->mask) { /* a causal one alone leaves each query a key */
         const struct lazy *peak = mask->type.rank ? lazy_reduce(graph, mask, REDUCE_MAX,
                                                                 1U << (mask->type.rank - 1), wide)
                                                   : mask;
