@@ -65,6 +65,7 @@ static void drop_patches(struct stored_name *name) {
 }
 
 void state_folder_forget(struct state_folder *folder, struct stored_name *name) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the name is in the table
     HASH_DEL(folder->names, name);
     drop_patches(name);
     free(name);
@@ -393,7 +394,6 @@ bool state_folder_checkpoint(struct state_folder *folder, uint64_t room, struct 
         return state_folder_fail(folder, "make a nonce for", MANIFEST, error);
     uint64_t end = sizeof header + sizeof(struct record_header);
     room += room ? RESERVED_ROOM : 0;
-    CLEANUP(free_pointer)
     uint8_t *bytes = calloc(1, end + HASH_COUNT(folder->names) * sizeof(struct stored) + room);
     if (!bytes)
         return fail_no_memory(error);
@@ -407,7 +407,9 @@ bool state_folder_checkpoint(struct state_folder *folder, uint64_t room, struct 
     memcpy(bytes, &header, sizeof header);
     finish_record(bytes + sizeof header, end - sizeof header, header.nonce + sizeof header,
                   folder->last_stamp);
-    if (!replace_manifest(folder, bytes, header.size, error))
+    bool is_replaced = replace_manifest(folder, bytes, header.size, error);
+    free(bytes);
+    if (!is_replaced)
         return false;
     folder->nonce = header.nonce;
     folder->end = end;
@@ -459,7 +461,7 @@ bool state_folder_commit(struct state_folder *folder, struct stored_change *chan
     if (!has_room(folder, size + spare) &&
         !state_folder_checkpoint(folder, size + usual_room(folder), error))
         return false;
-    CLEANUP(free_pointer) uint8_t *record = malloc(size);
+    uint8_t *record = malloc(size);
     if (!record)
         return fail_no_memory(error);
     uint8_t *at = record + sizeof(struct record_header);
@@ -468,11 +470,11 @@ bool state_folder_commit(struct state_folder *folder, struct stored_change *chan
         if (change->patch)
             at = mempcpy(at, change->patch->bytes, change->patch->size);
     }
-    if (!append_record(folder, record, size, error))
-        return false;
-    for (struct stored_change *change = changes; change; change = change->next)
+    bool is_committed = append_record(folder, record, size, error);
+    free(record);
+    for (struct stored_change *change = changes; is_committed && change; change = change->next)
         apply(folder, change);
-    return true;
+    return is_committed;
 }
 
 void state_folder_sweep(const struct state_folder *folder) {

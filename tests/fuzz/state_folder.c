@@ -63,7 +63,7 @@ static void check_name(const struct stored_name *name) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    CLEANUP(free_pointer) uint8_t *manifest = memcpy(malloc(size + !size), data, size);
+    uint8_t *manifest = memcpy(malloc(size + !size), data, size);
     mend_manifest(manifest, size);
     struct state_folder folder = {.fd = -1, .lock = -1, .manifest = -1};
     struct error error;
@@ -71,5 +71,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         for (const struct stored_name *name = folder.names; name; name = name->hh.next)
             check_name(name);
     state_folder_close(&folder);
+    free(manifest);
     return 0;
 }

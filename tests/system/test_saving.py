@@ -10,6 +10,7 @@ import gpuops
 import numpy as np
 import pytest
 from harness import BACKEND, PREFIX, wait_until
+from kernel_harness import KERNELS, ONE, kernel_daemon
 from numpy.testing import assert_array_equal
 from slow_calls import SlowDaemon
 
@@ -297,3 +298,14 @@ def test_a_set_during_a_save_neither_waits_nor_copies_nor_tears():
         wait_until(lambda: daemon.counter("disk_commits"))
         assert daemon.counter("disk_bytes_written") < 33 * MIB
         assert np.flatnonzero(reboot(daemon).get("a")).tolist() == [0, 32 * MIB - 1]
+
+
+@pytest.mark.toolkit
+def test_what_a_kernel_writes_is_saved():
+    with kernel_daemon() as daemon, daemon.connect() as gpu:
+        gpu.put("x", np.ones(1, np.int32))
+        gpu.sync()
+        gpu.kernel(KERNELS, "twice")(gpu.named("x"), 1, **ONE)
+        written = gpu.get("x")
+        gpu.sync()
+        assert reboot(daemon).get("x") == written != 1
