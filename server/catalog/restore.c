@@ -75,15 +75,35 @@ static void remove_lost_names(struct catalog *catalog) {
     }
 }
 
+/* A collection is restored whole or not at all, since the disk's copy of a part may be older. Its
+ * columns are NAME:0 and so on. */
+static bool lacks_a_part(const struct catalog_file *file, const bool *is_lost,
+                         const struct record *record) {
+    size_t length = strcspn(record->name, ":");
+    for (uint32_t slot = 0; slot < file->image->slot_count; slot++) {
+        const struct record *lost = is_lost[slot] ? catalog_file_read(file, slot) : NULL;
+        if (lost && lost->owner == record->owner && strcspn(lost->name, ":") == length &&
+            !memcmp(lost->name, record->name, length))
+            return true;
+    }
+    return false;
+}
+
 static bool restore_file(struct catalog *catalog, struct inherited inherited, struct error *error) {
     if (!catalog_file_attach(&catalog->file, find_fd(inherited, CATALOG_ID),
                              catalog->allocator->backend, error))
         return false;
+    bool is_lost[MAX_NAMES], any_is_lost = false;
+    int fds[MAX_VERSION_SLABS + 1];
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
         const struct record *record = catalog_file_read(&catalog->file, slot);
-        int fds[MAX_VERSION_SLABS + 1];
-        if (record && find_fds(inherited, record, fds) &&
-            !restore_record(catalog, slot, record, fds, error))
+        is_lost[slot] = record && !find_fds(inherited, record, fds);
+        any_is_lost |= is_lost[slot];
+    }
+    for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
+        const struct record *record = catalog_file_read(&catalog->file, slot);
+        if (record && !(any_is_lost && lacks_a_part(&catalog->file, is_lost, record)) &&
+            find_fds(inherited, record, fds) && !restore_record(catalog, slot, record, fds, error))
             return false;
     }
     remove_lost_names(catalog);

@@ -339,13 +339,43 @@ def test_a_catalog_that_cannot_be_restored_is_left_alone(kept, offset, damage, w
 
 def test_a_slab_that_the_descriptor_store_dropped_costs_only_its_name(kept):
     with kept.connect() as gpu:
-        gpu.put("lost", TABLE)
+        gpu.put("lost", TABLE, temporary=True)
         (slab,) = kept.store.slabs()
         gpu.put("x", TABLE)
     os.close(kept.store.held.pop(slab))
     kept.crash_and_restart()
     assert "/lost is lost" in kept.log()
     assert_equal(everything(kept), {"x": TABLE})
+
+
+def test_dropped_slabs_are_read_back_from_disk_and_a_collection_whole(kept):
+    with kept.connect() as gpu:
+        gpu.put("x", TABLE)
+        gpu.sync()
+        (slab,) = kept.store.slabs()
+        records = gpu.collection("c", key="id", columns={"id": "i64", "year": "i16"})
+        before = set(kept.store.slabs())
+        records.upsert(id=1, year=1)
+        gpu.collection("c", sync=False).upsert(id=2, year=2)
+    for dropped in slab, max(set(kept.store.slabs()) - before):
+        os.close(kept.store.held.pop(dropped))
+    kept.crash_and_restart()
+    with kept.connect() as gpu:
+        assert_array_equal(gpu.get("x"), TABLE)
+        assert gpu.collection("c").get([1])["year"] == [1]
+
+
+def test_what_a_crash_left_unsaved_is_saved_by_the_next_daemon(kept):
+    with kept.connect() as gpu:
+        gpu.put("x", [1, 2])
+        gpu.sync()
+        gpu.set("x", 0, 3)
+    kept.crash_and_restart()
+    kept.ctl("sync")
+    with Daemon(
+        backend="cpu", state_folder=shutil.copytree(kept.state, kept.folder / "copy")
+    ) as new:
+        assert_equal(everything(new), {"x": [3, 2]})
 
 
 def faulting_daemon(prefix):

@@ -206,6 +206,8 @@ extern "C" {
     ) -> u32;
     pub fn gpuops_array_view(array: *mut Array, view: *mut View) -> u32;
     pub fn gpuops_array_generation(array: *const Array) -> u64;
+    #[allow(dead_code)]
+    pub fn gpuops_array_kind(array: *const Array) -> u32;
     pub fn gpuops_array_write(array: *mut Array, offset: u64, data: *const u8, size: usize) -> u32;
     pub fn gpuops_array_read(array: *mut Array, offset: u64, data: *mut u8, size: usize) -> u32;
     pub fn gpuops_array_free(array: *mut Array);
