@@ -266,6 +266,16 @@ extern "C" {
     ) -> u32;
     pub fn gpuops_share(c: *mut Connection, name: *const c_char, audience: *const c_char) -> u32;
     pub fn gpuops_remove(c: *mut Connection, name: *const c_char) -> u32;
+    #[allow(dead_code)]
+    pub fn gpuops_call(
+        c: *mut Connection,
+        name: *const c_char,
+        args: *const Value,
+        arg_count: usize,
+        results: *mut Value,
+        result_count: usize,
+        options: *const JobOptions,
+    ) -> u32;
     pub fn gpuops_sync(c: *mut Connection) -> u32;
 
     pub fn gpuops_define(
