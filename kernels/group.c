@@ -9,7 +9,8 @@ enum {
     /* A kernel for any length wastes most of its work on shorter rows, so even one step gains. */
     SHORT_ROW = 128,
     MANY_ROWS = 4096,
-    /* Shorter rows may have any stride, since neighbouring threads then take neighbouring rows. */
+    /* Where rows are strided, neighbouring threads take neighbouring rows. They can hold shorter
+     * ones than this, and only reduce others. */
     STRIDED_ROW = 4,
     /* Maps that write pieces no longer than this into the same rows leave cache lines half full. */
     SHORT_PIECE = 32,
@@ -157,11 +158,16 @@ static bool follows_leader(const struct row_group *group, const struct step *con
         if (step->kind == STEP_SOFTMAX && step->softmax.input.dtype != leader->softmax.input.dtype)
             return false;
     }
-    for (unsigned i = 0; group->length >= STRIDED_ROW && i < group->view_count; i++)
-        if (llabs(group->views[i].column_stride) > 1)
-            return false;
+    bool is_strided = false, writes_rows = false;
+    for (const struct row_view *view = group->views; view < group->views + group->view_count;
+         view++) {
+        is_strided |= group->length >= STRIDED_ROW && llabs(view->column_stride) > 1;
+        writes_rows |= view->is_output && view->length > 1;
+    }
+    if (is_strided && writes_rows)
+        return false;
     return group->length > 1 && group->length <= GROUP_MAX_LENGTH &&
-           (count > 1 || (group->length <= SHORT_ROW && group->rows >= MANY_ROWS));
+           (count > 1 || ((is_strided || group->length <= SHORT_ROW) && group->rows >= MANY_ROWS));
 }
 
 bool group_describe(const struct step *const *steps, size_t count, struct row_group *group) {

@@ -13,6 +13,7 @@ LOG_SOFTMAX = f"h = x - max(x, {KEEP}); h - log(sum(exp(h), {KEEP}))"
 RMS_NORM = f"x / sqrt(mean(x * x, {KEEP}) + 1e-6) * g"
 MASKED_SOFTMAX = "softmax(where(y[:1] > -1, x * 0.125, -inf))"
 STATISTICS = "min(x, -1), argmax(x, -1), sum(x * arange(x.shape[-1]), -1)"
+COLUMNS = ["mean(x, 0), argmin(x, 0)", "std(x * y, 0)", "sum(x[:, 1:], 0), sum(y.ravel()[1:])"]
 
 # Each is one group. The shapes reach every way to lay threads over a row.
 CASES = [
@@ -23,6 +24,8 @@ CASES = [
     (MASKED_SOFTMAX, (3, 12, 16, 16), "f2"),
     (MASKED_SOFTMAX, (5, 1500), "f8"),
     ("min(x, -1), argmax(x, -1), sum(x, -1)", (333, 50), "i2"),
+    ("mean(x, 1), argmax(x, 1)", (7, 100, 33), "f4"),
+    ("var(x + y, 1)", (3, 300, 64), "f2"),
     ("sum(x, -1)", (5001, 3), "f4"),
     ("softmax(x)", (5001, 10), "f4"),
     ("concatenate([x, y[:, :1], x * 2], -1)", (5001, 3), "f4"),
@@ -86,7 +89,7 @@ def test_random_rows_have_the_same_bits(fused, interpreter, seed):
     variables = variables_of(shape, rng.choice(["f2", "f4", "f8"]), seed)
     for special in (np.inf, -np.inf, -0.0):
         variables["x"].flat[rng.integers(variables["x"].size)] = special
-    text = rng.choice([LAYER_NORM, LOG_SOFTMAX, RMS_NORM, MASKED_SOFTMAX, STATISTICS])
+    text = rng.choice([LAYER_NORM, LOG_SOFTMAX, RMS_NORM, MASKED_SOFTMAX, STATISTICS, *COLUMNS])
     assert_same_bits(fused, interpreter, str(text), variables)
 
 

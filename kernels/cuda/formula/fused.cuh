@@ -2,7 +2,7 @@
  * followed by a struct F (see fused.c) and one of the macros at the end, or by a group's kernel. */
 #pragma once
 
-#include "kernels/cuda/formula/group.cuh"
+#include "kernels/cuda/formula/group_strided.cuh"
 #include "kernels/cuda/formula/map.cuh"
 #include "kernels/cuda/formula/reduce.cuh"
 
@@ -42,7 +42,7 @@ template <class F> struct Fused {
         return loaded;
     }
 
-    /* Each input's next pack in a plain reduction, and the bytes from one pack to the next. */
+    /* Each input's next pack in a reduction, and the bytes from one pack to the next. */
     struct Cursor {
         uint64_t address[FORMULA_MAX_INPUTS];
         int64_t step[FORMULA_MAX_INPUTS];
@@ -66,14 +66,20 @@ template <class F> struct Fused {
         return cursor;
     }
 
-    template <int AT = 0> DEVICE Loaded load_next(Cursor &cursor) const {
+    template <int PACKING, int AT = 0> DEVICE Loaded load_next(Cursor &cursor, int count) const {
         Loaded loaded = {};
         if constexpr (AT < LENGTH) {
-            loaded = load_next<AT + 1>(cursor);
+            loaded = load_next<PACKING, AT + 1>(cursor, count);
             constexpr instruction op = F::code[AT];
             if constexpr (op.opcode == OP_INPUT) {
                 constexpr int SIZE = size_of(op.dtype), INPUT = op.a;
-                load_bytes<PACK_LENGTH * SIZE>(loaded.packs[INPUT], 0, cursor.address[INPUT]);
+                if constexpr (PACKING == PACKS_ALIGNED)
+                    load_bytes<PACK_LENGTH * SIZE>(loaded.packs[INPUT], 0, cursor.address[INPUT]);
+                else
+                    FOR_UNROLLED (i, PACK_LENGTH)
+                        if (i < count)
+                            load_bytes<SIZE>(loaded.packs[INPUT], i * SIZE,
+                                             cursor.address[INPUT] + i * SIZE);
                 cursor.address[INPUT] += cursor.step[INPUT];
             }
         }

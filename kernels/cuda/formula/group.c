@@ -22,6 +22,13 @@ enum {
     MOST_INSTRUCTIONS = 4096,
     /* Fewer threads than this for each multiprocessor leave it waiting. */
     BUSY_THREADS = 256,
+    /* For strided rows. reduce_parts.cu joins up to MOST_PARTS one after another. */
+    MOST_PARTS = 8,
+    MOST_CHAINS = 8,
+    MOST_UNROLL = 16,
+    COLUMNS_EACH = 64,
+    MOST_COLUMNS_EACH = 256,
+    WARP = 32,
 };
 
 struct prepared_group {
@@ -30,7 +37,8 @@ struct prepared_group {
     size_t count;
     struct row_group group;
     uint32_t block, threads, repeat, depth, width; /* see group.cuh */
-    uint32_t spans[GROUP_MAX_STEPS];               /* a reduction's runs for each part */
+    uint32_t spans[GROUP_MAX_STEPS];               /* each reduction's SPAN */
+    uint32_t split, chains, unroll;                /* unless 0, see group_strided.cuh instead */
     uint64_t block_count;
     struct group_work work;
 };
@@ -44,10 +52,10 @@ static bool is_aligned(const struct row_view *view, int64_t width) {
 }
 
 static enum access access_of(const struct row_view *view, uint32_t width) {
-    return view->length == 1          ? ACCESS_ONE
-           : view->column_stride != 1 ? ACCESS_STRIDED
-           : is_aligned(view, width)  ? ACCESS_VECTORS
-                                      : ACCESS_ADJACENT;
+    return view->length == 1                    ? ACCESS_ONE
+           : view->column_stride != 1 || !width ? ACCESS_STRIDED
+           : is_aligned(view, width)            ? ACCESS_VECTORS
+                                                : ACCESS_ADJACENT;
 }
 
 /* What a thread loads of one row. */
@@ -67,6 +75,48 @@ static void set_threads(struct prepared_group *made, uint32_t threads, uint32_t 
     made->depth = divide_up(made->group.length, threads * width);
 }
 
+/* Less than a pack is folded in the same order along a row and across rows. */
+static bool is_strided(const struct reduce_work *work) {
+    return work->across && work->reduced >= PACK_LENGTH;
+}
+
+/* `partial_count` is the number of the first reduction's threads that share a result. */
+static bool lay_across_rows(const struct cuda_backend *cuda, struct prepared_group *made,
+                            struct prepared *const *steps, uint32_t partial_count) {
+    const struct row_group *group = &made->group;
+    uint64_t to_fill = (uint64_t)cuda->properties.multiProcessorCount *
+                       cuda->properties.maxThreadsPerMultiProcessor / 2;
+    made->split = divide_up(partial_count, MOST_CHAINS);
+    while (made->split < MIN(partial_count, MOST_THREADS / WARP) &&
+           (group->length > (int64_t)made->split * COLUMNS_EACH ||
+            (uint64_t)group->rows * made->split < to_fill))
+        made->split *= 2;
+    made->chains = partial_count / made->split;
+    made->unroll = MOST_UNROLL;
+    for (size_t i = 0; i < made->count; i++) {
+        if (group->views[group->members[i].output].length > 1)
+            return false;
+        if (made->steps[i]->kind != STEP_REDUCE)
+            continue;
+        const struct reduce_work *work = reduce_work_of(steps[i]);
+        uint32_t bytes = input_bytes(&made->steps[i]->reduce.elements);
+        /* A lane's single bytes are slower than the step's own packs. */
+        if (!work->across || BLOCK_THREADS >> work->row_shift != (int)partial_count ||
+            work->reduced > work->span * MOST_PARTS || bytes == 1)
+            return false;
+        made->spans[i] = work->span < work->reduced ? work->span : 0;
+        while (made->unroll > made->chains && (made->unroll * bytes > MOST_BYTES / 4 ||
+                                               made->spans[i] % (made->unroll * made->split)))
+            made->unroll /= 2;
+    }
+    /* Where the device has room, a long reduction is better cut into blocks. */
+    int64_t columns_each = group->length / made->split;
+    bool fills_device = (uint64_t)group->rows * made->split >= to_fill;
+    made->block = MAX(WARP * made->split, BLOCK_THREADS);
+    made->block_count = divide_up(round_up(group->rows, WARP) * made->split, made->block);
+    return columns_each <= (fills_device ? MOST_COLUMNS_EACH : COLUMNS_EACH);
+}
+
 /* The reductions' own threads, each split in two or four where that is faster. */
 static bool lay_over_reductions(const struct cuda_backend *cuda, struct prepared_group *made,
                                 struct prepared *const *steps) {
@@ -75,8 +125,7 @@ static bool lay_over_reductions(const struct cuda_backend *cuda, struct prepared
         if (made->steps[i]->kind != STEP_REDUCE)
             continue;
         const struct reduce_work *work = reduce_work_of(steps[i]);
-        /* Less than a pack is folded in the same order both ways. */
-        if (work->across && group->length >= PACK_LENGTH)
+        if (is_strided(work))
             return false;
         set_threads(made, work->across ? 1 : 1 << work->row_shift, PACK_LENGTH);
         made->spans[i] = MIN(divide_up(work->span, made->threads * PACK_LENGTH), made->depth);
@@ -94,9 +143,13 @@ static bool lay_over_reductions(const struct cuda_backend *cuda, struct prepared
 
 static bool lay_threads(const struct cuda_backend *cuda, struct prepared_group *made,
                         struct prepared *const *steps) {
-    const struct step *leader = made->steps[0];
-    for (size_t i = 1; i < made->count && leader->kind == STEP_MAP; i++)
-        leader = made->steps[i];
+    size_t first = 0;
+    while (first + 1 < made->count && made->steps[first]->kind == STEP_MAP)
+        first++;
+    const struct step *leader = made->steps[first];
+    if (leader->kind == STEP_REDUCE && is_strided(reduce_work_of(steps[first])))
+        return lay_across_rows(cuda, made, steps,
+                               BLOCK_THREADS >> reduce_work_of(steps[first])->row_shift);
     if (leader->kind == STEP_SOFTMAX)
         set_threads(made, softmax_row_threads(&leader->softmax),
                     VECTOR_BYTES / dtype_size(leader->softmax.input.dtype));
@@ -216,8 +269,13 @@ void group_write_source(FILE *source, const struct prepared *prepared) {
         fputs("};\n", source);
         constants += elements->formula.constant_count;
     }
-    fprintf(source, "KERNEL_OF(%u, general, group_work) {\nRows<%u, %u, %u, %u, %u> rows{work};\n",
-            made->block, made->block, made->threads, made->repeat, made->depth, made->width);
+    fprintf(source, "KERNEL_OF(%u, general, group_work) {\n", made->block);
+    if (made->split)
+        fprintf(source, "StridedRows<%u, %u, %u, %u> rows{work};\n", made->block, made->split,
+                made->chains, made->unroll);
+    else
+        fprintf(source, "Rows<%u, %u, %u, %u, %u> rows{work};\n", made->block, made->threads,
+                made->repeat, made->depth, made->width);
     /* Views are numbered by first use. All stores come last, since no load could overtake one. */
     for (unsigned at = 0, view = 0; at < made->count; at++, view++) {
         for (; view < group->members[at].output; view++) {

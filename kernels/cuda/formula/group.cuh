@@ -1,5 +1,5 @@
-/* What a group's kernel is made of: group.c writes a call for each load, step and store. Only NVRTC
- * compiles this file.
+/* What a row group's kernel is made of: group.c writes a call for each load, step and store. Only
+ * NVRTC compiles this file.
  *
  * THREADS threads keep REPEAT rows in their registers. Thread t has DEPTH runs of WIDTH elements of
  * each, and run i starts at column (i * THREADS + t) * WIDTH. Only the last run can pass the row's
@@ -61,6 +61,43 @@ template <class Real, bool IS_PEAK> struct Measuring {
     }
 };
 
+/* Joins values that are 32 apart among THREADS, the furthest first. */
+template <class By, int THREADS, int DISTANCE = 32, class T>
+DEVICE T join_exchanged(const T *exchange) {
+    if constexpr (DISTANCE >= THREADS)
+        return *exchange;
+    else
+        return By::join(join_exchanged<By, THREADS, 2 * DISTANCE>(exchange),
+                        join_exchanged<By, THREADS, 2 * DISTANCE>(exchange + DISTANCE));
+}
+
+/* Joins the same lane of the warps of THREADS threads. The whole block calls this. */
+template <class By, int BLOCK, int THREADS, class T> DEVICE T join_warps(T mine) {
+    if constexpr (THREADS > 32) {
+        __shared__ T exchange[BLOCK];
+        exchange[threadIdx.x] = mine;
+        __syncthreads();
+        mine = join_exchanged<By, THREADS>(exchange + threadIdx.x / THREADS * THREADS +
+                                           threadIdx.x % 32);
+        __syncthreads();
+    }
+    return mine;
+}
+
+/* Threads past the last row repeat it, so that whole warps take part in every join. */
+template <int RANK, int SIZE>
+DEVICE uint64_t row_address(const group_work &work, const row_walk &view, uint64_t row) {
+    uint64_t rest = least(row, work.rows - 1);
+    int64_t offset = 0;
+    FOR_UNROLLED (axis, RANK) {
+        uint64_t above = axis + 1 < RANK ? quotient(rest, view.axes[axis]) : 0;
+        uint64_t along = axis + 1 < RANK ? rest - above * view.axes[axis].value : rest;
+        offset += (int64_t)along * view.stride[axis];
+        rest = above;
+    }
+    return view.address + offset * SIZE;
+}
+
 template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows {
     template <int DTYPE, bool IS_WIDE>
     using Part = Held<DTYPE, REPEAT, IS_WIDE ? DEPTH : 1, IS_WIDE ? WIDTH : 1>;
@@ -80,19 +117,6 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
         return run < DEPTH - 1 || column(run, element) < length;
     }
 
-    /* Threads past the last row repeat it, so that whole warps take part in every join. */
-    template <int RANK, int SIZE> DEVICE uint64_t row_address(const row_walk &view, int row) const {
-        uint64_t rest = least(row_number(row), work.rows - 1);
-        int64_t offset = 0;
-        FOR_UNROLLED (axis, RANK) {
-            uint64_t above = axis + 1 < RANK ? quotient(rest, view.axes[axis]) : 0;
-            uint64_t along = axis + 1 < RANK ? rest - above * view.axes[axis].value : rest;
-            offset += (int64_t)along * view.stride[axis];
-            rest = above;
-        }
-        return view.address + offset * SIZE;
-    }
-
     /* Loads or stores the thread's part of a view. */
     template <bool STORES, int ACCESS, int RANK, class Mine>
     DEVICE void move(const row_walk &view, Mine &mine) const {
@@ -104,7 +128,7 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
             if (STORES && (row_number(row) >= work.rows || (!IS_WIDE && threadIdx.x % THREADS)))
                 continue;
             const uint64_t start =
-                row_address<RANK, SIZE>(view, row) + column(0, 0) * stride * SIZE;
+                row_address<RANK, SIZE>(work, view, row_number(row)) + column(0, 0) * stride * SIZE;
             FOR_UNROLLED (run, IS_WIDE ? DEPTH : 1) {
                 FOR_UNROLLED (i, IS_WIDE ? WIDTH / COUNT : 1) {
                     const int element = i * COUNT, at = element % EACH * SIZE;
@@ -166,28 +190,6 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
         return mine;
     }
 
-    template <class By, int DISTANCE = 32, class T>
-    DEVICE T join_exchanged(const T *exchange) const {
-        if constexpr (DISTANCE >= THREADS)
-            return *exchange;
-        else
-            return By::join(join_exchanged<By, 2 * DISTANCE>(exchange),
-                            join_exchanged<By, 2 * DISTANCE>(exchange + DISTANCE));
-    }
-
-    /* Joins the same lane of the row's warps, the furthest first. */
-    template <class By, class T> DEVICE T join_warps(T mine) const {
-        if constexpr (THREADS > 32) {
-            __shared__ T exchange[BLOCK];
-            exchange[threadIdx.x] = mine;
-            __syncthreads();
-            mine =
-                join_exchanged<By>(exchange + threadIdx.x / THREADS * THREADS + threadIdx.x % 32);
-            __syncthreads();
-        }
-        return mine;
-    }
-
     /* A pack of reduce.cuh is spread over PACK_LENGTH / WIDTH threads here. */
     template <class By> DEVICE Partial join_partials(Partial (&partials)[WIDTH]) const {
 #pragma unroll
@@ -198,7 +200,7 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
             for (int i = 0; i + distance < WIDTH; i += 2 * distance)
                 partials[i] = By::join(partials[i], partials[i + distance]);
         }
-        return join_lanes<By, PACK_LENGTH / WIDTH>(join_warps<By>(partials[0]));
+        return join_lanes<By, PACK_LENGTH / WIDTH>(join_warps<By, BLOCK, THREADS>(partials[0]));
     }
 
     /* A part of the reduction has SPAN runs. */
@@ -243,13 +245,13 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
                                                                               : (Real)x.f;
                 peak = fmax(peak, values[i]);
             }
-            peak = join_warps<Peak>(join_lanes<Peak, 1>(peak));
+            peak = join_warps<Peak, BLOCK, THREADS>(join_lanes<Peak, 1>(peak));
             const Real shift = peak == lowest ? 0 : peak;
             FOR_UNROLLED (i, DEPTH * WIDTH) {
                 values[i] = exp(values[i] - shift);
                 sum += values[i];
             }
-            const Real scale = 1 / join_warps<Sum>(join_lanes<Sum, 1>(sum));
+            const Real scale = 1 / join_warps<Sum, BLOCK, THREADS>(join_lanes<Sum, 1>(sum));
             FOR_UNROLLED (i, DEPTH * WIDTH)
                 result.put(row, i / WIDTH, i % WIDTH,
                            DTYPE == GPUOPS_F64 ? scalar_f64(values[i] * scale)

@@ -69,18 +69,21 @@ static uint64_t choose_depth(const struct elements *elements, uint64_t count) {
     return 1ULL << log2_down(MAX(depth, SMALL_DEPTH));
 }
 
-/* Whether each of a thread's whole packs is one aligned vector, a fixed distance from the last. */
-static bool is_plain(const struct reduce_step *reduce, const struct layout *layout) {
+static enum packing packing_of(const struct reduce_step *reduce, const struct reduce_work *work) {
     const struct elements *elements = &reduce->elements;
-    bool plain = elements->rank == reduce->kept_rank + 1 &&
-                 (layout->rank == 1 || layout->axes[0].value % PACK_LENGTH == 0);
+    const struct layout *layout = &work->layout;
+    bool is_whole = layout->axes[0].value % PACK_LENGTH == 0,
+         aligned = is_whole || layout->rank == 1;
+    bool adjacent = elements->rank == reduce->kept_rank + 1 &&
+                    (is_whole || !work->across || reduce->kept_rank == 1);
     for (uint32_t i = 0; i < elements->formula.input_count; i++) {
         const int64_t *stride = layout->inputs[i].stride;
-        plain &= stride[0] == 1 && elements->inputs[i].at.offset % VECTOR_BYTES == 0;
+        adjacent &= stride[0] == 1;
+        aligned &= elements->inputs[i].at.offset % VECTOR_BYTES == 0;
         for (uint32_t axis = 1; axis < layout->rank; axis++)
-            plain &= stride[axis] % PACK_LENGTH == 0;
+            aligned &= stride[axis] % PACK_LENGTH == 0;
     }
-    return plain;
+    return !adjacent ? PACKS_ANYWHERE : aligned ? PACKS_ALIGNED : PACKS_ADJACENT;
 }
 
 static gpuops_dtype partial_dtype(const struct reduce_step *reduce) {
@@ -107,7 +110,7 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     work->across = goes_across(reduce, work->reduced);
     work->row_shift = choose_row_shift(elements, work);
     layout_init(&work->layout, elements, work->across ? reduce->kept_rank : 0);
-    work->layout.plain = is_plain(reduce, &work->layout);
+    work->packing = packing_of(reduce, work);
 
     /* What a block covers at once, along each direction. */
     uint64_t along_row = PACK_LENGTH << work->row_shift, rows = BLOCK_THREADS >> work->row_shift;

@@ -110,21 +110,22 @@ template <class Program> struct Sweep {
                             {values[element], (int64_t)position + (across ? 0 : element)});
     }
 
-    /* With a cursor, all of the packs are whole. */
-    template <int UNROLL, class... Cursor> DEVICE void advance(Cursor &...cursor) {
-        constexpr bool PLAIN = sizeof...(Cursor);
+    /* Unless the packs are anywhere, it takes a cursor, and none of them passes `end`. */
+    template <int UNROLL, int PACKING, class... Cursor> DEVICE void advance(Cursor &...cursor) {
+        constexpr bool PLAIN = PACKING != PACKS_ANYWHERE;
+        const int whole = PACKING == PACKS_ADJACENT && across ? width : PACK_LENGTH;
         typename Program::Loaded loaded[UNROLL];
 #pragma unroll
         for (int i = 0; i < UNROLL; i++) {
             if constexpr (PLAIN)
-                loaded[i] = program.load_next(cursor...);
+                loaded[i] = program.template load_next<PACKING>(cursor..., whole);
             else
                 loaded[i] = program.template load<false>(index + i * index_step,
                                                          count_at(position + i * position_step));
         }
 #pragma unroll
         for (int i = 0; i < UNROLL; i++, index += index_step, position += position_step) {
-            int count = PLAIN ? PACK_LENGTH : count_at(position);
+            int count = PLAIN ? whole : count_at(position);
             scalar values[PACK_LENGTH];
             program.evaluate(loaded[i], index, count, values);
             /* Spares the interpreter its switches in the commonest case. */
@@ -160,18 +161,21 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
 
     constexpr int UNROLL = Program::UNROLL;
     if constexpr (Program::HAS_PLAIN_LOADS) {
-        if (work.layout.plain) {
+        if (work.packing != PACKS_ANYWHERE) {
             auto cursor = program.cursor_at(sweep.index, across ? work.layout.rank - 1 : 0,
                                             sweep.position_step);
+            const uint64_t reach = (UNROLL - 1) * sweep.position_step + (across ? 1 : PACK_LENGTH);
 #pragma unroll 1
-            while (sweep.count_at(sweep.position + (UNROLL - 1) * sweep.position_step) ==
-                   PACK_LENGTH)
-                sweep.template advance<UNROLL>(cursor);
+            while (work.packing == PACKS_ALIGNED && sweep.position + reach <= sweep.end)
+                sweep.template advance<UNROLL, PACKS_ALIGNED>(cursor);
+#pragma unroll 1
+            while (sweep.position + reach <= sweep.end)
+                sweep.template advance<UNROLL, PACKS_ADJACENT>(cursor);
         }
     }
 #pragma unroll 1
     while (sweep.position < sweep.end)
-        sweep.template advance<least(UNROLL, 2)>();
+        sweep.template advance<least(UNROLL, 2), PACKS_ANYWHERE>();
 
     Partial(&partials)[PACK_LENGTH] = sweep.partials;
     if (!across)

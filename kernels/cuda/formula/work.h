@@ -31,7 +31,6 @@ struct walk {
 /* A formula's operands over a shape. Here the fastest axis comes first. */
 struct layout {
     uint32_t rank;
-    uint32_t plain; /* of a reduction: see is_plain in reduce.c */
     uint64_t constants[FORMULA_MAX_CONSTANTS];
     struct divisor axes[LAYOUT_MAX_RANK];
     struct walk inputs[FORMULA_MAX_INPUTS];
@@ -60,6 +59,14 @@ struct results {
     int dtype;
 };
 
+/* Unless they are anywhere, each of a thread's packs is a fixed distance from the last, and its
+ * elements are side by side. */
+enum packing {
+    PACKS_ANYWHERE,
+    PACKS_ADJACENT,
+    PACKS_ALIGNED, /* and whole, but at the end of a row */
+};
+
 /* Each of `kept` results folds `reduced` elements, in parts of `span`. A block takes one part of a
  * tile of results. Neighbouring threads, 1 << row_shift of them, read neighbouring packs, which
  * lie along the reduced axes or, if `across`, along the kept ones. Those axes are the layout's
@@ -67,7 +74,7 @@ struct results {
 struct reduce_work {
     uint64_t kept, reduced, span, first_block;
     struct divisor blocks_in_row;
-    uint32_t across, row_shift;
+    uint32_t across, row_shift, packing;
     struct results results; /* (parts, kept) */
     struct layout layout;
 };
