@@ -39,7 +39,7 @@ void note_permuted_store(struct graph *graph, const struct lazy *x, const struct
 
 struct node *node_fuse(struct graph *graph, const struct array_type *type, struct node *operation) {
     struct node **operands = operation->operands;
-    unsigned count = 0, varies = 0;
+    unsigned count = 1, varies = operands[0]->varies;
     for (; count < 3 && operands[count]; count++)
         varies |= operands[count]->varies;
     for (unsigned i = 0; i < count; i++)
