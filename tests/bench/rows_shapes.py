@@ -42,6 +42,7 @@ CASES = [
     ("softmax", "softmax(x)", {"x": (MANY // 2, 10)}, lambda x: x.softmax(-1), None),
     reduction("mean", (256, 512, 512), 1),
     reduction("mean", (8192, 16, 512), 1),
+    reduction("mean", (333, 777, 255), 1),
     *(reduction("sum", shape, axis) for shape in [(MANY, 3), (3, MANY)] for axis in (0, 1)),
     ("look-up", "x[i]", {"x": (256,), "i": (5 * MANY,)}, lambda x, i: x[i.int()],
      lambda x, i: x[i]),
