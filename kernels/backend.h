@@ -21,8 +21,11 @@ enum queue {
     QUEUE_QUICK, /* short jobs, which overtake the others on the device */
     QUEUE_BULK,
     QUEUE_SEARCH,
-    QUEUE_COUNT,
+    QUEUE_BATCH, /* the first of several, since a batch of small steps does not fill the device */
+    QUEUE_COUNT = QUEUE_BATCH + 4,
 };
+
+struct launch_graph;
 
 struct device_info {
     char name[96];
@@ -133,6 +136,16 @@ struct backend_ops {
     /* Drained. `source` names the kernel. It may unload the least recently used one. */
     bool (*load_fused)(struct backend *backend, const char *source, const void *cubin, size_t size,
                        struct error *error);
+
+    /* Graphs, null where there are none. What is launched on the queue from graph_begin to
+     * graph_end does not run, but is recorded with all its addresses and constants. */
+    bool (*graph_begin)(struct backend *backend, enum queue queue);
+    struct launch_graph *(*graph_end)(struct backend *backend, enum queue queue); /* may be null */
+    /* Once before its launches. It is slow, and any thread may call it. */
+    bool (*graph_finish)(struct backend *backend, struct launch_graph *graph);
+    /* False, with nothing launched, if the graph no longer works, as after load_fused's unload. */
+    bool (*graph_launch)(struct backend *backend, struct launch_graph *graph, enum queue queue);
+    void (*graph_free)(struct backend *backend, struct launch_graph *graph);
 
     const struct search_ops *search;           /* search.h */
     const struct user_kernel_ops *user_kernel; /* user_kernel.h; null on the CPU */

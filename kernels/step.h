@@ -50,6 +50,18 @@ struct copy_step {
     uint64_t size;
 };
 
+struct copy_entry {
+    uint64_t source, target, size; /* two addresses, of any alignment */
+};
+
+/* Copies that do not overlap, from a list of `struct copy_entry` in host memory that only the
+ * daemon maps. None has more than `most_bytes`, and one may have none. */
+struct copy_list_step {
+    struct operand list;
+    int64_t count;
+    uint64_t most_bytes, total_bytes;
+};
+
 /* The formula's result has the output's dtype. */
 struct map_step {
     struct elements elements;
@@ -73,6 +85,18 @@ struct reduce_step {
     uint32_t kept_rank;
     enum reducer reducer;
     struct operand output;
+    /* If set, a step with the same reduced axes, whose order of operations this one has too. */
+    const struct reduce_step *ordered_as;
+};
+
+static inline const struct reduce_step *reduce_order(const struct reduce_step *reduce) {
+    return reduce->ordered_as ? reduce->ordered_as : reduce;
+}
+
+/* Up to this length, and along any axis but the last, a scan's order of operations does not depend
+ * on `outer`. */
+enum {
+    SCAN_SHORT_LENGTH = 1024
 };
 
 /* A running sum along the middle axis of (outer, length, inner). Both operands have one dtype:
@@ -233,6 +257,7 @@ struct step {
     bool output_is_local; /* only its group reads the output */
     union {
         struct copy_step copy;
+        struct copy_list_step copy_list;
         struct map_step map;
         struct reduce_step reduce;
         struct scan_step scan;

@@ -1,4 +1,4 @@
-/* The verbs that evaluate: run, eval and search. */
+/* The verbs that evaluate: run, eval, explain and search. */
 #include "client/ctl/evaluate.h"
 
 #include "client/ctl/collections.h"
@@ -30,6 +30,17 @@ static void evaluate(const char *expression, struct words variables) {
 
 void verb_eval(struct words operands) {
     evaluate(operands.items[0], words_after(operands, 1));
+}
+
+void verb_explain(struct words operands) {
+    struct bound bound = variables_bind(operands.items[0], words_after(operands, 1));
+    gpuops_value text = {.kind = GPUOPS_NEW_HOST};
+    gpuops_view view;
+    check(gpuops_eval(connection(), text_of("explain:%s", bound.expression), bound.values,
+                      bound.count, &text, 1, NULL));
+    check(gpuops_array_view(text.as.array, &view));
+    fwrite(view.data, 1, (size_t)view.shape[0], stdout);
+    gpuops_array_free(text.as.array);
 }
 
 void verb_run(struct words operands) {

@@ -39,6 +39,9 @@ static void add_rates(json_t *client, const json_t *before, double seconds) {
     json_object_set_new(client, "latency_us",
                         requests > 0 ? json_real(1e6 * GROWTH("request_seconds") / requests)
                                      : json_null());
+    double batched = GROWTH("batched_jobs");
+    json_object_set_new(client, "batch_size",
+                        batched > 0 ? json_real(GROWTH("batch_size_sum") / batched) : json_null());
 #undef GROWTH
 }
 
@@ -74,6 +77,7 @@ static void print_frame(FILE *file, const struct sample *sample, const json_t *c
         {"UID", "uid", STYLE_COUNT},
         {"REQ/S", "rate", STYLE_COUNT},
         {"LATENCY US", "latency_us", STYLE_COUNT},
+        {"BATCH", "batch_size", STYLE_COUNT},
         {"GPU%", "gpu_percent", STYLE_COUNT},
         {"GPU S", "gpu_seconds", STYLE_REAL},
         {"DEVICE", "device_bytes", STYLE_BYTES},

@@ -12,6 +12,7 @@ void verb_metrics(struct words operands);
 
 void verb_run(struct words operands);
 void verb_eval(struct words operands);
+void verb_explain(struct words operands);
 void verb_search(struct words operands);
 
 void verb_put(struct words operands);

@@ -57,7 +57,9 @@ static struct reduction describe(const struct reduce_step *reduce) {
         .kept = axes_count(elements, 0, reduce->kept_rank),
         .reduced = axes_count(elements, reduce->kept_rank, elements->rank),
     };
-    r.across = r.kept >= SHORT_AXIS && (r.reduced < SHORT_AXIS || outputs_lie_closer(reduce));
+    const struct reduce_step *order = reduce_order(reduce);
+    r.across = axes_count(&order->elements, 0, order->kept_rank) >= SHORT_AXIS &&
+               (r.reduced < SHORT_AXIS || outputs_lie_closer(order));
     r.chunk_length = r.across ? ACROSS_CHUNK : ALONG_CHUNK;
     r.chunks = piece_count(r.reduced, r.chunk_length);
     return r;

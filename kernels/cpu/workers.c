@@ -38,7 +38,8 @@ struct workers {
     pthread_mutex_t lock;
     pthread_cond_t any_work, quick_work;
     struct task_queue queues[QUEUE_COUNT];
-    bool search_is_next, stopping;
+    enum queue last_served;
+    bool stopping;
     uint32_t count;
     /* The first serves QUEUE_QUICK alone, so that it never waits for a part of another queue. */
     struct worker threads[1 + MAX_WORKERS];
@@ -52,19 +53,15 @@ static struct task *task_with_a_part_to_start(struct task_queue *queue) {
 }
 
 /* Bulk work and searches take turns. Short jobs go first, also with a worker that is not theirs. */
+/* The quick queue comes first, and the others take turns. */
 static struct task *choose_task(struct workers *workers, bool quick_only, enum queue *queue) {
-    enum queue order[] = {QUEUE_QUICK, workers->search_is_next ? QUEUE_SEARCH : QUEUE_BULK,
-                          workers->search_is_next ? QUEUE_BULK : QUEUE_SEARCH};
-    for (size_t i = 0; i < (quick_only ? 1 : COUNT_OF(order)); i++) {
-        struct task *task = task_with_a_part_to_start(&workers->queues[order[i]]);
-        if (!task)
-            continue;
-        *queue = order[i];
-        if (*queue != QUEUE_QUICK)
-            workers->search_is_next = *queue == QUEUE_BULK;
-        return task;
+    *queue = QUEUE_QUICK;
+    struct task *task = task_with_a_part_to_start(&workers->queues[QUEUE_QUICK]);
+    for (int tried = 0; !task && !quick_only && tried < QUEUE_COUNT; tried++) {
+        *queue = workers->last_served = (workers->last_served + 1) % QUEUE_COUNT;
+        task = task_with_a_part_to_start(&workers->queues[*queue]);
     }
-    return NULL;
+    return task;
 }
 
 static void wake_for_first_task(struct workers *workers, enum queue queue) {

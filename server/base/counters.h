@@ -28,12 +28,16 @@
     X(disk_commits, "Commits to the state folder, each with one fsync")                       \
     X(disk_bytes_written, "Bytes added to data files")                                        \
     X(disk_failures, "Saves and commits that failed")                                         \
+    X(batches_repeated, "Batches whose jobs ran again, each alone, after an error")           \
+    X(graphs_recorded, "Graphs recorded for batches")                                         \
+    X(graph_launches, "Batches launched as one graph")                                        \
     X(search_queries, "Search queries answered")
 
 /* Each with the upper bound of its first bucket, and what one count is worth in the name's unit. */
 #define HISTOGRAMS(X)                                                             \
     X(request_seconds, 1024, 1e-9, "Time from reading a request to answering it") \
     X(express_batch_jobs, 1, 1, "Small jobs started together")                    \
+    X(batch_jobs, 1, 1, "Jobs of one plan that ran as one batch")                 \
     X(scan_batch_queries, 1, 1, "Search queries that shared a slice of a pass")
 
 enum {

@@ -29,6 +29,8 @@ struct engine {
     uint64_t express_advanced_ns;
     bool may_be_resident;
 
+    uint64_t batch_backlog_ns; /* the estimates of the batches on the device */
+
     uint64_t marked[QUEUE_COUNT], passed[QUEUE_COUNT];
     uint64_t advanced_ns, checked_ns;
 

@@ -48,6 +48,8 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
     made->backend = backend;
     made->steps = steps;
     made->count = (uint32_t)count;
+    while (made->first_search < count && steps[made->first_search].kind != STEP_SEARCH)
+        made->first_search++;
     made->express = count <= MAX_EXPRESS_STEPS;
     for (size_t i = 0; i < count; i++) {
         if (steps[i].kind == STEP_SEARCH

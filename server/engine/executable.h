@@ -3,12 +3,17 @@
 
 #include "kernels/backend.h"
 
+enum {
+    QUICK_JOB_NS = 60000 /* the longest estimate of a job on the quick queue */
+};
+
 struct executable {
     struct backend *backend;
     const struct step *steps;
     uint32_t count;
-    bool express; /* a few steps, all small */
-    bool reports; /* may find an index out of range, or give up a search */
+    uint32_t first_search; /* or `count` */
+    bool express;          /* a few steps, all small */
+    bool reports;          /* may find an index out of range, or give up a search */
     bool fusable;
     bool kept_to_estimate; /* in its latest run on the bulk queue */
     uint64_t scratch_bytes, estimate_ns;

@@ -6,10 +6,15 @@
 
 #include <inttypes.h>
 
+/* A bad index makes its whole batch run again, so that connection's jobs stay out for a while. */
+static const uint64_t ALONE_AFTER_ERROR_NS = SECOND;
+
 static enum job_state conclude(struct job *job) {
     struct execution *execution = &job->execution;
     if (execution->report) {
         const struct step_report *report = (void *)(uintptr_t)execution->report->address;
+        if (report->length)
+            job->queue->alone_until_ns = job->queue->engine->now_ns + ALONE_AFTER_ERROR_NS;
         if (report->length && report->index < 0 && report->index >= -report->length)
             return job_fail(job, GPUOPS_INVALID, "an index " SEARCH_PADDING_CAUSE);
         if (report->length)
@@ -102,6 +107,26 @@ static enum job_state start(struct job *job, struct executable *executable, bool
 enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
                        job_stage *then) {
     return start(job, executable, false, buffers, then);
+}
+
+enum job_state job_run_in_batch(struct job *job, struct batch_cohort *cohort,
+                                struct executable *executable, const uint64_t *buffers,
+                                job_stage *then) {
+    job->execution = (struct execution){
+        .executable = executable, .cohort = cohort, .buffers = buffers, .then = then};
+    return clear_new_memory(job);
+}
+
+/* Only the first job of a connection takes scratch, so that no job fails for another's. */
+static enum job_state equip_when_first(struct job *job) {
+    return job_is_early(job) ? job_wait(job, &job->queue->advanced, "its turn", equip_when_first)
+                             : equip(job);
+}
+
+void executor_run_alone(struct job *job) {
+    job->execution.cohort = NULL;
+    job->next = equip_when_first;
+    executor_finish_later(job);
 }
 
 enum job_state job_run_steps(struct job *job, const struct step *steps, size_t count,

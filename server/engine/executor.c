@@ -18,8 +18,14 @@ struct executor *executor_add(struct engine *engine, const struct executor_ops *
 }
 
 void executor_remove(struct executor *executor) {
+    if (executor->ops->close)
+        executor->ops->close(executor);
     list_remove(&executor->link);
     free(executor);
+}
+
+void executor_compile(struct executor *executor, struct executable *executable) {
+    jit_consider(executor->engine->jit, executable);
 }
 
 void executor_dequeue(struct job *job) {

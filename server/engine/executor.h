@@ -17,8 +17,9 @@ struct executor_ops {
     bool is_urgent;          /* the device idles if a turn of the loop takes tens of microseconds */
     bool ends_are_events;    /* so the loop may sleep while its jobs run */
 
-    /* These four may be null. */
+    /* These five may be null. */
     void (*open)(struct executor *executor);
+    void (*close)(struct executor *executor); /* with the device drained */
     /* Whether it runs the job's next step. Without this, jobs come by executor_submit alone. */
     bool (*takes)(const struct job *job);
     /* In place of shares_enqueue, for an executor whose slices each serve many jobs. It asks
@@ -51,6 +52,10 @@ enum job_state executor_submit(struct executor *executor, struct job *job, job_s
  * status. The first runs its next stage inside the call, and the second soon after. */
 void executor_finish(struct job *job);
 void executor_finish_later(struct job *job);
+/* Gives back a job of a batch, to run from its current step with no company. */
+void executor_run_alone(struct job *job);
+/* Has the fused kernels of an executable that is no job's own compiled, if it deserves them. */
+void executor_compile(struct executor *executor, struct executable *executable);
 /* Takes a job from the queue, to launch all that is left of it. */
 void executor_dequeue(struct job *job);
 /* Fails all of its jobs that depend on the daemon's context. */

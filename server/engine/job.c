@@ -15,12 +15,27 @@ enum job_state job_succeed(struct job *job) {
     return JOB_DONE;
 }
 
+static void count_as_started(struct job *job) {
+    job->queue->last_started = job;
+    job->queue->running++;
+    job->queue->engine->running_count++;
+}
+
 static void start_next(struct job_queue *queue) {
-    if (queue->running || queue->held || !queue->count || queue->engine->fatal_error.status)
+    if (queue->running == queue->count || queue->held || queue->engine->fatal_error.status)
         return;
-    queue->running = true;
-    queue->engine->running_count++;
-    job_resume(LIST_FIRST(&queue->jobs, struct job, in_queue));
+    const struct job *last = queue->running ? queue->last_started : NULL;
+    struct job *next = LIST_FIRST(last ? &last->in_queue : &queue->jobs, struct job, in_queue);
+    if (last && !(last->lets_next_start && next->may_start_early))
+        return;
+    count_as_started(next);
+    /* An early job goes first, so that it is in time for the batch of the one before it. */
+    list_append(last ? queue->engine->ready.next : &queue->engine->ready, &next->link);
+}
+
+void job_let_next_start(struct job *job) {
+    job->lets_next_start = true;
+    start_next(job->queue);
 }
 
 void execution_end(struct job *job) {
@@ -34,17 +49,31 @@ void execution_end(struct job *job) {
     execution->executable = NULL;
 }
 
-static void end(struct job *job) {
+/* Gives the next job if that has ended too. The queue then outlives this one's `finish`. */
+static struct job *finish_first(struct job *job) {
     struct job_queue *queue = job->queue;
-    execution_end(job);
     list_remove(&job->in_queue);
-    list_remove(&job->in_deadlines);
     queue->count--;
-    queue->running = false;
+    queue->running--;
     queue->engine->job_count--;
     queue->engine->running_count--;
+    struct job *next = queue->running ? LIST_FIRST(&queue->jobs, struct job, in_queue) : NULL;
+    if (next)
+        wait_queue_wake(&queue->advanced);
     start_next(queue);
+    next = next && next->has_ended ? next : NULL;
     job->finish(job);
+    return next;
+}
+
+static void end(struct job *job) {
+    execution_end(job);
+    list_remove(&job->in_deadlines);
+    job->has_ended = true;
+    if (job_is_early(job))
+        return;
+    while (job)
+        job = finish_first(job);
 }
 
 void job_advance(struct job *job) {
@@ -190,7 +219,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     job->interrupt = NULL;
     job->deadline_ns = 0;
     job->stop = job->error.status = GPUOPS_OK;
-    job->committed = false;
+    job->committed = job->lets_next_start = job->has_ended = false;
     job->execution.executable = NULL;
     list_init(&job->link);
     list_init(&job->in_deadlines);
@@ -200,10 +229,11 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     if (deadline_ns)
         job_limit(job, deadline_ns);
     engine->job_count++;
-    if (queue->count++ || queue->held || engine->fatal_error.status)
+    if (queue->count++ || queue->held || engine->fatal_error.status) {
+        start_next(queue);
         return;
-    queue->running = true;
-    engine->running_count++;
+    }
+    count_as_started(job);
     job_advance(job);
 }
 
@@ -213,8 +243,9 @@ void job_queue_hold(struct job_queue *queue, bool held) {
 }
 
 void job_queue_discard(struct job_queue *queue) {
+    uint32_t place = 0;
     LIST_FOR_EACH (struct job, job, &queue->jobs, in_queue) {
-        if (queue->running && queue->jobs.next == &job->in_queue) {
+        if (place++ < queue->running) {
             job_stop(job, GPUOPS_CANCELLED);
             continue;
         }

@@ -1,5 +1,6 @@
 /* A job goes through stages. Each stage either ends it, or says what to wait for and what comes
- * next. A connection's jobs run one at a time, in order. */
+ * next. A connection's jobs start in order and finish in order. They run one at a time, unless
+ * job_let_next_start says otherwise. */
 #pragma once
 
 #include "proto/list.h"
@@ -8,6 +9,7 @@
 #include "server/memory/allocator.h"
 #include "server/memory/array.h"
 
+struct batch_cohort;
 struct job;
 struct transaction;
 
@@ -25,14 +27,19 @@ struct job_queue {
     struct share *share;
     struct link jobs;
     uint32_t count;
-    bool running;
-    bool held; /* starts no job, because the client is not taking its replies */
+    uint32_t running;           /* how many of the first jobs have started */
+    struct job *last_started;   /* while any is running */
+    struct wait_queue advanced; /* woken when an early job becomes the first */
+    uint64_t alone_until_ns;    /* its jobs join no batch before then */
+    bool held;                  /* starts no job, because the client is not taking its replies */
     uint64_t gpu_ns, virtual_ns;
+    uint64_t batched_jobs, batch_size_sum; /* the second adds up the size of each one's batch */
 };
 
 /* Where a job stands in its executable. The engine's alone. */
 struct execution {
     struct executable *executable;
+    struct batch_cohort *cohort; /* if it is to run in a batch */
     const uint64_t *buffers;
     struct buffer *scratch, *report;
     uint32_t step;
@@ -64,6 +71,7 @@ struct job {
     uint64_t deadline_ns; /* on the monotonic clock, or 0 */
     gpuops_status stop;   /* why it should end early, or GPUOPS_OK */
     bool batch;
+    bool may_start_early, lets_next_start, has_ended;
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
     struct link dirty_spans; /* its new memory, which is cleared before its next steps run */
@@ -82,6 +90,10 @@ job_stage job_succeed;
 /* Runs the executable on the device. It and `buffers` are borrowed until then. */
 enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
                        job_stage *then);
+/* Likewise, with the cohort's other waiting jobs. The cohort has a plan for one job at least. */
+enum job_state job_run_in_batch(struct job *job, struct batch_cohort *cohort,
+                                struct executable *executable, const uint64_t *buffers,
+                                job_stage *then);
 /* Likewise, for steps that are used once; they and `buffers` are borrowed. */
 enum job_state job_run_steps(struct job *job, const struct step *steps, size_t count,
                              const uint64_t *buffers, job_stage *then);
@@ -118,6 +130,14 @@ static inline void job_end_allocating(struct job *job) {
 /* pool_alloc for the job's account, between those. */
 bool job_alloc(struct job *job, enum purpose purpose, uint64_t size, struct buffer **buffer);
 
+/* From now on the next job may start, if it has `may_start_early`. While it is early, it must do
+ * nothing that depends on an earlier job or disturbs one, and can wait in queue->advanced. */
+void job_let_next_start(struct job *job);
+
+static inline bool job_is_early(const struct job *job) {
+    return job->queue->jobs.next != &job->in_queue;
+}
+
 /* Ends a park, from the next turn on. Fill in job->error first to fail the job instead. */
 void job_resume(struct job *job);
 /* Fills in job->error for job->stop. */
@@ -128,10 +148,11 @@ void job_stop(struct job *job, gpuops_status why);
 void job_limit(struct job *job, uint64_t deadline_ns);
 
 bool job_queue_init(struct job_queue *queue, struct engine *engine, struct account *account);
-/* Of the job, only `batch` is read. It may start, and even finish, inside this call. */
+/* Of the job, only `batch` and `may_start_early` are read. It may start, and even finish, inside
+ * this call. */
 void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
                 void (*finish)(struct job *job));
 void job_queue_hold(struct job_queue *queue, bool held);
-/* Cancels the running job, and finishes those behind it at once. The queue must outlive the call.
+/* Cancels the running jobs, and finishes the others at once. The queue must outlive the call.
  */
 void job_queue_discard(struct job_queue *queue);

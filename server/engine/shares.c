@@ -187,6 +187,21 @@ struct job *shares_next(struct run_queue *queue) {
     return best;
 }
 
+size_t shares_companions(struct run_queue *queue,
+                         bool (*matches)(const struct job *job, const void *context),
+                         const void *context, struct job **jobs, size_t capacity) {
+    size_t count = 0;
+    LIST_FOR_EACH (struct job, job, &queue->admitted, link)
+        if (count < capacity && matches(job, context))
+            jobs[count++] = job;
+    LIST_FOR_EACH (struct share, share, &queue->shares->contenders, in_contenders)
+        if (share->clock_ns <= queue->shares->floor_ns + MAX_LEAD_NS)
+            LIST_FOR_EACH (struct job, job, &share->held, link)
+                if (count < capacity && job->execution.run_queue == queue && matches(job, context))
+                    jobs[count++] = job;
+    return count;
+}
+
 struct job *shares_any_queued(struct run_queue *queue) {
     if (!list_is_empty(&queue->admitted))
         return LIST_FIRST(&queue->admitted, struct job, link);

@@ -53,6 +53,11 @@ void shares_enqueue(struct job *job);
 void shares_dequeue(struct job *job);
 /* The queued job that may be launched now, or null. */
 struct job *shares_next(struct run_queue *queue);
+/* For small jobs, when shares_next gives one that matches: those that may run with it, itself
+ * first. Jobs that wait for their uid's turn come along, unless its clock is far ahead. */
+size_t shares_companions(struct run_queue *queue,
+                         bool (*matches)(const struct job *job, const void *context),
+                         const void *context, struct job **jobs, size_t capacity);
 /* Any queued job, or null. */
 struct job *shares_any_queued(struct run_queue *queue);
 

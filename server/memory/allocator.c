@@ -22,6 +22,13 @@ static const char *const resource_names[RESOURCE_COUNT] = {
     "device memory",           "pinned memory",         "names", "connections", "disk space",
     "descriptors (ulimit -n)", "slabs for named arrays"};
 
+static void account_init(struct account *account, struct allocator *allocator, uid_t uid) {
+    account->allocator = allocator;
+    account->uid = uid;
+    for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
+        list_init(&account->pooled[purpose]);
+}
+
 bool allocator_open(struct allocator *allocator, const struct settings *settings,
                     struct backend *backend, struct event_base *events, struct error *error) {
     struct rlimit files = {0};
@@ -34,6 +41,7 @@ bool allocator_open(struct allocator *allocator, const struct settings *settings
         .max_pinned_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) / 4 * 3 * (uint64_t)getpagesize(),
     };
     list_init(&allocator->dying_regions);
+    account_init(&allocator->own, allocator, (uid_t)-1);
     return pool_open(allocator, events, error) && staging_open(allocator, error);
 }
 
@@ -67,10 +75,7 @@ struct account *allocator_account(struct allocator *allocator, uid_t uid) {
     HASH_FIND(hh, allocator->accounts, &uid, sizeof uid, account);
     if (account || !(account = calloc(1, sizeof *account)))
         return account;
-    account->allocator = allocator;
-    account->uid = uid;
-    for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)
-        list_init(&account->pooled[purpose]);
+    account_init(account, allocator, uid);
     HASH_ADD(hh, allocator->accounts, uid, sizeof uid, account);
     if (account->hh.tbl)
         return account;
@@ -79,7 +84,7 @@ struct account *allocator_account(struct allocator *allocator, uid_t uid) {
 }
 
 static uint64_t quota_of(const struct account *account, enum resource resource) {
-    if (resource >= QUOTA_COUNT)
+    if (resource >= QUOTA_COUNT || account == &account->allocator->own)
         return UNLIMITED;
     const struct settings *settings = account->allocator->settings;
     const struct user_settings *user = settings_user(settings, account->uid);

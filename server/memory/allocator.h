@@ -48,6 +48,7 @@ struct allocator {
     const struct settings *settings;
     struct backend *backend;
     struct account *accounts;
+    struct account own; /* the daemon's, for scratch that holds many uids' data; it has no quota */
     uint64_t used[RESOURCE_COUNT];
     /* For all accounts together. The catalog sets the last two. */
     uint64_t max_descriptors, max_pinned_bytes, max_names, max_stored_slabs;

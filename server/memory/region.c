@@ -92,10 +92,13 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
         free(region);
         return false;
     }
+    struct stat status = {0};
+    fstat(*fd, &status);
     *region = (struct region){
         .buffer = {1, true, address, size, &region->span, abandon},
         .span = {.owner = owner,
                  .id = ++owner->allocator->last_span_id,
+                 .inode = status.st_ino,
                  .on_host = true,
                  .references = 1,
                  .address = address,

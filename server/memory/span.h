@@ -19,7 +19,8 @@ struct clearing {
 
 struct span {
     struct account *owner;
-    uint64_t id; /* never reused */
+    uint64_t id;    /* never reused */
+    uint64_t inode; /* of the memfd, on the host */
     bool on_host;
     bool exposed;     /* a sandbox may have had its slabs, and may have kept a descriptor */
     bool is_scratch;  /* set before it grows, and then it is never exported */

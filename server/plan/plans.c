@@ -10,6 +10,7 @@ enum {
     CACHE_BYTES = 16 << 20,
     /* Plans that call functions are kept apart, so that a stream of small ones evicts no model. */
     FUNCTION_CACHE_BYTES = 256 << 20,
+    COHORT_CACHE_STEPS = 8192,
     /* Rough weights, in bytes, of what the parser and the backend keep. */
     BYTES_FOR_EACH_CHARACTER = 64,
     BYTES_FOR_EACH_NUMBER = 48,
@@ -20,7 +21,7 @@ enum {
 
 struct plans {
     struct backend *backend;
-    struct cache programs, planned, function_plans, headers;
+    struct cache programs, planned, function_plans, headers, cohorts;
     struct link in_progress; /* plannings that call functions */
     struct wait_queue planning_ended;
     uint64_t last_serial;
@@ -35,12 +36,14 @@ struct plans *plans_new(struct backend *backend) {
         cache_init(&plans->function_plans, FUNCTION_CACHE_BYTES);
         cache_init(&plans->headers, 2 * (size_t)MAX_HEADER_WEIGHT);
         list_init(&plans->in_progress);
+        cache_init(&plans->cohorts, COHORT_CACHE_STEPS);
     }
     return plans;
 }
 
 void plans_free(struct plans *plans) {
     if (plans) {
+        cache_clear(&plans->cohorts);
         cache_clear(&plans->programs);
         cache_clear(&plans->planned);
         cache_clear(&plans->function_plans);
@@ -74,6 +77,10 @@ static struct cache *cache_for(struct plans *plans, const struct program *progra
     return program->has_calls ? &plans->function_plans : &plans->planned;
 }
 
+struct cache *plans_cohorts(struct plans *plans) {
+    return &plans->cohorts;
+}
+
 static void destroy_program(struct cached *cached) {
     expression_free(((struct program *)cached)->expression);
     free(cached);
@@ -85,7 +92,11 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
     if (length <= MAX_EXPRESSION_BYTES && (*program = cache_find(&plans->programs, text, length)))
         return true;
     struct expression *expression;
-    if (!expression_parse(text, length, &expression, error))
+    size_t skipped =
+        strncmp(text, EXPLAIN_PREFIX, strlen(EXPLAIN_PREFIX)) ? 0 : strlen(EXPLAIN_PREFIX);
+    if (skipped)
+        skipped += strspn(text + skipped, " ");
+    if (!expression_parse(text + skipped, length - skipped, &expression, error))
         return false;
     struct program *made = malloc(sizeof *made + length + 1);
     if (!made) {
@@ -100,6 +111,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
     made->searched_variables = expression_searched_variables(expression);
     made->expression = expression;
     made->has_calls = expression_has_calls(expression);
+    made->explains = skipped;
     cache_add(&plans->programs, &made->cached, memcpy(made->text, text, length + 1), length);
     *program = made;
     return true;

@@ -9,12 +9,15 @@ enum {
     MAX_HEADER_WEIGHT = 128 << 20
 };
 
+#define EXPLAIN_PREFIX "explain:"
+
 struct program {
     struct cached cached;
     uint64_t serial, searched_variables;
     uint64_t free_variables; /* a bit for each whose value no plan has depended on so far */
     struct expression *expression;
     bool has_calls;
+    bool explains; /* its text starts with EXPLAIN_PREFIX, so a Run describes the plan instead */
     char text[];
 };
 
@@ -23,11 +26,15 @@ struct cached_plan {
     struct cached cached;
     struct plan *plan;
     struct executable *executable;
+    uint8_t runs;        /* counted until it is hot */
+    bool shares_numbers; /* the jobs of a batch must have the same; known once it is hot */
     uint8_t key[];
 };
 
 struct plans *plans_new(struct backend *backend);
 void plans_free(struct plans *plans);
+/* For cohorts.h. */
+struct cache *plans_cohorts(struct plans *plans);
 
 /* Both give a reference, to be dropped with cached_drop. */
 bool plans_parse(struct plans *plans, const char *text, struct program **program,

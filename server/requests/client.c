@@ -2,6 +2,7 @@
 #include "server/requests/client.h"
 
 #include "server/base/users.h"
+#include "server/memory/span.h"
 #include "server/requests/kernel.h"
 
 #include <inttypes.h>
@@ -166,6 +167,10 @@ static void drop_region(void *region) {
 
 bool handle_add_region_buffer(struct client *client, struct buffer *region, uint64_t *id,
                               struct error *error) {
+    for (const struct handle *other = client->handles; other; other = other->hh.next)
+        client->has_twin_regions |=
+            other->kind == HANDLE_REGION &&
+            ((struct buffer *)other->object)->span->inode == region->span->inode;
     return handle_add(client, HANDLE_REGION, region, drop_region, id, error) && buffer_hold(region);
 }
 

@@ -43,6 +43,7 @@ struct client {
     uint64_t requests, request_ns;
     uint64_t queued_bytes;
     bool greeted, closing;
+    bool has_twin_regions; /* of one memfd, so addresses do not show which of its jobs conflict */
 
     struct link link;
     uint64_t id;

@@ -104,14 +104,15 @@ static json_t *describe_user(const struct account *account) {
 static json_t *describe_client(const struct client *client) {
     const struct job_queue *queue = &client->queue;
     return json_pack(
-        "{sI sI sI ss sb sI ss sI sf sf sI sI}", "id", INTEGER(client->id), "uid",
+        "{sI sI sI ss sb sI ss sI sf sf sI sI sI sI}", "id", INTEGER(client->id), "uid",
         INTEGER(client->who.uid), "pid", INTEGER(client->who.pid), "label", client->label, "lane",
         client->transport && client->transport->has_lane, "jobs", INTEGER(queue->count),
         "waiting_for",
         queue->count ? LIST_FIRST(&queue->jobs, struct job, in_queue)->waiting_for : "", "requests",
         INTEGER(client->requests), "request_seconds", seconds(client->request_ns), "gpu_seconds",
         seconds(queue->gpu_ns), "device_bytes", INTEGER(client->device_bytes), "pinned_bytes",
-        INTEGER(client->pinned_bytes));
+        INTEGER(client->pinned_bytes), "batched_jobs", INTEGER(queue->batched_jobs),
+        "batch_size_sum", INTEGER(queue->batch_size_sum));
 }
 
 static json_t *totals(const struct allocator *allocator) {

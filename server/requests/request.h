@@ -91,6 +91,9 @@ job_stage request_dispatch;
 void request_clean_up(struct request *request);
 void requests_free_spares(struct server *server);
 
+/* Whether it is a Run that changes no name: see job_let_next_start. */
+bool run_may_start_early(const Gpuops__Request *message);
+
 /* The handlers. Each finds its message in request_of(job)->message. */
 job_stage handle_hello, handle_open_lane, handle_release_request;     /* session.c */
 job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.c */

@@ -39,16 +39,28 @@ static bool overlaps(const struct result *result, const struct array *array, uin
            ranges_overlap(array_address(&result->array), result->room, array_address(array), size);
 }
 
+static bool takes_text(const Gpuops__Value *wanted) {
+    return !wanted->dtype && (wanted->place_case == GPUOPS__VALUE__PLACE__NOT_SET ||
+                              (wanted->place_case == GPUOPS__VALUE__PLACE_REGION && wanted->room));
+}
+
 bool results_bind(struct request *request, struct run *run) {
     static const Gpuops__Value in_the_reply = GPUOPS__VALUE__INIT;
     const Gpuops__Run *message = request->message->run;
     struct error *error = &request->job.error;
-    if (message->n_results && message->n_results != run->result_count)
+    size_t given = message->n_results;
+    if (run->program->explains) {
+        if (given > 1 || (given && !takes_text(message->results[0])))
+            return fail(error, GPUOPS_INVALID,
+                        "an explanation is one result, a new array on the host");
+        given = 0;
+    }
+    if (given && given != run->result_count)
         return fail(error, GPUOPS_INVALID, "the expression has %zu result%s, but %zu asked for",
                     run->result_count, run->result_count == 1 ? "" : "s", message->n_results);
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
-        result->wanted = message->n_results ? message->results[i] : &in_the_reply;
+        result->wanted = given ? message->results[i] : &in_the_reply;
         if (!bind_result(request, result))
             return false;
         for (size_t earlier = 0; earlier < i; earlier++)
@@ -151,6 +163,16 @@ bool results_place(struct request *request, struct run *run) {
         run->buffers[run->variable_count + i] = array_address(&result->array);
     }
     return true;
+}
+
+void results_reply_with_text(struct request *request, struct run *run, char *text, size_t size) {
+    Gpuops__Value *value =
+        request_reply_value(request, &(struct array_type){GPUOPS_U8, 1, {(int64_t)size}});
+    run->results[0].destination = TO_REPLY;
+    if (value) {
+        value->place_case = GPUOPS__VALUE__PLACE_DATA;
+        value->data = (ProtobufCBinaryData){size, (uint8_t *)text};
+    }
 }
 
 static bool give_new_arrays(struct request *request, const struct run *run) {

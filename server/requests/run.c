@@ -19,7 +19,8 @@ enum job_state handle_prepare(struct job *job) {
         return JOB_DONE;
     Gpuops__Reply *reply = &request->reply;
     reply->n_variables = expression_required_count(program->expression);
-    reply->result_count = (uint32_t)expression_result_count(program->expression);
+    reply->result_count =
+        program->explains ? 1 : (uint32_t)expression_result_count(program->expression);
     reply->variables = request_alloc(request, reply->n_variables, sizeof *reply->variables);
     for (size_t i = 0; reply->variables && i < reply->n_variables; i++)
         reply->variables[i] = (char *)expression_variable(program->expression, i);
@@ -108,6 +109,7 @@ static bool bind_member(struct request *request, struct run *run, size_t variabl
     if (!member)
         return false;
     run->arguments[variable].type = member->type;
+    run->is_named[variable] = true;
     run->buffers[variable] = run->buffers[parent] + member->offset;
     return true;
 }
@@ -161,6 +163,7 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
     if (contents && name_kind_is_bundle(contents->kind) &&
         !bind_header(request, run, &array, contents->version->serial, argument))
         return false;
+    run->is_named[variable] = value->place_case == GPUOPS__VALUE__PLACE_NAMED;
     argument->on_host = array.buffer->on_host;
     argument->type = array.type;
     results_note_overlaps(run, &array, argument);
@@ -176,6 +179,7 @@ static void clean_up(void *object) {
     if (run->planning)
         task_release(&run->planning->task);
     buffer_drop(run->temporary);
+    cached_drop(run->cohort);
     cached_drop(run->planned);
     cached_drop(run->program);
 }
@@ -195,7 +199,8 @@ static bool bind_all(struct request *request, struct run *run) {
         return false;
     run->variable_count = expression_variable_count(run->program->expression);
     run->result_count = expression_result_count(run->program->expression);
-    run->arguments = request_alloc(request, run->variable_count, sizeof *run->arguments);
+    run->arguments =
+        request_alloc(request, run->variable_count, sizeof *run->arguments + sizeof *run->is_named);
     run->results = request_alloc(request, run->result_count, sizeof *run->results);
     /* Not zeroed, since most of it is never used. */
     run->buffers =
@@ -203,6 +208,7 @@ static bool bind_all(struct request *request, struct run *run) {
     run->plan_request.arguments = run->arguments;
     if (!run->arguments || !run->results || !run->buffers)
         return fail_no_memory(&request->job.error);
+    run->is_named = (bool *)(run->arguments + run->variable_count);
     if (!results_bind(request, run))
         return false;
     size_t named_count = expression_named_count(run->program->expression);
@@ -278,11 +284,27 @@ static bool place_temporaries(struct request *request, struct run *run) {
     return true;
 }
 
+/* An early job that cannot join a batch, for whatever reason, starts over once it is the first. */
+static enum job_state restart_or_fail(struct request *request) {
+    if (job_is_early(&request->job)) {
+        request->lacks_staging = false;
+        request_block(request, &request->job.queue->advanced, "its turn");
+    }
+    return request_restart_or_fail(request);
+}
+
+static enum job_state run_in_batch(struct job *job, struct run *run) {
+    if (!job->transaction && !request_of(job)->client->has_twin_regions)
+        job_let_next_start(job);
+    return job_run_in_batch(job, &run->cohort->batches, run->planned->executable, run->buffers,
+                            deliver);
+}
+
 static enum job_state await_plan(struct request *request, struct run *run) {
     struct job *job = &request->job;
     if (run->planning)
         return job_await_task(job, &run->planning->task, "planning", plan_and_run);
-    return job->error.status ? JOB_DONE
+    return job->error.status ? restart_or_fail(request)
                              : job_wait(job, plans_queue(request->client->server->plans),
                                         "planning", plan_and_run);
 }
@@ -293,10 +315,16 @@ static enum job_state plan_and_run(struct job *job) {
     if (!find_plan(request, run) ||
         (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
         return await_plan(request, run);
+    if (run->program->explains)
+        return run_explain(request, run);
     const struct plan *plan = run->planned->plan;
     if (!(plan->is_probe ? place_probe(request, run) : results_place(request, run)) ||
         !place_temporaries(request, run))
-        return request_restart_or_fail(request);
+        return restart_or_fail(request);
+    if (run_joins_batch(request, run))
+        return run_in_batch(job, run);
+    if (job_is_early(job))
+        return restart_or_fail(request);
     return job_run(job, run->planned->executable, run->buffers,
                    plan->is_probe ? after_probe : deliver);
 }
@@ -308,8 +336,18 @@ static enum job_state bind_and_run(struct job *job) {
         return JOB_DONE;
     if (bind_all(request, run))
         return plan_and_run(job);
-    return run->unread ? bundle_find_header(request, &run->unread->array, run->unread->serial)
-                       : request_restart_or_fail(request);
+    return run->unread && !job_is_early(job)
+               ? bundle_find_header(request, &run->unread->array, run->unread->serial)
+               : restart_or_fail(request);
+}
+
+bool run_may_start_early(const Gpuops__Request *message) {
+    if (message->kind_case != GPUOPS__REQUEST__KIND_RUN)
+        return false;
+    for (size_t i = 0; i < message->run->n_results; i++)
+        if (message->run->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED)
+            return false;
+    return true;
 }
 
 enum job_state handle_run(struct job *job) {

@@ -1,7 +1,7 @@
 /* The state of a Run, which run.c takes through its stages and results.c finds places for. */
 #pragma once
 
-#include "server/plan/plans.h"
+#include "server/plan/cohorts.h"
 #include "server/requests/request.h"
 
 enum destination {
@@ -22,11 +22,13 @@ struct result {
 struct run {
     struct program *program;
     struct cached_plan *planned;
+    struct cohort *cohort;
     struct planning *planning;
     struct buffer *temporary;
     struct plan_request plan_request;
     size_t variable_count, result_count;
     struct argument *arguments;
+    bool *is_named; /* for each variable */
     struct result *results;
     uint64_t *buffers;
     const struct collection **collections; /* by variable, or null; only while binding */
@@ -53,6 +55,8 @@ bool results_spill(struct run *run);
 bool results_place(struct request *request, struct run *run);
 /* The last stage: hands over new arrays and stores named ones. */
 enum job_state results_deliver(struct request *request, struct run *run);
+/* In place of results_place and results_deliver: one result, of u8, in the reply. */
+void results_reply_with_text(struct request *request, struct run *run, char *text, size_t size);
 /* Releases the new arrays of a request that then failed. */
 void results_take_back(struct request *request, const struct run *run);
 
@@ -72,3 +76,11 @@ bool run_bind_stored_name(struct request *request, struct run *run, size_t varia
 /* After all are bound, for a Run with a `collection`: refuses a value with a column's name, and
  * takes the caller's u8 arrays for text. */
 bool run_check_filter_values(struct request *request, struct run *run);
+
+/* In batching.c, for a run whose arrays all have their places. */
+struct cohort_request run_cohort_request(const struct run *run);
+/* May set run->cohort either way. */
+bool run_joins_batch(struct request *request, struct run *run);
+
+/* In explain.c: the last stage of a program that explains, once it has its plan. */
+enum job_state run_explain(struct request *request, struct run *run);

@@ -1,5 +1,6 @@
 """Every family of built-in kernels, in a daemon that NVIDIA's compute-sanitizer watches."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -11,6 +12,14 @@ import numpy as np
 import pytest
 from harness import Daemon
 from random_expressions import Case
+from test_batching import (
+    check_batches,
+    check_random_expressions,
+    close_to,
+    connections,
+    publish,
+    run,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -60,21 +69,36 @@ def run_every_family(gpu, cases):
         Case(30_000 + seed).check(gpu)
 
 
-@pytest.mark.parametrize(
-    ("tool", "tier", "cases"),
-    [("memcheck", "auto", 20), ("memcheck", "fused", 3), ("racecheck", "auto", 3)],
-)
-def test_it_finds_nothing(tmp_path, tool, tier, cases):
+@contextlib.contextmanager
+def watched_daemon(tmp_path, tool, tier):
     report = tmp_path / "report"
     wrapper = ["compute-sanitizer", "--tool", tool, "--log-file", report, "--error-exitcode", "66"]
     wrapper += ["--target-processes", "application-only"]
     with Daemon(wrapper=wrapper, tier=tier, stuck_seconds=300) as daemon:
         pid = listening_pid(daemon.socket)
         try:
-            with daemon.connect() as gpu:
-                run_every_family(gpu, cases)
+            yield daemon
         finally:
             os.kill(pid, signal.SIGTERM)
             status = daemon.process.wait(120)
             print(report.read_text(), daemon.log())
         assert status == 0 and "SUMMARY: 0 " in report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("tool", "tier", "cases"),
+    [("memcheck", "auto", 20), ("memcheck", "fused", 3), ("racecheck", "auto", 3)],
+)
+def test_it_finds_nothing(tmp_path, tool, tier, cases):
+    with watched_daemon(tmp_path, tool, tier) as daemon, daemon.connect() as gpu:
+        run_every_family(gpu, cases)
+
+
+def test_it_finds_nothing_in_batches(tmp_path):
+    with watched_daemon(tmp_path, "memcheck", "auto") as daemon, connections(daemon) as wires:
+        rng = np.random.default_rng(0)
+        table = publish(daemon, {"t": rng.random((50, 9), np.float32)})
+        text = "y = take(t, i, 0) * s; sort(y @ y.T), sum(y, 0), astype(i, u8), softmax(y)"
+        requests = [run(text, i=i, s=rng.random(), **table) for i in rng.integers(50, size=(11, 3))]
+        assert check_batches(daemon, wires, requests, close_to(1e-5), seconds=60)
+        check_random_expressions(daemon, wires, range(6))

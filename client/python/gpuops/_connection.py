@@ -173,6 +173,12 @@ class Connection:
             add_variables(args, variables)
         return run(self, program, args, out, place, job_options(priority, deadline))
 
+    def explain(
+        self, expression: str, variables: Mapping[str, Any] | None = None, /, **args: Any
+    ) -> str:
+        """Describes the steps that `eval` would run, and whether it is express or batched."""
+        return bytes(self.eval("explain:" + expression, {**(variables or {}), **args})).decode()
+
     def _remember(self, expression: str) -> _core.Handle:
         program = self._programs[expression] = self._session.prepare(expression)
         for oldest in list(self._programs)[:-_RECENT_PROGRAMS]:

@@ -148,7 +148,7 @@ template <typename T> static void scan_as(const scan_step &step, Phases &phases)
 
     /* A warp is slow over a row, unless enough others run beside it. */
     bool fills_device = rows >= 16u * phases.cuda.properties.multiProcessorCount;
-    if (length <= (fills_device ? TILE<T> : 1024)) {
+    if (length <= (fills_device ? TILE<T> : SCAN_SHORT_LENGTH)) {
         unsigned width = MIN(cuda::std::bit_ceil(divide_up(length, Pack<T>::SIZE)), WARP_LANES);
         return phases.kernel(scan_short_rows<T>, divide_up(rows * width, THREADS), THREADS,
                              read_ns + write_ns, input, output, rows, length, width);

@@ -122,8 +122,10 @@ char *fused_source(struct backend *backend, const struct prepared *prepared) {
 }
 
 static void unload(struct fused_module *module) {
-    if (module->module)
+    if (module->module) {
+        graphs_invalidate();
         cuModuleUnload(module->module);
+    }
     free(module->suffix);
     *module = (struct fused_module){0};
 }

@@ -51,13 +51,14 @@ static bool goes_across(const struct reduce_step *reduce, uint64_t reduced) {
            axis_cost(elements, reduce->kept_rank - 1) < axis_cost(elements, elements->rank - 1);
 }
 
-static uint32_t choose_row_shift(const struct elements *elements, const struct reduce_work *work) {
+static uint32_t choose_row_shift(const struct elements *elements, uint64_t kept,
+                                 const struct reduce_work *work) {
     const uint32_t block_shift = log2_down(BLOCK_THREADS);
     if (!work->across)
         return MIN(log2_down(work->reduced / (PACK_LENGTH * LEAST_DEPTH)), block_shift);
     /* Small elements need more threads to fill a cache line. */
     uint64_t widest = WIDEST_ROW_ACROSS * (input_bytes(elements) < sizeof(float) ? 2 : 1);
-    uint64_t packs = MIN(divide_up(work->kept, PACK_LENGTH), widest);
+    uint64_t packs = MIN(divide_up(kept, PACK_LENGTH), widest);
     uint32_t rows_shift = MIN(log2_down(work->reduced / LEAST_DEPTH), block_shift);
     return MAX(log2_down(2 * packs - 1), block_shift - rows_shift);
 }
@@ -107,8 +108,10 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     made->formula.register_count = encode_program(&elements->formula, &made->formula.program);
     work->kept = element_count(elements, 0, reduce->kept_rank);
     work->reduced = element_count(elements, reduce->kept_rank, elements->rank);
-    work->across = goes_across(reduce, work->reduced);
-    work->row_shift = choose_row_shift(elements, work);
+    const struct reduce_step *order = reduce_order(reduce);
+    uint64_t order_kept = element_count(&order->elements, 0, order->kept_rank);
+    work->across = goes_across(order, work->reduced);
+    work->row_shift = choose_row_shift(&order->elements, order_kept, work);
     layout_init(&work->layout, elements, work->across ? reduce->kept_rank : 0);
     work->packing = packing_of(reduce, work);
 
@@ -116,9 +119,9 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
     uint64_t along_row = PACK_LENGTH << work->row_shift, rows = BLOCK_THREADS >> work->row_shift;
     uint64_t tiles = divide_up(work->kept, work->across ? along_row : rows);
     uint64_t stride = work->across ? rows : along_row;
-    uint64_t depth = choose_depth(elements, work->kept * work->reduced);
+    uint64_t depth = choose_depth(&order->elements, order_kept * work->reduced);
     uint64_t parts =
-        MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, work->kept));
+        MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, order_kept));
     work->span = round_up(divide_up(work->reduced, parts), stride * SMALL_DEPTH);
     made->part_count = divide_up(work->reduced, work->span);
     work->blocks_in_row = make_divisor(work->across ? tiles : made->part_count);

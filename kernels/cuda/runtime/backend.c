@@ -217,6 +217,11 @@ const struct backend_ops gpuops_backend = {
     .prepare_group = cuda_prepare_group,
     .fused_source = fused_source,
     .load_fused = fused_load,
+    .graph_begin = graph_begin,
+    .graph_end = graph_end,
+    .graph_finish = graph_finish,
+    .graph_launch = graph_launch,
+    .graph_free = graph_free,
     .search = &cuda_search_ops,
     .user_kernel = &cuda_user_kernel_ops,
 };

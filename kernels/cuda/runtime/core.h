@@ -29,6 +29,7 @@ void memory_host_unregister(struct backend *backend, void *memory);
 enum urgency {
     URGENCY_EXPRESS,
     URGENCY_QUICK,
+    URGENCY_BATCH,
     URGENCY_LOW,
 };
 bool stream_create(enum urgency urgency, cudaStream_t *stream, struct error *error);
@@ -37,6 +38,15 @@ void queues_close(struct cuda_backend *cuda);
 uint64_t queues_mark(struct backend *backend, enum queue queue);
 uint64_t queues_passed(struct backend *backend, enum queue queue);
 bool queues_check(struct backend *backend, struct error *error);
+
+/* graphs.c */
+bool graph_begin(struct backend *backend, enum queue queue);
+struct launch_graph *graph_end(struct backend *backend, enum queue queue);
+bool graph_finish(struct backend *backend, struct launch_graph *graph);
+bool graph_launch(struct backend *backend, struct launch_graph *graph, enum queue queue);
+void graph_free(struct backend *backend, struct launch_graph *graph);
+/* Before a module is unloaded. */
+void graphs_invalidate(void);
 
 /* copy.cu */
 void launch_zeroing(uint64_t address, uint64_t size, cudaStream_t stream);

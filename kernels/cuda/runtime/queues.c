@@ -26,10 +26,13 @@ bool queues_open(struct cuda_backend *cuda, struct error *error) {
                     "pin host memory", error))
         return false;
     memset(cuda->marks, 0, sizeof *cuda->marks);
-    for (int queue = 0; queue < QUEUE_COUNT; queue++)
-        if (!stream_create(queue == QUEUE_QUICK ? URGENCY_QUICK : URGENCY_LOW,
-                           &cuda->streams[queue], error))
+    for (int queue = 0; queue < (cuda->bare ? QUEUE_BATCH : QUEUE_COUNT); queue++) {
+        enum urgency urgency = queue == QUEUE_QUICK   ? URGENCY_QUICK
+                               : queue >= QUEUE_BATCH ? URGENCY_BATCH
+                                                      : URGENCY_LOW;
+        if (!stream_create(urgency, &cuda->streams[queue], error))
             return false;
+    }
     return stream_create(URGENCY_QUICK, &cuda->clearing, error);
 }
 
@@ -59,7 +62,7 @@ uint64_t queues_passed(struct backend *backend, enum queue queue) {
 
 bool queues_check(struct backend *backend, struct error *error) {
     struct cuda_backend *cuda = cuda_of(backend);
-    for (int queue = 0; queue < QUEUE_COUNT && !cuda->lost; queue++) {
+    for (int queue = 0; queue < QUEUE_COUNT && cuda->streams[queue] && !cuda->lost; queue++) {
         CUresult result = cuStreamQuery(cuda->streams[queue]);
         if (result != CUDA_ERROR_NOT_READY)
             cuda->lost = result;

@@ -3,4 +3,5 @@
 
 #include "server/engine/executor.h"
 
-extern const struct executor_ops express_executor, quick_executor, bulk_executor, search_executor;
+extern const struct executor_ops batch_executor, express_executor, quick_executor, bulk_executor,
+    search_executor;

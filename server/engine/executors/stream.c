@@ -14,7 +14,6 @@ enum {
     MAX_GROWTH = 8,
 };
 
-static const uint64_t QUICK_JOB_NS = 60 * MICROSECOND;
 static const uint64_t QUICK_BACKLOG_NS = 300 * MICROSECOND;
 /* Data can make a step tens of times slower than its estimate, so each starts with short slices. */
 static const uint64_t FIRST_SLICE_NS = 150 * MICROSECOND;

@@ -101,6 +101,12 @@ struct plan_request {
     bool gives_up_early; /* with GPUOPS_LIMIT, where planning would take long */
 };
 
+/* A temporary's place in its buffer, which later ones may take over. */
+struct temporary_place {
+    uint64_t offset, bytes;
+    uint32_t first_step;
+};
+
 /* Buffers are numbered: the variables (a scalar's is unused), the results, then one that holds all
  * the temporaries. Further entries hold no address, but a constant that plan_bind_numbers sets.
  *
@@ -112,6 +118,8 @@ struct plan {
     bool is_probe;
     size_t result_count;
     uint64_t temporary_bytes;
+    struct temporary_place *temporaries; /* in the order of their first steps */
+    size_t temporary_count;
     uint64_t looked_at; /* the free variables that it depends on after all */
     const struct number *numbers;
     size_t number_count;
@@ -130,3 +138,5 @@ void plan_free(struct plan *plan);
  * own, or are an error: plan with no free variable then. */
 bool plan_bind_numbers(const struct plan *plan, const struct argument *arguments,
                        size_t variable_count, uint64_t *buffers);
+/* Whether plan_bind_numbers sets the buffer of the number at this place. */
+bool plan_number_has_buffer(const struct plan *plan, size_t place);

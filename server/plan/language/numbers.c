@@ -150,3 +150,8 @@ bool plan_bind_numbers(const struct plan *plan, const struct argument *arguments
     }
     return true;
 }
+
+bool plan_number_has_buffer(const struct plan *plan, size_t place) {
+    uint8_t source = plan->numbers[place].source;
+    return source == NUMBER_ROW_COUNT || source == NUMBER_CONSTANT;
+}

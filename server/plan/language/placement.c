@@ -154,8 +154,8 @@ static void form_groups(const struct placement *placement) {
     }
 }
 
-/* Turns storage numbers into buffer numbers. Gives the size of the temporaries. */
-static uint64_t assign_buffers(const struct placement *placement) {
+/* Turns storage numbers into buffer numbers, and lists the temporaries. */
+static void assign_buffers(const struct placement *placement, struct plan *plan) {
     struct graph *graph = placement->graph;
     struct temporaries temporaries = {0};
     for (uint32_t step = 0; step < graph->step_count; step++) {
@@ -174,12 +174,14 @@ static uint64_t assign_buffers(const struct placement *placement) {
                 usage->temporary.bytes = graph->storages[operand->buffer].bytes;
                 temporaries_place(&temporaries, &usage->temporary, step);
                 usage->has_offset = true;
+                plan->temporaries[plan->temporary_count++] =
+                    (struct temporary_place){usage->temporary.offset, usage->temporary.bytes, step};
             }
             operand->buffer = graph->variable_count + (uint32_t)placement->result_count;
             operand->offset += (int64_t)usage->temporary.offset;
         }
     }
-    return temporaries.bytes;
+    plan->temporary_bytes = temporaries.bytes;
 }
 
 struct plan *place_results(struct graph *graph, const struct lazy *const *results, size_t count,
@@ -209,7 +211,9 @@ struct plan *place_results(struct graph *graph, const struct lazy *const *result
     /* The numbers come first, since every run reads them and the plan, and few read the steps. */
     size_t numbers_at = round_up(sizeof(struct plan), _Alignof(struct number));
     size_t number_bytes = graph->numbers.count * sizeof(struct number);
-    struct plan *plan = malloc(numbers_at + number_bytes + graph->step_count * sizeof *plan->steps);
+    size_t step_bytes = graph->step_count * sizeof(struct step);
+    struct plan *plan = malloc(numbers_at + number_bytes + step_bytes +
+                               graph->storage_count * sizeof(struct temporary_place));
     if (!plan)
         workspace_fail(&graph->space, GPUOPS_NO_MEMORY, "out of host memory");
     char *numbers = memcpy((char *)plan + numbers_at, graph->numbers.all, number_bytes);
@@ -220,7 +224,9 @@ struct plan *place_results(struct graph *graph, const struct lazy *const *result
                           .step_count = graph->step_count,
                           .is_probe = is_probe,
                           .result_count = count,
-                          .temporary_bytes = assign_buffers(&placement)};
+                          .temporaries =
+                              (struct temporary_place *)(numbers + number_bytes + step_bytes)};
+    assign_buffers(&placement, plan);
     for (size_t i = 0; i < count; i++)
         plan->results[i] = results[i]->type;
     for (size_t i = 0; i < graph->step_count; i++)

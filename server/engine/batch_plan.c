@@ -1,0 +1,112 @@
+/* Launching a batch's plan, step by step or as a graph. */
+#include "server/engine/batch_plan.h"
+
+#include "server/base/counters.h"
+#include "server/base/workers.h"
+
+struct batch_graph {
+    struct task finishing;
+    struct backend *backend;
+    struct launch_graph *graph; /* null if it could not be recorded */
+    uint64_t scratch;           /* which stands for the arena's address too */
+    bool works;
+};
+
+static void finish_graph(struct task *task) {
+    struct batch_graph *made = CONTAINER_OF(task, struct batch_graph, finishing);
+    backend_enter_thread(made->backend);
+    made->works = made->backend->ops->graph_finish(made->backend, made->graph);
+}
+
+static void free_graph(struct task *task) {
+    struct batch_graph *made = CONTAINER_OF(task, struct batch_graph, finishing);
+    if (made->graph)
+        made->backend->ops->graph_free(made->backend, made->graph);
+    free(made);
+}
+
+static void drop_graph(struct batch_graph **graph) {
+    if (*graph)
+        task_release(&(*graph)->finishing);
+    *graph = NULL;
+}
+
+void batch_plan_free(struct batch_plan *plan) {
+    if (!plan)
+        return;
+    for (int i = 0; i < BATCH_QUEUES; i++)
+        drop_graph(&plan->graphs[i]);
+    executable_free(plan->executable);
+    free(plan->steps);
+    free(plan->arrays);
+    free(plan->numbers);
+    free(plan);
+}
+
+bool batch_launch_step(const struct batch_plan *plan, uint32_t *step, struct launch launch,
+                       struct error *error) {
+    struct backend *backend = plan->executable->backend;
+    const struct prepared *prepared = executable_has_group(plan->executable, *step)
+                                          ? executable_take(plan->executable, step)
+                                          : plan->executable->prepared[(*step)++];
+    struct interval whole = {0, prepared->estimate_ns};
+    launch.part = &whole;
+    return backend->ops->launch(backend, prepared, &launch, error);
+}
+
+static bool is_all_fused(const struct executable *executable) {
+    struct backend *backend = executable->backend;
+    for (uint32_t at = 0; at < executable->count;) {
+        const struct prepared *work = executable_take(executable, &at);
+        if (work->fusable && !backend->ops->is_fused(backend, work))
+            return false;
+    }
+    return true;
+}
+
+static struct launch_graph *record(const struct batch_plan *plan, const struct launch *launch) {
+    struct backend *backend = plan->executable->backend;
+    if (!backend->ops->graph_begin(backend, launch->queue))
+        return NULL;
+    struct error unused;
+    bool is_whole = true;
+    for (uint32_t step = 0; is_whole && step < plan->step_count;)
+        is_whole = batch_launch_step(plan, &step, *launch, &unused);
+    struct launch_graph *graph = backend->ops->graph_end(backend, launch->queue);
+    if (is_whole || !graph)
+        return graph;
+    backend->ops->graph_free(backend, graph);
+    return NULL;
+}
+
+void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool needs_fused) {
+    struct batch_graph **place = &plan->graphs[launch->queue - QUEUE_BATCH];
+    if ((*place && (*place)->scratch == launch->scratch) ||
+        (needs_fused && !is_all_fused(plan->executable)))
+        return;
+    drop_graph(place);
+    struct batch_graph *made = *place = malloc(sizeof *made);
+    if (!made)
+        return;
+    *made = (struct batch_graph){.finishing = {.run = finish_graph, .destroy = free_graph},
+                                 .backend = plan->executable->backend,
+                                 .graph = record(plan, launch),
+                                 .scratch = launch->scratch};
+    if (!made->graph)
+        return;
+    counters.graphs_recorded++;
+    task_start(TASK_PLAN, &made->finishing);
+}
+
+bool batch_graph_launch(struct batch_plan *plan, const struct launch *launch) {
+    struct batch_graph **place = &plan->graphs[launch->queue - QUEUE_BATCH], *made = *place;
+    if (!made || made->scratch != launch->scratch || made->finishing.is_pending || !made->graph)
+        return false;
+    if (made->works &&
+        made->backend->ops->graph_launch(made->backend, made->graph, launch->queue)) {
+        counters.graph_launches++;
+        return true;
+    }
+    drop_graph(place);
+    return false;
+}
