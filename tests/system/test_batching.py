@@ -389,3 +389,13 @@ def test_explain_runs_nothing_and_refuses_what_eval_would(server):
             gpu.explain("x + y", x=1)
         with pytest.raises(gpuops.Error, match="an explanation is one result"):
             gpu.eval("explain: x + 1", x=np.ones(3), out=gpu.named("kept"))
+
+
+def test_jobs_that_fit_a_quota_one_at_a_time_still_fit(start_daemon):
+    """Each has 128 KiB of temporaries, and the quota is one slab of scratch."""
+    daemon = start_daemon(device_memory="2M")
+    text = "y = zeros(1 << 14, f64) + x[0]; sort(cumsum(sort(cumsum(sort(x)))))[0] + y[i]"
+    requests = [run(text, x=np.arange(4.0) + k, i=np.array([k])) for k in range(60)]
+    with Wire(daemon.socket) as wire:
+        assert not any(reply.status for reply in alone(wire, requests))
+        assert check_batches(daemon, [wire], requests)
