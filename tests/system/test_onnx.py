@@ -116,6 +116,15 @@ def test_operators_on_dynamic_axes(gpu, name):
     assert_agrees(gpu, model, [[normal(2, 4, 6, 8)], [normal(1, 4, 8, 7)]])
 
 
+@pytest.mark.parametrize("opset", range(11, 23))
+def test_every_opset(gpu, opset):
+    b = Builder(opset)
+    x = b.input("x", np.float32, "n", 3, 4)
+    is_low = b.LessOrEqual(x, 0.5) if opset > 11 else b.Less(x, 0.5)
+    y = b.Where(is_low, b.Softmax(x, axis=1), b.LogSoftmax(b.Clip(x, 0.0, 1.0)))
+    assert_agrees(gpu, b.model(y=b.Div(y, b.ReduceL2(x))), [[normal(2, 3, 4)]])
+
+
 def test_a_models_own_function_with_an_optional_input(gpu):
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18, "my": 1]>

@@ -159,7 +159,12 @@ class Converter:
             branch = node.get("then_branch" if node.constant(0).item() else "else_branch")
             inner = Scope(dict(scope.values), scope.opsets, scope.attributes, scope.depth + 1)
             return self.run_graph(branch, inner)
-        outputs = fold(node) or recognise(node) or RULES.get(node.operator, lambda _: None)(node)
+        # Some, such as LessOrEqual before opset 16, get their types only from their function.
+        outputs = None
+        if node.operator in RULES and (
+            schema.has_type_and_shape_inference_function or not has_function
+        ):
+            outputs = fold(node) or recognise(node) or RULES[node.operator](node)
         if outputs is None:
             defaults = [each.default_value for each in schema.attributes.values()]
             return self.call(_definition(node), proto, defaults, scope)
