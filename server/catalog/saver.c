@@ -379,6 +379,13 @@ bool saver_is_busy(const struct catalog *catalog) {
     return false;
 }
 
+bool saver_is_writing(const struct catalog *catalog) {
+    LIST_FOR_EACH (struct save, save, &catalog->disk.saves, link)
+        if (save->has_begun)
+            return true;
+    return catalog->disk.is_committing;
+}
+
 void saver_halt(struct catalog *catalog) {
     catalog->disk.is_halted = true;
     LIST_FOR_EACH (struct save, save, &catalog->disk.saves, link)

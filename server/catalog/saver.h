@@ -32,6 +32,8 @@ enum disk_progress saver_await(struct catalog *catalog, struct disk_waiter waite
 void saver_hurry(struct catalog *catalog, bool only_small);
 /* Whether it has work that has not failed. */
 bool saver_is_busy(const struct catalog *catalog);
+/* Whether any of that is past the wait for its locks. */
+bool saver_is_writing(const struct catalog *catalog);
 /* Starts no more saves, and stops those that have not reached their commit. */
 void saver_halt(struct catalog *catalog);
 /* At a stop, once it is not busy. False unless everything is on disk. */

@@ -246,9 +246,8 @@ static void serve_while(struct daemon *daemon, bool (*condition)(const struct da
     }
 }
 
-/* Lets accepted jobs finish, for a time, and then closes every connection. False if one is stuck.
- */
-static bool drain(struct daemon *daemon, const char *why) {
+/* Lets accepted jobs finish, for a time, and then closes every connection. */
+static void drain(struct daemon *daemon, const char *why) {
     struct server *server = &daemon->server;
     net_pause(&daemon->net, true);
     net_hold_jobs(&daemon->net, HOLDING_NONE);
@@ -259,7 +258,6 @@ static bool drain(struct daemon *daemon, const char *why) {
     serve_while(daemon, has_jobs, GRACE_NS);
     serve_while(daemon, has_unsent, UNSENT_GRACE_NS);
     net_dismiss(&daemon->net, why);
-    return !has_jobs(daemon);
 }
 
 static bool may_keep_connections(const struct daemon *daemon) {
@@ -318,12 +316,6 @@ static bool is_saving(const struct daemon *daemon) {
     return saver_is_busy(daemon->server.catalog);
 }
 
-static void halt_saver(struct daemon *daemon) {
-    saver_halt(daemon->server.catalog);
-    while (is_saving(daemon))
-        serve_patiently(daemon, is_saving, SECOND);
-}
-
 static void save_what_is_small(struct daemon *daemon) {
     saver_hurry(daemon->server.catalog, true);
     serve_while(daemon, is_saving, SMALL_SAVES_NS);
@@ -331,16 +323,21 @@ static void save_what_is_small(struct daemon *daemon) {
     serve_while(daemon, is_saving, SMALL_SAVES_NS);
 }
 
-/* A job that is stuck keeps its names locked, so the wait has a limit then. */
-static bool save_everything(struct daemon *daemon, bool is_drained, struct error *error) {
+/* It takes as long as it takes, but does not wait for ever for names that a stuck job has locked.
+ */
+static bool save_everything(struct daemon *daemon, struct error *error) {
+    struct catalog *catalog = daemon->server.catalog;
     sd_notify(0, "STATUS=Saving named arrays");
-    saver_hurry(daemon->server.catalog, false);
-    do
-        serve_patiently(daemon, is_saving, (is_drained ? 1 : 30) * SECOND);
-    while (is_drained && is_saving(daemon));
-    if (is_drained)
-        halt_saver(daemon);
-    return saver_finish(daemon->server.catalog, error);
+    saver_hurry(catalog, false);
+    for (uint64_t idle_ns = 0; is_saving(daemon) && idle_ns < GRACE_NS;) {
+        serve_patiently(daemon, is_saving, SECOND);
+        idle_ns = has_jobs(daemon) && !saver_is_writing(catalog) ? idle_ns + SECOND : 0;
+    }
+    saver_halt(catalog);
+    serve_while(daemon, is_saving, GRACE_NS);
+    /* For those that waited for the disk. */
+    serve_while(daemon, has_jobs, GRACE_NS);
+    return saver_finish(catalog, error);
 }
 
 /* A signal that was caught is handled here, and a later one by the next daemon. */
@@ -456,10 +453,10 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     sd_notify(0, "STOPPING=1\nSTATUS=Finishing jobs");
     stop_listening(daemon);
     saver_hurry(daemon->server.catalog, false);
-    bool is_drained = drain(daemon, "the daemon is stopping");
-    if (!save_everything(daemon, is_drained, error))
+    drain(daemon, "the daemon is stopping");
+    if (!save_everything(daemon, error))
         return false;
-    if (!is_drained || engine->fatal_error.status)
+    if (has_jobs(daemon) || engine->fatal_error.status)
         return fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device");
     log_message(LOG_INFO, "stopped");
     return finish(daemon) || fail(error, GPUOPS_NO_MEMORY, "memory was leaked");

@@ -1,5 +1,6 @@
 """Named arrays on disk: what is there after a stop or a kill, and what saving costs."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -298,6 +299,22 @@ def test_a_set_during_a_save_neither_waits_nor_copies_nor_tears():
         wait_until(lambda: daemon.counter("disk_commits"))
         assert daemon.counter("disk_bytes_written") < 33 * MIB
         assert np.flatnonzero(reboot(daemon).get("a")).tolist() == [0, 32 * MIB - 1]
+
+
+def test_a_stop_outwaits_a_slow_disk():
+    def upsert(records):
+        with contextlib.suppress(gpuops.Error):
+            records.upsert(id=np.arange(4), vector=noise(4, MIB))
+
+    with SlowDaemon(backend="cpu", drain_seconds=0) as daemon, daemon.connect() as gpu:
+        records = gpu.collection("c", key="id", columns={"id": "i64", "vector": ("i32", MIB)})
+        with daemon.holding("sync_file_range") as await_call:
+            (writer := threading.Thread(target=upsert, args=[records])).start()
+            await_call()
+            daemon.process.terminate()
+            writer.join()
+        assert daemon.process.wait(20) == 0, daemon.log()
+        assert len(daemon.start().connect().collection("c")) == 4
 
 
 @pytest.mark.toolkit
