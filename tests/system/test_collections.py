@@ -245,7 +245,8 @@ def test_sharing(daemon, gpu):
 
 
 def test_large_changes_and_room_that_comes_back(start_daemon):
-    daemon = start_daemon(idle_slab_seconds=0)
+    # With no compiler, which would leave a socket open.
+    daemon = start_daemon(idle_slab_seconds=0, tier="interpreter")
     count, width = 100_000, 32
     keys = np.random.default_rng(1).permutation(count) * 7919
     with daemon.leaving_nothing(), daemon.connect() as gpu:
