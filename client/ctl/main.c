@@ -26,7 +26,7 @@ static const struct verb verbs[] = {
      "run one operation, such as mul2, increment, vector_add or matrix_add"},
     {"eval", verb_eval, 1, ANY, JOB | WRITES | TAKES(BY) | TAKES(MERGE_LABELS),
      "EXPR [NAME=INPUT]... [--by COLUMN] [-o FILE]...", "evaluate an expression in NumPy's syntax"},
-    {"explain", verb_explain, 1, ANY, 0, "EXPR [NAME=INPUT]...",
+    {"explain", verb_explain, 1, ANY, READS, "EXPR [NAME=INPUT]...",
      "print an expression's steps, and whether it is express or batched"},
     {"put", verb_put, 2, 2, STORES | TAKES(IF_ABSENT) | TAKES(TEMPORARY),
      "NAME INPUT [--if-absent] [--temporary]", "keep an array on the device under a name"},

@@ -23,6 +23,7 @@ FLAGS = {
     "ops": "",
     "run": "-o" + JOB + WRITES + READS,
     "eval": "-o" + JOB + " --by --merge-labels" + WRITES + READS,
+    "explain": READS,
     "put": "--if-absent --temporary --if-generation" + READS,
     "get": "-o --select" + WRITES,
     "ls": "--all",
