@@ -22,6 +22,7 @@ from timing import SPREAD_LENGTHS, TOKEN_COUNTS, is_wanted, rate_of, row
 from gpuops.onnx import convert  # isort: skip
 
 FEW, MANY = 12, 64
+WARM_UP_SECONDS = 1
 RANDOM = np.random.default_rng(0)
 
 
@@ -100,7 +101,7 @@ def measure_gpuops(seconds):
             expected = build and load_model(gpu, name, build())
             for count, measure in crowds.items():
                 # Each size of batch is planned and compiled when it first comes up.
-                measure(name, seconds * 1.5)
+                measure(name, WARM_UP_SECONDS)
                 rates[name, count] = measure(name, seconds, expected)
             rates[name, "MiB"] = device_mib() - idle_mib
     return rates
@@ -112,7 +113,7 @@ def measure_pytorch(process):
 
 
 def rows(options):
-    seconds = 0.3 if options.quick else 1
+    seconds = 0.3 if options.quick else 0.5
     ours, theirs = measure_gpuops(seconds), {}
     if is_wanted(options, "pytorch"):
         command = [
