@@ -69,6 +69,20 @@ def test_a_residual_network(gpu, dtype):
     assert_agrees(gpu, resnet((3, 1), 8, 10), [[images], [images[:1, :20]]], dtype)
 
 
+def test_calls_in_flight_together_give_their_own_results(gpu, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(12, 1, 1, 20, 20, 3), dtype=np.uint8)
+    texts = [tokens(2, 16, 50, seed) for seed in range(12)]
+    for model, calls in (encoder(1, 32, 2, 50), texts), (resnet((2, 1), 8, 10), images):
+        convert(model, tmp_path / "f", "f16")
+        gpu.load("model", tmp_path / "f")
+        function = gpu.function("model")
+        alone = [function(*inputs) for inputs in calls]
+        for _ in range(5):  # batching starts after some runs
+            jobs = [function.submit(*inputs) for inputs in calls]
+            assert np.allclose([job.wait() for job in jobs], alone, rtol=0, atol=0.005)
+    gpu.remove("model")
+
+
 @pytest.mark.parametrize("dtype", [None, "f16"])
 def test_a_decoder_block(gpu, dtype):
     b = Builder()
