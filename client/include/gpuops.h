@@ -131,6 +131,12 @@ typedef enum gpuops_place {
 GPUOPS_API gpuops_status gpuops_array_new(gpuops_connection *connection, gpuops_place place,
                                           gpuops_dtype dtype, uint32_t rank, const int64_t *shape,
                                           gpuops_array **array);
+/* A shared array that all of this uid's processes can open, and that stays until the name is
+ * removed. If there is none it is created, zeroed; one of another type is an error. With a dtype
+ * of 0 it must exist, and may have any type. */
+GPUOPS_API gpuops_status gpuops_shared_open(gpuops_connection *connection, const char *name,
+                                            gpuops_dtype dtype, uint32_t rank, const int64_t *shape,
+                                            gpuops_array **array);
 /* Follows the name ("vectors", "alice/vectors"): each job sees the array as it then is. */
 GPUOPS_API gpuops_status gpuops_array_open(gpuops_connection *connection, const char *name,
                                            gpuops_array **array);
@@ -245,6 +251,8 @@ GPUOPS_API gpuops_status gpuops_submit(gpuops_program *program, const gpuops_val
                                        const gpuops_job_options *options, gpuops_job **job);
 /* The job's status, or GPUOPS_TIMEOUT. A negative timeout waits for as long as it takes. */
 GPUOPS_API gpuops_status gpuops_job_wait(gpuops_job *job, int timeout_ms);
+/* Whether a wait would find it ended, as of the connection's last call. */
+GPUOPS_API bool gpuops_job_has_ended(const gpuops_job *job);
 /* Asks for the job to end early. gpuops_job_wait tells whether it did. */
 GPUOPS_API gpuops_status gpuops_job_cancel(gpuops_job *job);
 /* An unfinished job still runs, and writes the arrays and names that it was given. It does not
@@ -306,6 +314,7 @@ typedef enum gpuops_name_kind {
     GPUOPS_NAME_FUNCTION = 2,
     GPUOPS_NAME_COLUMN = 3, /* of a collection */
     GPUOPS_NAME_COLLECTION = 4,
+    GPUOPS_NAME_SHARED = 5, /* see gpuops_shared_open */
 } gpuops_name_kind;
 
 /* A snapshot's kind, or a named array's as of the last open or view. */
@@ -417,6 +426,25 @@ GPUOPS_API gpuops_status gpuops_collection_search(gpuops_connection *connection,
                                                   const char *column, const gpuops_value *queries,
                                                   uint32_t k, gpuops_value *results, size_t count,
                                                   const gpuops_search_options *options);
+
+/* Loans: an array's device memory, for a process that uses CUDA itself */
+
+typedef struct gpuops_loan {
+    const char *device; /* the GPU's UUID; empty on the CPU backend, whose slabs are for mmap */
+    uint64_t id;        /* the same for loans of the same slabs */
+    size_t slab_count;
+    const int *slabs; /* descriptors for cuMemImportFromShareableHandle, to be mapped end to end */
+    const uint64_t *slab_sizes;
+    uint64_t offset;  /* of the first element */
+    gpuops_view view; /* with no `data` */
+} gpuops_loan;
+
+/* Borrows a device array or one of this uid's names, or with a `key` one array of a named bundle.
+ * The loan outlives them, and the connection. */
+GPUOPS_API gpuops_status gpuops_borrow(gpuops_connection *connection, const gpuops_value *array,
+                                       const char *key, gpuops_loan **loan);
+/* On any thread, once the slabs are unmapped. */
+GPUOPS_API void gpuops_loan_end(gpuops_loan *loan);
 
 /* Users' kernels */
 

@@ -1,6 +1,7 @@
 /* The memory and the handle of each kind of array. */
 #include "client/lib/array.h"
 
+#include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -74,20 +75,46 @@ gpuops_array *array_adopt(gpuops_connection *connection, const struct array_type
     return array;
 }
 
+static size_t shared_bytes(const struct array_type *type) {
+    return round_up(MAX(array_type_bytes(type), 1), (size_t)sysconf(_SC_PAGESIZE));
+}
+
+static gpuops_array *list_as_shared(gpuops_array *array, size_t mapped_bytes) {
+    array->mapped_bytes = mapped_bytes;
+    list_remove(&array->link);
+    list_append(&array->connection->shared_arrays, &array->link);
+    return array;
+}
+
 gpuops_array *array_new_shared(gpuops_connection *connection, const struct array_type *type,
                                struct error *error) {
     gpuops_array *array = allocate(connection, GPUOPS_SHARED, type, 0, error);
     if (!array)
         return NULL;
-    size_t size = round_up(MAX(array_type_bytes(type), 1), (size_t)sysconf(_SC_PAGESIZE));
+    size_t size = shared_bytes(type);
     if (!(array->data = shared_memory_new(size, &array->memfd, error))) {
         array_destroy(array);
         return NULL;
     }
-    array->mapped_bytes = size;
-    list_remove(&array->link);
-    list_append(&connection->shared_arrays, &array->link);
-    return array;
+    return list_as_shared(array, size);
+}
+
+gpuops_array *array_map_shared(gpuops_connection *connection, const struct array_type *type,
+                               int *memfd, struct error *error) {
+    gpuops_array *array = allocate(connection, GPUOPS_SHARED, type, 0, error);
+    if (!array)
+        return NULL;
+    size_t size = shared_bytes(type);
+    array->data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *memfd, 0);
+    if (array->data == MAP_FAILED) {
+        error_format(error, GPUOPS_NO_MEMORY, "cannot map %s of shared memory: %s",
+                     size_text(size).text, strerror(errno));
+        array_destroy(array);
+        return NULL;
+    }
+    array->memfd = *memfd;
+    *memfd = -1;
+    return list_as_shared(array, size);
 }
 
 gpuops_array *array_new_named(gpuops_connection *connection, const char *name,

@@ -4,17 +4,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-static void deliver_array(gpuops_job *job) {
-    if (job->status != GPUOPS_OK)
-        return;
-    *(gpuops_array **)job->outputs[0] = job->array;
-    job->array = NULL;
-}
-
 /* Does a job that makes job->array for the caller. */
 static bool run_for_array(gpuops_job *job, gpuops_array **array) {
     if (job) {
-        job->deliver = deliver_array;
+        job->deliver = call_deliver_array;
         job->outputs[0] = (void *)array;
     }
     return call_run(job);
@@ -108,7 +101,7 @@ gpuops_status gpuops_array_open(gpuops_connection *connection, const char *name,
                                 gpuops_array **array) {
     call_begin(connection);
     gpuops_array *made = array_new_named(connection, name, &connection->error);
-    bool succeeded = made && describe(made, deliver_array, (void *)array);
+    bool succeeded = made && describe(made, call_deliver_array, (void *)array);
     array_drop(made);
     return call_end(connection, succeeded);
 }

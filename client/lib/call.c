@@ -169,6 +169,13 @@ bool call_run(gpuops_job *job) {
     return succeeded;
 }
 
+void call_deliver_array(gpuops_job *job) {
+    if (job->status != GPUOPS_OK)
+        return;
+    *(gpuops_array **)job->outputs[0] = job->array;
+    job->array = NULL;
+}
+
 /* Making jobs */
 
 gpuops_job *call_request(gpuops_connection *connection, Gpuops__Request *request,

@@ -23,6 +23,8 @@ bool call_run(gpuops_job *job);
 bool call_submit(gpuops_job *job);
 /* Gives up a job that need not run. If the daemon has it, it may all the same. */
 void call_abandon(gpuops_job *job);
+/* A `deliver` that gives job->array to the caller. */
+void call_deliver_array(gpuops_job *job);
 
 /* A job for one request, which is borrowed for the call. Null on failure. */
 gpuops_job *call_request(gpuops_connection *connection, Gpuops__Request *request,

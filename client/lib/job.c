@@ -1,6 +1,8 @@
 /* A job's states, and what it holds in each. */
 #include "client/lib/job.h"
 
+#include "client/lib/descriptors.h"
+
 #include <string.h>
 
 gpuops_job *job_new(gpuops_connection *connection, enum job_kind kind, gpuops_program *program,
@@ -89,6 +91,8 @@ void job_destroy(gpuops_job *job) {
     list_remove(&job->link);
     if (job->kind == JOB_REQUEST && job->submitted)
         gpuops__request__free_unpacked(job->request.message, NULL);
+    for (int end = 0; job->kind == JOB_REQUEST && job->request.has_sockets && end < 2; end++)
+        descriptor_close(&job->request.sockets[end]);
     if (job->reply)
         gpuops__reply__free_unpacked(job->reply, NULL);
     if (job->copies)

@@ -101,6 +101,9 @@ struct gpuops_job {
         struct {
             Gpuops__Request *message; /* the job's own once it is submitted */
             bool changes;             /* running it twice would show */
+            /* The job's own socket pair, whose second end goes with the message. */
+            bool has_sockets;
+            int sockets[2];
         } request;
         unsigned filter_lines; /* of a search */
     };

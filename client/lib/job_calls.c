@@ -72,6 +72,10 @@ gpuops_status gpuops_job_wait(gpuops_job *job, int timeout_ms) {
     return call_end(connection, call_finish(job));
 }
 
+bool gpuops_job_has_ended(const gpuops_job *job) {
+    return job->state == JOB_ENDED;
+}
+
 gpuops_status gpuops_job_cancel(gpuops_job *job) {
     gpuops_connection *connection = job->connection;
     call_begin(connection);

@@ -178,7 +178,8 @@ static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, str
     if (job->kind == JOB_STORE)
         return job->collection ? post_upsert(job, values, error) : post_store(job, values, error);
     struct pending *pending =
-        channel_post(&job->connection->channel, job->request.message, -1, error);
+        channel_post(&job->connection->channel, job->request.message,
+                     job->request.has_sockets ? job->request.sockets[1] : -1, error);
     if (pending)
         pending->keep_reply = true;
     return pending;

@@ -16,9 +16,10 @@ endforeach()
 
 # The stable ABI and no NumPy C API: one binary serves every later Python and NumPy.
 add_library(gpuops_python MODULE
-    src/collections.c src/handle.c src/module.c src/requests.c src/session.c src/values.c)
+    src/collections.c src/dlpack.c src/handle.c src/mapping.c src/module.c src/requests.c
+    src/session.c src/values.c)
 target_compile_definitions(gpuops_python PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(gpuops_python PRIVATE gpuops_objects Python::Module)
+target_link_libraries(gpuops_python PRIVATE gpuops_objects Python::Module ${CMAKE_DL_LIBS})
 target_link_options(gpuops_python PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/core.map")
 set_target_properties(gpuops_python PROPERTIES

@@ -109,6 +109,7 @@ static bool record_is_sound(const struct catalog_image *image, const struct reco
     if (!IS_TEXT(record->name) || !name_is_valid(record->name) || !IS_TEXT(record->audience.text) ||
         record->audience.kind > AUDIENCE_GROUP || record->generation > MAX_COMMIT ||
         record->slab_count > MAX_VERSION_SLABS || record->kind > LAST_NAME_KIND ||
+        (record->kind == GPUOPS_NAME_SHARED && (record->slab_count != 1 || record->redo_rows)) ||
         !array_type_init(&type, record->dtype, record->rank, record->shape, &unused))
         return false;
     uint64_t capacity = 0;

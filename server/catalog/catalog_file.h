@@ -16,8 +16,8 @@ enum {
     MAX_NAMES = 4096,
     /* Their names must fit in one variable of the next daemon's environment. */
     MAX_STORED_SLABS = 4096,
-    MAX_VERSION_SLABS = 96,
-    LAST_NAME_KIND = GPUOPS_NAME_COLLECTION,
+    MAX_VERSION_SLABS = MAX_ARRAY_SLABS,
+    LAST_NAME_KIND = GPUOPS_NAME_SHARED,
 };
 
 /* Far more than can be counted to, and far from overflow. */

@@ -51,6 +51,9 @@ static bool restore_record(struct catalog *catalog, uint32_t slot, const struct 
                                   .stamp = record->stamp,
                                   .redo_rows = record->redo_rows};
     struct account *owner = entry->owner->account;
+    if (contents->kind == GPUOPS_NAME_SHARED)
+        return version_import_shared(catalog, owner, record->slabs[0], fds[0], &contents->version,
+                                     error);
     return version_import(catalog, owner, record->slabs, fds, record->slab_count,
                           &contents->version, error) &&
            (!record->redo_rows ||

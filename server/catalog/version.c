@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum {
     /* An array that grows gains this fraction of its size, or of its owner's free memory if that is
@@ -114,12 +115,16 @@ bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
            version_adopt(catalog, span, version, error);
 }
 
+static bool copy_descriptor(int fd, int *copy, struct error *error) {
+    return (*copy = fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0 ||
+           fail(error, GPUOPS_NO_MEMORY, "no descriptor is left for a slab: %s", strerror(errno));
+}
+
 /* The span gets a copy of the descriptor, because the driver does not export what it imported. */
 static bool import_slab(struct span *span, int fd, uint64_t size, struct error *error) {
-    int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (copy < 0)
-        return fail(error, GPUOPS_NO_MEMORY, "no descriptor is left for a slab: %s",
-                    strerror(errno));
+    int copy;
+    if (!copy_descriptor(fd, &copy, error))
+        return false;
     if (!span_import(span, fd, size, error)) {
         close(copy);
         return false;
@@ -156,6 +161,37 @@ bool version_import(struct catalog *catalog, struct account *owner, const struct
         return false;
     (*version)->settled = count;
     account_force(owner, RESOURCE_STORED_SLABS, (*version)->ids[0] ? count : 0);
+    return true;
+}
+
+bool version_new_shared(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                        struct version **version, struct error *error) {
+    uint64_t size = round_up(MAX(bytes, 1), SLAB_GRAIN);
+    if (!account_charge(owner, RESOURCE_PINNED, size, error))
+        return false;
+    account_refund(owner, RESOURCE_PINNED, size);
+    int fd = memfd_create("gpuops-shared", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || ftruncate(fd, (off_t)round_up(MAX(bytes, 1), (uint64_t)sysconf(_SC_PAGESIZE))) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)) {
+        error_format(error, GPUOPS_NO_MEMORY, "cannot make shared memory: %s", strerror(errno));
+        close_fd(&fd);
+        return false;
+    }
+    struct span *span;
+    return span_of_file(owner, fd, size, &span, error) &&
+           version_adopt(catalog, span, version, error);
+}
+
+bool version_import_shared(struct catalog *catalog, struct account *owner, struct slab_record slab,
+                           int fd, struct version **version, struct error *error) {
+    struct span *span;
+    int copy;
+    if (!copy_descriptor(fd, &copy, error) || !span_of_file(owner, copy, slab.size, &span, error) ||
+        !wrap_span(catalog, span, version, error))
+        return false;
+    (*version)->ids[0] = slab.id;
+    (*version)->settled = 1;
+    account_force(owner, RESOURCE_STORED_SLABS, 1);
     return true;
 }
 

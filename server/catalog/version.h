@@ -33,6 +33,11 @@ bool version_adopt(struct catalog *catalog, struct span *span, struct version **
  * descriptors stay the caller's. */
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,
                     const int *fds, size_t count, struct version **version, struct error *error);
+/* The same two for a named shared array, whose one slab is a memfd that only clients map. */
+bool version_new_shared(struct catalog *catalog, struct account *owner, uint64_t bytes,
+                        struct version **version, struct error *error);
+bool version_import_shared(struct catalog *catalog, struct account *owner, struct slab_record slab,
+                           int fd, struct version **version, struct error *error);
 
 /* Makes room for `bytes` in all, without copying. It may put a successor in *version, also when it
  * fails. */

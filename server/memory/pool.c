@@ -106,7 +106,7 @@ static void give_back(struct buffer *buffer) {
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->detached || slab->span->is_dirty)
+    if (slab->detached || slab->span->is_dirty || (slab->span->was_lent && !slab->used_bytes))
         free_slab(allocator, slab);
     else if (!slab->used_bytes)
         start_idling(allocator, slab);
@@ -114,7 +114,8 @@ static void give_back(struct buffer *buffer) {
 
 static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
     LIST_FOR_EACH (struct pool_slab, slab, slabs, in_account)
-        if (slab->shared && slab->used_bytes + blocks * BLOCK_BYTES <= SLAB_GRAIN &&
+        if (slab->shared && !slab->span->was_lent &&
+            slab->used_bytes + blocks * BLOCK_BYTES <= SLAB_GRAIN &&
             blocks_find(slab->taken, SHARED_BLOCKS, blocks, first))
             return slab;
     return NULL;

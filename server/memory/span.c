@@ -1,6 +1,7 @@
 /* Spans of slabs, and the end of every span's life. */
 #include "server/memory/span.h"
 
+#include "server/base/closer.h"
 #include "server/base/counters.h"
 #include "server/memory/pool.h"
 
@@ -174,6 +175,28 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error) 
     return true;
 }
 
+bool span_of_file(struct account *owner, int fd, uint64_t size, struct span **span,
+                  struct error *error) {
+    struct span *made = malloc(sizeof *made + sizeof *made->slabs);
+    if (!made) {
+        close(fd);
+        return fail_no_memory(error);
+    }
+    *made = (struct span){.owner = owner,
+                          .id = ++owner->allocator->last_span_id,
+                          .is_file = true,
+                          .exposed = true,
+                          .references = 1,
+                          .size = size,
+                          .slabs = (struct slab *)(made + 1),
+                          .slab_count = 1};
+    made->slabs[0] = (struct slab){.size = size, .fd = fd};
+    account_force(owner, RESOURCE_PINNED, size);
+    account_force(owner, RESOURCE_DESCRIPTORS, span_descriptors(made));
+    *span = made;
+    return true;
+}
+
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     struct backend *backend = span->owner->allocator->backend;
     struct slab *wanted = &span->slabs[slab];
@@ -217,9 +240,14 @@ static void destroy(struct span *span) {
         list_append(&allocator->dying_regions, &span->link);
         return;
     }
-    account_refund(span->owner, RESOURCE_DEVICE, span->size);
+    account_refund(span->owner, span->is_file ? RESOURCE_PINNED : RESOURCE_DEVICE, span->size);
     account_refund(span->owner, RESOURCE_DESCRIPTORS, span_descriptors(span));
     span->owner->returning--;
+    if (span->is_file) {
+        close_later(&span->slabs[0].fd);
+        free(span);
+        return;
+    }
     allocator->freeing_bytes += span->size;
     span->freeing = (struct task){.run = free_slabs, .destroy = free_span};
     if (span->size >= LARGE_BYTES)

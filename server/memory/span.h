@@ -26,6 +26,8 @@ struct span {
     bool is_scratch;  /* set before it grows, and then it is never exported */
     bool is_recycled; /* it may hold its owner's earlier bytes */
     bool is_dirty;    /* may hold other uids' bytes, so it ends with the job that made it */
+    bool was_lent;    /* a client may have it mapped, so no buffer is cut from it again */
+    bool is_file;     /* one memfd that only clients map */
     uint32_t references, loans;
     struct borrower *borrowers;
     bool borrowers_pay;
@@ -48,6 +50,9 @@ bool span_start_clearing(struct span *span, struct error *error);
 bool span_end_clearing(struct span *span, struct error *error);
 /* Adds an existing slab at the end, whatever the quota. Leaves `fd` open. */
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error);
+/* A span that is only a memfd, charged as pinned memory. Takes `fd`, also when it fails. */
+bool span_of_file(struct account *owner, int fd, uint64_t size, struct span **span,
+                  struct error *error);
 /* Gives a descriptor that the span keeps. */
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error);
 /* What its slabs are charged as. */

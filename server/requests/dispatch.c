@@ -41,6 +41,8 @@ static job_stage *const handlers[] = {
     [GPUOPS__REQUEST__KIND_DELETE_RECORDS] = handle_delete_records,
     [GPUOPS__REQUEST__KIND_GET_RECORDS] = handle_get_records,
     [GPUOPS__REQUEST__KIND_SYNC] = handle_sync,
+    [GPUOPS__REQUEST__KIND_BORROW] = handle_borrow,
+    [GPUOPS__REQUEST__KIND_OPEN_SHARED] = handle_open_shared,
 };
 
 static enum job_state handle_cancel(struct job *job) {

@@ -183,7 +183,7 @@ static enum state state_of(const struct entry *entry, uint64_t *unsaved_bytes) {
 static const char *const kind_names[LAST_NAME_KIND + 1] = {
     [GPUOPS_NAME_ARRAY] = "array",           [GPUOPS_NAME_BUNDLE] = "bundle",
     [GPUOPS_NAME_FUNCTION] = "function",     [GPUOPS_NAME_COLUMN] = "column",
-    [GPUOPS_NAME_COLLECTION] = "collection",
+    [GPUOPS_NAME_COLLECTION] = "collection", [GPUOPS_NAME_SHARED] = "shared",
 };
 
 /* A collection shows as its key column would with no dead rows, and with all its records' bytes. */

@@ -202,6 +202,11 @@ const struct entry *request_readable_name(struct request *request, const char *n
         catalog_find_readable(client->server->catalog, &client->who, name, error);
     if (!entry)
         return NULL;
+    if (entry->contents.kind == GPUOPS_NAME_SHARED) {
+        error_format(error, GPUOPS_INVALID, "@%s is a shared array: open it, and use its memory",
+                     name);
+        return NULL;
+    }
     if (entry->held || entry->contents.redo) {
         request_block(request, &client->server->catalog->set_ended, "set");
         error_format(error, GPUOPS_CHANGED, "@%s is being changed", name);

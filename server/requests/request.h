@@ -90,6 +90,7 @@ Gpuops__Value *request_reply_value(struct request *request, const struct array_t
 job_stage request_dispatch;
 void request_clean_up(struct request *request);
 void requests_free_spares(struct server *server);
+void loans_close(struct server *server);
 
 /* Whether it is a Run that changes no name: see job_let_next_start. */
 bool run_may_start_early(const Gpuops__Request *message);
@@ -103,5 +104,6 @@ job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h
 job_stage handle_open_collection;                                     /* collections.c */
 job_stage handle_upsert, handle_delete_records, handle_get_records;   /* records.c */
 job_stage handle_sync;                                                /* named.c */
+job_stage handle_borrow, handle_open_shared;                          /* loans.c */
 job_stage handle_snapshot;                                            /* snapshots.c */
 job_stage handle_load_kernel, handle_launch, handle_compile;

@@ -22,6 +22,7 @@ static bool save_array(struct array *array, struct saving *saving, Gpuops__Saved
     saved->slab_size = span->size;
     saved->buffer_offset = array->buffer->address - span->address;
     saved->buffer_size = array->buffer->size;
+    saved->was_lent = array->buffer->span->was_lent;
     saved->offset = array->offset;
     saved->dtype = (Gpuops__Dtype)array->type.dtype;
     saved->n_shape = array->type.rank;
@@ -175,6 +176,7 @@ static bool restore_array(struct client *client, const Gpuops__SavedArray *saved
          !pool_import(client->account, &from->fd, saved->slab_size, &from->slab, error)) ||
         !pool_cut(from->slab, saved->buffer_offset, saved->buffer_size, &array.buffer, error))
         return false;
+    array.buffer->span->was_lent = saved->was_lent;
     uint64_t id;
     bool added = handle_add_array(client, &array, &id, error);
     buffer_drop(array.buffer);

@@ -23,6 +23,7 @@ bool server_open(struct server *server, struct error *error) {
     const struct settings *settings = server->settings;
     server->started_ns = now_ns();
     list_init(&server->clients);
+    list_init(&server->loans);
     list_init(&server->spare_requests);
     struct compiler_settings compiling = {.cache_folder = settings->cache_folder,
                                           .cache_bytes = settings->cache_bytes,
@@ -42,6 +43,7 @@ bool server_open(struct server *server, struct error *error) {
 bool server_close(struct server *server) {
     if (!server->started_ns)
         return true;
+    loans_close(server);
     workers_close();
     users_forget();
     if (server->kernels)

@@ -18,7 +18,7 @@ struct server {
     struct kernels *kernels;
     struct plans *plans;
 
-    struct link clients;
+    struct link clients, loans;
     uint64_t last_client_id;
     struct link spare_requests;
     size_t spare_request_count;

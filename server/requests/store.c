@@ -53,11 +53,15 @@ static bool find_arrays(struct job *job) {
     const struct transaction *transaction = job->transaction;
     if (!transaction_find(job->transaction, false))
         return false;
-    for (size_t i = 0; i < transaction->count; i++)
+    for (size_t i = 0; i < transaction->count; i++) {
+        const char *name = transaction->targets[i].key.name;
         if (name_kind_is_bundle(transaction->updates[i].next.kind))
             return fail(&job->error, GPUOPS_INVALID,
-                        "@%s is a bundle, which never changes: put a new one in its place",
-                        transaction->targets[i].key.name);
+                        "@%s is a bundle, which never changes: put a new one in its place", name);
+        if (transaction->updates[i].next.kind == GPUOPS_NAME_SHARED)
+            return fail(&job->error, GPUOPS_INVALID,
+                        "@%s is a shared array: open it, and write to its memory", name);
+    }
     return true;
 }
 

@@ -22,7 +22,7 @@ def ctl(daemon):
     [
         'id,v,note,year\n007,"[0.5,1.5]",#1 of 12 # all,2001\n#x,"[2, -3]",NA,2002\n',
         '\ufeff,year,note,v,id\r\n0,2001,#1 of 12 # all,"[ 0.5\n 1.5]",007\r\n'
-        '1,2002,NA,[2. -3.],#x',
+        "1,2002,NA,[2. -3.],#x",
         "Exported id list\n\nid;v_1;v_0;note;year\n007;1,5;0,5;#1 of 12 # all;2001\n"
         "#x;-3;2;NA;2002",
         "id\tv1\tv2\tnote\tyear\tmore\n007\t.5\t1.5\t#1 of 12 # all\t2001\ta,b\n# remark\n"

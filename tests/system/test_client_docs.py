@@ -70,6 +70,26 @@ def test_python(run, page):
     assert run(sys.executable, "-c", code).splitlines() == re.findall(r"# prints (.*)", code)
 
 
+def test_integration(run):
+    pytest.importorskip("fastapi")
+    test_python(run, "docs/integration.md")
+
+
+@pytest.mark.gpu
+def test_integration_with_pytorch(run):
+    pytest.importorskip("torch")
+    before = """
+import gpuops, numpy as np, torch
+gpu, module = gpuops.connect(), torch.nn.Linear(2, 2, device="meta")
+gpu.put("rows", np.eye(2, dtype=np.float32))
+gpu.put("model", {"weight": np.eye(2, dtype=np.float32), "bias": np.ones(2, np.float32)})
+images = np.arange(8 * 9, dtype=np.uint8).reshape(8, 3, 3)
+"""
+    after = "print(module(matrix).sum().item(), [round(b.max().item(), 3) for b in loader])"
+    code = before + "".join(examples("docs/integration.md", "py")) + after
+    assert run(sys.executable, "-Wignore", "-c", code) == "6.0 [1.549, 1.549]\n"
+
+
 def test_protocol(run):
     run("protoc", f"-I{ROOT / 'proto'}", "--python_out=.", "gpuops.proto")
     assert run(sys.executable, "-c", *examples("docs/protocol.md", "python")) == ""

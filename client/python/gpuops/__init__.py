@@ -13,6 +13,14 @@ from ._functions import Function
 from ._kernels import In, Kernel, Out
 from ._programs import Job, Program
 
+
+def __getattr__(name: str) -> object:
+    """The layers are imported when they are first used, as each needs other packages."""
+    if name not in ("aio", "onnx"):
+        raise AttributeError(f"module 'gpuops' has no attribute {name!r}")
+    return __import__(f"gpuops.{name}", fromlist=[name])
+
+
 __all__ = [
     "Bundle",
     "Collection",

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     from ._connection import Connection
+    from ._programs import Place
 
 INOUT, IN, OUT = range(3)
 SHARED, DEVICE = 2, 3
 BUNDLE, FUNCTION = 1, 2
+DLPACK_CPU, DLPACK_CUDA = (1, 0), 2
 
 
 def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -65,6 +67,8 @@ class Bundle(dict[str, Any]):
 
 
 class _OnDevice:
+    _connection: Connection
+
     def _describe(self) -> tuple[int, tuple[int, ...], int]:
         raise NotImplementedError
 
@@ -84,6 +88,32 @@ class _OnDevice:
         if copy is False:
             raise ValueError("an array on the device cannot be viewed without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._connection._dlpack_device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Lends the memory, after this connection's earlier jobs, so no stream has to wait."""
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if copy is False or tuple(dl_device) != DLPACK_CPU:
+                raise BufferError(f"the array is on device {self.__dlpack_device__()}")
+            return self.numpy().__dlpack__(max_version=max_version)
+        array, key = (self._copy_on_device(), None) if copy else self._source()
+        versioned = max_version is not None and max_version[0] >= 1
+        return self._connection._session.dlpack(array, key, versioned)
+
+    def _source(self) -> tuple[_OnDevice, str | None]:
+        return self, None
+
+    def _copy_on_device(self) -> DeviceArray:
+        return self._connection.device(self)
 
     def __bool__(self) -> bool:
         if math.prod(shape := self.shape) != 1:
@@ -194,8 +224,51 @@ class Named(_OnDevice):
         snapshot._generation = generation
         return snapshot
 
+    def keys(self) -> list[str]:
+        """Those of a bundle's arrays."""
+        from ._bundle_io import read_keys
+
+        return read_keys(self._connection._session.snapshot(self.name), self.name)
+
+    def __getitem__(self, key: str) -> Member:
+        if not isinstance(key, str):
+            raise TypeError("a name takes only a bundle's key: index it in an expression")
+        return Member(self, key)
+
     def __repr__(self) -> str:
         return f"Named({self.name!r})"
+
+
+class Member(_OnDevice):
+    """One array of a named bundle, to borrow with `from_dlpack` or to read."""
+
+    def __init__(self, bundle: Named, key: str) -> None:
+        self._connection = bundle._connection
+        self._bundle = bundle
+        self._key = key
+
+    def _source(self) -> tuple[_OnDevice, str | None]:
+        return self._bundle, self._key
+
+    def _evaluate(self, place: Place) -> Any:
+        import json
+
+        text = f"w[{json.dumps(self._key, ensure_ascii=False)}]"
+        return self._connection.eval(text, w=self._bundle, place=place)
+
+    def _copy_on_device(self) -> DeviceArray:
+        copy: DeviceArray = self._evaluate("device")
+        return copy
+
+    def _describe(self) -> tuple[int, tuple[int, ...], int]:
+        return self._copy_on_device()._describe()
+
+    def numpy(self) -> NDArray[Any]:
+        values: NDArray[Any] = self._evaluate("host")
+        return values
+
+    def __repr__(self) -> str:
+        return f"{self._bundle!r}[{self._key!r}]"
 
 
 class Lowered(tuple[object, int, int]):
@@ -215,9 +288,19 @@ def _lower(value: object) -> tuple[object, ...]:
         return value.name, 0, IN, value._connection._session
     if isinstance(value, Lowered):
         return value
+    if isinstance(value, Member):
+        advice = f"pass the bundle, and write w[{value._key!r}] in the expression"
+        raise Error(Status.INVALID, f"an array of a bundle is no argument by itself: {advice}")
     if isinstance(value, str):
         raise Error(Status.INVALID, f"text is not an array: for a name, pass gpu.named({value!r})")
     return lower_memory(plain(value), IN)
 
 
-_core.set_hooks(Error, np.ndarray, numpy_dtype, _lower)
+def _gevent_waiters() -> type | None:
+    """The extension calls this once gevent has been imported."""
+    from . import _gevent
+
+    return _gevent.GeventWaiters if _gevent.may_switch() else None
+
+
+_core.set_hooks(Error, np.ndarray, numpy_dtype, _lower, _gevent_waiters)

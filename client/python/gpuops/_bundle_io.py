@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._arrays import Bundle
+from ._arrays import BUNDLE, FUNCTION, Bundle
 from ._errors import Error, Status
 from ._values import NAMES, numpy_dtype
 from .bundles import LENGTH_BYTES, METADATA, Tensor, header_of, tensors_of
@@ -80,18 +80,34 @@ def _parse(text: bytes) -> tuple[list[tuple[str, Any]], dict[str, str]]:
     return sorted(entries.items(), key=lambda item: item[1]["data_offsets"]), metadata
 
 
-def download(snapshot: _core.Handle, generation: int) -> Bundle:
-    def read(offset: int, shape: Any, dtype: Any) -> NDArray[Any]:
-        array = np.empty(shape, dtype)
-        snapshot.read(offset, array.reshape(-1).view(np.uint8))
-        return array
+def _read(snapshot: _core.Handle, offset: int, shape: Any, dtype: Any) -> NDArray[Any]:
+    array = np.empty(shape, dtype)
+    snapshot.read(offset, array.reshape(-1).view(np.uint8))
+    return array
 
-    length = int(read(0, (), np.uint64))
-    entries, metadata = _parse(read(LENGTH_BYTES, length, np.uint8).tobytes())
+
+def _read_header(snapshot: _core.Handle) -> bytes:
+    return _read(snapshot, LENGTH_BYTES, int(_read(snapshot, 0, (), np.uint64)), np.uint8).tobytes()
+
+
+def read_keys(snapshot: _core.Handle, name: str) -> list[str]:
+    if snapshot.kind() not in (BUNDLE, FUNCTION):
+        raise Error(Status.INVALID, f"@{name} is no bundle, and has no keys")
+    return [key for key, _ in _parse(_read_header(snapshot))[0]]
+
+
+def download(snapshot: _core.Handle, generation: int) -> Bundle:
+    header = _read_header(snapshot)
+    entries, metadata = _parse(header)
     sizes = (entry["data_offsets"][1] - entry["data_offsets"][0] for _, entry in entries)
-    offsets, _ = _offsets(LENGTH_BYTES + length, sizes)
+    offsets, _ = _offsets(LENGTH_BYTES + len(header), sizes)
     bundle = Bundle(
-        (key, read(offset, entry["shape"], numpy_dtype(NAMES.index(entry["dtype"].lower()))))
+        (
+            key,
+            _read(
+                snapshot, offset, entry["shape"], numpy_dtype(NAMES.index(entry["dtype"].lower()))
+            ),
+        )
         for (key, entry), offset in zip(entries, offsets, strict=True)
     )
     bundle.generation, bundle.metadata = generation, metadata

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import _core
-from ._arrays import BUNDLE, DEVICE, SHARED, Bundle, DeviceArray, Named
+from ._arrays import BUNDLE, DEVICE, DLPACK_CPU, DLPACK_CUDA, SHARED, Bundle, DeviceArray, Named
 from ._collections import Collection
 from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
 from ._functions import Function
@@ -82,6 +83,7 @@ class Connection:
         label: str | None,
         timeout: float | None,
         spin: bool,
+        lazy: bool = False,
     ) -> None:
         self._options = label, timeout, spin
         self._programs: dict[str, _core.Handle] = {}
@@ -93,6 +95,7 @@ class Connection:
             label,
             milliseconds("timeout", timeout),
             spin,
+            lazy,
         )
 
     @property
@@ -101,12 +104,15 @@ class Connection:
 
     def close(self) -> None:
         """Gives up the device arrays. Results and shared arrays stay usable as NumPy arrays."""
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         self._session.close()
 
     def __del__(self) -> None:
         # Results keep the session for their memory, but must not keep the socket open.
         if hasattr(self, "_session"):
-            self.close()
+            self._hang_up()
 
     def __enter__(self) -> Self:
         return self
@@ -115,7 +121,7 @@ class Connection:
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Connection, (self.socket, None, *self._options)
+        return type(self), (self.socket, None, *self._options)
 
     def __repr__(self) -> str:
         return f"Connection({self.socket!r})"
@@ -132,6 +138,13 @@ class Connection:
         import json
 
         return json.loads(self._session.query(topic))
+
+    @functools.cached_property
+    def _dlpack_device(self) -> tuple[int, int]:
+        status = self.query("status")
+        if status["backend"] == "cpu":
+            return DLPACK_CPU
+        return DLPACK_CUDA, _core.cuda_ordinal(status["uuid"])
 
     def _follow_writers(self, values: Iterable[object], copying: bool = False) -> None:
         """Waits for the jobs that write to these values, where a copy made here hides that from
@@ -244,9 +257,26 @@ class Connection:
 
     # Arrays
 
-    def shared(self, shape: int | Sequence[int], dtype: DTypeLike = "f32") -> NDArray[Any]:
-        """A zeroed NumPy array that the GPU reads and writes in place."""
-        array: NDArray[Any] = self._session.new_array(SHARED, dtype_number(dtype), _shape(shape))
+    def shared(
+        self,
+        shape: int | Sequence[int] | None = None,
+        dtype: DTypeLike = "f32",
+        *,
+        name: str | None = None,
+    ) -> NDArray[Any]:
+        """A zeroed NumPy array that the GPU reads and writes in place.
+
+        With a `name`, this user's processes all get the same memory, until the name is removed.
+        With no shape, that name must exist.
+        """
+        if name is not None and shape is None:
+            array: NDArray[Any] = self._session.open_shared(name, 0, ())
+        elif shape is None:
+            raise TypeError("a shared array needs a shape or a name")
+        elif name is None:
+            array = self._session.new_array(SHARED, dtype_number(dtype), _shape(shape))
+        else:
+            array = self._session.open_shared(name, dtype_number(dtype), _shape(shape))
         return array
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "f32") -> DeviceArray:

@@ -137,14 +137,19 @@ class Job:
         self._result: Any = None
         if writes.targets:
             connection._writers[self] = None
+        if waiters := connection._session.waiters():  # so that the loop moves it on
+            waiters.on_end(handle, bool)
 
     def _ends_within(self, seconds: float) -> bool:
         end = time.monotonic() + seconds
+        waiters = self._connection._session.waiters()
         while self._process == os.getpid():
-            if self._handle.poll(_slice_ms(seconds), self._writes.copies):
+            if self._handle.poll(0 if waiters else _slice_ms(seconds), self._writes.copies):
                 break
             if (seconds := end - time.monotonic()) <= 0:
                 return False
+            if waiters:
+                waiters.wait(self._handle, None if seconds == math.inf else seconds)
         self._connection._writers.pop(self, None)
         return True
 

@@ -131,11 +131,25 @@ def _from_sequence(items: Any) -> NDArray[Any]:
     return array
 
 
+def _from_object(values: Any) -> NDArray[Any]:
+    """Another library's array on a GPU is copied by that library, which knows its streams."""
+    if (
+        isinstance(values, np.ndarray)
+        or hasattr(values, "_connection")
+        or not hasattr(values, "__dlpack__")
+    ):
+        return np.asarray(values)
+    if values.__dlpack_device__()[0] != 1:
+        return np.from_dlpack(values, device="cpu")
+    # `__array__` can give dtypes that NumPy's DLPack lacks, such as bf16.
+    return np.asarray(values) if hasattr(values, "__array__") else np.from_dlpack(values)
+
+
 def plain(values: object) -> NDArray[Any]:
     if type(values) is np.ndarray:
         array = values
     else:
         refuse_mask(values)
-        array = _from_sequence(values) if is_sequence(values) else np.asarray(values)
+        array = _from_sequence(values) if is_sequence(values) else _from_object(values)
     dtype_number(array.dtype)
     return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")

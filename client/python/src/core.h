@@ -13,7 +13,8 @@
 
 /* What the package gives the module when it is imported. */
 struct hooks {
-    PyObject *error, *ndarray, *numpy_dtype, *convert;
+    PyObject *error, *ndarray, *numpy_dtype, *convert, *gevent_waiters;
+    PyObject *modules, *gevent;  /* sys.modules, and that key of it */
     PyObject *dtypes[DTYPE_END]; /* numpy_dtype's answers so far */
 };
 extern struct hooks hooks;
@@ -63,6 +64,10 @@ struct session {
     size_t waiters;
     sem_t turn;
     unsigned forks;
+    PyObject *own_waiters; /* see _waiting.py: an event loop's, through which every call waits */
+    PyObject *gevent_waiters;
+    PyObject *waiting_in; /* the one of those that this call waits through, or null */
+    gpuops_job *deferred;
     struct resource *garbage; /* dropped while the connection was busy */
 };
 
@@ -84,7 +89,9 @@ bool session_enter(struct session *session);
 /* Likewise for a job's wait, which goes on for what is then left of *timeout_ms. False with no
  * exception if that ran out. */
 bool session_enter_within(struct session *session, int *timeout_ms);
-/* Takes the GIL back. False if `status` is not OK, or a signal handler has raised. */
+/* Takes the GIL back. In an event loop it then waits for the library's call, and lets go of the
+ * connection meanwhile, so make only one such call after session_enter. False if `status` is not
+ * OK, or a signal handler has raised. */
 bool session_return(struct session *session, gpuops_status status);
 /* Lets the next thread have the connection, raises the call's error, and passes `succeeded` on. */
 bool session_leave(struct session *session, bool succeeded);
@@ -127,6 +134,9 @@ PyObject *session_prepare(struct session *session, PyObject *args);
 PyObject *session_load(struct session *session, PyObject *args);
 PyObject *session_compile(struct session *session, PyObject *args);
 PyObject *session_new_array(struct session *session, PyObject *args);
+PyObject *session_open_shared(struct session *session, PyObject *args);
+PyObject *session_dlpack(struct session *session, PyObject *args);
+PyObject *module_cuda_ordinal(PyObject *module, PyObject *args);
 PyObject *session_open(struct session *session, PyObject *args);
 PyObject *session_snapshot(struct session *session, PyObject *args);
 PyObject *session_store(struct session *session, PyObject *args);

@@ -26,14 +26,18 @@ PyObject *raise_error(gpuops_status status, const char *message) {
 
 static PyObject *set_hooks(PyObject *module, PyObject *args) {
     (void)module;
-    if (!PyArg_ParseTuple(args, "OOOO", &hooks.error, &hooks.ndarray, &hooks.numpy_dtype,
-                          &hooks.convert))
+    if (!PyArg_ParseTuple(args, "OOOOO", &hooks.error, &hooks.ndarray, &hooks.numpy_dtype,
+                          &hooks.convert, &hooks.gevent_waiters) ||
+        !(hooks.gevent = PyUnicode_InternFromString("gevent.hub")))
         return NULL;
+    hooks.modules = Py_NewRef(PyImport_GetModuleDict());
     Py_INCREF(args); /* for good */
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL},
+                                  {"cuda_ordinal", module_cuda_ordinal, METH_VARARGS, NULL},
+                                  {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gpuops._core", .m_size = -1,
                                  .m_methods = functions};
 

@@ -24,34 +24,55 @@ PyObject *session_prepare(struct session *session, PyObject *args) {
 
 /* Arrays */
 
+/* The library refuses too high a rank before it reads the shape. */
+static bool parse_shape(PyObject *lengths, uint32_t *rank, int64_t shape[GPUOPS_MAX_RANK]) {
+    *rank = (uint32_t)PyTuple_Size(lengths);
+    for (uint32_t axis = 0; axis < *rank && axis < GPUOPS_MAX_RANK; axis++)
+        if (!PyArg_Parse(PyTuple_GetItem(lengths, axis), "L", &shape[axis]))
+            return false;
+    return true;
+}
+
+/* An ndarray for a shared array, and a handle for any other. */
+static PyObject *own_array(struct session *session, gpuops_array *array, bool shared) {
+    PyObject *handle = handle_new(session, (struct resource){.array = array});
+    if (!handle || !shared)
+        return handle;
+    gpuops_view view;
+    ((struct handle *)handle)->shared = true;
+    PyObject *ndarray =
+        SESSION_CALL(session, gpuops_array_view(array, &view)) ? ndarray_new(handle, &view) : NULL;
+    Py_DECREF(handle);
+    return ndarray;
+}
+
 PyObject *session_new_array(struct session *session, PyObject *args) {
     int place, dtype;
     PyObject *lengths;
-    if (!PyArg_ParseTuple(args, "iiO!", &place, &dtype, &PyTuple_Type, &lengths))
-        return NULL;
-    /* The library refuses too high a rank before it reads the shape. */
+    uint32_t rank;
     int64_t shape[GPUOPS_MAX_RANK];
-    uint32_t rank = (uint32_t)PyTuple_Size(lengths);
-    for (uint32_t axis = 0; axis < rank && axis < GPUOPS_MAX_RANK; axis++)
-        if (!PyArg_Parse(PyTuple_GetItem(lengths, axis), "L", &shape[axis]))
-            return NULL;
     gpuops_array *array = NULL;
-    gpuops_view view = {0};
-    if (!session_enter(session))
+    if (!PyArg_ParseTuple(args, "iiO!", &place, &dtype, &PyTuple_Type, &lengths) ||
+        !parse_shape(lengths, &rank, shape) ||
+        !SESSION_CALL(session, gpuops_array_new(session->connection, (gpuops_place)place,
+                                                (gpuops_dtype)dtype, rank, shape, &array)))
         return NULL;
-    gpuops_status status = gpuops_array_new(session->connection, (gpuops_place)place,
-                                            (gpuops_dtype)dtype, rank, shape, &array);
-    if (status == GPUOPS_OK && place == GPUOPS_SHARED)
-        status = gpuops_array_view(array, &view);
-    if (!session_leave(session, session_return(session, status)))
+    return own_array(session, array, place == GPUOPS_SHARED);
+}
+
+PyObject *session_open_shared(struct session *session, PyObject *args) {
+    const char *name;
+    int dtype;
+    PyObject *lengths;
+    uint32_t rank;
+    int64_t shape[GPUOPS_MAX_RANK];
+    gpuops_array *array = NULL;
+    if (!PyArg_ParseTuple(args, "siO!", &name, &dtype, &PyTuple_Type, &lengths) ||
+        !parse_shape(lengths, &rank, shape) ||
+        !SESSION_CALL(session, gpuops_shared_open(session->connection, name, (gpuops_dtype)dtype,
+                                                  rank, shape, &array)))
         return NULL;
-    PyObject *handle = handle_new(session, (struct resource){.array = array});
-    if (!handle || !view.data)
-        return handle;
-    ((struct handle *)handle)->shared = true;
-    PyObject *ndarray = ndarray_new(handle, &view);
-    Py_DECREF(handle);
-    return ndarray;
+    return own_array(session, array, true);
 }
 
 PyObject *session_open(struct session *session, PyObject *args) {

@@ -202,7 +202,22 @@ static uint64_t call_deadline(const struct session *session) {
     return session->timeout_ms ? now_ns() + session->timeout_ms * MILLISECOND : UINT64_MAX;
 }
 
-bool session_enter(struct session *session) {
+/* Sets *waiters to what a call here should wait through, or to null if it should block. */
+static bool find_waiters(struct session *session, PyObject **waiters) {
+    *waiters = session->own_waiters;
+    if (*waiters || !session->connection || !PyDict_GetItem(hooks.modules, hooks.gevent))
+        return true;
+    PyObject *type = PyObject_CallNoArgs(hooks.gevent_waiters);
+    if (type && type != Py_None && !session->closed) {
+        if (!session->gevent_waiters)
+            session->gevent_waiters = PyObject_CallFunctionObjArgs(type, session, NULL);
+        *waiters = session->gevent_waiters;
+    }
+    Py_XDECREF(type);
+    return !PyErr_Occurred();
+}
+
+static bool enter_without_deferring(struct session *session) {
     if (try_lock(session))
         return begin_call(session);
     uint64_t deadline = call_deadline(session);
@@ -213,6 +228,21 @@ bool session_enter(struct session *session) {
     if (!PyErr_Occurred())
         raise_error(GPUOPS_TIMEOUT, TIMEOUT_MESSAGE);
     return false;
+}
+
+bool session_enter(struct session *session) {
+    PyObject *waiters;
+    if (!find_waiters(session, &waiters))
+        return false;
+    Py_XINCREF(waiters); /* until session_return, as another thread may close the session */
+    if (!enter_without_deferring(session)) {
+        Py_XDECREF(waiters);
+        return false;
+    }
+    session->waiting_in = waiters;
+    if (waiters)
+        gpuops_defer(session->connection, &session->deferred);
+    return true;
 }
 
 bool session_enter_within(struct session *session, int *timeout_ms) {
@@ -229,8 +259,61 @@ bool session_enter_within(struct session *session, int *timeout_ms) {
     return begin_call(session);
 }
 
+/* Whatever signals come, since the call's job must be freed before its caller goes on. */
+static void take_turn_again(struct session *session) {
+    if (!try_lock(session)) {
+        session->waiters++;
+        PyThreadState *thread = PyEval_SaveThread();
+        while (sem_wait(&session->turn))
+            continue;
+        PyEval_RestoreThread(thread);
+        session->user = PyThread_get_thread_ident();
+    }
+    session->runs_handlers = false;
+}
+
+/* Other calls run meanwhile, perhaps on this part of the stack. The library writes this one's
+ * outputs only in the wait at the end. An exception, such as a task's cancellation, cancels it. */
+static gpuops_status await_deferred(struct session *session, PyObject *waiters) {
+    gpuops_job *job = session->deferred;
+    session->deferred = NULL;
+    struct resource *ended = calloc(1, sizeof *ended);
+    struct handle *handle =
+        ended ? (struct handle *)handle_new(session, (struct resource){0}) : NULL;
+    if (!handle) {
+        gpuops_job_cancel(job);
+        gpuops_job_free(job);
+        free(ended);
+        PyErr_NoMemory();
+        return GPUOPS_NO_MEMORY;
+    }
+    handle->resource->job = ended->job = job;
+    if (!gpuops_job_has_ended(job)) {
+        session_leave(session, true);
+        Py_XDECREF(
+            session->timeout_ms
+                ? PyObject_CallMethod(waiters, "wait", "Od", handle, session->timeout_ms / 1e3)
+                : PyObject_CallMethod(waiters, "wait", "OO", handle, Py_None));
+        take_turn_again(session);
+    }
+    handle->resource->job = NULL;
+    Py_DECREF((PyObject *)handle);
+    gpuops_status status = PyErr_Occurred() ? GPUOPS_CANCELLED : gpuops_job_wait(job, 0);
+    if (!gpuops_job_has_ended(job))
+        gpuops_job_cancel(job);
+    /* Freed by session_leave, so that the call's output lasts until then. */
+    ended->next = session->garbage;
+    session->garbage = ended;
+    return status;
+}
+
 bool session_return(struct session *session, gpuops_status status) {
     take_gil(session);
+    PyObject *waiters = session->waiting_in;
+    session->waiting_in = NULL;
+    if (session->deferred)
+        status = await_deferred(session, waiters);
+    Py_XDECREF(waiters);
     if (PyErr_Occurred())
         return false;
     if (status == GPUOPS_INTERRUPTED && is_overdue(session))
@@ -245,9 +328,9 @@ bool session_return(struct session *session, gpuops_status status) {
 static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     (void)keywords;
     gpuops_connect_options options = {.size = sizeof options, .keep_waiting = keep_waiting};
-    int spin;
-    if (!PyArg_ParseTuple(args, "yzzIp", &options.socket, &options.device, &options.label,
-                          &options.timeout_ms, &spin))
+    int spin, lazy;
+    if (!PyArg_ParseTuple(args, "yzzIpp", &options.socket, &options.device, &options.label,
+                          &options.timeout_ms, &spin, &lazy))
         return NULL;
     struct session *session = (struct session *)PyType_GenericAlloc(type, 0);
     if (!session)
@@ -256,6 +339,7 @@ static PyObject *session_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     session->timeout_ms = options.timeout_ms;
     sem_init(&session->turn, 0, 0);
     options.no_spin = !spin;
+    options.lazy = lazy;
     options.context = session;
     bool connected = SESSION_CALL(session, gpuops_connect(&options, &session->connection));
     /* After the library's own, so that this one runs before the library locks itself. */
@@ -287,7 +371,38 @@ static PyObject *session_close(struct session *session, PyObject *unused) {
     session->closed = session->must_hang_up = true;
     if (try_lock(session))
         session_leave(session, true);
+    /* They refer to the session. Those with jobs left are woken by the descriptor. */
+    Py_CLEAR(session->own_waiters);
+    Py_CLEAR(session->gevent_waiters);
     Py_RETURN_NONE;
+}
+
+static PyObject *session_set_waiters(struct session *session, PyObject *waiters) {
+    session->own_waiters = Py_NewRef(waiters);
+    Py_RETURN_NONE;
+}
+
+static PyObject *session_waiters(struct session *session, PyObject *unused) {
+    (void)unused;
+    PyObject *waiters;
+    return find_waiters(session, &waiters) ? Py_NewRef(waiters ? waiters : Py_None) : NULL;
+}
+
+/* Those of a dict's keys, which are jobs' handles, that need no more waiting for. */
+static PyObject *session_ended(struct session *session, PyObject *jobs) {
+    PyObject *ended = PyList_New(0), *key;
+    if (!ended || !enter_without_deferring(session)) {
+        Py_XDECREF(ended);
+        return NULL;
+    }
+    bool listed = session_return(session, GPUOPS_OK);
+    for (Py_ssize_t at = 0; listed && PyDict_Next(jobs, &at, &key, NULL);) {
+        const gpuops_job *job = ((struct handle *)key)->resource->job;
+        listed = (job && !gpuops_job_has_ended(job)) || !PyList_Append(ended, key);
+    }
+    if (!session_leave(session, listed))
+        Py_CLEAR(ended);
+    return ended;
 }
 
 static PyObject *session_path(struct session *session, PyObject *unused) {
@@ -297,9 +412,10 @@ static PyObject *session_path(struct session *session, PyObject *unused) {
 
 static PyObject *session_fileno(struct session *session, PyObject *unused) {
     (void)unused;
-    int descriptor = -1;
-    if (!SESSION_CALL(session,
-                      (descriptor = gpuops_fd(session->connection)) < 0 ? GPUOPS_LIMIT : GPUOPS_OK))
+    if (!enter_without_deferring(session))
+        return NULL;
+    int descriptor = gpuops_fd(session->connection);
+    if (!session_leave(session, session_return(session, descriptor < 0 ? GPUOPS_LIMIT : GPUOPS_OK)))
         return NULL;
     return PyLong_FromLong(descriptor);
 }
@@ -329,11 +445,15 @@ static PyMethodDef methods[] = {
     METHOD(delete_records, METH_VARARGS),
     METHOD(get_records, METH_VARARGS),
     METHOD(search_records, METH_VARARGS),
-
     METHOD(share, METH_VARARGS),
     METHOD(remove, METH_VARARGS),
     METHOD(sync, METH_NOARGS),
     METHOD(snapshot, METH_VARARGS),
+    METHOD(set_waiters, METH_O),
+    METHOD(waiters, METH_NOARGS),
+    METHOD(ended, METH_O),
+    METHOD(open_shared, METH_VARARGS),
+    METHOD(dlpack, METH_VARARGS),
     {0},
 };
 

@@ -220,9 +220,13 @@ impl Connection {
     /// while another changes it. [`HostArray::read`], [`HostArray::write`] and jobs that take the
     /// array itself need no slice.
     pub fn shared<T: Plain>(&self, shape: &[usize]) -> Result<HostArray<'_, T>> {
-        let shared = HostArray::<T>::new(self.new_array(ffi::SHARED, T::DTYPE, shape)?)?;
+        self.list_shared(self.new_array(ffi::SHARED, T::DTYPE, shape)?)
+    }
+
+    pub(crate) fn list_shared<'c, T: Plain>(&self, array: Untyped<'c>) -> Result<HostArray<'c, T>> {
+        let shared = HostArray::<T>::new(array)?;
         let start = shared.data as usize;
-        let end = start + shape.iter().product::<usize>() * size_of::<T>();
+        let end = start + shared.shape.iter().product::<usize>() * size_of::<T>();
         self.shared.borrow_mut().push((start..end, shared.array.raw));
         Ok(shared)
     }

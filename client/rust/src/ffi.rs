@@ -172,6 +172,17 @@ pub struct Source {
     pub trusted: bool,
 }
 
+#[repr(C)]
+pub struct Loan {
+    pub device: *const c_char,
+    pub id: u64,
+    pub slab_count: usize,
+    pub slabs: *const c_int,
+    pub slab_sizes: *const u64,
+    pub offset: u64,
+    pub view: View,
+}
+
 extern "C" {
     pub fn gpuops_connect(options: *const ConnectOptions, c: *mut *mut Connection) -> u32;
     pub fn gpuops_close(c: *mut Connection);
@@ -204,6 +215,21 @@ extern "C" {
         count: usize,
         arrays: *mut *mut Array,
     ) -> u32;
+    pub fn gpuops_shared_open(
+        c: *mut Connection,
+        name: *const c_char,
+        dtype: u32,
+        rank: u32,
+        shape: *const i64,
+        array: *mut *mut Array,
+    ) -> u32;
+    pub fn gpuops_borrow(
+        c: *mut Connection,
+        array: *const Value,
+        key: *const c_char,
+        loan: *mut *mut Loan,
+    ) -> u32;
+    pub fn gpuops_loan_end(loan: *mut Loan);
     pub fn gpuops_array_view(array: *mut Array, view: *mut View) -> u32;
     pub fn gpuops_array_generation(array: *const Array) -> u64;
     #[allow(dead_code)]
@@ -229,6 +255,7 @@ extern "C" {
         job: *mut *mut Job,
     ) -> u32;
     pub fn gpuops_job_wait(job: *mut Job, timeout_ms: c_int) -> u32;
+    pub fn gpuops_job_has_ended(job: *const Job) -> bool;
     pub fn gpuops_job_cancel(job: *mut Job) -> u32;
     pub fn gpuops_job_free(job: *mut Job);
     pub fn gpuops_run(

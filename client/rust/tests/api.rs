@@ -227,3 +227,23 @@ fn functions_and_bundles() -> Result<()> {
     assert_eq!(member("loaded")?, [9]);
     Ok(())
 }
+
+#[test]
+fn memory_is_used_in_place() -> gpuops::Result<()> {
+    let (gpu, other) = (Connection::new()?, Connection::new()?);
+    // SAFETY: no slice of either is held.
+    let (mut first, second) = unsafe {
+        (gpu.shared_named::<i32>("ring", &[2])?, other.shared_named::<i32>("ring", &[2])?)
+    };
+    first.write(0, &[4, 5])?;
+    let mut values = [0; 2];
+    second.read(0, &mut values)?;
+    assert_eq!(values, [4, 5]);
+    gpu.remove("ring")?;
+
+    gpu.put("lent", &values)?;
+    let loan = gpu.borrow("lent", None)?;
+    gpu.remove("lent")?;
+    assert_eq!((loan.shape(), loan.slabs().len(), loan.offset()), (&[2][..], 1, 0));
+    Ok(())
+}

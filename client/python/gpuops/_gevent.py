@@ -1,0 +1,47 @@
+"""Lets other greenlets run while a blocking call waits. Imported only once gevent has been."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import gevent
+import gevent.event
+import gevent.monkey
+
+from ._waiting import Waiters
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+
+    from . import _core
+    from ._waiting import Callback
+
+_READ = 1
+
+
+class GeventWaiters(Waiters):
+    def current_loop(self) -> Hashable:
+        return gevent.get_hub()
+
+    def watch(self, descriptor: int, on_readable: Callback) -> Callback:
+        watcher = gevent.get_hub().loop.io(descriptor, _READ)
+        watcher.start(on_readable)
+
+        def stop() -> None:
+            watcher.stop()
+            watcher.close()
+
+        return stop
+
+    def wait(self, job: _core.Handle, seconds: float | None) -> None:
+        ended = gevent.event.Event()
+        self.on_end(job, ended.set)
+        ended.wait(seconds)
+
+
+def may_switch() -> bool:
+    """Not in the hub, and not in a program that has merely imported gevent."""
+    current = gevent.getcurrent()
+    return isinstance(current, gevent.Greenlet) or (
+        current.parent is None and gevent.monkey.is_module_patched("socket")
+    )

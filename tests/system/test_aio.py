@@ -1,0 +1,209 @@
+"""gpuops.aio and gevent: calls that wait without stopping the loop."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+
+import gpuops
+import numpy as np
+import pytest
+from descriptor_store import handing_over
+from harness import PRIVATE, Daemon
+from kernel_harness import refused
+from numpy.testing import assert_array_equal
+from workloads import LONG, LONG_INPUT, exit_status, fork
+
+pytest.importorskip("greenlet")
+X = np.arange(5.0)
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon() as started:
+        yield started
+
+
+def in_loop(daemon, test, **options):
+    async def connect_and_test():
+        async with await gpuops.aio.connect(daemon.socket, **options) as gpu:
+            await asyncio.wait_for(test(gpu), 60)
+
+    asyncio.run(connect_and_test())
+
+
+def jobs_of(daemon):
+    return sum(client["jobs"] for client in daemon.query("clients")["clients"]) - 1
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+def test_every_kind_of_call(daemon):
+    async def test(gpu):
+        threads = threading.active_count(), len(os.listdir("/proc/self/task"))
+        assert_array_equal(await gpu.eval("x * 2", x=X), X * 2)
+        await gpu.put("rows", np.eye(3, dtype=np.float32))
+        assert await gpu.append({"rows": [0, 0, 2]}) == 3
+        await gpu.set("rows", [0], [[5, 0, 0]])
+        assert (await gpu.search("rows", [0, 0, 1], 1))[1].tolist() == [3]
+        assert await gpu.named("rows").shape == (4, 3)
+        assert await gpu.eval("sum(r)", r=await gpu.named("rows")) == 9
+        assert (await gpu.get("rows")).generation == (await gpu.ls())[0]["generation"]
+        await gpu.share("rows", "all")
+        await gpu.remove("rows")
+        with refused("NOT_FOUND"):
+            await gpu.get("rows")
+
+        large = np.arange(1 << 20)
+        on_device, shared = await gpu.device(large), await gpu.shared(large.shape, "i64")
+        doubled, _ = await gpu.eval("x * 2, x", x=on_device, place="device", out=(None, shared))
+        assert_array_equal(await doubled.numpy(), 2 * shared)
+        program = await gpu.prepare("x + n")
+        jobs = [await program.submit(x=X, n=n) for n in range(3)]
+        assert [(await job.wait())[0] for job in jobs] == [0, 1, 2]
+        assert (await program(x=X, n=7))[1] == 8 and jobs[0].done()
+
+        with pytest.raises(RuntimeError, match="would block the event loop"):
+            np.asarray(doubled)
+        assert_array_equal(await gpu.run(np.asarray, doubled), 2 * large)
+        assert (threading.active_count(), len(os.listdir("/proc/self/task"))) == threads
+
+    in_loop(daemon, test)
+
+
+def test_no_method_is_missing():
+    for name, blocking in inspect.getmembers(gpuops.Connection, inspect.isfunction):
+        assert name.startswith("_") or getattr(gpuops.aio.Connection, name) is not blocking
+
+
+def test_no_daemon_is_an_error(tmp_path):
+    with refused("NO_DAEMON"):
+        asyncio.run(gpuops.aio.connect(tmp_path / "socket"))
+
+
+def test_the_loop_turns_while_the_daemon_is_stopped(daemon):
+    async def test(gpu):
+        large = np.arange(8 << 20)
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            calls = [gpu.eval("x + n", x=X, n=n) for n in range(250)]
+            calls += [gpu.put("large", large)]
+            calls += [gpu.eval(f"x + {n % 20}", x=X) for n in range(250)]
+            tasks = list(map(asyncio.ensure_future, calls))
+            for _ in range(20):
+                await asyncio.sleep(0.001)
+            assert not any(task.done() for task in tasks)
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        firsts = [result[0] for result in await asyncio.gather(*tasks) if result is not None]
+        assert firsts == [*range(250), *(n % 20 for n in range(250))]
+        assert_array_equal(await gpu.get("large"), large)
+        await gpu.remove("large")
+
+    in_loop(daemon, test)
+
+
+def test_cancelling_a_task_cancels_its_job(daemon):
+    async def test(gpu):
+        for start in (gpu.eval, lambda text, x: gpu.eval(text, x=x, out=gpu.named("never"))):
+            task = asyncio.create_task(start(LONG, x=np.tile(LONG_INPUT, 8)))
+            await until(lambda: jobs_of(daemon))
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            assert await gpu.eval("sum(x)", x=X) == 10
+        assert await gpu.ls() == []
+
+    in_loop(daemon, test)
+
+
+def test_a_timeout_ends_the_call_and_not_the_connection(daemon):
+    async def test(gpu):
+        with refused("TIMEOUT"):
+            await gpu.eval(LONG, x=np.tile(LONG_INPUT, 8))
+        await until(lambda: not jobs_of(daemon))
+        assert await gpu.eval("sum(x)", x=X) == 10
+
+    in_loop(daemon, test, timeout=0.5)
+
+
+def test_closing_waits_for_dropped_jobs(daemon):
+    async def test(gpu):
+        await (await gpu.prepare("x + 1")).submit(x=X, out=gpu.named("late"))
+
+    in_loop(daemon, test)
+    with daemon.connect() as gpu:
+        assert_array_equal(gpu.get("late"), X + 1)
+        gpu.remove("late")
+
+
+def test_a_connection_outlives_its_loop_a_fork_and_a_pickle(daemon):
+    gpu = asyncio.run(gpuops.aio.connect(daemon.socket))
+
+    def total(connection=gpu):
+        return int(asyncio.run(connection.eval("sum(x)", x=X)))
+
+    assert exit_status(fork(total)) == total() == total(pickle.loads(pickle.dumps(gpu))) == 10
+
+
+def test_tasks_go_on_through_a_handover(start_daemon):
+    daemon = start_daemon()
+
+    async def test(gpu):
+        async def count():
+            for _ in range(100):
+                await gpu.eval("n + 1", n=gpu.named("n"), out=gpu.named("n"))
+
+        await gpu.put("n", 0)
+        counting = asyncio.gather(*(count() for _ in range(8)))
+        await asyncio.sleep(0.01)
+        with handing_over(daemon):
+            daemon.process.send_signal(signal.SIGUSR2)
+            await counting
+        assert await gpu.get("n") == 800
+
+    in_loop(daemon, test)
+
+
+GEVENT = """
+import os, signal, sys, gpuops, numpy as np
+gpu = gpuops.connect(sys.argv[1])  # before the patch, as with gunicorn's --preload
+program = gpu.prepare("x + n")
+import gevent.monkey
+gevent.monkey.patch_all()
+import gevent
+
+os.kill(int(sys.argv[2]), signal.SIGSTOP)
+try:
+    calls = [gevent.spawn(gpu.eval, "x + n", x=[1], n=n) for n in range(100)]
+    calls += [gevent.spawn(lambda n=n: program.submit(x=[1], n=n).wait()) for n in range(100)]
+    with gevent.Timeout(0.05, False):
+        gpu.query("status")
+        sys.exit("a stopped daemon answered")
+finally:
+    os.kill(int(sys.argv[2]), signal.SIGCONT)
+print(sum(int(call.get()[0]) for call in calls))
+"""
+
+
+def test_gevent_runs_other_greenlets_during_a_wait(daemon):
+    pytest.importorskip("gevent")
+    command = [sys.executable, "-c", GEVENT, daemon.socket, str(daemon.process.pid)]
+    env = {**os.environ, "PYTHONPATH": str(PRIVATE / "python")}
+    try:
+        assert subprocess.check_output(command, env=env, timeout=60) == b"10100\n"
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
+def test_importing_gpuops_brings_in_no_layer():
+    code = "import sys, gpuops; print({'asyncio', 'greenlet', 'gevent'} & set(sys.modules))"
+    env = {**os.environ, "PYTHONPATH": str(PRIVATE / "python")}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"set()\n"
