@@ -422,9 +422,16 @@ static bool leave_for_restart(struct daemon *daemon, struct error *error) {
     return handover->connections < 0 || handover_store_connections(handover, error);
 }
 
+/* With the backend still open. The libraries' exit handlers would crash the threads that use them.
+ */
+static _Noreturn void exit_at_once(bool succeeded, const struct error *error) {
+    if (!succeeded)
+        log_message(LOG_ERR, "%s", error->message);
+    _exit(succeeded ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
 bool daemon_run(const struct daemon_options *options, struct error *error) {
-    /* Large, and still reachable for a leak check after the ways out that free nothing. */
-    static struct daemon the_daemon;
+    static struct daemon the_daemon; /* too large for the stack */
     struct daemon *daemon = &the_daemon;
     const struct engine *engine = &daemon->server.engine;
     daemon->options = options;
@@ -445,19 +452,20 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     if (daemon->wish != WISH_STOP)
         prepare_handover(daemon);
     if (daemon->wish == WISH_RESTART)
-        return leave_for_restart(daemon, error);
+        exit_at_once(leave_for_restart(daemon, error), error);
     if (daemon->wish != WISH_STOP) {
         hand_over(daemon, error);
-        return false;
+        exit_at_once(false, error);
     }
     sd_notify(0, "STOPPING=1\nSTATUS=Finishing jobs");
     stop_listening(daemon);
     saver_hurry(daemon->server.catalog, false);
     drain(daemon, "the daemon is stopping");
     if (!save_everything(daemon, error))
-        return false;
+        exit_at_once(false, error);
     if (has_jobs(daemon) || engine->fatal_error.status)
-        return fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device");
+        exit_at_once(fail(error, GPUOPS_DEVICE_FAILED, "stopped with work stuck on the device"),
+                     error);
     log_message(LOG_INFO, "stopped");
     return finish(daemon) || fail(error, GPUOPS_NO_MEMORY, "memory was leaked");
 }

@@ -6,6 +6,7 @@
 #include "server/net/net.h"
 #include "server/service/config.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -35,6 +36,8 @@ bool startup_process(struct event_base **events, struct error *error) {
     if (!getrlimit(RLIMIT_NOFILE, &files)) {
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
+        /* Once there are threads, each growth of the table of descriptors takes milliseconds. */
+        close(fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, MIN(files.rlim_cur, 4096) - 1));
     }
     /* The default of 50 us would double the loop's naps. */
     prctl(PR_SET_TIMERSLACK, 1000);
