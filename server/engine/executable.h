@@ -10,7 +10,7 @@ enum {
 struct executable {
     struct backend *backend;
     const struct step *steps;
-    uint32_t count;
+    uint32_t count, jit_next_step;
     uint32_t first_search; /* or `count` */
     bool express;          /* a few steps, all small */
     bool reports;          /* may find an index out of range, or give up a search */

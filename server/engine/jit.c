@@ -12,7 +12,9 @@ enum {
 };
 
 static const uint64_t LARGE_NS = 20 * MICROSECOND;
-/* Making a source costs microseconds, so an executable does not do so on every run. */
+static const uint64_t LARGE_STEP_NS = 8 * MICROSECOND;
+/* Making a source costs microseconds, so an executable does so only now and then, and briefly. */
+static const uint64_t ASKING_NS = 100 * MICROSECOND;
 static const uint64_t ASK_EVERY_NS = 5 * MILLISECOND;
 static const uint64_t FORGET_FAILURE_NS = 60 * SECOND;
 
@@ -171,13 +173,17 @@ bool jit_require(struct jit *jit, struct executable *executable, struct wait_que
 
 void jit_consider(struct jit *jit, struct executable *executable) {
     uint64_t now = jit->engine->now_ns;
-    if ((++executable->runs < HOT_RUNS && executable->estimate_ns < LARGE_NS) ||
+    bool is_hot = ++executable->runs >= HOT_RUNS;
+    if ((!is_hot && executable->estimate_ns < LARGE_NS) ||
         now - executable->jit_asked_ns <= ASK_EVERY_NS)
         return;
     executable->jit_asked_ns = now;
-    for (uint32_t at = 0; at < executable->count;) {
+    uint64_t end = now_ns() + ASKING_NS;
+    uint32_t at = executable->jit_next_step;
+    while (at < executable->count && now_ns() < end) {
         const struct prepared *work = executable_take(executable, &at);
-        if (lacks_kernel(jit, work))
+        if (work && (is_hot || work->estimate_ns >= LARGE_STEP_NS) && lacks_kernel(jit, work))
             order_for(jit, work);
     }
+    executable->jit_next_step = at < executable->count ? at : 0;
 }

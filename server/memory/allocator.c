@@ -129,6 +129,7 @@ static struct supply supply_of(const struct allocator *allocator, enum resource 
         return (struct supply){total, unused, "daemon"};
     uint64_t on_device =
         allocator->backend->ops->free_bytes(allocator->backend) + allocator->freeing_bytes;
+    on_device -= MIN(on_device, allocator->promised_bytes);
     return on_device < unused
                ? (struct supply){allocator->backend->device.memory_bytes, on_device, "device"}
                : (struct supply){total, unused, "pool"};

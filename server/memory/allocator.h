@@ -62,8 +62,9 @@ struct allocator {
     uint64_t next_trim_ns; /* 0 while the timer is not set */
     struct link dying_regions;
     struct staging *staging;
-    uint64_t freeing_bytes; /* refunded, but a worker has yet to give them to the driver */
-    bool device_was_full;   /* that refused the last allocation, though those bytes would do */
+    uint64_t freeing_bytes;  /* refunded, but a worker has yet to give them to the driver */
+    uint64_t promised_bytes; /* of slabs that a worker has yet to make */
+    bool device_was_full;    /* that refused the last allocation, though those bytes would do */
     struct wait_queue memory_returned;
     /* While set, a large new span is not cleared, but joins this list: see span_start_clearing. */
     struct link *dirty_spans;

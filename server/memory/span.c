@@ -35,18 +35,22 @@ bool span_new(struct account *owner, uint64_t reserved, struct span **span, stru
     return true;
 }
 
+static bool make_room_for_slab(struct span *span, struct error *error) {
+    struct slab *slabs = reallocarray(span->slabs, span->slab_count + 1, sizeof *slabs);
+    if (slabs)
+        span->slabs = slabs;
+    return slabs || fail_no_memory(error);
+}
+
 /* Takes the slab, also when it fails. */
 static bool attach(struct span *span, uint64_t handle, uint64_t size, bool needs_clearing,
                    struct error *error) {
     struct backend *backend = span->owner->allocator->backend;
     uint64_t address = span->address + span->size;
-    struct slab *slabs = reallocarray(span->slabs, span->slab_count + 1, sizeof *slabs);
-    if (slabs)
-        span->slabs = slabs;
-    bool mapped = slabs ? backend->ops->map(backend, address, size, handle, true, error)
-                        : fail_no_memory(error);
+    bool mapped = make_room_for_slab(span, error) &&
+                  backend->ops->map(backend, address, size, handle, true, error);
     if (mapped && (!needs_clearing || backend->ops->clear(backend, handle, address, size, error))) {
-        span->slabs[span->slab_count++] = (struct slab){handle, size, -1};
+        span->slabs[span->slab_count++] = (struct slab){handle, size, -1, false};
         span->size += size;
         return true;
     }
@@ -99,6 +103,45 @@ static bool charge(struct span *span, enum resource resource, uint64_t amount,
                                                                           amount, error);
 }
 
+/* The driver takes tens of milliseconds over a large slab while it frees another, so the worker
+ * that clears it also makes it. Near the end of the memory it is made at once, where it can be
+ * refused. */
+static bool add_slab(struct span *span, uint64_t size, bool stays_dirty, struct error *error) {
+    struct allocator *allocator = span->owner->allocator;
+    struct backend *backend = allocator->backend;
+    uint64_t handle = 0;
+    if (!stays_dirty ||
+        allocator->promised_bytes + size + PLENTY_BYTES > backend->ops->free_bytes(backend))
+        return create_slab(allocator, size, &handle, error) &&
+               attach(span, handle, size, !stays_dirty, error);
+    if (!make_room_for_slab(span, error))
+        return false;
+    span->slabs[span->slab_count++] = (struct slab){.size = size, .fd = -1, .is_promised = true};
+    span->size = span->promised_bytes = size;
+    allocator->promised_bytes += size;
+    counters.slabs_created++;
+    return true;
+}
+
+static bool make_promised_slab(const struct span *span, struct error *error) {
+    struct backend *backend = span->owner->allocator->backend;
+    struct slab *slab = span->slabs;
+    if (!slab->is_promised)
+        return true;
+    if (!backend->ops->slab_create(backend, slab->size, &slab->handle, error))
+        return false;
+    slab->is_promised =
+        !backend->ops->map(backend, span->address, slab->size, slab->handle, true, error);
+    if (slab->is_promised)
+        backend->ops->slab_destroy(backend, slab->handle);
+    return !slab->is_promised;
+}
+
+static void end_promise(struct span *span) {
+    span->owner->allocator->promised_bytes -= span->promised_bytes;
+    span->promised_bytes = 0;
+}
+
 bool span_grow(struct span *span, uint64_t size, struct error *error) {
     span->owner->allocator->device_was_full = false;
     if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
@@ -106,10 +149,8 @@ bool span_grow(struct span *span, uint64_t size, struct error *error) {
     struct allocator *allocator = span->owner->allocator;
     /* Others may read a span that has slabs already, so its next one is cleared at once. */
     bool stays_dirty = allocator->dirty_spans && size >= LARGE_BYTES && !span->slab_count;
-    uint64_t handle = 0;
     if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
-        if (create_slab(allocator, size, &handle, error) &&
-            attach(span, handle, size, !stays_dirty, error)) {
+        if (add_slab(span, size, stays_dirty, error)) {
             span->is_dirty = stays_dirty;
             if (stays_dirty)
                 list_append(allocator->dirty_spans, &span->link);
@@ -126,8 +167,9 @@ static void clear(struct task *task) {
     const struct span *span = clearing->span;
     struct backend *backend = span->owner->allocator->backend;
     backend_enter_thread(backend);
-    backend->ops->clear(backend, span->slabs[0].handle, span->address, span->size,
-                        &clearing->error);
+    if (make_promised_slab(span, &clearing->error))
+        backend->ops->clear(backend, span->slabs[0].handle, span->address, span->size,
+                            &clearing->error);
 }
 
 static void free_clearing(struct task *task) {
@@ -154,6 +196,7 @@ static void release_clearing(struct span *span) {
 }
 
 bool span_end_clearing(struct span *span, struct error *error) {
+    end_promise(span);
     span->is_dirty = span->clearing->error.status;
     if (span->is_dirty)
         *error = span->clearing->error;
@@ -200,6 +243,9 @@ bool span_of_file(struct account *owner, int fd, uint64_t size, struct span **sp
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     struct backend *backend = span->owner->allocator->backend;
     struct slab *wanted = &span->slabs[slab];
+    if (!make_promised_slab(span, error))
+        return false;
+    end_promise(span);
     if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
         return false;
     *fd = wanted->fd;
@@ -212,6 +258,8 @@ static void free_slabs(struct task *task) {
     uint64_t address = span->address;
     backend_enter_thread(backend);
     for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
+        if (slab->is_promised)
+            break;
         backend->ops->unmap(backend, address, slab->size);
         backend->ops->slab_destroy(backend, slab->handle);
         close_fd(&slab->fd);
@@ -248,6 +296,7 @@ static void destroy(struct span *span) {
         free(span);
         return;
     }
+    end_promise(span);
     allocator->freeing_bytes += span->size;
     span->freeing = (struct task){.run = free_slabs, .destroy = free_span};
     if (span->size >= LARGE_BYTES)

@@ -8,7 +8,8 @@
 struct slab {
     uint64_t handle; /* the backend's */
     uint64_t size;
-    int fd; /* -1 until exported */
+    int fd;           /* -1 until exported */
+    bool is_promised; /* charged, and made only when it is cleared or exported */
 };
 
 struct clearing {
@@ -32,7 +33,8 @@ struct span {
     struct borrower *borrowers;
     bool borrowers_pay;
     uint64_t address, reserved;
-    uint64_t size; /* of its slabs; on the host, how much is registered */
+    uint64_t size;           /* of its slabs; on the host, how much is registered */
+    uint64_t promised_bytes; /* its part of the allocator's */
     struct slab *slabs;
     size_t slab_count;
     struct link link; /* among the dying regions, or a job's dirty spans */
