@@ -145,6 +145,28 @@ static cublasStatus_t start(const struct blas_product *product, struct descripti
                           algorithm, product->workspace, product->workspace_bytes, stream);
 }
 
+/* The library unpacks and loads a kernel at its first launch, which takes 5 to 100 ms. A launch
+ * into a graph that is then thrown away does that here, runs nothing, and so reads none of the
+ * addresses. If it fails, the first real launch does the loading, or reports the cause. */
+static void load_kernel(struct blas_product product, struct description *it,
+                        const cublasLtMatmulAlgo_t *algorithm) {
+    const void **addresses[] = {&product.a.start, &product.b.start, &product.output.start,
+                                (const void **)&product.workspace};
+    for (size_t i = 0; i < COUNT_OF(addresses); i++)
+        *addresses[i] = (const char *)*addresses[i] + ((i + 1) << 40);
+    cudaStream_t stream;
+    cudaGraph_t graph;
+    if (cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess) {
+        if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
+            start(&product, it, algorithm, stream);
+            if (cudaStreamEndCapture(stream, &graph) == cudaSuccess)
+                cudaGraphDestroy(graph);
+        }
+        cudaStreamDestroy(stream);
+    }
+    cudaGetLastError();
+}
+
 bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *product,
                  struct blas_algorithm *algorithm, struct error *error) {
     struct description it;
@@ -155,6 +177,7 @@ bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *pro
         !blas_ok(describe(product, &it), action, error) ||
         !blas_ok(choose(product, &it, &choice), action, error))
         return false;
+    load_kernel(*product, &it, &choice.algo);
     memcpy(algorithm, &choice.algo, sizeof *algorithm);
     return true;
 }
