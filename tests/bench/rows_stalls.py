@@ -138,6 +138,8 @@ def rows(options):
             wait_until(lambda: daemon.log().count("reloaded") > reloads)  # noqa: B023
             stall = set_up(daemon, gpu)
             yield from bystander_rows(name, felt_beside(daemon, SMALL_JOBS, stall))
+            if word == "zeros":
+                time.sleep(0.2)  # The driver scrubs freed memory, which would show in the next row.
             if word in SLICED:
                 longest = felt_beside(daemon, LARGE_JOBS, stall)["max_us"]
                 yield row("  maximum for large jobs", "us", longest, target=("<=", 10_000))
