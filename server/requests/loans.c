@@ -17,7 +17,27 @@ struct client_loan {
     int socket;
     uint64_t descriptors; /* as charged */
     struct event *event;
+    struct catalog *catalog;
+    struct name_key key;
+    uint64_t slab_id; /* the first of a plain named array, or else 0 */
 };
+
+/* The daemon cannot see a borrower's writes, so it has the whole array saved again. */
+static void note_writes(const struct client_loan *loan) {
+    struct error unused;
+    struct entry *entry = loan->slab_id ? catalog_find(loan->catalog, &loan->key, &unused) : NULL;
+    if (entry && entry->contents.version && entry->contents.version->ids[0] == loan->slab_id)
+        catalog_commit(
+            loan->catalog,
+            &(struct update){.entry = entry, .next = entry->contents, .is_written_in_place = true},
+            1);
+}
+
+void loans_note_writes(struct server *server, const struct account *owner) {
+    LIST_FOR_EACH (struct client_loan, loan, &server->loans, link)
+        if (!owner || loan->span->owner == owner)
+            note_writes(loan);
+}
 
 static void end_loan(struct client_loan *loan) {
     list_remove(&loan->link);
@@ -42,6 +62,7 @@ static void on_hang_up(evutil_socket_t unused, short what, void *context) {
     struct client_loan *loan = context;
     int unread;
     if (ioctl(loan->socket, SIOCOUTQ, &unread) || !unread) {
+        note_writes(loan);
         end_loan(loan);
         return;
     }
@@ -92,7 +113,8 @@ static bool describe_loan(struct request *request, const struct array *array) {
     return true;
 }
 
-static bool lend(struct request *request, const struct array *array) {
+/* `entry` is that of a plain named array, or null. */
+static bool lend(struct request *request, const struct array *array, const struct entry *entry) {
     struct server *server = request->client->server;
     struct error *error = &request->job.error;
     struct span *span = array->buffer->span;
@@ -107,6 +129,11 @@ static bool lend(struct request *request, const struct array *array) {
     }
     *loan = (struct client_loan){
         .span = span_hold(span), .socket = request->descriptor, .descriptors = descriptors};
+    if (entry) {
+        loan->catalog = server->catalog;
+        loan->key = entry->key;
+        loan->slab_id = entry->contents.version->ids[0];
+    }
     request->descriptor = -1;
     list_append(&server->loans, &loan->link);
     span->exposed = span->was_lent = true;
@@ -125,7 +152,7 @@ static enum job_state lend_member(struct request *request, struct array *array, 
     const struct member *member =
         bundle_find(&header->bundle, request->message->borrow->key, &request->job.error);
     if (member)
-        lend(request, &(struct array){array->buffer, member->offset, member->type});
+        lend(request, &(struct array){array->buffer, member->offset, member->type}, NULL);
     cached_drop(header);
     return JOB_DONE;
 }
@@ -152,7 +179,7 @@ enum job_state handle_borrow(struct job *job) {
     if (borrow->key[0])
         return job_fail(job, GPUOPS_INVALID, "only a bundle has keys, such as '%.200s'",
                         borrow->key);
-    lend(request, array);
+    lend(request, array, contents ? CONTAINER_OF(contents, struct entry, contents) : NULL);
     return JOB_DONE;
 }
 
@@ -161,7 +188,7 @@ enum job_state handle_borrow(struct job *job) {
 static enum job_state give_shared(struct job *job) {
     const struct contents *contents = &job->transaction->updates[0].entry->contents;
     lend(request_of(job),
-         &(struct array){.buffer = &contents->version->buffer, .type = contents->type});
+         &(struct array){.buffer = &contents->version->buffer, .type = contents->type}, NULL);
     return JOB_DONE;
 }
 

@@ -103,7 +103,7 @@ job_stage handle_query;                                               /* query.c
 job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
 job_stage handle_open_collection;                                     /* collections.c */
 job_stage handle_upsert, handle_delete_records, handle_get_records;   /* records.c */
-job_stage handle_sync;                                                /* named.c */
+job_stage handle_sync;                                                /* sync.c */
 job_stage handle_borrow, handle_open_shared;                          /* loans.c */
 job_stage handle_snapshot;                                            /* snapshots.c */
 job_stage handle_load_kernel, handle_launch, handle_compile;

@@ -26,5 +26,7 @@ struct server {
 
 /* `settings`, `events` and `backend` are set by the caller, and the rest is zero. */
 bool server_open(struct server *server, struct error *error);
+/* Has the named arrays that are on loan saved again: one uid's, or with null everyone's. */
+void loans_note_writes(struct server *server, const struct account *owner);
 /* With no client left. False if memory was leaked. */
 bool server_close(struct server *server);

@@ -328,6 +328,7 @@ static void save_what_is_small(struct daemon *daemon) {
 static bool save_everything(struct daemon *daemon, struct error *error) {
     struct catalog *catalog = daemon->server.catalog;
     sd_notify(0, "STATUS=Saving named arrays");
+    loans_note_writes(&daemon->server, NULL);
     saver_hurry(catalog, false);
     for (uint64_t idle_ns = 0; is_saving(daemon) && idle_ns < GRACE_NS;) {
         serve_patiently(daemon, is_saving, SECOND);

@@ -107,6 +107,22 @@ def test_a_loan_keeps_its_values_and_its_charge():
         assert (on_host(loans[0]) == 1).all()
 
 
+def test_what_a_borrower_writes_is_saved(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        gpu.put_all({"ended": np.zeros(3), "synced": np.zeros(3)})
+        gpu.sync()
+        ended, synced = borrow(gpu.named("ended")), borrow(gpu.named("synced"))
+        ended += 1
+        synced += 2
+        assert on_host(ended)[0] + on_host(synced)[0] == 3
+        del ended
+        gpu.sync()
+    daemon.kill()
+    with daemon.start().connect() as gpu:
+        assert (gpu.get("ended")[0], gpu.get("synced")[0]) == (1, 2)
+
+
 def test_lent_memory_serves_no_other_array_after_a_handover(start_daemon):
     daemon = start_daemon()
     with daemon.connect() as gpu:
