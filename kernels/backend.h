@@ -44,12 +44,19 @@ struct prepared {
     const struct step *step; /* the caller's, and outlives this */
     uint64_t scratch_bytes;  /* the same memory for all of a run's launches */
     uint64_t estimate_ns;    /* of the whole step */
-    bool express;            /* small enough for express_post */
     bool fusable;            /* fused_source has something to say about it */
     /* Null, or this step and the rest of its group as one. That is fusable, and may be launched in
      * their place while it is fused. It is forgotten with this step. */
     struct prepared *group;
 };
+
+/* The buffer that only a plan's own steps read and write. */
+struct temporary_buffer {
+    uint32_t buffer;
+    uint64_t bytes;
+};
+
+#define NO_TEMPORARIES ((struct temporary_buffer){UINT32_MAX, 0})
 
 /* A part of a step, as a range of its estimated time: from 0 to estimate_ns is all of it. */
 struct interval {
@@ -116,9 +123,18 @@ struct backend_ops {
     /* False after a fatal (sticky) error, from which no mark is passed. May cost microseconds. */
     bool (*check)(struct backend *backend, struct error *error);
 
-    /* Express: small independent steps, of any clients, that share a launch or a resident kernel.
-     * They end in any order. A post is refused only while too many are unfinished. */
-    bool (*express_post)(struct backend *backend, struct prepared *prepared,
+    /* Express: whole small plans, of any clients, that share a launch or a resident kernel. The
+     * backend has its own memory for their temporaries and scratch. It may read first all buffers
+     * in host memory that no step writes.
+     *
+     * Any thread. Borrows the steps, and gives memory for the caller to free; or null, and in
+     * `obstacle` a constant text that says why not. */
+    struct express_plan *(*express_prepare)(struct backend *backend, struct prepared *const *steps,
+                                            size_t count, struct temporary_buffer temporaries,
+                                            const char **obstacle);
+    /* Plans end in any order, and `buffers` is borrowed until then. A post is refused only while
+     * too many are unfinished. */
+    bool (*express_post)(struct backend *backend, const struct express_plan *plan,
                          const uint64_t *buffers, void *cookie);
     /* Called every turn while any is unfinished: starts what was posted, and gives the cookies of
      * those that have ended. A kernel may stay resident only while `may_stay`. */

@@ -12,6 +12,8 @@ enum {
     /* Work that takes less than waking a worker is done by the calling thread. */
     INLINE_NS = 20000,
     EXPRESS_CAPACITY = 256,
+    /* For an express plan's temporaries, and as much for its scratch. */
+    EXPRESS_BYTES = 64 << 10,
 };
 
 static const double LONGEST_STEP_NS = 100.0 * 24 * 3600 * SECOND;
@@ -28,9 +30,15 @@ struct cpu_prepared {
     struct cut cuts[MAX_PHASES];
 };
 
-struct express_step {
-    struct run run;
-    const struct phase *phase;
+struct express_plan {
+    struct prepared *const *steps;
+    size_t count;
+    uint32_t temporary_buffer;
+};
+
+struct express_job {
+    const struct express_plan *plan;
+    const uint64_t *buffers;
     void *cookie;
 };
 
@@ -38,7 +46,8 @@ struct cpu_backend {
     struct backend base;
     struct workers *workers;
     void *workspace; /* the calling thread's */
-    struct express_step express[EXPRESS_CAPACITY];
+    char *express_memory;
+    struct express_job express[EXPRESS_CAPACITY];
     size_t express_posted, express_ended;
 };
 
@@ -74,6 +83,7 @@ static void cpu_close(struct backend *backend) {
     if (cpu->workers)
         workers_stop(cpu->workers);
     free(cpu->workspace);
+    free(cpu->express_memory);
     free(cpu);
 }
 
@@ -83,7 +93,9 @@ static bool cpu_open(const char *device, bool bare, struct backend **backend, st
     if (!cpu)
         return fail_no_memory(error);
     cpu->workspace = aligned_alloc(64, WORKSPACE_BYTES);
-    if (!(cpu->workspace ? workers_start(&cpu->workers, error) : fail_no_memory(error))) {
+    cpu->express_memory = aligned_alloc(256, 2 * EXPRESS_BYTES);
+    if (!(cpu->workspace && cpu->express_memory ? workers_start(&cpu->workers, error)
+                                                : fail_no_memory(error))) {
         cpu_close(&cpu->base);
         return false;
     }
@@ -124,7 +136,6 @@ static bool cpu_prepare(struct backend *backend, const struct step *step, struct
         .step = step,
         .scratch_bytes = draft.recipe.scratch_bytes,
         .estimate_ns = total_ns,
-        .express = (step->kind == STEP_MAP || step->kind == STEP_COPY) && total_ns <= INLINE_NS,
     };
     struct cpu_prepared *prepared = malloc(sizeof *prepared);
     if (!prepared)
@@ -140,12 +151,14 @@ static void cpu_forget(struct backend *backend, struct prepared *prepared) {
 }
 
 static void find_operands(struct run *run, const struct cpu_prepared *prepared,
-                          const uint64_t *buffers) {
+                          const uint64_t *buffers, uint32_t temporary_buffer, char *temporaries) {
     run->step = prepared->base.step;
     memset(run->at, 0, sizeof run->at);
     for (unsigned i = 0; i < prepared->operands.count; i++) {
         const struct operand_use *use = &prepared->operands.all[i];
-        run->at[use->position] = operand_pointer(use->operand, buffers);
+        run->at[use->position] = use->operand->buffer == temporary_buffer
+                                     ? temporaries + use->operand->offset
+                                     : operand_pointer(use->operand, buffers);
     }
     if (prepared->recipe.elements)
         elements_constants(prepared->recipe.elements, buffers, run->constants);
@@ -173,7 +186,7 @@ static bool cpu_launch(struct backend *backend, const struct prepared *base,
     const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
     struct slice slice = {
         .run = {.scratch = (void *)(uintptr_t)launch->scratch, .report = launch->report}};
-    find_operands(&slice.run, prepared, launch->buffers);
+    find_operands(&slice.run, prepared, launch->buffers, NO_TEMPORARIES.buffer, NULL);
     for (size_t i = 0; i < prepared->recipe.phase_count; i++) {
         const struct phase *phase = &prepared->recipe.phases[i];
         struct range range = take_units(launch->part, prepared->cuts[i].stretch);
@@ -206,17 +219,58 @@ static uint64_t cpu_passed(struct backend *backend, enum queue queue) {
     return workers_passed(cpu_of(backend)->workers, queue);
 }
 
-static bool cpu_express_post(struct backend *backend, struct prepared *base,
+static const char *express_obstacle(struct prepared *const *steps, size_t count,
+                                    uint64_t temporary_bytes) {
+    uint64_t ns = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (step_has_trait(steps[i]->step, STEP_CAN_FAIL))
+            return "a step checks indices";
+        if ((ns += steps[i]->estimate_ns) > INLINE_NS)
+            return "it would take the daemon's own thread too long";
+        if (MAX(steps[i]->scratch_bytes, temporary_bytes) > EXPRESS_BYTES)
+            return "its temporaries take more than 64 KiB";
+    }
+    return NULL;
+}
+
+static struct express_plan *cpu_express_prepare(struct backend *backend,
+                                                struct prepared *const *steps, size_t count,
+                                                struct temporary_buffer temporaries,
+                                                const char **obstacle) {
+    (void)backend;
+    if ((*obstacle = express_obstacle(steps, count, temporaries.bytes)))
+        return NULL;
+    struct express_plan *plan = malloc(sizeof *plan);
+    if (plan)
+        *plan = (struct express_plan){steps, count, temporaries.buffer};
+    else
+        *obstacle = "the daemon is out of memory";
+    return plan;
+}
+
+static bool cpu_express_post(struct backend *backend, const struct express_plan *plan,
                              const uint64_t *buffers, void *cookie) {
     struct cpu_backend *cpu = cpu_of(backend);
     if (cpu->express_posted - cpu->express_ended == EXPRESS_CAPACITY)
         return false;
-    const struct cpu_prepared *prepared = CONTAINER_OF(base, struct cpu_prepared, base);
-    struct express_step *step = &cpu->express[cpu->express_posted++ % EXPRESS_CAPACITY];
-    find_operands(&step->run, prepared, buffers);
-    step->phase = prepared->recipe.phases;
-    step->cookie = cookie;
+    cpu->express[cpu->express_posted++ % EXPRESS_CAPACITY] =
+        (struct express_job){plan, buffers, cookie};
     return true;
+}
+
+static void run_express(const struct cpu_backend *cpu, const struct express_job *job) {
+    for (size_t i = 0; i < job->plan->count; i++) {
+        const struct cpu_prepared *prepared =
+            CONTAINER_OF(job->plan->steps[i], struct cpu_prepared, base);
+        struct run run = {.scratch = cpu->express_memory + EXPRESS_BYTES};
+        find_operands(&run, prepared, job->buffers, job->plan->temporary_buffer,
+                      cpu->express_memory);
+        for (size_t at = 0; at < prepared->recipe.phase_count; at++) {
+            const struct phase *phase = &prepared->recipe.phases[at];
+            for (run.round = 0; phase->units && run.round < phase->rounds; run.round++)
+                phase->function(&run, 0, phase->units, cpu->workspace);
+        }
+    }
 }
 
 static size_t cpu_express_poll(struct backend *backend, bool may_stay, void **cookies,
@@ -225,9 +279,9 @@ static size_t cpu_express_poll(struct backend *backend, bool may_stay, void **co
     struct cpu_backend *cpu = cpu_of(backend);
     size_t count = 0;
     while (count < capacity && cpu->express_ended != cpu->express_posted) {
-        const struct express_step *step = &cpu->express[cpu->express_ended++ % EXPRESS_CAPACITY];
-        step->phase->function(&step->run, 0, step->phase->units, cpu->workspace);
-        cookies[count++] = step->cookie;
+        const struct express_job *job = &cpu->express[cpu->express_ended++ % EXPRESS_CAPACITY];
+        run_express(cpu, job);
+        cookies[count++] = job->cookie;
     }
     return count;
 }
@@ -277,6 +331,7 @@ const struct backend_ops gpuops_backend = {
     .mark = cpu_mark,
     .passed = cpu_passed,
     .check = cpu_check,
+    .express_prepare = cpu_express_prepare,
     .express_post = cpu_express_post,
     .express_poll = cpu_express_poll,
     .express_stop = cpu_express_stop,

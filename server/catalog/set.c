@@ -61,6 +61,7 @@ static enum job_state apply_in_place(struct transaction *transaction) {
     if (!executable_new(transaction->catalog->allocator->backend, transaction->steps,
                         transaction->step_count, &transaction->executable, &job->error))
         return JOB_DONE;
+    executable_try_express(transaction->executable, NO_TEMPORARIES);
     transaction_commit(transaction);
     return job_run(job, transaction->executable, transaction->buffers, commit_without_redo);
 }

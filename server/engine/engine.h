@@ -25,7 +25,7 @@ struct engine {
     struct link executors;
     struct shares shares;
 
-    uint32_t express_count; /* steps posted and not ended */
+    uint32_t express_count; /* jobs posted and not ended */
     uint64_t express_advanced_ns;
     bool may_be_resident;
 

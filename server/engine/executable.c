@@ -4,11 +4,6 @@
 #include "kernels/search.h"
 #include "proto/util.h"
 
-/* Past this, a stream's back-to-back launches beat a round trip for each step. */
-enum {
-    MAX_EXPRESS_STEPS = 3
-};
-
 /* A search is not prepared. Its scratch is a state for each query of a batch. */
 static bool add_search(struct executable *executable, const struct search_step *step,
                        struct error *error) {
@@ -50,7 +45,6 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
     made->count = (uint32_t)count;
     while (made->first_search < count && steps[made->first_search].kind != STEP_SEARCH)
         made->first_search++;
-    made->express = count <= MAX_EXPRESS_STEPS;
     for (size_t i = 0; i < count; i++) {
         if (steps[i].kind == STEP_SEARCH
                 ? !add_search(made, &steps[i].search, error)
@@ -62,7 +56,6 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
         const struct prepared *prepared = made->prepared[i];
         if (!prepared)
             continue;
-        made->express &= prepared->express;
         made->fusable |= prepared->fusable;
         made->reports |= step_has_trait(&steps[i], STEP_CAN_FAIL);
         made->scratch_bytes = MAX(made->scratch_bytes, prepared->scratch_bytes);
@@ -74,7 +67,21 @@ bool executable_new(struct backend *backend, const struct step *steps, size_t co
     return true;
 }
 
+void executable_try_express(struct executable *executable, struct temporary_buffer temporaries) {
+    struct backend *backend = executable->backend;
+    executable->express_obstacle = executable->count ? NULL : "it has no steps";
+    for (size_t i = 0; i < executable->count; i++)
+        if (!executable->prepared[i])
+            executable->express_obstacle = "it has a search";
+    if (!executable->express_obstacle)
+        executable->express =
+            backend->ops->express_prepare(backend, executable->prepared, executable->count,
+                                          temporaries, &executable->express_obstacle);
+}
+
 void executable_free(struct executable *executable) {
+    if (executable)
+        free(executable->express);
     for (size_t i = 0; executable && i < executable->count; i++)
         if (executable->prepared[i])
             executable->backend->ops->forget(executable->backend, executable->prepared[i]);

@@ -10,9 +10,10 @@ enum {
 struct executable {
     struct backend *backend;
     const struct step *steps;
+    struct express_plan *express; /* all the steps as one; or null, and then */
+    const char *express_obstacle; /* why not, such as "it has a search" */
     uint32_t count, jit_next_step;
     uint32_t first_search; /* or `count` */
-    bool express;          /* a few steps, all small */
     bool reports;          /* may find an index out of range, or give up a search */
     bool fusable;
     bool kept_to_estimate; /* in its latest run on the bulk queue */
@@ -24,6 +25,8 @@ struct executable {
 /* Borrows the steps. */
 bool executable_new(struct backend *backend, const struct step *steps, size_t count,
                     struct executable **executable, struct error *error);
+/* Sets `express` or `express_obstacle`. */
+void executable_try_express(struct executable *executable, struct temporary_buffer temporaries);
 void executable_free(struct executable *executable);
 
 /* The group that starts at step `*at`, or else that step. Moves `*at` past it. */

@@ -62,7 +62,8 @@ static enum job_state clear_new_memory(struct job *job) {
 static enum job_state take_scratch(struct job *job) {
     struct execution *execution = &job->execution;
     uint64_t bytes = execution->executable->scratch_bytes;
-    if (bytes && !job_alloc(job, PURPOSE_SCRATCH, bytes, &execution->scratch))
+    if (bytes && !execution->express &&
+        !job_alloc(job, PURPOSE_SCRATCH, bytes, &execution->scratch))
         return job_await_memory(job, take_scratch);
     return clear_new_memory(job);
 }
@@ -79,7 +80,6 @@ static enum job_state equip(struct job *job) {
             return JOB_DONE;
         if (compiled)
             return job_wait(job, compiled, "compile", equip);
-        execution->express = false;
     }
     if (executable->fusable && !execution->express && engine->settings->tier == TIER_AUTO)
         jit_consider(engine->jit, executable);
@@ -94,11 +94,16 @@ static enum job_state equip(struct job *job) {
     return take_scratch(job);
 }
 
+bool job_would_run_express(const struct job *job, const struct executable *executable) {
+    return executable->express &&
+           !(executable->fusable && job->queue->engine->settings->tier == TIER_FUSED);
+}
+
 static enum job_state start(struct job *job, struct executable *executable, bool owned,
                             const uint64_t *buffers, job_stage *then) {
     job->execution = (struct execution){.executable = executable,
                                         .owns_executable = owned,
-                                        .express = executable->express,
+                                        .express = job_would_run_express(job, executable),
                                         .buffers = buffers,
                                         .then = then};
     return equip(job);
@@ -134,5 +139,6 @@ enum job_state job_run_steps(struct job *job, const struct step *steps, size_t c
     struct executable *executable;
     if (!executable_new(job->queue->engine->backend, steps, count, &executable, &job->error))
         return JOB_DONE;
+    executable_try_express(executable, NO_TEMPORARIES);
     return start(job, executable, true, buffers, then);
 }

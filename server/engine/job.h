@@ -115,6 +115,9 @@ enum job_state job_await_memory(struct job *job, job_stage *again);
  * With `drained`, the stage runs while no kernel does, and may make calls that stop the world. */
 enum job_state job_defer(struct job *job, bool drained, job_stage *then);
 
+/* If so, it needs no buffer for its temporaries. */
+bool job_would_run_express(const struct job *job, const struct executable *executable);
+
 /* Whether an allocation that has just failed may work once freed memory is back. */
 bool job_expects_memory(const struct job *job);
 /* Between these two calls, the clearing of large new slabs is left to a worker, and the job waits

@@ -6,12 +6,17 @@ void cache_init(struct cache *cache, size_t max_weight) {
     list_init(&cache->by_age);
 }
 
+/* Finding an object only marks it, since moving it in the list would touch its neighbours too. */
 static void shrink_to(struct cache *cache, size_t weight) {
-    LIST_FOR_EACH (struct cached, oldest, &cache->by_age, by_age) {
-        if (cache->weight <= weight || !cache->table)
-            break;
-        HASH_DEL(cache->table, oldest);
+    while (cache->weight > weight && cache->table) {
+        struct cached *oldest = LIST_FIRST(&cache->by_age, struct cached, by_age);
         list_remove(&oldest->by_age);
+        if (oldest->was_found) {
+            oldest->was_found = false;
+            list_append(&cache->by_age, &oldest->by_age);
+            continue;
+        }
+        HASH_DEL(cache->table, oldest);
         cache->weight -= oldest->weight;
         cached_drop(oldest);
     }
@@ -27,8 +32,7 @@ void *cache_find(struct cache *cache, const void *key, size_t size) {
     HASH_FIND_BYHASHVALUE(hh, cache->table, key, size, hash, cached);
     if (!cached)
         return NULL;
-    list_remove(&cached->by_age);
-    list_append(&cache->by_age, &cached->by_age);
+    cached->was_found = true;
     return cached_hold(cached);
 }
 
@@ -38,6 +42,7 @@ void cache_add(struct cache *cache, struct cached *cached, const void *key, size
     if (!cached->hh.tbl)
         return;
     cached_hold(cached);
+    cached->was_found = true;
     list_append(&cache->by_age, &cached->by_age);
     cache->weight += cached->weight;
     shrink_to(cache, cache->max_weight);

@@ -1,4 +1,4 @@
-/* A cache of counted objects, by key, that forgets the least recently used past a total weight. */
+/* A cache of counted objects, by key, that forgets those not used lately past a total weight. */
 #pragma once
 
 #include "proto/list.h"
@@ -8,6 +8,7 @@
 /* The first member of what is cached. */
 struct cached {
     uint32_t references;
+    bool was_found; /* since it last went to the end of by_age */
     size_t weight;
     void (*destroy)(struct cached *cached);
     struct link by_age;

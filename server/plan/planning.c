@@ -41,8 +41,12 @@ static bool make_plan(struct planning *planning) {
 }
 
 static void prepare(struct planning *planning) {
-    executable_new(planning->backend, planning->plan->steps, planning->plan->step_count,
-                   &planning->executable, &planning->error);
+    const struct plan *plan = planning->plan;
+    size_t buffer = expression_variable_count(planning->expression) + plan->result_count;
+    if (executable_new(planning->backend, plan->steps, plan->step_count, &planning->executable,
+                       &planning->error))
+        executable_try_express(planning->executable,
+                               (struct temporary_buffer){(uint32_t)buffer, plan->temporary_bytes});
 }
 
 static bool uses_library(const struct plan *plan) {

@@ -53,17 +53,10 @@ static void print_plan(FILE *file, const struct run *run) {
     fprintf(file, "estimate: %.1f us\ntemporaries: %s\n",
             (double)executable->estimate_ns / MICROSECOND, size_text(plan->temporary_bytes).text);
 
-    uint32_t large = 0;
-    while (large < executable->count && executable->prepared[large] &&
-           executable->prepared[large]->express)
-        large++;
-    if (executable->express && large == executable->count)
+    if (executable->express)
         fputs("express: yes\n", file);
-    else if (large < executable->count)
-        fprintf(file, "express: no, step %u is too large or of a kind that needs a launch\n",
-                large + 1);
     else
-        fputs("express: no, it has too many steps\n", file);
+        fprintf(file, "express: no, %s\n", executable->express_obstacle);
 
     struct cohort_request request = run_cohort_request(run);
     const char *obstacle = cohort_obstacle(&request);

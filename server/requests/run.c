@@ -276,7 +276,7 @@ static bool place_temporaries(struct request *request, struct run *run) {
     const struct plan *plan = run->planned->plan;
     buffer_drop(run->temporary);
     run->temporary = NULL;
-    if (!plan->temporary_bytes)
+    if (!plan->temporary_bytes || job_would_run_express(&request->job, run->planned->executable))
         return true;
     if (!job_alloc(&request->job, PURPOSE_SCRATCH, plan->temporary_bytes, &run->temporary))
         return request_block_on_memory(request);

@@ -52,6 +52,15 @@ def listening_pid(path):
         return struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
 
 
+def run_express_plans(gpu):
+    """From host memory, and long enough for stages to span warps."""
+    for shape, dtype in ((2, 1101), "f4"), ((24, 40), "f4"), ((3, 301), "f8"):
+        x = np.random.default_rng(4).integers(4, size=shape).astype(dtype)
+        for text, in_numpy in FAMILIES.items():
+            np.testing.assert_allclose(gpu.eval(text, x=x), in_numpy(x), 1e-5, err_msg=text)
+        np.testing.assert_array_equal(gpu.eval("x[:, 0] @ x + max(x)", x=x), x[:, 0] @ x + 3)
+
+
 def run_every_family(gpu, cases):
     random = np.random.default_rng(3)
     for shape in (5, 7), (1031, 67), (3, 70_001):
@@ -59,6 +68,7 @@ def run_every_family(gpu, cases):
         resident = gpu.device(x)
         for text, in_numpy in FAMILIES.items():
             np.testing.assert_allclose(gpu.eval(text, x=resident), in_numpy(x), 1e-5, err_msg=text)
+    run_express_plans(gpu)
     for dtype, metric, count in ("f2", "dot", 1), ("f4", "l2", 70):
         rows = random.standard_normal((3001, 50)).astype(dtype)
         gpu.put("rows", rows)

@@ -6,7 +6,6 @@
 enum {
     /* Launches take turns among them, so that a later one need not wait for an earlier. */
     STREAM_COUNT = 4,
-    SHARED_BYTES = EXPRESS_REGISTERS * REGISTER_BYTES * EXPRESS_THREADS,
     ALL_WORKERS = (1 << EXPRESS_WORKERS) - 1,
 };
 
@@ -22,10 +21,11 @@ struct express {
     uint32_t busy, running;
     enum kernel_state state;
     bool has_room_to_stay;
-    uint32_t next_worker, next_stream;
+    uint32_t next_worker, next_stream, shared_limit;
     uint64_t last_launch_ns;
     struct tally {
         uint32_t posted, finished, returned;
+        uint32_t shared_bytes; /* the most that a job has needed since the worker was idle */
     } tallies[EXPRESS_WORKERS];
     void *cookies[EXPRESS_RING][EXPRESS_WORKERS];
     cudaFunction_t kernel;
@@ -40,6 +40,24 @@ static uint32_t following(uint32_t job) {
     return (job + 1) & EXPRESS_COUNT_MASK;
 }
 
+uint32_t express_shared_limit(const struct cuda_backend *cuda) {
+    return cuda->express->shared_limit;
+}
+
+static bool claim_shared_memory(struct cuda_backend *cuda, const char *action,
+                                struct error *error) {
+    struct express *express = cuda->express;
+    struct cudaFuncAttributes attributes;
+    if (!runtime_ok(cudaFuncGetAttributes(&attributes, express_kernel()), action, error))
+        return false;
+    express->shared_limit =
+        MIN(cuda->properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes, LOCAL_LIMIT);
+    return driver_ok(cuFuncSetAttribute(express->kernel,
+                                        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                        (int)express->shared_limit),
+                     action, error);
+}
+
 bool express_open(struct cuda_backend *cuda, struct error *error) {
     const char *action = "set up the express kernel";
     struct express *express = cuda->express = calloc(1, sizeof *express);
@@ -51,8 +69,9 @@ bool express_open(struct cuda_backend *cuda, struct error *error) {
             action, error) ||
         !load_kernels_beside(express_kernel(), error) ||
         !runtime_ok(cudaGetFuncBySymbol(&express->kernel, express_kernel()), action, error) ||
-        !driver_ok(cuOccupancyMaxActiveBlocksPerMultiprocessor(&fitting, express->kernel,
-                                                               EXPRESS_THREADS, SHARED_BYTES),
+        !claim_shared_memory(cuda, action, error) ||
+        !driver_ok(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                       &fitting, express->kernel, EXPRESS_THREADS, express->shared_limit),
                    action, error))
         return false;
     memset(express->board, 0, sizeof *express->board);
@@ -91,35 +110,45 @@ static int choose_worker(struct express *express) {
     return -1;
 }
 
-bool express_post(struct backend *backend, struct prepared *prepared, const uint64_t *buffers,
+static void write_packet(uint64_t *slot, const struct express_plan *plan, const uint64_t *buffers,
+                         uint64_t lap) {
+    uint64_t polled[POLLED_HALVES], top_bits = 0;
+    for (uint32_t i = 0; i < POLLED_HALVES; i++)
+        polled[i] = i < plan->half_count ? plan->halves[i] : 0;
+    if (plan->half_count > POLLED_HALVES)
+        memcpy(slot + POLLED_HALVES, plan->halves + POLLED_HALVES,
+               (plan->half_count - POLLED_HALVES) * sizeof *slot);
+    const struct patch *patches = (const struct patch *)(plan->halves + plan->half_count);
+    for (const struct patch *patch = patches; patch < patches + plan->patch_count; patch++)
+        (patch->half < POLLED_HALVES ? polled : slot)[patch->half] += buffers[patch->buffer];
+    for (uint32_t i = 1; i < POLLED_HALVES; i++)
+        top_bits |= polled[i] >> 63 << i;
+    polled[0] = top_bits;
+    /* The laps come last, when all that they vouch for is in place. */
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    for (uint32_t i = 0; i < POLLED_HALVES; i++)
+        __atomic_store_n(&slot[i], (polled[i] & ~LAP_BIT) | lap, __ATOMIC_RELAXED);
+}
+
+bool express_post(struct backend *backend, const struct express_plan *plan, const uint64_t *buffers,
                   void *cookie) {
     struct express *express = cuda_of(backend)->express;
     int worker = choose_worker(express);
     if (worker < 0)
         return false;
-    uint32_t job = express->tallies[worker].posted;
-    express->tallies[worker].posted = following(job);
+    struct tally *tally = &express->tallies[worker];
+    uint32_t job = tally->posted;
+    write_packet(express->board->rings[worker][job % EXPRESS_RING], plan, buffers, lap_of(job));
+    tally->posted = following(job);
+    tally->shared_bytes = MAX(job == tally->returned ? 0 : tally->shared_bytes, plan->shared_bytes);
     express->cookies[job % EXPRESS_RING][worker] = cookie;
     express->busy |= 1U << worker;
-
-    const struct packet *packet = ((struct cuda_prepared *)prepared)->packet;
-    struct word *slot = express->board->rings[worker][job % EXPRESS_RING];
-    for (uint32_t i = 0; i < packet->word_count; i++)
-        slot[i] = packet->words[i];
-    for (uint32_t i = 0; i < packet->patch_count; i++)
-        slot[packet->patches[i].word].value += buffers[packet->patches[i].buffer];
-    /* The laps come last, when all that they vouch for is in place. */
-    __atomic_thread_fence(__ATOMIC_RELEASE);
-    uint32_t lap = lap_of(job) << CODE_LAP;
-    for (uint32_t i = 0; i < EXPRESS_POLLED_WORDS; i++)
-        __atomic_store_n(&slot[i].code, (i < packet->word_count ? packet->words[i].code : 0) | lap,
-                         __ATOMIC_RELAXED);
     return true;
 }
 
 static void set_stop_flags(struct express *express, bool leave) {
     for (int worker = 0; worker < EXPRESS_WORKERS; worker++)
-        __atomic_store_n(&express->board->stop_flags[worker].leave.code, leave, __ATOMIC_RELAXED);
+        __atomic_store_n(&express->board->stop_flags[worker].leave, leave, __ATOMIC_RELAXED);
 }
 
 static void dismiss(struct express *express) {
@@ -145,9 +174,11 @@ static void read_statuses(struct express *express, uint32_t workers) {
 static void start_workers(struct cuda_backend *cuda, uint32_t workers, bool resident) {
     struct express *express = cuda->express;
     struct express_launch launch = {.board = express->board, .resident = resident};
-    unsigned count = 0;
+    /* A block that asks for less finds room sooner beside others' kernels. */
+    unsigned count = 0, shared_bytes = resident ? express->shared_limit : 0;
     FOR_EACH_WORKER(worker, workers) {
         const struct tally *tally = &express->tallies[worker];
+        shared_bytes = MAX(shared_bytes, tally->shared_bytes);
         express->board->status[worker] = 2 * tally->finished;
         launch.ranges[count].worker = worker;
         launch.ranges[count].first = tally->finished;
@@ -161,7 +192,7 @@ static void start_workers(struct cuda_backend *cuda, uint32_t workers, bool resi
     cudaStream_t stream = express->streams[express->next_stream++ % STREAM_COUNT];
     if (!cuda->lost)
         cuda->lost = cuLaunchKernel(express->kernel, count, 1, 1, EXPRESS_THREADS, 1, 1,
-                                    SHARED_BYTES, stream, (void *[]){&launch}, NULL);
+                                    shared_bytes, stream, (void *[]){&launch}, NULL);
 }
 
 /* Finds workers for jobs that have none. They stay if the last launch was only a moment ago. */

@@ -1,13 +1,9 @@
-/* Encodes formulas for the interpreter, and small steps as express packets. */
-#include "kernels/cuda/express/express.h"
+/* Encodes formulas for the interpreter. */
 #include "kernels/cuda/formula/formulas.h"
-
-#include <string.h>
 
 _Static_assert((int)FORMULA_MAX_REGISTERS <= NO_TARGET && FORMULA_MAX_CONSTANTS <= 16 &&
                    DTYPE_END <= 16 && OPCODE_COUNT <= 256 && FORMULA_MAX_LENGTH < 128,
                "the fields of a word are wide enough");
-_Static_assert((int)EXPRESS_PACKET_WORDS > FORMULA_MAX_LENGTH, "a packet holds any formula");
 
 enum {
     NO_INSTRUCTION = FORMULA_MAX_LENGTH
@@ -107,105 +103,4 @@ uint32_t map_pack_length(const struct map_step *map) {
         halves |= input->on_host && dtype_size(input->dtype) == 8;
     }
     return halves ? 2 : PACK_LENGTH;
-}
-
-static void add_patch(struct packet *packet, uint32_t word, uint32_t buffer) {
-    packet->patches[packet->patch_count++] = (struct patch){(uint16_t)word, (uint16_t)buffer};
-}
-
-static void add_operand(struct packet *packet, uint32_t word, const struct operand *operand) {
-    add_patch(packet, word, operand->buffer);
-    packet->words[word].value = (uint64_t)operand->offset;
-}
-
-static void add_constant(struct packet *packet, uint32_t word, const struct elements *elements) {
-    uint64_t number = packet->words[word].value;
-    uint32_t buffer = elements->constant_buffers[number];
-    packet->words[word].value = buffer ? 0 : elements->constants[number];
-    if (buffer)
-        add_patch(packet, word, buffer);
-}
-
-static bool add_input(struct packet *packet, uint32_t word, const struct strided *input,
-                      uint32_t rank) {
-    for (uint32_t i = 0; i < rank; i++) {
-        int64_t stride = input->stride[rank - 1 - i];
-        if (stride < INT16_MIN || stride > INT16_MAX)
-            return false;
-        packet->words[word].stride[i] = (int16_t)stride;
-    }
-    add_operand(packet, word, &input->at);
-    return true;
-}
-
-static struct packet *encode_map(const struct map_step *map) {
-    const struct elements *elements = &map->elements;
-    const struct formula *formula = &elements->formula;
-    uint64_t count = element_count(elements, 0, elements->rank);
-    uint32_t pack_length = map_pack_length(map);
-    struct walk output;
-    struct program program;
-    walk_init(&output, elements, &map->output, 0);
-    if (elements->rank > 2 || count > EXPRESS_MAX_PACKS * pack_length || !output.dense ||
-        encode_program(formula, &program) > EXPRESS_REGISTERS)
-        return NULL;
-
-    uint32_t word_count = program.summary.length + 1;
-    struct packet *packet =
-        calloc(1, sizeof *packet + word_count * (sizeof(struct word) + sizeof(struct patch)));
-    if (!packet)
-        return NULL;
-    packet->word_count = word_count;
-    packet->patches = (struct patch *)(packet->words + word_count);
-    struct word *header = packet->words;
-    program.summary.pack_length = pack_length;
-    memcpy(&header->code, &program.summary, sizeof header->code);
-    header->code &= (1U << CODE_LAP) - 1;
-    header->shape[0] = elements->rank ? elements->shape[elements->rank - 1] : 1;
-    header->shape[1] = count;
-    memcpy(header + 1, program.words, program.summary.length * sizeof(struct word));
-
-    add_operand(packet, 0, &map->output.at);
-    bool fits = true;
-    for (uint32_t at = 1; fits && at < word_count; at++) {
-        const struct word *word = &packet->words[at];
-        uint8_t opcode = (uint8_t)word->code;
-        if (opcode == OP_INPUT)
-            fits =
-                add_input(packet, at, &elements->inputs[word->code >> CODE_A & 15], elements->rank);
-        else if (opcode == OP_CONSTANT || word->flags & (A_IS_CONSTANT | B_IS_CONSTANT))
-            add_constant(packet, at, elements);
-    }
-    if (fits)
-        return packet;
-    free(packet);
-    return NULL;
-}
-
-/* As a map of unsigned integers, from an input or from the constant 0. */
-static struct packet *encode_copy(const struct copy_step *copy) {
-    bool has_source = copy->source.dtype;
-    uint64_t bits = copy->size | (uint64_t)copy->target.offset |
-                    (has_source ? (uint64_t)copy->source.offset : 0);
-    gpuops_dtype dtype = bits % 4 == 0 ? GPUOPS_U32 : bits % 2 == 0 ? GPUOPS_U16 : GPUOPS_U8;
-    struct map_step map = {
-        .elements.rank = 1,
-        .elements.shape = {(int64_t)(copy->size / dtype_size(dtype))},
-        .elements.formula = {.length = 1,
-                             .input_count = has_source,
-                             .constant_count = !has_source,
-                             .result_dtype = dtype,
-                             .code = {{.opcode = has_source ? OP_INPUT : OP_CONSTANT,
-                                       .dtype = dtype}}},
-        .elements.inputs = {{.at = copy->source, .stride = {1}}},
-        .output = {.at = copy->target, .stride = {1}},
-    };
-    map.elements.inputs[0].at.dtype = map.output.at.dtype = dtype;
-    return encode_map(&map);
-}
-
-struct packet *encode_packet(const struct step *step) {
-    return step->kind == STEP_MAP    ? encode_map(&step->map)
-           : step->kind == STEP_COPY ? encode_copy(&step->copy)
-                                     : NULL;
 }

@@ -194,6 +194,7 @@ template <class Source> struct Interpreter {
     }
 
     DEVICE void store(const Spot &spot, const Values &values) const {
-        with_dtype(program.dtype, [&](auto dtype) { store_pack<dtype.value>(spot, values); });
+        with_dtype(program.dtype,
+                   [&](auto dtype) { store_pack<dtype.value, Source::FRESH>(spot, values); });
     }
 };

@@ -65,12 +65,25 @@ template <class T> DEVICE T *global(uint64_t address) {
     return (T *)address;
 }
 
-/* A FRESH read bypasses the caches, for a kernel that outlives changes to its inputs. */
+/* A FRESH access is for a kernel that outlives changes to its inputs. It reads past the caches, and
+ * its address may also be of shared memory, which those of __ldcv and __stwb may not. */
 template <class T, bool FRESH> DEVICE T read(uint64_t address) {
-    if constexpr (FRESH)
-        return __ldcv(global<T>(address));
+    T got;
+    if constexpr (!FRESH)
+        got = *global<T>(address);
+    else if constexpr (sizeof(T) == 16)
+        asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(got.x), "=r"(got.y), "=r"(got.z), "=r"(got.w)
+                     : "l"(address)
+                     : "memory");
+    else if constexpr (sizeof(T) == 8)
+        asm volatile("ld.volatile.v2.u32 {%0, %1}, [%2];"
+                     : "=r"(got.x), "=r"(got.y)
+                     : "l"(address)
+                     : "memory");
     else
-        return *global<T>(address);
+        got = *global<volatile T>(address);
+    return got;
 }
 
 /* Fills BYTES of the pack from its byte `at` on. They must still be zero. */
@@ -96,11 +109,19 @@ DEVICE void load_bytes(Pack &pack, int at, uint64_t address) {
 }
 
 /* Intrinsics, because the compiler splits a vector store that it could merge with scalar ones. */
-template <int BYTES> DEVICE void store_bytes(const Pack &pack, int at, uint64_t address) {
+template <int BYTES, bool FRESH = false>
+DEVICE void store_bytes(const Pack &pack, int at, uint64_t address) {
     const uint32_t *words = pack.words + at / 4;
     if constexpr (BYTES == 32) {
-        store_bytes<16>(pack, 0, address);
-        store_bytes<16>(pack, 16, address + 16);
+        store_bytes<16, FRESH>(pack, 0, address);
+        store_bytes<16, FRESH>(pack, 16, address + 16);
+    } else if constexpr (BYTES == 16 && FRESH) {
+        asm volatile("st.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                     "r"(words[1]), "r"(words[2]), "r"(words[3])
+                     : "memory");
+    } else if constexpr (BYTES == 8 && FRESH) {
+        asm volatile("st.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1])
+                     : "memory");
     } else if constexpr (BYTES == 16) {
         __stwb(global<uint4>(address), make_uint4(words[0], words[1], words[2], words[3]));
     } else if constexpr (BYTES == 8) {
@@ -150,21 +171,23 @@ template <int SIZE, bool FRESH = false> DEVICE Pack load_pack(const Spot &spot) 
     return pack;
 }
 
-template <int DTYPE> DEVICE void store_pack(const Spot &spot, const scalar (&values)[PACK_LENGTH]) {
+template <int DTYPE, bool FRESH = false>
+DEVICE void store_pack(const Spot &spot, const scalar (&values)[PACK_LENGTH]) {
     constexpr int SIZE = size_of(DTYPE);
     Pack pack = {};
 #pragma unroll
     for (int element = 0; element < PACK_LENGTH; element++)
         pack.put<DTYPE>(element, values[element]);
     if (spot.is_vector_of<SIZE>(PACK_LENGTH)) {
-        store_bytes<PACK_LENGTH * SIZE>(pack, 0, spot.address + spot.offset[0] * SIZE);
+        store_bytes<PACK_LENGTH * SIZE, FRESH>(pack, 0, spot.address + spot.offset[0] * SIZE);
     } else if (SIZE == 8 && spot.is_vector_of<SIZE>(2)) {
-        store_bytes<2 * SIZE>(pack, 0, spot.address + spot.offset[0] * SIZE);
+        store_bytes<2 * SIZE, FRESH>(pack, 0, spot.address + spot.offset[0] * SIZE);
     } else {
 #pragma unroll
         for (int element = 0; element < PACK_LENGTH; element++)
             if (element < spot.count)
-                store_bytes<SIZE>(pack, element * SIZE, spot.address + spot.offset[element] * SIZE);
+                store_bytes<SIZE, FRESH>(pack, element * SIZE,
+                                         spot.address + spot.offset[element] * SIZE);
     }
 }
 

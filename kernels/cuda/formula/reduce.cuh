@@ -78,8 +78,10 @@ struct Folder {
     }
 
     DEVICE void write(const results &to, uint64_t index, Partial result) const {
+        /* Which of two f64 NaNs a sum keeps depends on how the compiler orders its operands. */
         if (to.values && dtype == GPUOPS_F64)
-            global<double>(to.values)[index] = result.value.d;
+            global<uint64_t>(to.values)[index] =
+                result.value.d != result.value.d ? 0x7ff8000000000000 : result.value.u;
         else if (to.values)
             scalar_store(to.dtype, global<void>(to.values), index, result.value);
         if (has_positions())

@@ -8,7 +8,6 @@ struct __attribute__((aligned(16))) word {
     union {
         int16_t stride[2]; /* of an input in express: along a row, and between rows */
         uint32_t flags;    /* of any other instruction */
-        uint16_t shape[2]; /* in an express header: the length of a row, and of all rows */
     };
     uint32_t code;
 };
@@ -21,7 +20,6 @@ enum {
     CODE_A = 16,
     CODE_B = 20,
     CODE_C = 24,
-    CODE_LAP = 28, /* see express.h */
 };
 
 /* An operation of the table takes an operand from a register, unless one of these says otherwise.
@@ -38,12 +36,11 @@ enum {
     NO_TARGET = 15
 };
 
-/* What precedes the instructions. In express it stands in a word's `code`. */
+/* What precedes the instructions. */
 struct summary {
     uint32_t length : 7;
     uint32_t second_input : 7; /* the instruction that loads it, or 0 */
     uint32_t dtype : 4;
-    uint32_t pack_length : 3;
 };
 
 struct program {

@@ -129,20 +129,14 @@ static bool cuda_prepare(struct backend *backend, const struct step *step,
     if (!family || !family->prepare || (cuda->bare && step->kind != STEP_LAUNCH))
         return fail(error, GPUOPS_UNSUPPORTED, "this backend runs no step of kind %d", step->kind);
 
-    struct packet *packet = encode_packet(step);
-    if (!packet && step->kind == STEP_MAP && transpose_claims(&step->map))
+    if (step->kind == STEP_MAP && transpose_claims(&step->map))
         family = &transpose_family;
     struct cuda_prepared *made = calloc(1, family->prepared_size);
-    if (!made) {
-        free(packet);
+    if (!made)
         return fail_no_memory(error);
-    }
     made->base.step = step;
-    made->base.express = packet != NULL;
     made->family = family;
-    made->packet = packet;
     if (!family->prepare(cuda, &made->base, error)) {
-        free(packet);
         free(made);
         return false;
     }
@@ -175,7 +169,6 @@ static void cuda_forget(struct backend *backend, struct prepared *prepared) {
         cuda_forget(backend, prepared->group);
     if (made->family->forget)
         made->family->forget(cuda_of(backend), prepared);
-    free(made->packet);
     free(made);
 }
 
@@ -210,6 +203,7 @@ const struct backend_ops gpuops_backend = {
     .mark = queues_mark,
     .passed = queues_passed,
     .check = queues_check,
+    .express_prepare = express_prepare,
     .express_post = express_post,
     .express_poll = express_poll,
     .express_stop = express_stop,

@@ -54,13 +54,15 @@ void launch_zeroing(uint64_t address, uint64_t size, cudaStream_t stream);
 /* express.c */
 bool express_open(struct cuda_backend *cuda, struct error *error);
 void express_close(struct cuda_backend *cuda);
-bool express_post(struct backend *backend, struct prepared *prepared, const uint64_t *buffers,
+bool express_post(struct backend *backend, const struct express_plan *plan, const uint64_t *buffers,
                   void *cookie);
 size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size_t capacity);
 bool express_stop(struct backend *backend);
 
-/* encode.c: null if the step is not small and simple enough, or there is no memory. */
-struct packet *encode_packet(const struct step *step);
+/* packet.c */
+struct express_plan *express_prepare(struct backend *backend, struct prepared *const *steps,
+                                     size_t count, struct temporary_buffer temporaries,
+                                     const char **obstacle);
 
 /* fused.c */
 void fused_close(struct cuda_backend *cuda);

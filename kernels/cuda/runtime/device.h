@@ -54,7 +54,6 @@ struct range take_elements(const struct prepared *prepared, const struct launch 
 struct cuda_prepared {
     struct prepared base;
     const struct family *family;
-    struct packet *packet; /* for express_post */
 };
 
 /* Runs one kind of step. `warm_up`, `close` and `forget` may be null. */
@@ -78,7 +77,7 @@ struct family {
 #include "kernels/steps.def"
 extern const struct family transpose_family, launch_family;
 
-/* Whether transpose_family takes this map, which then only moves elements. Express comes first. */
+/* Whether transpose_family takes this map, which then only moves elements. */
 bool transpose_claims(const struct map_step *map);
 
 extern const struct search_ops cuda_search_ops;

@@ -1,4 +1,4 @@
-/* Small steps: all that are waiting go to the backend together, and none waits for more to come. */
+/* Small plans: all that are waiting go to the backend together, and none waits for more to come. */
 #include "server/base/counters.h"
 #include "server/engine/executors/builtin.h"
 
@@ -21,20 +21,21 @@ static void open_express(struct executor *executor) {
 }
 
 static bool takes(const struct job *job) {
-    return job->execution.express && execution_prepared(&job->execution);
+    return job->execution.express;
 }
 
 static bool post(struct express *express, struct job *job) {
     struct engine *engine = express->base.engine;
     struct execution *execution = &job->execution;
-    struct prepared *prepared = execution_prepared(execution);
+    const struct executable *executable = execution->executable;
     if (engine->hold == HOLD_ALL || engine->express_count == MAX_POSTED ||
-        !engine->backend->ops->express_post(engine->backend, prepared, execution->buffers, job))
+        !engine->backend->ops->express_post(engine->backend, executable->express,
+                                            execution->buffers, job))
         return false;
     executor_dequeue(job);
     list_append(&express->posted, &job->link);
-    shares_record(job, prepared->estimate_ns);
-    execution->step++;
+    shares_record(job, executable->estimate_ns);
+    execution->step = executable->count;
     if (!engine->express_count++)
         engine->express_advanced_ns = engine->now_ns;
     express->batch_size++;
