@@ -28,7 +28,7 @@ _gpuopsctl() {
     else
         case $verb:$operands in
         run:0) choices=$("$program" "${daemon[@]}" ops 2>/dev/null | sed 's/(.*//') ;;
-        bench:0) choices="add scale connect elementwise search records" ;;
+        bench:0) choices="add scale connect elementwise search records eval" ;;
         share:1) choices="none all group:" ;;
         call:0 | get:0 | rm:0 | append:0 | set:0 | share:0 | search:0 | upsert:0 | delete:0 | bench:1)
             choices=$("$program" "${daemon[@]}" ls 2>/dev/null | awk 'NR > 1 { print $1 }')

@@ -193,14 +193,14 @@ static void print_summary(json_t *summary) {
 }
 
 static const struct workload *find_workload(const char *name) {
-    static const struct workload *const workloads[] = {&add_workload,     &scale_workload,
-                                                       &connect_workload, &elementwise_workload,
-                                                       &search_workload,  &records_workload};
+    static const struct workload *const workloads[] = {
+        &add_workload,    &scale_workload,   &connect_workload, &elementwise_workload,
+        &search_workload, &records_workload, &eval_workload};
     for (size_t i = 0; i < COUNT_OF(workloads); i++)
         if (!strcmp(workloads[i]->name, name))
             return workloads[i];
-    die(EXIT_USAGE, "bench runs add, scale, connect, elementwise, search or records, not \"%s\"",
-        name);
+    die(EXIT_USAGE,
+        "bench runs add, scale, connect, elementwise, search, records or eval, not \"%s\"", name);
 }
 
 void verb_bench(struct words operands) {

@@ -67,8 +67,8 @@ static const struct verb verbs[] = {
     {"metrics", verb_metrics, 0, 0, 0, "", "counters and histograms, for Prometheus"},
     {"bench", verb_bench, 0, ANY, LOADS | SEARCHES | TAKES(COLUMN),
      "[add | scale [number] [length] | connect | elementwise | search|records NAME "
-     "[NAME=INPUT]...]",
-     "put checked load on the daemon, and report rate and latency"},
+     "[NAME=INPUT]... | eval EXPR [NAME=INPUT]...]",
+     "put load on the daemon, and report rate and latency"},
     {0},
 };
 

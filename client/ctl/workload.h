@@ -14,4 +14,4 @@ struct workload {
 };
 
 extern const struct workload add_workload, scale_workload, connect_workload, elementwise_workload,
-    search_workload, records_workload;
+    search_workload, records_workload, eval_workload;

@@ -23,7 +23,7 @@ static float *input, *output, *expected;
 
 static void configure(struct words operands, uint64_t default_bytes) {
     if (operands.count)
-        die(EXIT_USAGE, "only bench scale and bench search take an operand such as \"%s\"",
+        die(EXIT_USAGE, "only bench scale, search and eval take an operand such as \"%s\"",
             operands.items[0]);
     length =
         option_count(OPTION_SIZE, sizeof(float), MAX_ARRAY_BYTES, default_bytes) / sizeof(float);

@@ -240,6 +240,7 @@ def test_search(searchable):
     [
         "add --size 100",
         "connect --no-spin",
+        "eval sum(x*s),rows[i] x=1.5,2,3 s=2.5 i=1,0 rows=@rows",
         "elementwise --size 1M --priority batch",
         "search rows --metric cosine",
         "search rows --metric l2 -k 200 --where tenant==client%4 tenant=@tenants",
@@ -254,6 +255,15 @@ def test_bench(searchable, load):
     assert 3 * report["least_requests"] <= report["requests"] <= 3 * report["most_requests"]
     assert report["rate"] == 2 * report["requests"]
     assert 0 < report["p50_us"] <= report["p99_us"] <= report["max_us"]
+
+
+def test_bench_eval_changes_floats_in_every_request(daemon):
+    """The index is out of range once the float is less than it was given."""
+    timing = "--duration=0.05", "--warmup=0"
+    text = "take(arange(3), astype(where(max(v) < 2, 7, 0), i64))"
+    for given, changes in ("v=2.0", True), ("v=2.0,1.0", True), ("v=2", False), ("v=2,1", False):
+        done = daemon.ctl("bench", "eval", text, given, *timing, check=False)
+        assert ("index 7 is out of range" in done.stderr, done.returncode) == (changes, changes)
 
 
 def test_bench_at_a_fixed_rate_counts_from_when_a_request_was_due(daemon):
