@@ -207,7 +207,8 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
     template <class F, int FOLD, int SPAN, int DTYPE, class... Inputs>
     DEVICE auto reduce(const Inputs &...inputs) const {
         using By = Folding<FOLD, widened(F::dtype)>;
-        const Partial identity = Folder{FOLD, widened(F::dtype)}.identity();
+        const Folder folder = {FOLD, widened(F::dtype)};
+        const Partial identity = folder.identity();
         Part<DTYPE, false> result = {};
         FOR_UNROLLED (row, REPEAT) {
             Partial total = identity, partials[WIDTH];
@@ -225,7 +226,8 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
                     total = SPAN < DEPTH ? By::join(total, part) : part;
                 }
             }
-            result.put(row, 0, 0, FOLD >= FOLD_ARGMIN ? scalar_i64(total.position) : total.value);
+            result.put(row, 0, 0,
+                       FOLD >= FOLD_ARGMIN ? scalar_i64(total.position) : folder.value_of(total));
         }
         return result;
     }

@@ -128,8 +128,9 @@ template <int BLOCK, int SPLIT, int CHAINS, int UNROLL> struct StridedRows {
             total = SPAN ? By::join(total, part) : part;
         }
         Single<DTYPE> result = {};
-        result.pack.template put<DTYPE>(0, FOLD >= FOLD_ARGMIN ? scalar_i64(total.position)
-                                                               : total.value);
+        result.pack.template put<DTYPE>(0, FOLD >= FOLD_ARGMIN
+                                               ? scalar_i64(total.position)
+                                               : Folder{FOLD, widened(F::dtype)}.value_of(total));
         return result;
     }
 };

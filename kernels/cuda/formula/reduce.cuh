@@ -77,11 +77,15 @@ struct Folder {
         return mine;
     }
 
+    /* Which of two f64 NaNs a sum keeps depends on how the compiler orders its operands. */
+    DEVICE scalar value_of(Partial result) const {
+        bool is_nan = dtype == GPUOPS_F64 && result.value.d != result.value.d;
+        return scalar_u64(is_nan ? 0x7ff8000000000000 : result.value.u);
+    }
+
     DEVICE void write(const results &to, uint64_t index, Partial result) const {
-        /* Which of two f64 NaNs a sum keeps depends on how the compiler orders its operands. */
         if (to.values && dtype == GPUOPS_F64)
-            global<uint64_t>(to.values)[index] =
-                result.value.d != result.value.d ? 0x7ff8000000000000 : result.value.u;
+            global<double>(to.values)[index] = value_of(result).d;
         else if (to.values)
             scalar_store(to.dtype, global<void>(to.values), index, result.value);
         if (has_positions())
