@@ -39,6 +39,8 @@ struct lane {
     /* Goes up whenever the daemon has written to the socket, which a spinning client does not
      * watch. It counts as a posting. */
     _Atomic uint32_t socket_writes;
+    /* After spinning, for how long to give the core to others between looks, before sleeping. */
+    _Atomic uint32_t yield_ns;
     _Alignas(CACHE_LINE) _Atomic uint32_t client_asleep;
     struct lane_slot requests[LANE_SLOTS];
     struct lane_slot replies[LANE_SLOTS];

@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -329,5 +330,9 @@ bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool s
                 return true;
             spin_pause();
         }
+    uint32_t yield_ns =
+        spin ? atomic_load_explicit(&channel->lane->yield_ns, memory_order_relaxed) : 0;
+    for (uint64_t end = MIN(until, now + yield_ns); now < end && !has_work(channel); now = now_ns())
+        sched_yield();
     return now >= until || has_work(channel) || sleep_on_futex(channel, until - now);
 }

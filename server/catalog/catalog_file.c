@@ -18,9 +18,16 @@ static const char MAGIC[8] = "GPUOPSCT";
 
 #define IS_TEXT(field) (memchr(field, '\0', sizeof(field)) != NULL)
 
+static bool is_name_character(char c) {
+    return ((c | ' ') >= 'a' && (c | ' ') <= 'z') || (c >= '0' && c <= '9') || c == '_' ||
+           c == '.' || c == '-';
+}
+
+/* On a request's path, where strspn would take longer to set up than to scan. */
 bool name_is_valid(const char *name) {
-    size_t length =
-        strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-");
+    size_t length = 0;
+    while (is_name_character(name[length]))
+        length++;
     size_t digits = name[length] == ':' ? strspn(name + length + 1, "0123456789") : 0;
     return length > 0 && length <= MAX_NAME_LENGTH && digits <= 2 &&
            !name[length + (digits ? 1 + digits : 0)];

@@ -14,6 +14,10 @@ static const uint64_t LANE_LINGER_NS = 2 * MILLISECOND;
 /* While every client has a core, spinning beats a wake-up for all but long jobs. */
 static const uint32_t LONG_SPIN_NS = 2 * MILLISECOND;
 static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
+/* Where clients outnumber cores and all jobs are small, waking them would take most of the daemon's
+ * time. So they take turns on the cores until their replies come. */
+static const uint32_t SPIN_BEFORE_YIELD_NS = 3 * MICROSECOND;
+static const uint32_t YIELD_NS = 500 * MICROSECOND;
 /* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
 static const uint32_t WAKES_IN_AN_URGENT_TURN = 4;
 
@@ -116,12 +120,24 @@ void lane_note_socket_write(struct connection *connection) {
         syscall(SYS_futex, &connection->lane->client_asleep, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
-static uint32_t spin_advice(const struct net *net) {
-    if (!net->server->settings->spin)
-        return 0;
+static void advise_on_waiting(struct connection *connection) {
+    const struct net *net = connection->net;
+    const struct server *server = net->server;
     /* On the CPU backend the cores are needed for the work itself. */
-    bool has_cores = net->awake_lanes + 1 < net->cores && net->server->backend->device.arch[0];
-    return has_cores ? LONG_SPIN_NS : SHORT_SPIN_NS;
+    bool has_gpu = server->backend->device.arch[0];
+    uint32_t spin_ns = SHORT_SPIN_NS;
+    if (!server->settings->spin)
+        spin_ns = 0;
+    else if (has_gpu && net->awake_lanes + 1 < net->cores)
+        spin_ns = LONG_SPIN_NS;
+    else if (has_gpu && engine_allows_resident_kernel(&server->engine))
+        spin_ns = SPIN_BEFORE_YIELD_NS;
+    if (spin_ns == connection->spin_ns)
+        return;
+    struct lane *lane = connection->lane;
+    atomic_store_explicit(&lane->spin_ns, connection->spin_ns = spin_ns, memory_order_relaxed);
+    atomic_store_explicit(&lane->yield_ns, spin_ns == SPIN_BEFORE_YIELD_NS ? YIELD_NS : 0,
+                          memory_order_relaxed);
 }
 
 bool lane_take_request(struct connection *connection) {
@@ -140,9 +156,7 @@ bool lane_take_request(struct connection *connection) {
     memcpy(message, slot->message, opaque_size(size));
     atomic_signal_fence(memory_order_seq_cst);
 
-    uint32_t spin_ns = spin_advice(connection->net);
-    if (spin_ns != connection->spin_ns)
-        atomic_store_explicit(&lane->spin_ns, connection->spin_ns = spin_ns, memory_order_relaxed);
+    advise_on_waiting(connection);
     counters.lane_requests++;
     return connection_deliver(connection, ROUTE_LANE, message, size, -1);
 }
