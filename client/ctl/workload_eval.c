@@ -1,7 +1,7 @@
 /* The workload of the user's own expression, whose floats differ a little in every request. */
-#include ""
 #include "client/ctl/number.h"
 #include "client/ctl/session.h"
+#include "client/ctl/variables.h"
 #include "client/ctl/workload.h"
 
 /* One float of an argument as it was given, and where it is while it has another value. */
@@ -14,7 +14,8 @@ static const char *expression;
 static struct words variables;
 static gpuops_job_options options;
 static gpuops_program *program;
-static gpuops_value *args, *results;
+static struct bound bound;
+static gpuops_value *results;
 static struct original *originals;
 static size_t result_count;
 static uint64_t seed;
@@ -29,14 +30,14 @@ static void configure(struct words operands) {
 
 static void prepare(unsigned client) {
     seed = client;
-    check(gpuops_prepare(connection(), expression, &program));
+    bound = variables_bind(expression, variables);
+    check(gpuops_prepare(connection(), bound.expression, &program));
     result_count = gpuops_program_result_count(program);
     results = allocate(result_count, sizeof *results);
-    args = input_variables(variables);
-    originals = allocate(variables.count + 1, sizeof *originals);
-    for (size_t i = 0; i < variables.count; i++)
-        if (args[i].kind == GPUOPS_FLOAT)
-            originals[i].value.real = args[i].as.real;
+    originals = allocate(bound.count + 1, sizeof *originals);
+    for (size_t i = 0; i < bound.count; i++)
+        if (bound.values[i].kind == GPUOPS_FLOAT)
+            originals[i].value.real = bound.values[i].as.real;
 }
 
 /* Puts back the element that was changed last, so that the data does not drift. */
@@ -58,15 +59,15 @@ static void change_element(const gpuops_view *view, struct original *original, u
 /* Integers stay as they are, since they may be indices, axes or lengths. */
 static void request(uint64_t number) {
     double factor = 1 - (double)(hash_word(hash_word(seed, number), number) >> 40) * 0x1p-30;
-    for (size_t i = 0; i < variables.count; i++) {
-        if (args[i].kind == GPUOPS_FLOAT)
-            args[i].as.real = originals[i].value.real * factor;
-        else if (args[i].kind == GPUOPS_MEMORY)
-            change_element(&args[i].as.memory, &originals[i], number, factor);
+    for (size_t i = 0; i < bound.count; i++) {
+        if (bound.values[i].kind == GPUOPS_FLOAT)
+            bound.values[i].as.real = originals[i].value.real * factor;
+        else if (bound.values[i].kind == GPUOPS_MEMORY)
+            change_element(&bound.values[i].as.memory, &originals[i], number, factor);
     }
     for (size_t i = 0; i < result_count; i++)
         results[i] = (gpuops_value){.kind = GPUOPS_NEW_HOST};
-    check(gpuops_run(program, args, variables.count, results, result_count, &options));
+    check(gpuops_run(program, bound.values, bound.count, results, result_count, &options));
     for (size_t i = 0; i < result_count; i++)
         gpuops_array_free(results[i].as.array);
 }
