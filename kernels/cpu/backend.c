@@ -221,10 +221,13 @@ static uint64_t cpu_passed(struct backend *backend, enum queue queue) {
 
 static const char *express_obstacle(struct prepared *const *steps, size_t count,
                                     uint64_t temporary_bytes) {
+    /* As on a GPU, so that a program takes the same way through the daemon on both. */
+    const uint64_t kinds = 1 << STEP_COPY | 1 << STEP_MAP | 1 << STEP_REDUCE | 1 << STEP_SOFTMAX |
+                           1 << STEP_SORT | 1 << STEP_TOPK | 1 << STEP_MATMUL;
     uint64_t ns = 0;
     for (size_t i = 0; i < count; i++) {
-        if (step_has_trait(steps[i]->step, STEP_CAN_FAIL))
-            return "a step checks indices";
+        if (!(kinds >> steps[i]->step->kind & 1))
+            return "a step is not a copy, map, reduction, softmax, sort, topk or matrix product";
         if ((ns += steps[i]->estimate_ns) > INLINE_NS)
             return "it would take the daemon's own thread too long";
         if (MAX(steps[i]->scratch_bytes, temporary_bytes) > EXPRESS_BYTES)
