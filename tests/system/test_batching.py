@@ -206,7 +206,8 @@ def test_each_kind_of_step_keeps_its_bits(server, wires, text, shape):
     # Short requests arrive together.
     shifts = rng.standard_normal((14, 9), np.float32)
     shifts[3] = np.nan
-    text = f"x = base + sort(t)[4]; {text}"
+    # A running sum keeps a plan from being express.
+    text = f"x = base + sort(t)[4]; {text}, cumsum(t)"
     assert check_batches(server, wires, [run(text, t=t, s=rng.random(), **base) for t in shifts])
 
 
@@ -215,7 +216,7 @@ def test_products_keep_their_bound(server, wires, text):
     rng = np.random.default_rng(0)
     w = publish(server, {"w": rng.random((40, 150), np.float32)})
     data = rng.random((14, 3, 40), np.float32)
-    requests = [run(f"sort(({text}) * s)", x=x, s=rng.random(), **w) for x in data]
+    requests = [run(f"sort(({text}) * s), cumsum(x)", x=x, s=rng.random(), **w) for x in data]
     assert check_batches(server, wires, requests, close_to(1e-5))
 
 
@@ -297,8 +298,10 @@ def test_jobs_that_depend_on_each_other_keep_their_order(server):
 
 def test_jobs_with_other_named_arrays_do_not_mix(server, wires):
     rng = np.random.default_rng(0)
-    names = list(publish(server, {f"t{i}": rng.random(30) for i in range(2)}).values())
-    requests = [run("sort(x + t)", x=rng.random(30), t=names[i // 3 % 2]) for i in range(24)]
+    names = list(publish(server, {f"t{i}": rng.permutation(30) for i in range(2)}).values())
+    requests = [
+        run("cumsum(x + t)", x=rng.integers(9, size=30), t=names[i // 3 % 2]) for i in range(24)
+    ]
     assert check_batches(server, wires, requests)
 
 
