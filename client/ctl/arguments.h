@@ -35,6 +35,7 @@
     X(ARCH,      "--arch",      "sm_NN",   "the GPU to compile for (the daemon's)") \
     X(INCLUDE,   "-I",          "FOLDER",  "look there too for your own headers") \
     X(DEFINE,    "-D",          "NAME[=VALUE]", "define a macro") \
+    X(NVCC,      "--nvcc",      "OPTION",       "a compiler option, such as --std=c++20") \
     X(INTERVAL,  "--interval",  "SECONDS", "time between updates (1)") \
     X(CLIENTS,   "--clients",   "N",       "client processes (1)") \
     X(SIZE,      "--size",      "BYTES",   "size of an array, like 4K or 1G (4K; elementwise 64M)") \

@@ -1,4 +1,4 @@
-/* A kernel's file, with the user's own headers and the -D options. */
+/* A kernel's file, with the user's own headers and the compiler's options. */
 #pragma once
 
 #include <gpuops.h>

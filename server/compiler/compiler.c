@@ -26,7 +26,6 @@ enum {
     MAX_RUNNING_FOR_USERS = 4,
     MAX_RUNNING_FOR_ONE = 2, /* of one uid, or of the daemon's own */
     MAX_HEADERS = 256,
-    MAX_DEFINES = 256,
     MAX_WORD_BYTES = 4096, /* a define, or the name of a file or a kernel */
 };
 
@@ -202,6 +201,40 @@ static bool is_one_line(const char *word) {
     return !word[length] && length <= MAX_WORD_BYTES && (!length || word[length - 1] != '\\');
 }
 
+/* nvcc hands its options to a shell, and many of them run programs or write files. */
+static bool check_option(const char *option, struct error *error) {
+    static const char *const safe[] = {
+        "std=c++14",
+        "std=c++17",
+        "std=c++20",
+        "use_fast_math",
+        "expt-relaxed-constexpr",
+        "extended-lambda",
+        "fmad=true",
+        "fmad=false",
+        "ftz=true",
+        "ftz=false",
+        "prec-div=true",
+        "prec-div=false",
+        "prec-sqrt=true",
+        "prec-sqrt=false",
+    };
+    for (size_t i = 0; i < COUNT_OF(safe); i++)
+        if (!strcmp(option + 1 + (option[1] == '-'), safe[i]))
+            return true;
+    size_t folder = option[1] == 'I' && option[2] != '/' && option[2] != '-'
+                        ? strspn(option + 2, IDENTIFIER "-/")
+                        : 0;
+    if (!strcmp(option, "-I.") || (folder && folder <= MAX_WORD_BYTES && !option[2 + folder]))
+        return true;
+    return fail(
+        error, GPUOPS_INVALID,
+        "'%.64s' is not one of the compiler options that can be given: --std=c++14, 17 or 20, "
+        "--use_fast_math, --expt-relaxed-constexpr, --extended-lambda; --fmad, --ftz, "
+        "--prec-div and --prec-sqrt with =true or =false; -I with a folder of the sent headers",
+        option);
+}
+
 static bool check_source(const Gpuops__Source *source, struct error *error) {
     if (!source || !source->code)
         return fail(error, GPUOPS_INVALID, "the request has no source");
@@ -223,6 +256,11 @@ static bool check_source(const Gpuops__Source *source, struct error *error) {
             return fail(error, GPUOPS_INVALID, "header %zu needs a name of one short line", i + 1);
     for (size_t i = 0; i < source->n_defines; i++) {
         const char *define = source->defines[i];
+        if (*define == '-') {
+            if (!check_option(define, error))
+                return false;
+            continue;
+        }
         size_t length = strspn(define, IDENTIFIER);
         if (!length || !strchr("=(", define[length]) || !is_one_line(define))
             return fail(error, GPUOPS_INVALID, "define %zu is not NAME or NAME=VALUE, on one line",

@@ -12,6 +12,7 @@ struct compilation;
 struct event_base;
 
 enum {
+    MAX_DEFINES = 256, /* and options */
     MAX_IMAGE_BYTES = 15 << 20,
     MAX_COMPILER_LOG_BYTES = 64 << 10,
     MAX_OUTCOME_BYTES = 2 * MAX_IMAGE_BYTES,

@@ -151,6 +151,19 @@ static bool add_denied(scmp_filter_ctx filter) {
     return true;
 }
 
+/* Before its third version, Landlock lets a file that may only be read be opened with O_TRUNC. */
+static bool deny_truncation(scmp_filter_ctx filter) {
+    static const uint64_t modes[] = {O_RDONLY, O_ACCMODE};
+    const uint64_t mask = O_ACCMODE | O_TRUNC;
+    for (size_t i = 0; i < COUNT_OF(modes); i++)
+        if (seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPERM), SCMP_SYS(open), 1,
+                             SCMP_A1(SCMP_CMP_MASKED_EQ, mask, modes[i] | O_TRUNC)) ||
+            seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPERM), SCMP_SYS(openat), 1,
+                             SCMP_A2(SCMP_CMP_MASKED_EQ, mask, modes[i] | O_TRUNC)))
+            return false;
+    return true;
+}
+
 static bool load_filter(scmp_filter_ctx filter) {
     return !seccomp_attr_set(filter, SCMP_FLTATR_CTL_TSYNC, 1) && !seccomp_load(filter);
 }
@@ -158,8 +171,8 @@ static bool load_filter(scmp_filter_ctx filter) {
 bool confine_calls(enum role role, struct error *error) {
     scmp_filter_ctx denied = seccomp_init(SCMP_ACT_ALLOW);
     scmp_filter_ctx allowed = seccomp_init(SCMP_ACT_ERRNO(EPERM));
-    bool done = denied && allowed && add_denied(denied) && add_allowed(allowed, role) &&
-                load_filter(denied) && load_filter(allowed);
+    bool done = denied && allowed && add_denied(denied) && deny_truncation(denied) &&
+                add_allowed(allowed, role) && load_filter(denied) && load_filter(allowed);
     seccomp_release(denied);
     seccomp_release(allowed);
     return done || fail(error, GPUOPS_UNSUPPORTED, "cannot confine a process with seccomp");

@@ -44,8 +44,8 @@ FLAGS = {
     + READS,
     "define": "--if-absent --if-generation --arrays" + READS,
     "call": "-o" + JOB + WRITES + READS,
-    "launch": "--grid --block --shared --symbol --trusted -I -D" + JOB + READS,
-    "compile": "-o --arch -I -D",
+    "launch": "--grid --block --shared --symbol --trusted -I -D --nvcc" + JOB + READS,
+    "compile": "-o --arch -I -D --nvcc",
     "clients": "",
     "top": "--interval",
     "metrics": "",
@@ -381,11 +381,12 @@ def test_compile_gathers_the_users_headers(daemon, kernel_files):
     assert done.returncode == 1 and "far.h" in done.stderr and not os.path.exists("bad.ptx")
 
 
-def test_two_headers_that_are_spelt_alike_are_refused(daemon, kernel_files):
-    (kernel_files / "src/near.h").write_text("#define NEAR 3\n")
-    (kernel_files / "src/k.cu").write_text('#include "near.h"\n' + KERNEL)
+def test_two_headers_that_would_be_sent_under_one_name_are_refused(daemon, kernel_files):
+    (kernel_files / "near.h").write_text("#define NEAR 3\n")
+    (kernel_files / "src/near.h").write_text("#define NEAR 4\n")
+    (kernel_files / "src/k.cu").write_text('#include "near.h"\n#include <../near.h>\n')
     done = daemon.ctl("compile", *SOURCE, "-o", "k.ptx", check=False)
-    assert done.returncode == 1 and "src/detail/near.h" in done.stderr
+    assert done.returncode == 1 and "both src/near.h and include/../near.h" in done.stderr
 
 
 @pytest.mark.gpu

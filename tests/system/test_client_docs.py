@@ -60,6 +60,13 @@ def test_c(run, page):
         assert run("./a.out").splitlines() == re.findall(r"// prints (.*)", code)
 
 
+@pytest.mark.parametrize("page", ["docs/c-api.md", "docs/collections.md", "docs/kernels.md"])
+def test_c_examples_are_also_cpp(page):
+    command = ["c++", "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'client/include'}", "-xc++", "-"]
+    for code in examples(page, "c"):
+        subprocess.run(command, input=code, text=True, check=True, timeout=120)
+
+
 @pytest.mark.parametrize(
     "page",
     ["README.md", "docs/python-and-rust.md", "docs/search.md", "docs/collections.md", KERNELS],

@@ -462,14 +462,16 @@ class Connection:
         *,
         headers: Mapping[str, Code] | None = None,
         defines: Defines | None = None,
+        options: Iterable[str] = (),
         trusted: bool = False,
     ) -> Kernel:
         """Loads CUDA C, PTX or cubin, given as text, bytes or a Path.
 
-        `headers` go by the names that #include spells. With `trusted`, `source` names a file in the
-        operator's folder of trusted kernels.
+        `headers` go by the names that #include spells; those beside a Path are found. `options` are
+        nvcc's, such as "--std=c++20". With `trusted`, `source` names a file in the operator's
+        folder of trusted kernels.
         """
-        return Kernel(self, source_tuple(source, headers, defines, trusted), name)
+        return Kernel(self, source_tuple(source, headers, defines, options, trusted), name)
 
     def compile(
         self,
@@ -479,11 +481,12 @@ class Connection:
         *,
         headers: Mapping[str, Code] | None = None,
         defines: Defines | None = None,
+        options: Iterable[str] = (),
     ) -> bytes:
         """`arch` is like "sm_90"; None means the daemon's GPU."""
         number = choice("format", format, ("ptx", "cubin"))
         image, messages = self._session.compile(
-            source_tuple(source, headers, defines), number, arch
+            source_tuple(source, headers, defines, options), number, arch
         )
         if messages.strip():
             warnings.warn(messages, CompilerWarning, stacklevel=2)

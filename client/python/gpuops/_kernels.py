@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -48,8 +49,30 @@ def _content(code: Code) -> bytes:
     return code.encode() if isinstance(code, str) else code
 
 
+def _add_headers_beside(path: os.PathLike[str], code: bytes, headers: dict[str, bytes]) -> None:
+    """Follows each #include "..." that names a file beside the one that has it."""
+    directive = (
+        rb'(?m)(?:^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include|__has_include[ \t]*\()[ \t]*"([^"\n\0]+)"'
+    )
+    known = {os.path.normpath(name) for name in headers}
+    unread = [("", code)]
+    for folder, text in unread:
+        for spelling in re.findall(directive, text):
+            name = os.path.join(folder, os.fsdecode(spelling))
+            file_path = os.path.join(os.path.dirname(path), name)
+            if os.path.normpath(name) not in known and os.path.isfile(file_path):
+                known.add(os.path.normpath(name))
+                with open(file_path, "rb") as file:
+                    headers[name] = file.read()
+                unread.append((os.path.dirname(name), headers[name]))
+
+
 def source_tuple(
-    code: Code, headers: Mapping[str, Code] | None, defines: Defines | None, trusted: bool = False
+    code: Code,
+    headers: Mapping[str, Code] | None,
+    defines: Defines | None,
+    options: Iterable[str],
+    trusted: bool = False,
 ) -> _core._Source:
     if trusted:
         file = os.fsdecode(code), b""
@@ -60,8 +83,14 @@ def source_tuple(
         defines = [name if value is None else f"{name}={value}" for name, value in defines.items()]
     elif isinstance(defines, str):
         defines = [defines]
-    files = tuple((name, _content(header)) for name, header in (headers or {}).items())
-    return file, files, tuple(defines or ()), trusted
+    options = options.split() if isinstance(options, str) else list(options)
+    for option in options:
+        if not option.startswith("-"):
+            raise Error(Status.INVALID, f"a compiler option starts with a dash, unlike {option!r}")
+    files = {name: _content(header) for name, header in (headers or {}).items()}
+    if isinstance(code, os.PathLike) and not trusted:
+        _add_headers_beside(code, file[1], files)
+    return file, tuple(files.items()), (*(defines or ()), *options), trusted
 
 
 def _extent(option: str, extent: Extent) -> tuple[int, ...]:

@@ -8,8 +8,11 @@ fn main() -> gpuops::Result<()> {
     let mul2 = gpu.kernel(&source, "mul2")?;
 
     let mut numbers: Vec<i32> = (0..100).collect();
-    let count = numbers.len() as u32;
-    mul2.launch([count.div_ceil(32), 1, 1], [32, 1, 1]).param(&mut numbers).param(count).run()?;
+    let count = numbers.len();
+    mul2.launch([count.div_ceil(32) as u32, 1, 1], [32, 1, 1])
+        .param(&mut numbers)
+        .param(count)
+        .run()?;
     println!("{numbers:?}");
     Ok(())
 }

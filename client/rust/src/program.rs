@@ -91,6 +91,11 @@ impl<'a> Source<'a> {
         self
     }
 
+    /// Adds one of nvcc's options that the daemon allows, such as `--std=c++20`.
+    pub fn option(self, option: &'a str) -> Self {
+        self.define(option)
+    }
+
     fn lend(&self, to: impl FnOnce(&ffi::Source) -> u32) -> Result<u32> {
         let names = self.files.iter().map(|file| c_string(file.0)).collect::<Result<Vec<_>>>()?;
         let texts = self.defines.iter().map(|&text| c_string(text)).collect::<Result<Vec<_>>>()?;

@@ -74,6 +74,23 @@ impl<'a> Value<'a> {
         Self::new(Kind::Bytes(bytes.to_vec(), Some(T::DTYPE)), ffi::IN)
     }
 
+    /// A kernel's array of structs, which it only reads.
+    ///
+    /// # Safety
+    /// `T` has no padding.
+    pub unsafe fn structs<T: Copy>(values: &'a [T]) -> Self {
+        Self::memory(values.as_ptr().cast::<u8>().cast_mut(), size_of_val(values), ffi::IN)
+    }
+
+    /// A kernel's array of structs, which it may write.
+    ///
+    /// # Safety
+    /// `T` has no padding, and whatever the kernel writes is a valid `T`.
+    pub unsafe fn structs_mut<T: Copy>(values: &'a mut [T]) -> Self {
+        let size = size_of_val(values);
+        Self::memory(values.as_mut_ptr().cast::<u8>(), size, ffi::INOUT)
+    }
+
     /// A kernel's struct parameter.
     pub fn bytes(bytes: &[u8]) -> Self {
         Self::new(Kind::Bytes(bytes.to_vec(), None), ffi::IN)

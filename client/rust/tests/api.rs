@@ -247,3 +247,18 @@ fn memory_is_used_in_place() -> gpuops::Result<()> {
     assert_eq!((loan.shape(), loan.slabs().len(), loan.offset()), (&[2][..], 1, 0));
     Ok(())
 }
+
+#[test]
+fn a_slice_of_structs_is_its_bytes() -> Result<()> {
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    #[repr(C)]
+    struct Pair(u16, u16);
+
+    let gpu = Connection::new()?;
+    let (given, mut copied) = ([Pair(1, 2), Pair(300, 4)], [Pair(0, 0); 2]);
+    // SAFETY: a Pair has no padding, and any bits are one.
+    let (from, to) = unsafe { (Value::structs(&given), Value::structs_mut(&mut copied)) };
+    gpu.eval("x").arg("x", from).out(to).run()?;
+    assert_eq!(copied, given);
+    Ok(())
+}

@@ -51,6 +51,12 @@ __attribute__((format(printf, 2, 3))) static void add_option(struct options *opt
     va_end(args);
 }
 
+/* NVRTC has no host code, and does not know these options. */
+static bool is_for_host_code(const char *option) {
+    option += strspn(option, "-");
+    return !strcmp(option, "expt-relaxed-constexpr") || !strcmp(option, "extended-lambda");
+}
+
 static nvrtcResult compile_program(nvrtcProgram program, const struct nvrtc_job *job) {
     struct options options = {.texts = calloc(job->define_count + 8, sizeof(char *))};
     if (!options.texts)
@@ -60,12 +66,17 @@ static nvrtcResult compile_program(nvrtcProgram program, const struct nvrtc_job 
         add_option(&options, "--fmad=false");
     /* Otherwise it opens the driver, for the driver's cache. */
     add_option(&options, "--no-cache");
+    for (size_t i = 0; i < job->define_count; i++) {
+        const char *define = job->defines[i];
+        if (*define != '-')
+            add_option(&options, "-D%s", define);
+        else if (!is_for_host_code(define))
+            add_option(&options, "%s", define);
+    }
     if (job->include_folder && *job->include_folder)
         add_option(&options, "-I%s", job->include_folder);
     add_option(&options, "-I%s/include", root);
     add_option(&options, "-I%s/include/cccl", root);
-    for (size_t i = 0; i < job->define_count; i++)
-        add_option(&options, "-D%s", job->defines[i]);
     nvrtcResult result = NVRTC_ERROR_OUT_OF_MEMORY;
     if (!options.failed)
         result = library.nvrtcCompileProgram(program, options.count, (const char **)options.texts);

@@ -13,7 +13,7 @@ struct nvrtc_job {
     const char *name, *source, *arch;
     const char *const *header_names, *const *headers;
     size_t header_count;
-    const char *const *defines;
+    const char *const *defines; /* and options, which start with a dash */
     size_t define_count;
     const char *include_folder; /* besides the toolkit's; null or empty for none */
     bool exact; /* a cubin that rounds after each operation, rather than PTX as nvcc would make */

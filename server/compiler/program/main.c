@@ -33,9 +33,11 @@ enum {
     NICE_FOR_USERS = 10,
     MAX_SCRATCH_FILE_BYTES = 256 << 20,
     OUTCOME_FD = 3,
+    TRANSLATION_FD = 4,
     /* How the confined process ends once it has written an outcome. */
     EXIT_COMPILED = 0,
     EXIT_REFUSED = 100,
+    EXIT_REUSED = 101, /* a cached translation had the kernel */
 };
 
 static const char *cache_path;
@@ -45,11 +47,25 @@ static struct error toolkit_error;
 static struct digest key;
 static uint64_t folder_changed_ns;
 
+/* A translation of the request's source: the one in the cache, or else where a new one goes. */
+struct translation_file {
+    char *cached;
+    size_t size;
+    int fd;
+};
+
+static bool lower_limit(int resource, rlim_t most) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit))
+        return false;
+    limit.rlim_cur = limit.rlim_max = MIN(limit.rlim_cur, most);
+    return !setrlimit(resource, &limit);
+}
+
 static bool limit_resources(struct error *error) {
-    const struct rlimit file = {MAX_SCRATCH_FILE_BYTES, MAX_SCRATCH_FILE_BYTES};
-    bool limited = !setrlimit(RLIMIT_FSIZE, &file);
+    bool limited = lower_limit(RLIMIT_FSIZE, MAX_SCRATCH_FILE_BYTES);
 #ifndef __SANITIZE_ADDRESS__ /* which reserves terabytes */
-    limited = limited && !setrlimit(RLIMIT_AS, &(struct rlimit){memory_bytes, memory_bytes});
+    limited = limited && lower_limit(RLIMIT_AS, memory_bytes);
 #endif
     return limited || fail(error, GPUOPS_LIMIT, "cannot limit a compiler: %s", strerror(errno));
 }
@@ -68,20 +84,27 @@ static bool confine(const Gpuops__CompileRequest *request, const char *scratch,
 }
 
 _Noreturn static void run_confined(const Gpuops__CompileRequest *request, const char *scratch,
-                                   int result) {
+                                   int result, const struct translation_file *file) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    int translation_fd = fcntl(file->fd, F_DUPFD, TRANSLATION_FD + 1);
     if (setpgid(0, 0) || dup2(result, OUTCOME_FD) < 0 || fcntl(OUTCOME_FD, F_SETFD, FD_CLOEXEC) ||
+        dup3(translation_fd, TRANSLATION_FD, O_CLOEXEC) < 0 ||
         dup2(STDIN_FILENO, STDOUT_FILENO) < 0 || dup2(STDIN_FILENO, STDERR_FILENO) < 0)
         _exit(EXIT_FAILURE);
-    closefrom(OUTCOME_FD + 1);
+    closefrom(TRANSLATION_FD + 1);
     setpriority(PRIO_PROCESS, 0, request->fused ? NICE_FOR_FUSED : NICE_FOR_USERS);
 
     Gpuops__Outcome outcome = GPUOPS__OUTCOME__INIT;
+    Gpuops__Translation fresh = GPUOPS__TRANSLATION__INIT;
+    Gpuops__Translation *cached =
+        file->cached ? gpuops__translation__unpack(NULL, file->size, (uint8_t *)file->cached)
+                     : NULL;
+    bool ran_compiler = false;
     struct error error = toolkit_error;
     /* The daemon's own source needs no confinement, so fusion works on systems that offer none. */
     bool compiled = !error.status && limit_resources(&error) &&
                     (request->fused || confine(request, scratch, &error)) &&
-                    translate(request, &outcome, &error);
+                    translate(request, cached ?: &fresh, &outcome, &ran_compiler, &error);
     if (!compiled) {
         outcome.status = (Gpuops__Status)error.status;
         outcome.message = error.message;
@@ -92,7 +115,10 @@ _Noreturn static void run_confined(const Gpuops__CompileRequest *request, const 
         outcome.signature->folder_changed_ns = folder_changed_ns;
     if (!message_write(OUTCOME_FD, &outcome.base))
         _exit(EXIT_FAILURE);
-    _exit(compiled ? EXIT_COMPILED : EXIT_REFUSED);
+    if (fresh.cubin.len && !message_write(TRANSLATION_FD, &fresh.base) &&
+        ftruncate(TRANSLATION_FD, 0))
+        _exit(EXIT_FAILURE);
+    _exit(!compiled ? EXIT_REFUSED : cached && !ran_compiler ? EXIT_REUSED : EXIT_COMPILED);
 }
 
 static int remove_file(const char *path, const struct stat *status, int type, struct FTW *where) {
@@ -119,8 +145,8 @@ static int supervise(pid_t pid, int socket) {
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
-static char *compile(const Gpuops__CompileRequest *request, int socket, size_t *size,
-                     bool *succeeded) {
+static char *compile(const Gpuops__CompileRequest *request, int socket,
+                     const struct translation_file *translation, size_t *size, int *status) {
     char scratch[PATH_MAX];
     snprintf(scratch, sizeof scratch, "%s/gpuops-compile-XXXXXX", getenv("TMPDIR") ?: P_tmpdir);
     if (request->fused || !mkdtemp(scratch))
@@ -129,12 +155,30 @@ static char *compile(const Gpuops__CompileRequest *request, int socket, size_t *
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t pid = fork();
     if (!pid)
-        run_confined(request, scratch, result);
-    int status = pid < 0 ? -1 : supervise(pid, socket);
+        run_confined(request, scratch, result, translation);
+    *status = pid < 0 ? -1 : supervise(pid, socket);
     if (*scratch)
         nftw(scratch, remove_file, 16, FTW_DEPTH | FTW_PHYS);
-    *succeeded = status == EXIT_COMPILED;
-    return *succeeded || status == EXIT_REFUSED ? read_all(result, MAX_OUTCOME_BYTES, size) : NULL;
+    bool has_outcome =
+        *status == EXIT_COMPILED || *status == EXIT_REUSED || *status == EXIT_REFUSED;
+    return has_outcome ? read_all(result, MAX_OUTCOME_BYTES, size) : NULL;
+}
+
+/* Adds all of the request but its kernel's name. */
+static bool add_source_to_key(Gpuops__CompileRequest request) {
+    request.kernel = "";
+    CLEANUP(free_pointer)
+    uint8_t *bytes = malloc(gpuops__compile_request__get_packed_size(&request) + 1);
+    if (bytes)
+        digest_add(&key, bytes, gpuops__compile_request__pack(&request, bytes));
+    return bytes;
+}
+
+static void cache_translation(int cache, int fd) {
+    size_t size;
+    CLEANUP(free_pointer) char *bytes = read_all(fd, MIN(MAX_OUTCOME_BYTES, cache_bytes), &size);
+    if (bytes && size)
+        cache_add(cache, &key, bytes, size);
 }
 
 static int add_to_key(const char *path, const struct stat *status, int type, struct FTW *where) {
@@ -156,20 +200,33 @@ static void serve_request(int socket) {
     char *bytes = read_all(exchange, SIZE_MAX, &size);
     Gpuops__CompileRequest *request =
         bytes ? gpuops__compile_request__unpack(NULL, size, (uint8_t *)bytes) : NULL;
-    if (!request)
-        return;
-    digest_add(&key, bytes, size);
     free(bytes);
+    if (!request || !add_source_to_key(*request))
+        return;
     if (*request->trusted_folder)
         nftw(request->trusted_folder, add_to_key, 16, 0);
 
     int cache = *cache_path && cache_bytes ? cache_open(cache_path) : -1;
-    CLEANUP(free_pointer) char *outcome = cache_find(cache, &key, &size);
+    /* The source's own key is that of its translation. */
+    struct digest outcome_key = key;
+    digest_add(&outcome_key, request->kernel, strlen(request->kernel));
+    CLEANUP(free_pointer) char *outcome = cache_find(cache, &outcome_key, &size);
     bool cached = outcome, succeeded = false;
-    if (!cached)
-        outcome = compile(request, socket, &size, &succeeded);
+    if (!cached) {
+        struct translation_file translation = {.fd =
+                                                   memfd_create("gpuops-translation", MFD_CLOEXEC)};
+        translation.cached = cache_find(cache, &key, &translation.size);
+        int status;
+        outcome = compile(request, socket, &translation, &size, &status);
+        cached = status == EXIT_REUSED;
+        succeeded = outcome && status != EXIT_REFUSED;
+        if (succeeded)
+            cache_translation(cache, translation.fd);
+        free(translation.cached);
+        close_fd(&translation.fd);
+    }
     if (succeeded && size < cache_bytes)
-        cache_add(cache, &key, outcome, size);
+        cache_add(cache, &outcome_key, outcome, size);
     if (outcome && !ftruncate(exchange, 0) && !lseek(exchange, 0, SEEK_SET) &&
         write_all(exchange, outcome, size))
         send(socket, &cached, sizeof cached, MSG_NOSIGNAL);

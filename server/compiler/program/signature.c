@@ -12,6 +12,7 @@
 #include <string.h>
 
 #define VARIABLE_PROBE "gpuops_probe_variable"
+#define KERNEL_PROBE "gpuops_probe_kernel"
 
 /* From the C++ runtime, whose header is not for C. */
 char *__cxa_demangle(const char *mangled, char *buffer, size_t *length, int *status);
@@ -77,11 +78,20 @@ static bool ends_with_name(const char *start, const char *end, const char *name)
     return end == start || end[-1] == ' ' || end[-1] == ':';
 }
 
+/* Numba's names have tags, as in "add[abi:v1](...)". */
+static char *without_abi_tags(char *demangled) {
+    for (char *tag, *end; (tag = strstr(demangled, "[abi:")) && (end = strchr(tag, ']'));)
+        memmove(tag, end + 1, strlen(end + 1) + 1);
+    return demangled;
+}
+
 /* 0 for no match. A whole name counts for more than one that leaves out a namespace. */
 static int match_quality(const char *symbol, const char *name) {
     if (!strcmp(symbol, name))
         return 3;
-    const char *text = demangle(symbol), *group = last_group(text);
+    char *demangled = demangle(symbol);
+    const char *text = demangled == symbol ? symbol : without_abi_tags(demangled);
+    const char *group = last_group(text);
     bool is_template = group > text && group[-1] == '>';
     const char *end = strchr(name, '(') ? text + strlen(text) : group;
     if (is_template && !strchr(name, '<'))
@@ -216,21 +226,26 @@ static void apply_type(Gpuops__Slot *slot, char *type) {
 
 static void apply_types(Gpuops__Signature *signature, const char *demangled) {
     const char *at = last_group(demangled);
-    for (size_t i = 0; i < signature->n_parameters && (*at == '(' || *at == ','); i++) {
+    char *types[MAX_ARGUMENTS + 1];
+    size_t count = 0;
+    while (count < COUNT_OF(types) && (*at == '(' || *at == ',')) {
         const char *start = at + 1 + (at[1] == ' ');
         int depth = 0;
         for (at = start; *at && (depth || !strchr(",)", *at)); at++)
             depth += (*at == '(' || *at == '<') - (*at == ')' || *at == '>');
-        char *type = strndup(start, (size_t)(at - start));
-        if (type)
-            apply_type(signature->parameters[i], type);
+        types[count++] = strndup(start, (size_t)(at - start));
     }
+    /* Numba passes an array as several parameters, so its names do not line up with them. */
+    for (size_t i = 0; i < count; i++)
+        if (types[i] && count == signature->n_parameters)
+            apply_type(signature->parameters[i], types[i]);
+        else
+            free(types[i]);
 }
 
-static void add_slot(Gpuops__Slot **list, size_t *count, uint64_t size) {
-    static Gpuops__Slot slots[MAX_ARGUMENTS + MAX_VARIABLES];
-    static size_t used;
-    Gpuops__Slot *slot = list[(*count)++] = &slots[used++];
+static void add_slot(Gpuops__Slot *slots, Gpuops__Slot **list, size_t *count, uint64_t size) {
+    Gpuops__Slot *slot = list[*count] = &slots[*count];
+    ++*count;
     gpuops__slot__init(slot);
     slot->size = size;
 }
@@ -260,7 +275,9 @@ static bool list_kernels(const struct cubin *cubin, Gpuops__Signature *signature
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error) {
     static Gpuops__Slot *parameters[MAX_ARGUMENTS], *variables[MAX_VARIABLES];
-    static Gpuops__Signature signature = GPUOPS__SIGNATURE__INIT;
+    static Gpuops__Slot parameter_slots[MAX_ARGUMENTS], variable_slots[MAX_VARIABLES];
+    static Gpuops__Signature signature;
+    gpuops__signature__init(&signature);
     struct cubin cubin;
     size_t kernel = 0;
     if (!cubin_open(&cubin, outcome->image.data, outcome->image.len, error) ||
@@ -277,7 +294,7 @@ bool describe_kernel(const char *name, const char *probed, const char *ptx,
         return fail(error, GPUOPS_LIMIT, "the kernel has %zu parameters, over the limit of %d",
                     count, MAX_ARGUMENTS);
     for (size_t i = 0; i < count; i++)
-        add_slot(parameters, &signature.n_parameters, sizes[i]);
+        add_slot(parameter_slots, parameters, &signature.n_parameters, sizes[i]);
 
     const char *typed = signature.symbol;
     for (size_t i = 0; i < cubin.symbol_count; i++) {
@@ -290,14 +307,14 @@ bool describe_kernel(const char *name, const char *probed, const char *ptx,
         /* The compiler's own names, such as a string's, start otherwise. */
         if (signature.n_variables == MAX_VARIABLES || strchr("$.", *symbol.name))
             continue;
-        add_slot(variables, &signature.n_variables, symbol.size);
+        add_slot(variable_slots, variables, &signature.n_variables, symbol.size);
         Gpuops__Slot *variable = variables[signature.n_variables - 1];
         variable->symbol = (char *)symbol.name;
         variable->spelling = demangle(symbol.name);
         variable->writable = symbol.is_global && !is_compilers_own(symbol.name);
         variable->has_addresses = cubin_is_relocated(&cubin, i);
     }
-    if (signature.n_variables && !list_kernels(&cubin, &signature))
+    if (!list_kernels(&cubin, &signature))
         return fail_no_memory(error);
     if (ptx)
         apply_ptx(&signature, ptx);
@@ -320,7 +337,11 @@ static const char *name_in_source(const Gpuops__Slot *variable) {
     return is_compilers_own(variable->symbol) || strpbrk(name, "($.") ? NULL : name;
 }
 
-char *variable_probe(const Gpuops__Signature *signature) {
+static bool is_mangled(const char *symbol) {
+    return !strncmp(symbol, "_Z", 2);
+}
+
+char *type_probe(const Gpuops__Signature *signature, bool with_kernels) {
     char *text = NULL;
     size_t size, count = 0;
     FILE *stream = open_memstream(&text, &size);
@@ -328,8 +349,17 @@ char *variable_probe(const Gpuops__Signature *signature) {
         return NULL;
     fputs("template <class> struct gpuops_constness { enum { value = 0 }; };\n"
           "template <class T> struct gpuops_constness<const T *> { enum { value = 1 }; };\n"
-          "template <int, int, class> __global__ void " VARIABLE_PROBE "() {}\n",
+          "template <int, int, class> __global__ void " VARIABLE_PROBE "() {}\n"
+          "template <int, class> __global__ void " KERNEL_PROBE "() {}\n",
           stream);
+    for (size_t i = 0; with_kernels && i < signature->n_kernels; i++) {
+        const char *symbol = signature->kernels[i]->symbol;
+        if (is_mangled(symbol))
+            continue;
+        fprintf(stream, "template __global__ void " KERNEL_PROBE "<%zu, decltype(&%s)>();\n", i,
+                symbol);
+        count++;
+    }
     for (size_t i = 0; i < signature->n_variables; i++) {
         const Gpuops__Slot *variable = signature->variables[i];
         const char *name = name_in_source(variable);
@@ -372,4 +402,26 @@ void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
         else if (variable->form == GPUOPS__SLOT__FORM__BYTES && !strchr(type, '<'))
             variable->dtype = (Gpuops__Dtype)element_dtype(type);
     }
+}
+
+bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx) {
+    if (is_mangled(signature->symbol))
+        return true;
+    size_t index = 0;
+    while (strcmp(signature->kernels[index]->symbol, signature->symbol) != 0)
+        index++;
+    char start[64];
+    snprintf(start, sizeof start, "_Z%zu" KERNEL_PROBE "ILi%zuE", strlen(KERNEL_PROBE), index);
+    const char *at = strstr(ptx, start);
+    char *symbol = at ? strndup(at, strcspn(at, "( \t\r\n")) : NULL;
+    if (!symbol)
+        return false;
+    /* "void gpuops_probe_kernel<3, void (*)(int*, int)>()" */
+    char *demangled = demangle(symbol);
+    demangled[last_group(demangled) - demangled] = '\0';
+    apply_types(signature, demangled);
+    if (demangled != symbol)
+        free(demangled);
+    free(symbol);
+    return true;
 }

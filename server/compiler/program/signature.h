@@ -17,7 +17,10 @@ char *take_probe(char *ptx);
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error);
 
-/* PTX declares every array as bytes, so the types of variables take a second compilation, with
- * these lines after the source. Null if there is nothing to learn. */
-char *variable_probe(const Gpuops__Signature *signature);
+/* PTX declares every array as bytes, and the name of an extern "C" kernel has no types. So those
+ * take a second compilation, with these lines after the source. Null if there is nothing to learn.
+ */
+char *type_probe(const Gpuops__Signature *signature, bool with_kernels);
 void apply_variable_probe(Gpuops__Signature *signature, const char *ptx);
+/* Whether the kernel's types are known now. */
+bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx);

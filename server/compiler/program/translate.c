@@ -39,7 +39,19 @@ struct translation {
     char arch[16];
     char *log;
     const char *epilogue; /* lines to follow the code */
+    bool needs_nvcc;
+    bool *compiled;
 };
+
+/* CUDA 13 no longer declares these, and old programs call them from host code, which never runs.
+ * They are templates so that any other declaration wins. */
+static const char removed_host_functions[] =
+    "template <class = void> cudaError_t cudaThreadSynchronize();\n"
+    "template <class = void> cudaError_t cudaThreadExit();\n"
+    "template <class = void> cudaError_t cudaThreadSetLimit(cudaLimit, size_t);\n"
+    "template <class = void> cudaError_t cudaThreadGetLimit(size_t *, cudaLimit);\n"
+    "template <class = void> cudaError_t cudaThreadSetCacheConfig(cudaFuncCache);\n"
+    "template <class = void> cudaError_t cudaThreadGetCacheConfig(cudaFuncCache *);\n";
 
 static char *read_file(const char *path, size_t limit, size_t *size) {
     CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
@@ -91,17 +103,20 @@ static bool run_tool(struct translation *t, const char *argv[], struct error *er
 
 /* The code, and after it lines that make the compiler show which kernel a name means and what its
  * type is: see signature.h. */
-static char *source_text(const struct translation *t, bool with_defines, bool with_probe) {
+static char *source_text(const struct translation *t, bool for_nvcc, bool with_probe) {
     char *text = NULL;
     size_t size;
     FILE *stream = open_memstream(&text, &size);
     if (!stream)
         return NULL;
+    if (for_nvcc)
+        fputs(removed_host_functions, stream);
     /* Not as options, which nvcc would split at commas and hand to a shell. */
-    for (size_t i = 0; with_defines && i < t->request->source->n_defines; i++) {
+    for (size_t i = 0; for_nvcc && i < t->request->source->n_defines; i++) {
         const char *define = t->request->source->defines[i], *equals = strchrnul(define, '=');
-        fprintf(stream, "#define %.*s %s\n", (int)(equals - define), define,
-                *equals ? equals + 1 : "1");
+        if (*define != '-')
+            fprintf(stream, "#define %.*s %s\n", (int)(equals - define), define,
+                    *equals ? equals + 1 : "1");
     }
     fprintf(stream, "#line 1 \"%s\"\n%s\n\n%s", t->name, t->code, t->epilogue);
     if (with_probe)
@@ -114,6 +129,27 @@ static char *source_text(const struct translation *t, bool with_defines, bool wi
     return fclose(stream) ? NULL : text;
 }
 
+static const char *include_folder(const struct translation *t) {
+    return *t->request->trusted_folder ? t->request->trusted_folder : ".";
+}
+
+/* As files, so that an #include looks beside its own file first. */
+static bool write_headers(struct translation *t, struct error *error) {
+    const Gpuops__Source *source = t->request->source;
+    /* NVRTC does not see the system's headers, and would answer that they are missing. */
+    const char *question = "__has_include";
+    t->needs_nvcc = strstr(t->code, question);
+    for (size_t i = 0; i < source->n_headers; i++) {
+        const Gpuops__File *header = source->headers[i];
+        const ProtobufCBinaryData *content = &header->content;
+        if (*header->name != '/' && !write_file(header->name, content->data, content->len, error))
+            return false;
+        if (content->len && memmem(content->data, content->len, question, strlen(question)))
+            t->needs_nvcc = true;
+    }
+    return true;
+}
+
 static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
     const Gpuops__Source *source = t->request->source;
     const char **names = calloc(2 * source->n_headers + 1, sizeof *names);
@@ -123,15 +159,18 @@ static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struc
         .arch = t->arch,
         .header_names = names,
         .headers = names + source->n_headers,
-        .header_count = source->n_headers,
         .defines = (const char *const *)source->defines,
         .define_count = source->n_defines,
-        .include_folder = t->request->trusted_folder,
+        .include_folder = include_folder(t),
     };
     bool whole = names && job.source;
     for (size_t i = 0; whole && i < source->n_headers; i++) {
-        names[i] = source->headers[i]->name;
-        whole = (names[source->n_headers + i] = terminated(&source->headers[i]->content));
+        const Gpuops__File *header = source->headers[i];
+        /* The others are files. */
+        if (*header->name != '/')
+            continue;
+        names[job.header_count] = header->name;
+        whole = (names[source->n_headers + job.header_count++] = terminated(&header->content));
     }
     size_t size;
     bool done = whole ? nvrtc_compile(&job, ptx, &size, &t->log, error) : fail_no_memory(error);
@@ -141,17 +180,24 @@ static bool with_nvrtc(struct translation *t, bool with_probe, char **ptx, struc
 
 static bool with_nvcc(struct translation *t, bool with_probe, char **ptx, struct error *error) {
     const Gpuops__Source *source = t->request->source;
-    for (size_t i = 0; i < source->n_headers; i++) {
-        const Gpuops__File *header = source->headers[i];
-        if (!write_file(header->name, header->content.data, header->content.len, error))
-            return false;
-    }
+    for (size_t i = 0; i < source->n_headers; i++)
+        if (*source->headers[i]->name == '/')
+            return fail(error, GPUOPS_INVALID,
+                        "cannot put '%.200s' in the compiler's folder: its name is absolute",
+                        source->headers[i]->name);
     CLEANUP(free_pointer) char *text = source_text(t, true, with_probe);
     if (!text)
         return fail_no_memory(error);
-    const char *folder = *t->request->trusted_folder ? t->request->trusted_folder : ".";
-    const char *argv[] = {"nvcc", "-ptx", "-arch",  t->arch,     "-I",
-                          folder, "-o",   PTX_FILE, SOURCE_FILE, NULL};
+    const char *argv[MAX_DEFINES + 10] = {"nvcc", "-ptx",   "-arch",    t->arch,
+                                          "-o",   PTX_FILE, SOURCE_FILE};
+    size_t count = 0;
+    while (argv[count])
+        count++;
+    for (size_t i = 0; i < source->n_defines; i++)
+        if (*source->defines[i] == '-')
+            argv[count++] = source->defines[i];
+    argv[count++] = "-I";
+    argv[count] = include_folder(t);
     t->log = "";
     if (!write_file(SOURCE_FILE, text, strlen(text), error) || !run_tool(t, argv, error))
         return false;
@@ -161,28 +207,16 @@ static bool with_nvcc(struct translation *t, bool with_probe, char **ptx, struct
 }
 
 static bool with_either(struct translation *t, bool with_probe, char **ptx, struct error *error) {
-    if (with_nvrtc(t, with_probe, ptx, error))
+    bool has_nvcc = !access("/usr/bin/g++", X_OK);
+    *t->compiled = true;
+    if (!(t->needs_nvcc && has_nvcc) && with_nvrtc(t, with_probe, ptx, error))
         return true;
-    if (access("/usr/bin/g++", X_OK))
+    if (!has_nvcc)
         return fail(error, GPUOPS_COMPILE_FAILED,
                     "NVRTC cannot compile %.200s (host code and the C library's headers need g++ "
                     "on the daemon's machine)",
                     t->name);
     return with_nvcc(t, with_probe, ptx, error);
-}
-
-static bool make_ptx(struct translation *t, char **ptx, struct error *error) {
-    const char *kernel = t->request->kernel;
-    /* So that the instructions that only this very GPU has can be used. */
-    if (*kernel && strtol(t->arch + 3, NULL, 10) >= 90 && isdigit(t->arch[strlen(t->arch) - 1]))
-        snprintf(t->arch, sizeof t->arch, "%sa", t->request->arch);
-    bool plain = *kernel && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
-    if (plain && strchr(kernel, '<'))
-        return with_either(t, true, ptx, error);
-    /* The name of such a kernel says nothing of its types. */
-    if (plain && strstr(t->code, "extern \"C\"") && with_either(t, true, ptx, error))
-        return true;
-    return with_either(t, false, ptx, error);
 }
 
 static bool make_cubin(struct translation *t, const char *ptx, ProtobufCBinaryData *cubin,
@@ -197,17 +231,6 @@ static bool make_cubin(struct translation *t, const char *ptx, ProtobufCBinaryDa
     return cubin->data || fail_no_memory(error);
 }
 
-/* Where the probe does not compile, the types stay unknown, as they are in a cubin. */
-static void find_variable_types(struct translation *t, Gpuops__Signature *signature) {
-    CLEANUP(free_pointer) char *probe = variable_probe(signature);
-    struct translation again = *t;
-    struct error unused;
-    char *ptx;
-    again.epilogue = probe;
-    if (probe && with_either(&again, false, &ptx, &unused))
-        apply_variable_probe(signature, ptx);
-}
-
 static bool is_ptx(const char *text) {
     for (;;) {
         text += strspn(text, " \t\r\n");
@@ -218,6 +241,69 @@ static bool is_ptx(const char *text) {
         else
             return !strncmp(text, ".version", strlen(".version"));
     }
+}
+
+/* Where the probe does not compile, the types stay unknown, as they are in a cubin. */
+static char *probe_types(const struct translation *t, const Gpuops__Signature *signature,
+                         bool with_kernels) {
+    CLEANUP(free_pointer) char *probe = type_probe(signature, with_kernels);
+    struct translation again = *t;
+    struct error unused;
+    char *ptx;
+    again.epilogue = probe;
+    return !probe ? "" : with_either(&again, false, &ptx, &unused) ? ptx : NULL;
+}
+
+/* Compiles the source for the request's kernel alone, which the compiler looks up by its name. */
+static bool load_by_probe(struct translation *t, Gpuops__Outcome *outcome, struct error *error) {
+    char *ptx;
+    if (!with_either(t, true, &ptx, error))
+        return false;
+    const char *probed = take_probe(ptx);
+    if (!make_cubin(t, ptx, &outcome->image, error) ||
+        !describe_kernel(t->request->kernel, probed, ptx, outcome, error))
+        return false;
+    apply_variable_probe(outcome->signature, probe_types(t, outcome->signature, false) ?: "");
+    return true;
+}
+
+static bool load_kernel(struct translation *t, Gpuops__Translation *shared,
+                        Gpuops__Outcome *outcome, struct error *error) {
+    const char *kernel = t->request->kernel;
+    bool is_cuda = !is_ptx(t->code), is_new = !shared->cubin.len;
+    /* So that the instructions that only this very GPU has can be used. */
+    if (strtol(t->arch + 3, NULL, 10) >= 90 && isdigit(t->arch[strlen(t->arch) - 1]))
+        snprintf(t->arch, sizeof t->arch, "%sa", t->request->arch);
+    bool can_probe = is_cuda && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
+    if (can_probe && strchr(kernel, '<'))
+        return load_by_probe(t, outcome, error);
+    if (is_new) {
+        shared->ptx = t->code;
+        if ((is_cuda && !with_either(t, false, &shared->ptx, error)) ||
+            !make_cubin(t, shared->ptx, &shared->cubin, error))
+            return false;
+        shared->log = t->log;
+    }
+    t->log = shared->log;
+    outcome->image = shared->cubin;
+    bool found = describe_kernel(kernel, NULL, shared->ptx, outcome, error);
+    if (found && is_new && is_cuda)
+        shared->type_probe_ptx = probe_types(t, outcome->signature, true)
+                                     ?: probe_types(t, outcome->signature, false) ?: "";
+    if (found) {
+        apply_variable_probe(outcome->signature, shared->type_probe_ptx);
+        if (apply_kernel_probe(outcome->signature, shared->type_probe_ptx))
+            return true;
+    } else if (is_new) {
+        /* Its types were not probed, so no other kernel may use it. */
+        shared->cubin.len = 0;
+    }
+    /* The symbol of an extern "C" kernel does not say which namespace it is in. */
+    struct translation again = *t;
+    struct error unused;
+    if (can_probe && strstr(t->code, "extern \"C\"") && load_by_probe(&again, outcome, &unused))
+        return true;
+    return found;
 }
 
 static bool read_code(struct translation *t, struct error *error) {
@@ -238,7 +324,8 @@ static bool read_code(struct translation *t, struct error *error) {
                            "the folder of trusted kernels has no readable file '%.200s'", t->name);
 }
 
-static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct error *error) {
+static bool make_image(struct translation *t, Gpuops__Translation *shared, Gpuops__Outcome *outcome,
+                       struct error *error) {
     const Gpuops__CompileRequest *request = t->request;
     if (request->fused) {
         struct nvrtc_job job = {.name = t->name, .source = t->code, .arch = t->arch, .exact = true};
@@ -260,31 +347,27 @@ static bool make_image(struct translation *t, Gpuops__Outcome *outcome, struct e
     if (!write_file(folder, "", 0, error) || chdir(WORK_FOLDER))
         return fail(error, GPUOPS_LIMIT, "cannot write the compiler's folder: %s", strerror(errno));
 
-    char *ptx = t->code, *probed = NULL;
+    char *ptx = t->code;
     if (is_ptx(ptx) && !request->cubin)
         return fail(error, GPUOPS_INVALID, "%.200s is PTX already", t->name);
-    if (!is_ptx(ptx) && !make_ptx(t, &ptx, error))
+    if (!write_headers(t, error))
         return false;
-    if (!request->cubin) {
-        outcome->image = (ProtobufCBinaryData){strlen(ptx), (uint8_t *)ptx};
-        return true;
-    }
-    if (ptx != t->code)
-        probed = take_probe(ptx);
-    if (!make_cubin(t, ptx, &outcome->image, error) ||
-        (*request->kernel && !describe_kernel(request->kernel, probed, ptx, outcome, error)))
+    if (*request->kernel)
+        return load_kernel(t, shared, outcome, error);
+    if (!is_ptx(ptx) && !with_either(t, false, &ptx, error))
         return false;
-    if (*request->kernel && ptx != t->code)
-        find_variable_types(t, outcome->signature);
+    if (request->cubin)
+        return make_cubin(t, ptx, &outcome->image, error);
+    outcome->image = (ProtobufCBinaryData){strlen(ptx), (uint8_t *)ptx};
     return true;
 }
 
-bool translate(const Gpuops__CompileRequest *request, Gpuops__Outcome *outcome,
-               struct error *error) {
+bool translate(const Gpuops__CompileRequest *request, Gpuops__Translation *shared,
+               Gpuops__Outcome *outcome, bool *compiled, struct error *error) {
     static struct translation t;
-    t = (struct translation){.request = request, .log = "", .epilogue = ""};
+    t = (struct translation){.request = request, .log = "", .epilogue = "", .compiled = compiled};
     snprintf(t.arch, sizeof t.arch, "%s", request->arch);
-    bool done = read_code(&t, error) && make_image(&t, outcome, error);
+    bool done = read_code(&t, error) && make_image(&t, shared, outcome, error);
     outcome->log = t.log;
     if (strlen(t.log) > MAX_COMPILER_LOG_BYTES)
         t.log[MAX_COMPILER_LOG_BYTES] = '\0';
