@@ -168,6 +168,7 @@ def check_random_expressions(server, wires, seeds):
         case = Case(seed, EVERYTHING + INEXACT * 4)
         if any(np.size(value) > 5000 for value in case.variables.values()):
             continue
+        case.text += ", cumsum(x0 != 0)"  # so that it is not express
         resident = {name: case.variables[name] for name in case.resident if name != "x0"}
         requests = variants(case, publish(server, resident), case.random.choice([7, 12, 20]))
         if not is_batchable(wires[0], requests[0]):
@@ -348,7 +349,7 @@ def test_jobs_that_meet_in_two_mappings_of_one_memfd_keep_their_order(server):
 
             other_mapping = {**at(place + 1), "region": regions[place % 2]}
             arguments = {"args": [at(place)], "results": [other_mapping]}
-            return {"run": {"expression": "sort(x) + 1", **arguments}}
+            return {"run": {"expression": "cumsum(x) - arange(2) * x + 1", **arguments}}
 
         for _ in range(10):
             memory[:] = bytes(4096)
