@@ -46,6 +46,12 @@ def test_a_file_is_compiled_once_for_all_of_its_kernels(daemon, gpu):
         gpu.kernel(source, "fourth")
 
 
+def test_an_extern_c_kernel_in_a_namespace(gpu):
+    source = 'namespace ns { extern "C" __global__ void k(short *x) {} }\n__device__ void k() {}'
+    assert gpu.kernel(source, "ns::k").parameter(0) == np.int16
+    assert gpu.kernel(source, "k").parameter(0) is None
+
+
 def test_numbas_names_give_no_types_to_its_parameters(gpu):
     """An array is seven parameters, so the integer's type is not the second's."""
     parameters = ", ".join(f".param .u64 p{i}" for i in range(8))

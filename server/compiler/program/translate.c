@@ -303,7 +303,14 @@ static bool load_kernel(struct translation *t, Gpuops__Translation *shared,
     struct error unused;
     if (can_probe && strstr(t->code, "extern \"C\"") && load_by_probe(&again, outcome, &unused))
         return true;
-    return found;
+    if (!found || outcome->image.data == shared->cubin.data)
+        return found;
+    /* The probe named something that is no kernel, and has replaced the description. */
+    outcome->image = shared->cubin;
+    if (!describe_kernel(kernel, NULL, shared->ptx, outcome, error))
+        return false;
+    apply_variable_probe(outcome->signature, shared->type_probe_ptx);
+    return true;
 }
 
 static bool read_code(struct translation *t, struct error *error) {
