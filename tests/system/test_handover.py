@@ -260,7 +260,7 @@ def test_a_replaced_arrays_slab_serves_the_next_put_and_outlives_a_crash(kept, i
         def put(name, length, value):
             array = gpu.shared(length, "uint8") if is_shared else np.empty(length, np.uint8)
             array[:] = value
-            gpu.put(name, array)
+            gpu.put(name, array, temporary=True)  # The saver would hold the old slab for a while.
 
         put("x", size, 1)
         put("x", size, 2)

@@ -107,8 +107,9 @@ def test_a_history_with_handovers_is_serial(start_daemon, tmp_path, seed):
         (tmp_path / str(process)).write_bytes(pickle.dumps(history))
 
     def serve_some():
-        before = daemon.counter("slabs_created")
-        wait_until(lambda: daemon.counter("slabs_created") > before + 150, 60)
+        before = daemon.counter("request_errors")
+        # A fifth of the calls fail, and none of the test's own queries.
+        wait_until(lambda: daemon.counter("request_errors") > before + 100, 60)
 
     workers = [fork(lambda process=process: work(process)) for process in processes]
     try:

@@ -58,12 +58,12 @@ def test_a_client_activates_an_unprivileged_daemon(manager):
 
 
 def test_access_is_by_the_group(manager):
-    nobody = ["setpriv", "--reuid=65534", "--regid=65534"]
+    stranger = ["setpriv", "--reuid=60001", "--regid=60001"]
     job = ["gpuopsctl", "run", "increment", "1"]
-    refused = manager.run(*nobody, "--clear-groups", *job)
+    refused = manager.run(*stranger, "--clear-groups", *job)
     assert refused.returncode != 0
     assert "no permission" in refused.stderr
-    assert manager.output(*nobody, "--groups=gpuops", *job) == "2\n"
+    assert manager.output(*stranger, "--groups=gpuops", *job) == "2\n"
 
 
 def test_the_template_serves_one_gpu(manager):

@@ -229,7 +229,7 @@ fn functions_and_bundles() -> Result<()> {
 }
 
 #[test]
-fn memory_is_used_in_place() -> gpuops::Result<()> {
+fn memory_is_used_in_place() -> Result<()> {
     let (gpu, other) = (Connection::new()?, Connection::new()?);
     // SAFETY: no slice of either is held.
     let (mut first, second) = unsafe {
@@ -241,7 +241,7 @@ fn memory_is_used_in_place() -> gpuops::Result<()> {
     assert_eq!(values, [4, 5]);
     gpu.remove("ring")?;
 
-    gpu.put("lent", &values)?;
+    gpu.put([("lent", Value::from(&values[..]))])?;
     let loan = gpu.borrow("lent", None)?;
     gpu.remove("lent")?;
     assert_eq!((loan.shape(), loan.slabs().len(), loan.offset()), (&[2][..], 1, 0));
