@@ -10,6 +10,7 @@ bool apply_redos(struct server *server, struct error *error);
 void load_listed_arrays(struct server *server);
 /* One that cannot be opened is logged, and can then only be removed. */
 void open_collections(struct server *server);
-/* Runs a job of that user's, with a transaction that writes the name unless that is null, to its end. */
+/* Runs a job of that user's, with a transaction that writes the name unless that is null, to its
+ * end. */
 bool run_startup_job(struct server *server, struct job *job, uid_t uid, const char *name,
                      job_stage *first);

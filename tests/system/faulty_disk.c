@@ -62,7 +62,8 @@ static void trace(enum event event, int fd, uint64_t number, const void *bytes, 
     fstat(fd, &status);
     uint64_t header[] = {event, S_ISDIR(status.st_mode) ? 0 : status.st_ino, number, size};
     int file = open(control("trace").text, O_WRONLY | O_APPEND | O_CLOEXEC);
-    if (file >= 0 && writev(file, (struct iovec[]){{header, sizeof header}, {(void *)bytes, size}}, 2) < 0)
+    if (file >= 0 &&
+        writev(file, (struct iovec[]){{header, sizeof header}, {(void *)bytes, size}}, 2) < 0)
         abort();
     close(file);
 }

@@ -35,7 +35,7 @@ static void a_freed_job_runs_whatever_the_daemon_does(void) {
     for (size_t way = 0; way < COUNT_OF(after); way++) {
         /* Only with the daemon away does a large job's submission not wait for its upload. */
         int64_t length = way == 2 ? LARGE : SMALL;
-        char names[6][8];
+        char names[6][16];
         get_busy();
         ask_test(before[way]);
         for (int i = 0; i < 6; i++) {
