@@ -97,8 +97,9 @@ def test_seeded_case(gpu, seed):
     random = np.random.default_rng(seed)
     dtype, data = ROW_DTYPES[seed % 6], DATA[seed // 6 % 5]
     metric = "hamming" if dtype == "bits" else ("dot", "cosine", "l2")[seed // 30 % 3]
-    width = int(random.choice([1, 2, 7, 16, 50, 96, 132, 300]))
-    count = int(random.choice([1, 33, 700, 5000, 9000] if width > 16 else [5000, 9000, 40_000]))
+    width = int(random.choice([1, 2, 3, 7, 16, 16, 34, 72, 300]))
+    # The GPU looks for a center and a repeated row from 32,768 rows on.
+    count = 33_000 if data != "normal" and width < 300 else int(random.choice([1, 33, 700, 5000]))
     whole = make_rows(random, count, width + int(random.choice([0, 0, 3, 16])), dtype, data)
     rows = whole[:, :width]
     query_count = int(random.choice([1, 3, 70] if rows.size < 40_000 else [1, 3]))
@@ -129,7 +130,7 @@ def test_seeded_case(gpu, seed):
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, "bits"])
 def test_clients_see_one_snapshot_while_rows_change(daemon, gpu, dtype):
     random = np.random.default_rng(3)
-    first, step, total = 8000, 37, 8000 + 37 * 12
+    first, step, total = 32_600, 37, 32_600 + 37 * 12
     rows = make_rows(random, total, 24, dtype, "repeated")
     metric = "hamming" if dtype == "bits" else "l2"
     arrays = {
@@ -149,7 +150,7 @@ def test_clients_see_one_snapshot_while_rows_change(daemon, gpu, dtype):
         own = np.random.default_rng(client)
         with daemon.connect() as connection:
             named = {name: connection.named(name) for name in arrays}
-            for _ in range(8):
+            for _ in range(5):
                 query = make_queries(own, rows[first:], 1, metric)[0]
                 more = own.choice(arrays["key"], 300)
                 scores, keys, count = connection.eval(text, named, q=query, t=client % 3, more=more)
@@ -212,6 +213,30 @@ def test_isin(gpu):
         found, missing = gpu.eval("isin(x, v), isin(x, v, invert=True)", x=x, v=values)
         np.testing.assert_array_equal(found, np.isin(x, values), strict=True)
         np.testing.assert_array_equal(missing, ~found)
+
+
+def test_an_append_keeps_the_plan_of_a_filtered_search(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        arrays = {"v": np.ones((3, 8), "i1"), "tenant": [1, 2, 1], "key": [5, 6, 7]}
+        gpu.put_all({**arrays, "boost": np.zeros(3, "f4")})
+        where = "(tenant == t) & isin(key, mine)"
+        variables = {"tenant": gpu.named("tenant"), "key": gpu.named("key"), "t": 1}
+
+        def best(key):
+            mine = np.array([5, key])
+            options = {"bias": "boost", "ids": "key", "columns": 2, "variables": variables}
+            return gpu.search("v", [1, 1], 2, where=where, mine=mine, **options)[1].tolist()
+
+        assert best(6) == [5, -1]
+        before = daemon.counter("plan_cache_misses")
+        for key in range(10, 30):
+            gpu.append({"v": np.ones((1, 8), "i1"), "tenant": [1], "key": [key], "boost": [1]})
+            assert best(key) == [key, 5]
+        assert daemon.counter("plan_cache_misses") - before < 5
+        gpu.append({"tenant": [1]})
+        with pytest.raises(gpuops.Error, match="broadcast"):
+            best(6)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
  * A block streams tiles of rows through shared memory, a chunk of columns at a time, beside the
  * same chunk of every query. Each warp multiplies one group of rows by all the queries, and by
  * itself for the norms. A thread ends up with 8 adjacent rows of every eighth query. */
+#include "kernels/cuda/search/ranges.cuh"
 #include "kernels/cuda/search/tensor.cuh"
 
 namespace {
@@ -13,16 +14,11 @@ constexpr int OWN_ROWS = 8;
 /* A kernel for no more queries than this leaves registers for other kernels' blocks. */
 constexpr int FEW_QUERIES = 64;
 
-/* What is certain about a row's norm. All are 0 for a zero row. */
-struct alignas(16) norm_range {
-    float above, square_below, inverse_above, inverse_below;
-};
-
 struct tables {
-    filter filters[SEARCH_BATCH];
-    uint32_t ends[SEARCH_BATCH];
+    bounding terms[SEARCH_BATCH];
     struct {
         norm_range norms[SEARCH_GROUP];
+        cosine_range cosines[SEARCH_GROUP];
         uint32_t taken[SEARCH_BATCH]; /* a bit for each row that the query takes */
     } of_warp[WARPS];
 };
@@ -33,7 +29,7 @@ __host__ __device__ constexpr uint32_t stage_bytes(uint32_t query_count) {
 }
 
 /* Copies one stage after another, across the ends of tiles. Eight threads share a line. */
-template <int QUERIES> struct loader {
+template <int QUERIES, typename Narrowest> struct loader {
     uint32_t tile, end;
     int64_t column = 0;
     const char *queries[QUERIES / 32];
@@ -54,10 +50,10 @@ template <int QUERIES> struct loader {
 #pragma unroll 1
         for (uint32_t i = 0; i < 16 / sizeof(Word); i++) {
             uint32_t byte = (i * 8 + threadIdx.x % 8) * sizeof(Word);
-            const char *from = rows.data + row * rows.row_bytes + column + byte;
+            const char *from = rows.at(row) + column + byte;
             int rows_left = column + byte < rows.row_bytes ? end - row : 0;
 #pragma unroll
-            for (int group = 0; group < WARPS; group++, from += SEARCH_GROUP * rows.row_bytes)
+            for (int group = 0; group < WARPS; group++, from += SEARCH_GROUP * rows.stride_bytes)
                 copy_or_zero<Word>(stage + swizzled(line, byte) +
                                        group * SEARCH_GROUP * CHUNK_BYTES,
                                    from, group * SEARCH_GROUP < rows_left);
@@ -67,13 +63,13 @@ template <int QUERIES> struct loader {
     __device__ void fill(const pass &pass, uint32_t stage) {
         if (tile >= end)
             return;
-        uint32_t alignment = (uintptr_t)pass.rows.data | pass.rows.row_bytes;
+        uint32_t alignment = pass.rows.alignment();
         if (alignment % 16 == 0)
             copy_rows<uint4>(pass.rows, stage);
         else if (alignment % 4 == 0)
             copy_rows<uint32_t>(pass.rows, stage);
         else
-            copy_rows<uint16_t>(pass.rows, stage);
+            copy_rows<Narrowest>(pass.rows, stage);
         stage += swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
 #pragma unroll
         for (int i = 0; i < QUERIES / 32; i++)
@@ -89,15 +85,63 @@ template <int QUERIES> struct loader {
 };
 
 /* A warp's sums over one tile. The group's rows are in 4 quarters of 8 lines. */
-template <int QUERIES> struct products {
-    float with_queries[QUERIES / SIDE][4][4];
-    float with_rows[4][4];
+template <int FORMAT, int QUERIES> struct products {
+    Sum<FORMAT> with_queries[QUERIES / SIDE][4][4];
+    /* Two of the four are with the quarter's own rows, and two with the center, if there is one. */
+    Sum<FORMAT> with_rows[4][4];
     uint32_t bits[4]; /* tell a zero row from one whose squares underflow */
+    uint32_t
+        unlike_bits; /* one for each quarter: this thread's part differs from the repeated row */
 };
 
-template <int DTYPE, int QUERIES>
-__device__ void accumulate(products<QUERIES> &sums, uint32_t stage, uint32_t query_count) {
-    fragment rows[STEPS][2];
+using row_fragments = fragment[STEPS][2];
+
+template <int FORMAT, int QUERIES>
+__device__ void compare_with_repeated(products<FORMAT, QUERIES> &sums, const row_fragments &rows,
+                                      const char *chunk) {
+    const uint32_t *words = (const uint32_t *)chunk + threadIdx.x % 4;
+    uint32_t unlike[4] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * STEPS; i++)
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++)
+            unlike[quarter] |=
+                rows[i / 2][quarter / 2].word[quarter % 2 * 2 + i % 2] ^ words[4 * i];
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++)
+        sums.unlike_bits |= unlike[quarter] ? 1 << quarter : 0;
+}
+
+/* Multiplies the rows by themselves. With a center, it subtracts that first. */
+template <bool IS_CENTERED, int FORMAT, int QUERIES>
+__device__ void accumulate_norms(products<FORMAT, QUERIES> &sums, row_fragments &rows,
+                                 const char *center) {
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+        const uint32_t *words = (const uint32_t *)center + step * 8 + threadIdx.x % 4;
+        uint32_t low = IS_CENTERED ? words[0] : 0, high = IS_CENTERED ? words[4] : 0;
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            fragment &own = rows[step][quarter / 2];
+            uint32_t *word = own.word + quarter % 2 * 2;
+            fragment left = as_left(own);
+            if constexpr (IS_CENTERED) {
+                word[0] = subtract<FORMAT>(word[0], low);
+                word[1] = subtract<FORMAT>(word[1], high);
+                left = quarter % 2 ? fragment{low, word[0], high, word[1]}
+                                   : fragment{word[0], low, word[1], high};
+            }
+            multiply<FORMAT>(sums.with_rows[quarter], left, own, quarter % 2);
+            sums.bits[quarter] |= word[0] | word[1];
+        }
+    }
+}
+
+template <int FORMAT, int QUERIES>
+__device__ void accumulate(const pass &pass, const sample_findings &findings,
+                           products<FORMAT, QUERIES> &sums, uint32_t stage, uint32_t chunk) {
+    uint32_t query_count = pass.count;
+    row_fragments rows;
 #pragma unroll
     for (int step = 0; step < STEPS; step++)
 #pragma unroll
@@ -107,15 +151,14 @@ __device__ void accumulate(products<QUERIES> &sums, uint32_t stage, uint32_t que
     /* Each block's queries are fetched while the one before is multiplied. */
     fragment queries[STEPS];
 #pragma unroll
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < STEPS; step++)
         queries[step] = load_left(stage + TILE_ROWS * CHUNK_BYTES, step);
-#pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++) {
-            const fragment &own = rows[step][quarter / 2];
-            multiply<DTYPE>(sums.with_rows[quarter], as_left(own), own, quarter % 2);
-            sums.bits[quarter] |= own.word[quarter % 2 * 2] | own.word[quarter % 2 * 2 + 1];
-        }
-    }
+    if (FORMAT != PACKED_BITS && findings.has_repeated)
+        compare_with_repeated(sums, rows, pass.rows.repeated(pass.states[0]) + chunk * CHUNK_BYTES);
+    if (is_centered<FORMAT>(findings))
+        accumulate_norms<true>(sums, rows, pass.rows.center(pass.states[0]) + chunk * CHUNK_BYTES);
+    else
+        accumulate_norms<false>(sums, rows, nullptr);
 #pragma unroll
     for (int block = 0; block < QUERIES / SIDE; block++) {
         bool more = block + 1 < QUERIES / SIDE && (block + 1) * SIDE < query_count;
@@ -123,8 +166,8 @@ __device__ void accumulate(products<QUERIES> &sums, uint32_t stage, uint32_t que
         for (int step = 0; step < STEPS; step++) {
 #pragma unroll
             for (int quarter = 0; quarter < 4; quarter++)
-                multiply<DTYPE>(sums.with_queries[block][quarter], queries[step],
-                                rows[step][quarter / 2], quarter % 2);
+                multiply<FORMAT>(sums.with_queries[block][quarter], queries[step],
+                                 rows[step][quarter / 2], quarter % 2);
             if (more)
                 queries[step] =
                     load_left(stage + (TILE_ROWS + (block + 1) * SIDE) * CHUNK_BYTES, step);
@@ -134,101 +177,131 @@ __device__ void accumulate(products<QUERIES> &sums, uint32_t stage, uint32_t que
     }
 }
 
-template <int DTYPE> __device__ norm_range range_of_norm(const rows_layout &rows, float square) {
-    /* Both operands are truncated here. Subnormal ones lose more, but only in absolute terms. */
-    float kept = fmaxf(1 - 2 * rows.error, 0);
-    float underflow = (float)rows.width * (DTYPE == GPUOPS_F16 ? 0x1p-48F : 0x1p-120F);
-    bool overflow = square > 0x1p120F;
-    float above = overflow ? INFINITY : __fdividef(square + underflow, kept);
-    float below = overflow ? 0 : fmaxf(square * kept - underflow, 0);
-    return {.above = __fdividef(1, rsqrtf(above)) + (DTYPE == GPUOPS_F16 ? 0x1p-14F : 0),
-            .square_below = below,
-            .inverse_above = rsqrtf(below),
-            .inverse_below = rsqrtf(above)};
-}
+/* What is known of a group before any query is looked at. A bit for each row. */
+struct group_facts {
+    uint32_t without_nan, repeated;
+};
 
-/* Each lane sees to one row. Gives a bit for each row that holds no NaN. */
-template <int DTYPE, int QUERIES>
-__device__ uint32_t find_norms(const rows_layout &rows, const products<QUERIES> &sums,
-                               norm_range *norms) {
-    uint32_t lane = threadIdx.x % 32, line = lane / OWN_ROWS * 2 + lane % 2, nonzero = 0;
-    float square = 0;
+/* Each lane sees to one row, and writes its ranges into the warp's table. */
+template <int FORMAT, int QUERIES>
+__device__ group_facts find_norms(const rows_layout &rows, const sample_findings &findings,
+                                  const products<FORMAT, QUERIES> &sums) {
+    constexpr uint32_t MAGNITUDES = FORMAT <= GPUOPS_U8    ? ALL_LANES
+                                    : FORMAT == GPUOPS_F32 ? 0x7fffffff
+                                                           : 0x7fff7fff;
+    auto &table = shared.of_warp[threadIdx.x / 32];
+    uint32_t lane = threadIdx.x % 32, line = lane / OWN_ROWS * 2 + lane % 2;
+    uint32_t own_quarter = lane % OWN_ROWS / 2, nonzero = 0;
+    /* The row's product with itself, or with the center. */
+    auto fetch = [&](int with_center) {
+        Sum<FORMAT> found = 0;
 #pragma unroll
-    for (int quarter = 0; quarter < 4; quarter++) {
-        const float *held = sums.with_rows[quarter] + quarter % 2 * 2;
-        float diagonal =
-            __shfl_sync(ALL_LANES, lane / 4 % 2 ? held[1] : held[0], line * 4 + line / 2);
-        uint32_t holders = __ballot_sync(
-            ALL_LANES, sums.bits[quarter] & (DTYPE == GPUOPS_F32 ? 0x7fffffff : 0x7fff7fff));
-        if (quarter == lane % OWN_ROWS / 2) {
-            square = diagonal;
-            nonzero = holders >> line * 4 & 0xf;
+        for (int quarter = 0; quarter < 4; quarter++) {
+            const Sum<FORMAT> *held = sums.with_rows[quarter] + (quarter + with_center) % 2 * 2;
+            auto sum =
+                __shfl_sync(ALL_LANES, lane / 4 % 2 ? held[1] : held[0], line * 4 + line / 2);
+            found = quarter == own_quarter ? sum : found;
         }
-    }
-    norms[lane] = nonzero ? range_of_norm<DTYPE>(rows, square) : norm_range{};
-    return __ballot_sync(ALL_LANES, !isnan(square));
-}
-
-/* NaN where nothing is known. */
-template <int METRIC>
-__device__ float bound_merit(const filter &filter, const norm_range &norm, float product) {
-    float reach = fmaf(filter.slack, norm.above, product);
-    if (METRIC == GPUOPS_DOT)
-        return reach * filter.factor;
-    if (METRIC == GPUOPS_COSINE)
-        return reach * filter.factor * (reach > 0 ? norm.inverse_above : norm.inverse_below);
-    float square = __fmaf_rd(filter.factor, reach, __fadd_rd(filter.square, norm.square_below));
-    float distance;
-    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(distance) : "f"(fmaxf(square, 0)));
-    return distance * (0x1p-20F - 1);
-}
-
-/* A bit for each row of the group that the query takes. */
-__device__ uint32_t rows_taken(const uint8_t *mask, uint32_t first, uint32_t end) {
-    if (first >= end)
-        return 0;
-    uint32_t count = min(end - first, SEARCH_GROUP), taken = 0;
-    if (!mask)
-        return ALL_LANES >> (SEARCH_GROUP - count);
-    mask += first;
-    if (count < SEARCH_GROUP || (uintptr_t)mask % 16) {
-#pragma unroll 1
-        for (uint32_t i = 0; i < count; i++)
-            taken |= (uint32_t)(mask[i] != 0) << i;
-        return taken;
-    }
-    uint4 low = ((const uint4 *)mask)[0], high = ((const uint4 *)mask)[1];
-    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        return (float)found;
+    };
+    float square = fetch(0);
+    if constexpr (FORMAT == PACKED_BITS) {
+        table.norms[lane] = {.square_below = square};
+        return {ALL_LANES, 0};
+    } else {
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-        taken |= (__vsetne4(words[i], 0) * 0x01020408 >> 24) << i * 4;
-    return taken;
+        for (int quarter = 0; quarter < 4; quarter++) {
+            uint32_t holders = __ballot_sync(ALL_LANES, sums.bits[quarter] & MAGNITUDES);
+            nonzero = quarter == own_quarter ? holders >> line * 4 & 0xf : nonzero;
+        }
+        norm_range norm = nonzero ? range_of_norm<FORMAT>(rows, findings, square) : norm_range{};
+        /* The tensor cores read the 128 of a u8 center as -128. */
+        if (is_centered<FORMAT>(findings))
+            table.cosines[lane] =
+                range_beside_center(findings, FORMAT == GPUOPS_U8 ? -fetch(1) : fetch(1), norm);
+        table.norms[lane] = norm;
+        group_facts facts = {__ballot_sync(ALL_LANES, !isnan(square)), 0};
+        if (findings.has_repeated) {
+            uint32_t unlike = sums.unlike_bits;
+            unlike |= __shfl_xor_sync(ALL_LANES, unlike, 1);
+            unlike |= __shfl_xor_sync(ALL_LANES, unlike, 2);
+            unlike = __shfl_sync(ALL_LANES, unlike, line * 4);
+            facts.repeated = __ballot_sync(ALL_LANES, !(unlike >> own_quarter & 1));
+        }
+        return facts;
+    }
 }
 
-__device__ void prefetch_masks(const pass &pass, uint32_t tile) {
-    uint32_t query = threadIdx.x / 2, row = tile + threadIdx.x % 2 * (TILE_ROWS / 2);
-    if (query < pass.count && shared.filters[query].mask && row < shared.ends[query])
-        prefetch(shared.filters[query].mask + row);
+/* A bit for each row of the group that a query takes. */
+__device__ uint32_t rows_taken(const pass &pass, uint32_t filter, uint32_t end, uint32_t group) {
+    uint32_t taken = rows_below(pass.begin + group * SEARCH_GROUP, end);
+    return filter == SEARCH_NO_FILTER ? taken
+                                      : taken & __ldcg(pass.taken + filter * pass.groups + group);
+}
+
+/* Two threads for each query fetch the ends of the tile's words of its filter, and its biases. */
+__device__ void prefetch_for_bounds(const pass &pass, uint32_t tile) {
+    uint32_t query = threadIdx.x / 2, half = threadIdx.x % 2;
+    if (query >= pass.count)
+        return;
+    const bounding &terms = shared.terms[query];
+    uint32_t group = (tile - pass.begin) / SEARCH_GROUP + half * (WARPS - 1);
+    if (terms.filter != SEARCH_NO_FILTER)
+        prefetch(pass.taken + terms.filter * pass.groups + min(group, pass.groups - 1));
+    if (terms.bias && (!query || terms.bias != shared.terms[query - 1].bias))
+#pragma unroll 1
+        for (uint32_t row = tile + half * 16; row < min(tile + TILE_ROWS, terms.end); row += 32)
+            prefetch(terms.bias + row);
 }
 
 /* Four adjacent threads bound a group for one query. `bounds` comes in holding the products. */
-__device__ void bound_group(const pass &pass, uint32_t query, uint32_t group, uint32_t taken,
-                            const norm_range (&norms)[OWN_ROWS], float (&bounds)[OWN_ROWS]) {
-    const filter filter = shared.filters[min(query, pass.count - 1)];
-    auto apply = [&](auto bound) {
+template <int FORMAT>
+__device__ void bound_group(const pass &pass, const sample_findings &findings, uint32_t query,
+                            uint32_t group, uint32_t repeated, const norm_range (&norms)[OWN_ROWS],
+                            float (&bounds)[OWN_ROWS]) {
+    const auto &table = shared.of_warp[threadIdx.x / 32];
+    const bounding terms = shared.terms[min(query, pass.count - 1)];
+    uint32_t part = threadIdx.x % 4, taken = table.taken[query] >> part * OWN_ROWS;
+    uint32_t first_row = pass.begin + group * SEARCH_GROUP;
+    auto each = [&](auto change) {
 #pragma unroll
         for (int row = 0; row < OWN_ROWS; row++)
-            bounds[row] = bound(filter, norms[row], bounds[row]);
+            bounds[row] = change(row, bounds[row]);
     };
-    filter.metric == GPUOPS_DOT      ? apply(bound_merit<GPUOPS_DOT>)
-    : filter.metric == GPUOPS_COSINE ? apply(bound_merit<GPUOPS_COSINE>)
-                                     : apply(bound_merit<GPUOPS_L2>);
-    uint32_t part = threadIdx.x % 4;
+    auto apply = [&](auto bound) {
+        each([&](int row, float product) { return bound(terms, norms[row], product); });
+    };
+    if constexpr (FORMAT == PACKED_BITS) {
+        apply(bound_merit<GPUOPS_HAMMING>);
+    } else {
+        terms.metric == GPUOPS_DOT      ? apply(bound_merit<GPUOPS_DOT>)
+        : terms.metric == GPUOPS_COSINE ? apply(bound_merit<GPUOPS_COSINE>)
+                                        : apply(bound_merit<GPUOPS_L2>);
+        if (is_centered<FORMAT>(findings) && terms.metric == GPUOPS_COSINE)
+            each([&](int row, float bound) {
+                const cosine_range &cosine = table.cosines[part * OWN_ROWS + row];
+                return __fmaf_ru(terms.offset, terms.offset > 0 ? cosine.above : cosine.below,
+                                 bound);
+            });
+        if (repeated)
+            each([&](int row, float bound) {
+                return repeated >> part * OWN_ROWS & 1 << row ? terms.repeated_merit : bound;
+            });
+    }
+    /* Rounding keeps the order of sums, so a bound stays one, and an exact one stays exact. */
+    if (terms.bias) {
+        const float *bias = terms.bias + first_row + part * OWN_ROWS;
+        float sign = SEARCH_IS_DISTANCE(terms.metric) ? -1 : 1;
+        each([&](int row, float bound) {
+            return fmaf(sign, taken & 1 << row ? __ldg(bias + row) : 0, bound);
+        });
+    }
     float peak = NAN;
 #pragma unroll
     for (int row = 0; row < OWN_ROWS; row++) {
-        /* fminf and fmaxf pass over a NaN. */
-        bounds[row] = taken >> part * OWN_ROWS & 1 << row ? fminf(bounds[row], INFINITY) : NAN;
+        /* fminf and fmaxf pass over a NaN. That of bits is a bias's, whose row never ranks. */
+        float bound = FORMAT == PACKED_BITS ? bounds[row] : fminf(bounds[row], INFINITY);
+        bounds[row] = taken & 1 << row ? bound : NAN;
         peak = fmaxf(peak, bounds[row]);
     }
     peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
@@ -236,7 +309,7 @@ __device__ void bound_group(const pass &pass, uint32_t query, uint32_t group, ui
     uint32_t place = query * pass.groups + group;
     if (query < pass.count && part == 0)
         pass.peaks[place] = rank;
-    if (rank && rank >= filter.threshold >> 32) {
+    if (search_key(rank, first_row) > terms.threshold) {
         float4 *to = (float4 *)(pass.bounds + place * SEARCH_GROUP + part * OWN_ROWS);
         to[0] = {bounds[0], bounds[1], bounds[2], bounds[3]};
         to[1] = {bounds[4], bounds[5], bounds[6], bounds[7]};
@@ -244,17 +317,22 @@ __device__ void bound_group(const pass &pass, uint32_t query, uint32_t group, ui
 }
 
 /* The loops stay rolled: run once for each tile, long code would wait for its instructions. */
-template <int DTYPE, int QUERIES>
-__device__ void write_bounds(const pass &pass, products<QUERIES> &sums, uint32_t first_row) {
+template <int FORMAT, int QUERIES>
+__device__ void write_bounds(const pass &pass, const sample_findings &findings,
+                             products<FORMAT, QUERIES> &sums, uint32_t first_row) {
     auto &table = shared.of_warp[threadIdx.x / 32];
     uint32_t lane = threadIdx.x % 32, group = (first_row - pass.begin) / SEARCH_GROUP;
-    uint32_t without_nan = find_norms<DTYPE>(pass.rows, sums, table.norms);
-#pragma unroll 1
-    for (uint32_t query = lane; query < QUERIES; query += 32)
-        table.taken[query] = query < pass.count ? rows_taken(shared.filters[query].mask, first_row,
-                                                             shared.ends[query]) &
-                                                      without_nan
-                                                : 0;
+    uint32_t taken[QUERIES / 32];
+#pragma unroll
+    for (int i = 0; i < QUERIES / 32; i++) {
+        const bounding &terms = shared.terms[i * 32 + lane];
+        taken[i] =
+            i * 32 + lane < pass.count ? rows_taken(pass, terms.filter, terms.end, group) : 0;
+    }
+    group_facts facts = find_norms(pass.rows, findings, sums);
+#pragma unroll
+    for (int i = 0; i < QUERIES / 32; i++)
+        table.taken[i * 32 + lane] = taken[i] & facts.without_nan;
     __syncwarp();
     norm_range norms[OWN_ROWS];
 #pragma unroll
@@ -265,12 +343,12 @@ __device__ void write_bounds(const pass &pass, products<QUERIES> &sums, uint32_t
     for (uint32_t first = 0; first < pass.count; first += SIDE) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            uint32_t query = first + half * 8 + lane / 4;
             float bounds[OWN_ROWS];
 #pragma unroll
             for (int row = 0; row < OWN_ROWS; row++)
                 bounds[row] = sums.with_queries[0][row / 2][half * 2 + row % 2];
-            bound_group(pass, query, group, table.taken[query], norms, bounds);
+            bound_group<FORMAT>(pass, findings, first + half * 8 + lane / 4, group, facts.repeated,
+                                norms, bounds);
         }
         /* Registers have no index, so the next block moves to the front. */
 #pragma unroll
@@ -280,8 +358,24 @@ __device__ void write_bounds(const pass &pass, products<QUERIES> &sums, uint32_t
     }
 }
 
+/* Reads no row, and gives each that is taken an infinite bound. */
+__device__ void write_sparse_bounds(const pass &pass) {
+    for (uint32_t place = blockIdx.x * THREADS + threadIdx.x; place < pass.count * pass.groups;
+         place += gridDim.x * THREADS) {
+        uint32_t query = place / pass.groups;
+        uint32_t taken =
+            rows_taken(pass, pass.filters[query], pass.ends[query], place % pass.groups);
+        pass.peaks[place] = taken ? search_rank(INFINITY) : 0;
+        auto bound = [&](int row) { return taken >> row & 1 ? INFINITY : NAN; };
+#pragma unroll 1
+        for (int row = 0; taken && row < SEARCH_GROUP; row += 4)
+            *(float4 *)(pass.bounds + place * SEARCH_GROUP +
+                        row) = {bound(row), bound(row + 1), bound(row + 2), bound(row + 3)};
+    }
+}
+
 /* Its dynamic shared memory is a ring of stages. */
-template <int DTYPE, int QUERIES>
+template <int FORMAT, int QUERIES>
 __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
     bound(const __grid_constant__ pass pass) {
     extern __shared__ __align__(CHUNK_BYTES) char stages[];
@@ -292,15 +386,14 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
         return min(pass.begin + block * pass.groups / gridDim.x * SEARCH_GROUP, pass.end);
     };
     uint32_t tile = boundary(blockIdx.x), end = boundary(blockIdx.x + 1);
-    loader<QUERIES> loader(pass, tile, end);
-    if (threadIdx.x < pass.count)
-        shared.ends[threadIdx.x] = pass.ends[threadIdx.x];
-    const char *own_filter =
-        (const char *)&pass.states[min(threadIdx.x / 2, pass.count - 1)]->filter;
+    loader<QUERIES, std::conditional_t<FORMAT <= GPUOPS_U8, uint8_t, uint16_t>> loader(pass, tile,
+                                                                                       end);
     wait_for_last_kernel();
-    static_assert(sizeof shared.filters == THREADS * 16);
-    copy_or_zero<uint4>(__cvta_generic_to_shared(shared.filters) + threadIdx.x * 16,
-                        own_filter + threadIdx.x % 2 * 16, true);
+    if (is_sparse(pass)) {
+        admit_next_kernel();
+        write_sparse_bounds(pass);
+        return;
+    }
 
     /* Fills one stage, and gives the next: the oldest. */
     uint32_t filling = 0;
@@ -313,9 +406,16 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
 #pragma unroll 1
     for (int i = 0; i < ahead; i++)
         fill();
+    const sample_findings findings = pass.states[0]->findings;
+    if (threadIdx.x < pass.count) {
+        bounding terms = pass.states[threadIdx.x]->terms;
+        terms.end = pass.ends[threadIdx.x];
+        terms.filter = pass.filters[threadIdx.x];
+        shared.terms[threadIdx.x] = terms;
+    }
 
     for (; tile < end; tile += TILE_ROWS) {
-        products<QUERIES> sums = {};
+        products<FORMAT, QUERIES> sums = {};
 #pragma unroll 1
         for (uint32_t chunk = 0; chunk < (uint32_t)(pass.rows.padded_bytes / CHUNK_BYTES);
              chunk++) {
@@ -327,27 +427,26 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
                 __syncthreads();
             }
             if (chunk == 0)
-                prefetch_masks(pass, tile);
-            accumulate<DTYPE>(sums, stage, pass.count);
+                prefetch_for_bounds(pass, tile);
+            accumulate(pass, findings, sums, stage, chunk);
         }
         if (tile + TILE_ROWS >= end)
             admit_next_kernel();
         /* The shuffle tells the compiler that a warp stays together. */
         uint32_t first_row = __shfl_sync(ALL_LANES, tile + threadIdx.x / 32 * SEARCH_GROUP, 0);
         if (first_row < end)
-            write_bounds<DTYPE>(pass, sums, first_row);
+            write_bounds(pass, findings, sums, first_row);
     }
 }
 
-template <int QUERIES> const void *kernel_of(int dtype) {
-    return dtype == GPUOPS_F16    ? (const void *)bound<GPUOPS_F16, QUERIES>
-           : dtype == GPUOPS_BF16 ? (const void *)bound<GPUOPS_BF16, QUERIES>
-                                  : (const void *)bound<GPUOPS_F32, QUERIES>;
-}
+constexpr int FORMATS[] = {PACKED_BITS, GPUOPS_I8, GPUOPS_U8, GPUOPS_F16, GPUOPS_BF16, GPUOPS_F32};
 
-const void *kernel_for(int dtype, uint32_t query_count) {
-    return query_count <= FEW_QUERIES ? kernel_of<FEW_QUERIES>(dtype)
-                                      : kernel_of<SEARCH_BATCH>(dtype);
+template <size_t I = 0> const void *kernel_for(int format, uint32_t query_count) {
+    if constexpr (I + 1 < COUNT_OF(FORMATS))
+        if (format != FORMATS[I])
+            return kernel_for<I + 1>(format, query_count);
+    return query_count <= FEW_QUERIES ? (const void *)bound<FORMATS[I], FEW_QUERIES>
+                                      : (const void *)bound<FORMATS[I], SEARCH_BATCH>;
 }
 
 uint32_t room_for_stages(const cuda_backend *cuda) {
@@ -357,9 +456,9 @@ uint32_t room_for_stages(const cuda_backend *cuda) {
 } // namespace
 
 bool search_bound_warm_up(cuda_backend *cuda, error *error) {
-    for (int dtype = GPUOPS_F16; dtype <= GPUOPS_F32; dtype++)
+    for (int format : FORMATS)
         for (uint32_t count = FEW_QUERIES; count <= SEARCH_BATCH; count *= 2)
-            if (!runtime_ok(cudaFuncSetAttribute(kernel_for(dtype, count),
+            if (!runtime_ok(cudaFuncSetAttribute(kernel_for(format, count),
                                                  cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                  room_for_stages(cuda)),
                             "load the search kernels", error))
@@ -374,6 +473,6 @@ uint32_t search_bound_wave(const cuda_backend *cuda) {
 bool search_bound(cuda_backend *cuda, const pass &pass, error *error) {
     uint32_t each = stage_bytes(pass.count), stages = MIN(room_for_stages(cuda) / each, MAX_STAGES);
     uint32_t blocks = MIN(pass.groups, search_blocks(cuda));
-    return search_launch(cuda, kernel_for(pass.rows.dtype, pass.count), blocks, THREADS,
+    return search_launch(cuda, kernel_for(pass.rows.format, pass.count), blocks, THREADS,
                          stages * each, &pass, error);
 }

@@ -1,58 +1,16 @@
 /* After the pass over a slice: scores the rows whose bounds reach a query's best k, and keeps the
  * best. The likeliest rows go first, so that the threshold rises before the others are looked at.
  */
-#include "kernels/cuda/search/search.cuh"
+#include "kernels/cuda/search/exact.cuh"
 
 namespace {
 
 constexpr uint32_t THREADS = 512, WARPS = THREADS / 32;
 constexpr uint32_t LISTED_GROUPS = 8192;
 constexpr uint32_t MAX_BLOCKS_FOR_A_QUERY = 32;
-
-/* By a whole warp. Each lane sums its own columns, whatever the row's alignment. */
-__device__ float exact_merit(const rows_layout &rows, query_state *state, uint32_t number) {
-    constexpr int IN_FLIGHT = 12;
-    const char *row = rows.data + number * rows.row_bytes;
-    const double *query = rows.exact(state);
-    int metric = state->filter.metric;
-    double sum = 0, square = 0;
-#pragma unroll 1
-    for (int64_t first = threadIdx.x % 32; first < rows.width; first += IN_FLIGHT * 32) {
-        int left = min(rows.width - first, (int64_t)IN_FLIGHT * 32);
-        auto each = [](auto action) {
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++)
-                action(i);
-        };
-        uint32_t bits[IN_FLIGHT];
-        double wanted[IN_FLIGHT], elements[IN_FLIGHT];
-        each([&](int i) { wanted[i] = i * 32 < left ? __ldca(query + first + i * 32) : 0; });
-        if (rows.dtype == GPUOPS_F32)
-            each([&](int i) {
-                bits[i] = i * 32 < left ? __ldg((const uint32_t *)row + first + i * 32) : 0;
-            });
-        else
-            each([&](int i) {
-                bits[i] = i * 32 < left ? __ldg((const uint16_t *)row + first + i * 32) : 0;
-            });
-        each([&](int i) {
-            elements[i] = rows.dtype == GPUOPS_F16
-                              ? f16_to_float(bits[i])
-                              : __uint_as_float(bits[i] << (rows.dtype == GPUOPS_BF16 ? 16 : 0));
-        });
-        if (metric == GPUOPS_L2)
-            each([&](int i) { sum = fma(elements[i] - wanted[i], elements[i] - wanted[i], sum); });
-        else
-            each([&](int i) { sum = fma(elements[i], wanted[i], sum); });
-        if (metric == GPUOPS_COSINE)
-            each([&](int i) { square = fma(elements[i], elements[i], square); });
-    }
-    for (int distance = 16; distance; distance /= 2) {
-        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-        square += __shfl_xor_sync(ALL_LANES, square, distance);
-    }
-    return search_merit(metric, sum, square, state->square);
-}
+/* A query is given up once a block has scored more rows than this in a slice, and 8 for each of k.
+ */
+constexpr uint32_t SCORING_BUDGET = 2048;
 
 /* How many of the descending keys are greater than `key`. */
 __device__ uint32_t count_above(const uint64_t *keys, uint32_t count, uint64_t key) {
@@ -93,6 +51,21 @@ struct selection {
     uint64_t *best;
     uint32_t k;
     uint64_t threshold;
+    bool is_sparse;
+    uint32_t scored = 0;
+
+    /* The blocks of a query take the groups in turn, so that neighbors share the work. `i` counts
+     * through this block's. */
+    __device__ static uint32_t own_group(uint32_t i) {
+        return i * gridDim.y + blockIdx.y;
+    }
+
+    /* No key beats this threshold, so the work ends. */
+    __device__ void give_up(step_report *report) {
+        threshold = UINT64_MAX;
+        if (threadIdx.x == 0 && !report->length)
+            report->index = 1;
+    }
 
     /* True once the pending keys leave no room for another round. */
     __device__ bool offer(uint64_t key) {
@@ -104,19 +77,28 @@ struct selection {
         return __syncthreads_or(count > THREADS);
     }
 
-    /* Replaces the bound in each pending key by the row's merit. */
+    /* Replaces the bound in each pending key by the row's merit, which for bits it is. */
     __device__ void score_pending() {
         const rows_layout &rows = slice.rows;
         uint32_t count = pending_count, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+        if (rows.format == PACKED_BITS && !is_sparse)
+            return;
+        scored += count;
+        if (scored > SCORING_BUDGET + 8 * k && !is_sparse && state->query.report)
+            return give_up(state->query.report);
+        const bounding &terms = state->terms;
         auto fetch = [&](uint32_t i) {
             if (uint32_t byte = threadIdx.x % 32 * 64; i < count && byte < rows.row_bytes)
-                prefetch(rows.data + ~(uint32_t)pending[i] * rows.row_bytes + byte);
+                prefetch(rows.at(~(uint32_t)pending[i]) + byte);
         };
         fetch(warp);
         for (uint32_t i = warp; i < count; i += WARPS) {
             fetch(i + WARPS);
             uint32_t row = ~(uint32_t)pending[i];
-            float merit = exact_merit(rows, state, row);
+            float bias = terms.bias ? terms.bias[row] : 0;
+            float merit = search_add_bias(
+                terms.metric,
+                exact_merit(rows, row, rows.exact(state), terms.metric, state->square), bias);
             __syncwarp();
             if (threadIdx.x % 32 == 0)
                 pending[i] = search_key(search_rank(merit), row);
@@ -182,58 +164,79 @@ struct selection {
         return search_rank(slice.bounds[blockIdx.x * slice.groups * SEARCH_GROUP + offset]);
     }
 
-    /* Takes in the rows of these groups whose bounds have a rank from `low` to `high`. */
-    __device__ void sweep(uint32_t begin, uint32_t end, uint32_t low, uint32_t high) {
-        for (; begin < end; begin += LISTED_GROUPS) {
+    /* Lists those of its groups that may have a winner of rank `low` or more. Gives their count. */
+    __device__ uint32_t list_groups(uint32_t begin, uint32_t end, uint32_t low) const {
+        if (threadIdx.x == 0)
+            listed_count = 0;
+        __syncthreads();
 #pragma unroll 4
-            for (uint32_t group = begin + threadIdx.x; group < min(begin + LISTED_GROUPS, end);
-                 group += THREADS)
-                if (live_peak(group) >= low)
-                    listed[atomicAdd(&listed_count, 1)] = group - begin;
-            __syncthreads();
-            uint32_t count = listed_count;
+        for (uint32_t i = begin + threadIdx.x; i < end; i += THREADS)
+            if (live_peak(own_group(i)) >= low)
+                listed[atomicAdd(&listed_count, 1)] = i - begin;
+        __syncthreads();
+        uint32_t count = listed_count;
+        __syncthreads();
+        return count;
+    }
+
+    /* Takes in the rows of its groups whose bounds have a rank from `low` to `high`. */
+    __device__ void sweep(uint32_t end, uint32_t low, uint32_t high) {
+        bool expects_ties = is_sparse;
+        for (uint32_t begin = 0, span = LISTED_GROUPS; begin < end;) {
+            uint32_t count = list_groups(begin, min(begin + span, end), low);
+            /* Ties go to the lower row, so the first few groups may rule out all the rest. */
+            if (count > 2 * k + 64 && !expects_ties) {
+                expects_ties = true;
+                span = 4;
+                continue;
+            }
             for (uint32_t first = 0; first < count; first += WARPS) {
                 uint64_t key = 0;
                 if (uint32_t i = first + threadIdx.x / 32; i < count) {
-                    uint32_t offset = (begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32,
-                             rank = rank_of_bound(offset);
+                    uint32_t offset =
+                        own_group(begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32;
+                    uint32_t rank = rank_of_bound(offset);
                     key = search_key(rank >= low && rank <= high ? rank : 0, slice.begin + offset);
                 }
                 if (offer(key) || first + WARPS >= count) {
                     score_pending();
                     merge_pending();
+                    if (threshold == UINT64_MAX)
+                        return;
                 }
             }
-            if (threadIdx.x == 0 && count)
-                listed_count = 0;
-            __syncthreads();
+            begin += span;
+            span = min(4 * span, LISTED_GROUPS);
         }
     }
 
     /* A rank that not many more than k bounds reach. Only the speed depends on it. */
-    __device__ uint32_t likely_cut(uint32_t begin, uint32_t end) const {
+    __device__ uint32_t likely_cut(uint32_t end) const {
         uint32_t peak = 0;
         const uint32_t *peaks = slice.peaks + blockIdx.x * slice.groups;
 #pragma unroll 1
-        for (uint32_t first = begin + threadIdx.x; first < end; first += 16 * THREADS)
+        for (uint32_t first = threadIdx.x; first < end; first += 16 * THREADS)
 #pragma unroll
             for (uint32_t i = 0; i < 16 * THREADS; i += THREADS)
-                peak = max(peak, first + i < end ? peaks[first + i] : 0);
+                peak = max(peak, first + i < end ? peaks[own_group(first + i)] : 0);
         /* A few spare candidates mostly save the second sweep. */
         uint32_t cut = cut_at(peak >= threshold >> 32 ? peak : 0, k + 3);
-        if (k <= SEARCH_GROUP && end - begin > 2 * (k + 3))
+        if (k <= SEARCH_GROUP && end > 2 * (k + 3))
             return cut;
         /* The peaks are too few for this k, but a sample of the bounds will do. */
-        uint32_t rows = (end - begin) * SEARCH_GROUP;
-        uint32_t offset = begin * SEARCH_GROUP + (uint64_t)threadIdx.x * rows / THREADS;
-        uint32_t sample = live_peak(offset / SEARCH_GROUP) ? rank_of_bound(offset) : 0;
+        uint32_t rows = end * SEARCH_GROUP, row = (uint64_t)threadIdx.x * rows / THREADS;
+        uint32_t group = own_group(row / SEARCH_GROUP);
+        uint32_t sample =
+            live_peak(group) ? rank_of_bound(group * SEARCH_GROUP + row % SEARCH_GROUP) : 0;
         return max(cut, cut_at(sample, (k + k / 8) * THREADS / rows + 4));
     }
 
-    __device__ void take_groups(uint32_t begin, uint32_t end) {
+    __device__ void take_groups() {
+        uint32_t end = (slice.groups - blockIdx.y + gridDim.y - 1) / gridDim.y;
 #pragma unroll 1
-        for (uint32_t low = likely_cut(begin, end), high = UINT32_MAX;; high = low - 1, low = 1) {
-            sweep(begin, end, low, high);
+        for (uint32_t low = is_sparse ? 1 : likely_cut(end), high = UINT32_MAX;;
+             high = low - 1, low = 1) {
+            sweep(end, low, high);
             if (low <= max((uint32_t)(threshold >> 32), 1))
                 break;
         }
@@ -267,18 +270,18 @@ __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ p
         prefetch(line);
     wait_for_last_kernel();
     admit_next_kernel();
-    uint32_t k = state->k;
-    uint64_t threshold = state->filter.threshold, *best = pass.rows.best(state);
+    uint32_t k = state->query.k;
+    uint64_t threshold = state->terms.threshold, *best = pass.rows.best(state);
     uint64_t *lists = pass.lists + blockIdx.x * MAX_SPLIT_KEYS;
     bool split = gridDim.y > 1;
-    selection selection = {pass, state, split ? lists + blockIdx.y * k : best, k, threshold};
+    selection selection = {pass, state,     split ? lists + blockIdx.y * k : best,
+                           k,    threshold, is_sparse(pass)};
     if (threadIdx.x == 0)
-        pending_count = listed_count = 0;
+        pending_count = 0;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; split && i < k; i += THREADS)
         selection.best[i] = 0;
-    selection.take_groups(blockIdx.y * pass.groups / gridDim.y,
-                          (blockIdx.y + 1) * pass.groups / gridDim.y);
+    selection.take_groups();
     if (split) {
         if (!is_last_to_arrive(state))
             return;
@@ -288,15 +291,10 @@ __global__ void __launch_bounds__(THREADS) select_best(const __grid_constant__ p
         selection.take_lists(lists, gridDim.y);
     }
     if (threadIdx.x == 0)
-        state->filter.threshold = selection.threshold;
+        state->terms.threshold = selection.threshold;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS) {
-        search_query query = {.scores = state->scores,
-                              .found = state->found,
-                              .found_dtype = GPUOPS_I64,
-                              .metric = (uint8_t)state->filter.metric};
-        search_write_result(&query, i, best[i]);
-    }
+    for (uint32_t i = threadIdx.x; pass.last[blockIdx.x] && i < k; i += THREADS)
+        search_write_result(&state->query, i, best[i]);
 }
 
 } // namespace
@@ -305,12 +303,12 @@ bool search_select_warm_up(error *error) {
     return load_kernels_beside((const void *)select_best, error);
 }
 
-bool search_select(cuda_backend *cuda, const pass &pass, uint32_t greatest_k, error *error) {
-    /* Idle multiprocessors share the work, which matters when masses of rows nearly tie. */
-    uint32_t shares = MIN(search_blocks(cuda) / pass.count, MAX_BLOCKS_FOR_A_QUERY);
-    shares = MIN(shares, MIN(MAX_SPLIT_KEYS / greatest_k, pass.groups / 64));
-    if (pass.count > MAX_SPLIT_QUERIES || !shares)
-        shares = 1;
+uint32_t search_select_shares(const cuda_backend *cuda, uint32_t query_count) {
+    uint32_t shares = MIN(search_blocks(cuda) / query_count, MAX_BLOCKS_FOR_A_QUERY);
+    return query_count > MAX_SPLIT_QUERIES ? 1 : MAX(shares, 1);
+}
+
+bool search_select(cuda_backend *cuda, const pass &pass, uint32_t shares, error *error) {
     return search_launch(cuda, (const void *)select_best, {pass.count, shares}, THREADS, 0, &pass,
                          error);
 }

@@ -1,6 +1,10 @@
 /* The instructions under the search's pass: copies to shared memory, and tensor core products. */
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <type_traits>
+
 #include "kernels/cuda/search/search.cuh"
 
 /* The tensor cores take this many lines, by 32 bytes, at a time. */
@@ -75,34 +79,69 @@ __device__ inline fragment as_left(const fragment &right) {
     return {right.word[0], right.word[2], right.word[1], right.word[3]};
 }
 
+/* Bytes are multiplied as i8, and bits by counting the ones that both have. */
+template <int FORMAT> using Sum = std::conditional_t<FORMAT <= GPUOPS_U8, int, float>;
+
+/* A word of elements less one of the center's. The center of u8 rows is 128, which leaves i8. */
+template <int FORMAT> __device__ uint32_t subtract(uint32_t word, uint32_t center) {
+    auto in = [&](auto a) {
+        auto b = a;
+        memcpy((void *)&a, &word, sizeof word);
+        memcpy((void *)&b, &center, sizeof center);
+        a = a - b;
+        memcpy(&word, &a, sizeof word);
+        return word;
+    };
+    if constexpr (FORMAT == GPUOPS_F16)
+        return in(__half2{});
+    else if constexpr (FORMAT == GPUOPS_BF16)
+        return in(__nv_bfloat162{});
+    else if constexpr (FORMAT == GPUOPS_F32)
+        return in(float{});
+    else
+        return word ^ center;
+}
+
 #if __CUDA_ARCH__ >= 800
-#define MMA(shape, type)                                                                         \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                          \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                             \
+#define MMA(shape, types, sum)                                                                   \
+    asm("mma.sync.aligned." shape ".row.col." types                                              \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+        : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                 \
         : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[2 * half]), \
           "r"(b.word[2 * half + 1]))
 
 /* Adds the products of a's 16 lines with the first or second 8 of b's. */
-template <int DTYPE>
-__device__ void multiply(float (&sums)[4], const fragment &a, const fragment &b, int half) {
-    if constexpr (DTYPE == GPUOPS_F16)
-        MMA("m16n8k16", "f16");
-    else if constexpr (DTYPE == GPUOPS_BF16)
-        MMA("m16n8k16", "bf16");
+template <int FORMAT>
+__device__ void multiply(Sum<FORMAT> (&sums)[4], const fragment &a, const fragment &b, int half) {
+    if constexpr (FORMAT == GPUOPS_F16)
+        MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+    else if constexpr (FORMAT == GPUOPS_BF16)
+        MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+    else if constexpr (FORMAT == GPUOPS_F32)
+        MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
+    else if constexpr (FORMAT == PACKED_BITS)
+        MMA("m16n8k256", "s32.b1.b1.s32.and.popc", "+r");
     else
-        MMA("m16n8k8", "tf32");
+        MMA("m16n8k32", "s32.s8.s8.s32", "+r");
 }
 #else
-/* Turing's tensor cores take only f16. For the others, the same product from shuffles. */
-template <int DTYPE>
-__device__ __noinline__ float4 emulate(float4 sums, uint32_t upper, uint32_t lower, uint32_t b) {
-    auto add = [](float sum, uint32_t x, uint32_t y) {
-        if (DTYPE == GPUOPS_F32)
+/* Turing's tensor cores take only f16 in this layout. For the others, the same from shuffles. */
+template <int FORMAT, typename Four = std::conditional_t<FORMAT <= GPUOPS_U8, int4, float4>>
+__device__ __noinline__ Four emulate(Sum<FORMAT> first, Sum<FORMAT> second, Sum<FORMAT> third,
+                                     Sum<FORMAT> fourth, uint32_t upper, uint32_t lower,
+                                     uint32_t b) {
+    auto add = [](Sum<FORMAT> sum, uint32_t x, uint32_t y) -> Sum<FORMAT> {
+        if constexpr (FORMAT == PACKED_BITS)
+            return sum + __popc(x & y);
+        else if constexpr (FORMAT <= GPUOPS_U8)
+            return __dp4a((int)x, (int)y, sum);
+        else if constexpr (FORMAT == GPUOPS_F32)
             return fmaf(__uint_as_float(x), __uint_as_float(y), sum);
-        sum = fmaf(bf16_to_float(x), bf16_to_float(y), sum);
-        return fmaf(bf16_to_float(x >> 16), bf16_to_float(y >> 16), sum);
+        else
+            return fmaf(bf16_to_float(x >> 16), bf16_to_float(y >> 16),
+                        fmaf(bf16_to_float(x), bf16_to_float(y), sum));
     };
+    Four sums = {first, second, third, fourth};
     for (int i = 0; i < 4; i++) {
         uint32_t high = __shfl_sync(ALL_LANES, upper, i, 4),
                  low = __shfl_sync(ALL_LANES, lower, i, 4);
@@ -114,18 +153,18 @@ __device__ __noinline__ float4 emulate(float4 sums, uint32_t upper, uint32_t low
     return sums;
 }
 
-template <int DTYPE>
-__device__ void multiply(float (&sums)[4], const fragment &a, const fragment &b, int half) {
+template <int FORMAT>
+__device__ void multiply(Sum<FORMAT> (&sums)[4], const fragment &a, const fragment &b, int half) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2)
-        if constexpr (DTYPE == GPUOPS_F16) {
+        if constexpr (FORMAT == GPUOPS_F16) {
             asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
                 "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                 : "r"(a.word[i]), "r"(a.word[i + 1]), "r"(b.word[2 * half + i / 2]));
         } else {
-            float4 next = emulate<DTYPE>({sums[0], sums[1], sums[2], sums[3]}, a.word[i],
-                                         a.word[i + 1], b.word[2 * half + i / 2]);
+            auto next = emulate<FORMAT>(sums[0], sums[1], sums[2], sums[3], a.word[i],
+                                        a.word[i + 1], b.word[2 * half + i / 2]);
             sums[0] = next.x, sums[1] = next.y, sums[2] = next.z, sums[3] = next.w;
         }
 }

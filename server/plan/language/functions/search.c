@@ -140,14 +140,12 @@ static int add_tests(struct graph *graph, struct search_step *search, const stru
 }
 
 static void bind_filter(struct graph *graph, struct search_step *search, const struct lazy *mask) {
-    int table = mask ? -1 : UINT16_MAX;
-    if (table < 0 && mask->node->opcode == OP_CONSTANT && mask->node->datum && search->k < 0)
-        table = add_tests(graph, search, mask->node);
+    int table = mask ? add_tests(graph, search, mask->node) : UINT16_MAX;
     if (table < 0) {
         memset(search->tests, 0, sizeof search->tests);
         search->test_count = 0;
         table = add_test(graph, search, OP_NOT_EQUAL, lazy_store(graph, mask, DEVICE_MEMORY)->node,
-                         &(struct node){0});
+                         NULL);
     }
     search->truth_table = (uint16_t)table;
 }
@@ -308,8 +306,6 @@ static struct value build_search(struct graph *graph, const struct value *args, 
     if (!dtype_is_float(queries->type.dtype) && queries->type.dtype != GPUOPS_I8 &&
         queries->type.dtype != GPUOPS_U8)
         queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
-    if (!dtype_is_float(queries->type.dtype) && search->metric != GPUOPS_HAMMING)
-        queries = lazy_cast(graph, queries, GPUOPS_F32);
     bind_rows(graph, &step, rows);
     step_bind_input(graph, &step, &search->queries, queries);
     bind_filter(graph, search, mask);
