@@ -93,7 +93,7 @@ def scaling_rows(daemon, gpu, seconds):
 
 def derive(gpu, name, text, **variables):
     variables["x"] = gpu.named("rows")
-    gpu.put(name, gpu.eval(text, variables, place="device"), take=True, temporary=True)
+    gpu.put(name, gpu.eval(text, variables, place="device"), take=True)
 
 
 def form_rows(daemon, gpu, seconds):
@@ -137,7 +137,7 @@ def hard_row(daemon, gpu, title, metric, easy_us, queries):
     if os.geteuid() == 0:
         gpu.share("hard", "all")
         timing = "--duration", 0.2, "--warmup", 0.02
-        other = start_load(daemon, "search", "0/hard", "--metric", metric, *timing, user=OTHER_UID)
+        other = start_load(daemon, "search", "hard", "--metric", metric, *timing, user=OTHER_UID)
         while other.poll() is None:
             gpu.search("hard", queries, K, metric)
         yield row("  another uid's p99", "us", outcome(other)["p99_us"], target=("<=", 3000))
@@ -160,10 +160,10 @@ def hard_rows(daemon, gpu):
         yield from measure(f"64 queries, {title} of the rows the same", "dot", easy, noise + QUERY)
 
     points = RANDOM.standard_normal((4 * ROWS + CLIENTS, 2), "f4")
-    gpu.put("hard", points[CLIENTS:], temporary=True)
+    gpu.put("hard", points[CLIENTS:])
     easy = batch_us(gpu, "hard", points[:CLIENTS], "l2")
     city = points * np.float32(0.05) + np.float32([40.7, -74])
-    gpu.put("hard", city[CLIENTS:], temporary=True)
+    gpu.put("hard", city[CLIENTS:])
     yield from measure("64 queries, 4M places in one city, l2", "l2", easy, city[:CLIENTS])
 
     # No one center serves two clusters, so these queries score half of all rows.

@@ -160,7 +160,8 @@ def test_jobs_in_flight_keep_their_own_numbers(daemon):
     [
         ("search(rows, q, 2)[1]", False),
         ("search(rows, q, 2)[1] + 0 * len(rows)", True),
-        ("search(rows, q, 2, where=True)[1]", True),
+        ("search(rows, q, 2, where=True)[1]", False),
+        ("search(rows, q, 2, where=rows[:, 0] >= 0)[1]", True),
     ],
 )
 def test_a_search_sees_appended_rows(start_daemon, text, replans):
