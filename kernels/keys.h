@@ -27,8 +27,8 @@ SCALAR_INLINE bool key_is_nan(int dtype, uint64_t key) {
 }
 
 /* The table starts with a Bloom filter of a byte for each slot, which answers most look-ups from
- * little memory. Then come the slots, probed linearly, where 0 is empty, and a word that says
- * whether 0 is a member. */
+ * little memory. Then come the slots, probed in growing steps, where 0 is empty, and a word that
+ * says whether 0 is a member. */
 struct key_set {
     uint64_t *table;
     uint64_t seed;
@@ -75,8 +75,8 @@ SCALAR_INLINE bool set_has(const struct key_set *set, uint64_t key) {
         return slots[count];
     if (set->mixes_signs && key >> 63)
         return false;
-    for (uint64_t first = set_first_slot(set, key), i = 0; i < count; i++) {
-        uint64_t held = slots[(first + i) & (count - 1)];
+    for (uint64_t place = set_first_slot(set, key), i = 0; i < count; place += ++i) {
+        uint64_t held = slots[place & (count - 1)];
         if (held == key || !held)
             return held;
     }
@@ -93,12 +93,11 @@ static inline
     set_add(const struct key_set *set, uint64_t key) {
     uint64_t *slots = set_slots(set), count = set_slot_count(set);
     uint32_t *word = (uint32_t *)set->table + set_bloom_word(set, key);
-    for (uint64_t first = set_first_slot(set, key), i = 0; i < count; i++) {
-        uint64_t *slot = slots + (key ? (first + i) & (count - 1) : count), wanted = key ? key : 1;
-        /* Looking first spares a repeated key the atomics. */
+    for (uint64_t place = set_first_slot(set, key), i = 0; i < count; place += ++i) {
+        uint64_t *slot = slots + (key ? place & (count - 1) : count), wanted = key ? key : 1;
 #ifdef __CUDACC__
-        uint64_t held = *(volatile uint64_t *)slot;
-        if (!held && !(held = atomicCAS((unsigned long long *)slot, 0, wanted)))
+        uint64_t held = atomicCAS((unsigned long long *)slot, 0, wanted);
+        if (!held)
             atomicOr(word, set_bloom_bits(set, key));
 #else
         uint64_t held = __atomic_load_n(slot, __ATOMIC_RELAXED);

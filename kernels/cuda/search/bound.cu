@@ -19,19 +19,29 @@ struct tables {
     struct {
         norm_range norms[SEARCH_GROUP];
         cosine_range cosines[SEARCH_GROUP];
-        uint32_t taken[SEARCH_BATCH]; /* a bit for each row that the query takes */
     } of_warp[WARPS];
 };
 __shared__ tables shared;
 
-__host__ __device__ constexpr uint32_t stage_bytes(uint32_t query_count) {
+__host__ __device__ constexpr uint32_t line_bytes(uint32_t query_count) {
     return (TILE_ROWS + (query_count + SIDE - 1) / SIDE * SIDE) * CHUNK_BYTES;
+}
+
+/* After its lines, a tile's last stage has a word for each warp and query, with a bit for each row
+ * that the query takes. They come with the stage, since a load would wait behind all the copies. */
+__host__ __device__ constexpr uint32_t stage_bytes(uint32_t query_count) {
+    return line_bytes(query_count) + WARPS * ((query_count + 31) / 32 * 32) * sizeof(uint32_t);
+}
+
+/* The shared address of this warp's words. */
+__device__ uint32_t taken_words(uint32_t stage, uint32_t query_count) {
+    return stage + line_bytes(query_count) +
+           threadIdx.x / 32 * ((query_count + 31) / 32 * 32) * sizeof(uint32_t);
 }
 
 /* Copies one stage after another, across the ends of tiles. Eight threads share a line. */
 template <int QUERIES, typename Narrowest> struct loader {
-    uint32_t tile, end;
-    int64_t column = 0;
+    uint32_t tile, end, column = 0;
     const char *queries[QUERIES / 32];
 
     __device__ loader(const pass &pass, uint32_t begin, uint32_t end) : tile(begin), end(end) {
@@ -50,14 +60,25 @@ template <int QUERIES, typename Narrowest> struct loader {
 #pragma unroll 1
         for (uint32_t i = 0; i < 16 / sizeof(Word); i++) {
             uint32_t byte = (i * 8 + threadIdx.x % 8) * sizeof(Word);
-            const char *from = rows.at(row) + column + byte;
-            int rows_left = column + byte < rows.row_bytes ? end - row : 0;
+            const char *from = rows.at(row) + (column + byte);
+            int rows_left = column + byte < (uint32_t)rows.row_bytes ? end - row : 0;
 #pragma unroll
             for (int group = 0; group < WARPS; group++, from += SEARCH_GROUP * rows.stride_bytes)
                 copy_or_zero<Word>(stage + swizzled(line, byte) +
                                        group * SEARCH_GROUP * CHUNK_BYTES,
                                    from, group * SEARCH_GROUP < rows_left);
         }
+    }
+
+    __device__ void copy_filters(const pass &pass, uint32_t stage) const {
+        uint32_t group = (tile - pass.begin) / SEARCH_GROUP + threadIdx.x / 32;
+#pragma unroll 1
+        for (uint32_t query = threadIdx.x % 32; query < pass.count; query += 32)
+            if (uint32_t filter = pass.filters[query];
+                filter != SEARCH_NO_FILTER && group < pass.groups)
+                copy_or_zero<uint32_t>(taken_words(stage, pass.count) + query * sizeof(uint32_t),
+                                       (const char *)(pass.taken + (filter * pass.groups + group)),
+                                       true);
     }
 
     __device__ void fill(const pass &pass, uint32_t stage) {
@@ -70,6 +91,8 @@ template <int QUERIES, typename Narrowest> struct loader {
             copy_rows<uint32_t>(pass.rows, stage);
         else
             copy_rows<Narrowest>(pass.rows, stage);
+        if (pass.filter_count && column + CHUNK_BYTES == (uint32_t)pass.rows.padded_bytes)
+            copy_filters(pass, stage);
         stage += swizzled(threadIdx.x / 8, threadIdx.x % 8 * 16);
 #pragma unroll
         for (int i = 0; i < QUERIES / 32; i++)
@@ -77,7 +100,7 @@ template <int QUERIES, typename Narrowest> struct loader {
                 copy_or_zero<uint4>(stage + (TILE_ROWS + i * 32) * CHUNK_BYTES, queries[i] + column,
                                     true);
         column += CHUNK_BYTES;
-        if (column == pass.rows.padded_bytes) {
+        if (column == (uint32_t)pass.rows.padded_bytes) {
             column = 0;
             tile += TILE_ROWS;
         }
@@ -87,61 +110,45 @@ template <int QUERIES, typename Narrowest> struct loader {
 /* A warp's sums over one tile. The group's rows are in 4 quarters of 8 lines. */
 template <int FORMAT, int QUERIES> struct products {
     Sum<FORMAT> with_queries[QUERIES / SIDE][4][4];
-    /* Two of the four are with the quarter's own rows, and two with the center, if there is one. */
     Sum<FORMAT> with_rows[4][4];
     uint32_t bits[4]; /* tell a zero row from one whose squares underflow */
-    uint32_t
-        unlike_bits; /* one for each quarter: this thread's part differs from the repeated row */
+    /* These two are of the line that has the lane's number. */
+    Sum<FORMAT> with_center;
+    uint32_t unlike_repeated;
 };
 
-using row_fragments = fragment[STEPS][2];
-
+/* Compares a warp's lines of a stage with the repeated row, and subtracts the center in place. */
 template <int FORMAT, int QUERIES>
-__device__ void compare_with_repeated(products<FORMAT, QUERIES> &sums, const row_fragments &rows,
-                                      const char *chunk) {
-    const uint32_t *words = (const uint32_t *)chunk + threadIdx.x % 4;
-    uint32_t unlike[4] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * STEPS; i++)
-#pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++)
-            unlike[quarter] |=
-                rows[i / 2][quarter / 2].word[quarter % 2 * 2 + i % 2] ^ words[4 * i];
-#pragma unroll
-    for (int quarter = 0; quarter < 4; quarter++)
-        sums.unlike_bits |= unlike[quarter] ? 1 << quarter : 0;
-}
-
-/* Multiplies the rows by themselves. With a center, it subtracts that first. */
-template <bool IS_CENTERED, int FORMAT, int QUERIES>
-__device__ void accumulate_norms(products<FORMAT, QUERIES> &sums, row_fragments &rows,
-                                 const char *center) {
-#pragma unroll
-    for (int step = 0; step < STEPS; step++) {
-        const uint32_t *words = (const uint32_t *)center + step * 8 + threadIdx.x % 4;
-        uint32_t low = IS_CENTERED ? words[0] : 0, high = IS_CENTERED ? words[4] : 0;
-#pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++) {
-            fragment &own = rows[step][quarter / 2];
-            uint32_t *word = own.word + quarter % 2 * 2;
-            fragment left = as_left(own);
-            if constexpr (IS_CENTERED) {
-                word[0] = subtract<FORMAT>(word[0], low);
-                word[1] = subtract<FORMAT>(word[1], high);
-                left = quarter % 2 ? fragment{low, word[0], high, word[1]}
-                                   : fragment{word[0], low, word[1], high};
-            }
-            multiply<FORMAT>(sums.with_rows[quarter], left, own, quarter % 2);
-            sums.bits[quarter] |= word[0] | word[1];
+__device__ void apply_findings(const pass &pass, products<FORMAT, QUERIES> &sums, uint32_t stage,
+                               uint32_t chunk, bool has_center, bool has_repeated) {
+    const char *center = pass.rows.center(pass.states[0]) + chunk * CHUNK_BYTES;
+    const char *repeated = pass.rows.repeated(pass.states[0]) + chunk * CHUNK_BYTES;
+#pragma unroll 4
+    for (uint32_t byte = 0; byte < CHUNK_BYTES; byte += 16) {
+        uint4 *place = (uint4 *)__cvta_shared_to_generic(stage + swizzled(threadIdx.x, byte));
+        uint4 own = *place;
+        if (has_repeated) {
+            uint4 other = *(const uint4 *)(repeated + byte);
+            sums.unlike_repeated |=
+                (own.x ^ other.x) | (own.y ^ other.y) | (own.z ^ other.z) | (own.w ^ other.w);
+        }
+        if (has_center) {
+            uint4 other = *(const uint4 *)(center + byte);
+            auto shift = [&](uint32_t word, uint32_t by) {
+                word = subtract<FORMAT>(word, by);
+                sums.with_center = add_products<FORMAT>(sums.with_center, word, by);
+                return word;
+            };
+            *place = {shift(own.x, other.x), shift(own.y, other.y), shift(own.z, other.z),
+                      shift(own.w, other.w)};
         }
     }
+    __syncwarp();
 }
 
 template <int FORMAT, int QUERIES>
-__device__ void accumulate(const pass &pass, const sample_findings &findings,
-                           products<FORMAT, QUERIES> &sums, uint32_t stage, uint32_t chunk) {
-    uint32_t query_count = pass.count;
-    row_fragments rows;
+__device__ void accumulate(products<FORMAT, QUERIES> &sums, uint32_t stage, uint32_t query_count) {
+    fragment rows[STEPS][2];
 #pragma unroll
     for (int step = 0; step < STEPS; step++)
 #pragma unroll
@@ -151,14 +158,15 @@ __device__ void accumulate(const pass &pass, const sample_findings &findings,
     /* Each block's queries are fetched while the one before is multiplied. */
     fragment queries[STEPS];
 #pragma unroll
-    for (int step = 0; step < STEPS; step++)
+    for (int step = 0; step < STEPS; step++) {
         queries[step] = load_left(stage + TILE_ROWS * CHUNK_BYTES, step);
-    if (FORMAT != PACKED_BITS && findings.has_repeated)
-        compare_with_repeated(sums, rows, pass.rows.repeated(pass.states[0]) + chunk * CHUNK_BYTES);
-    if (is_centered<FORMAT>(findings))
-        accumulate_norms<true>(sums, rows, pass.rows.center(pass.states[0]) + chunk * CHUNK_BYTES);
-    else
-        accumulate_norms<false>(sums, rows, nullptr);
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) {
+            const fragment &own = rows[step][quarter / 2];
+            multiply<FORMAT>(sums.with_rows[quarter], as_left(own), own, quarter % 2);
+            sums.bits[quarter] |= own.word[quarter % 2 * 2] | own.word[quarter % 2 * 2 + 1];
+        }
+    }
 #pragma unroll
     for (int block = 0; block < QUERIES / SIDE; block++) {
         bool more = block + 1 < QUERIES / SIDE && (block + 1) * SIDE < query_count;
@@ -192,19 +200,14 @@ __device__ group_facts find_norms(const rows_layout &rows, const sample_findings
     auto &table = shared.of_warp[threadIdx.x / 32];
     uint32_t lane = threadIdx.x % 32, line = lane / OWN_ROWS * 2 + lane % 2;
     uint32_t own_quarter = lane % OWN_ROWS / 2, nonzero = 0;
-    /* The row's product with itself, or with the center. */
-    auto fetch = [&](int with_center) {
-        Sum<FORMAT> found = 0;
+    float square = 0;
 #pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++) {
-            const Sum<FORMAT> *held = sums.with_rows[quarter] + (quarter + with_center) % 2 * 2;
-            auto sum =
-                __shfl_sync(ALL_LANES, lane / 4 % 2 ? held[1] : held[0], line * 4 + line / 2);
-            found = quarter == own_quarter ? sum : found;
-        }
-        return (float)found;
-    };
-    float square = fetch(0);
+    for (int quarter = 0; quarter < 4; quarter++) {
+        const Sum<FORMAT> *held = sums.with_rows[quarter] + quarter % 2 * 2;
+        float diagonal =
+            __shfl_sync(ALL_LANES, lane / 4 % 2 ? held[1] : held[0], line * 4 + line / 2);
+        square = quarter == own_quarter ? diagonal : square;
+    }
     if constexpr (FORMAT == PACKED_BITS) {
         table.norms[lane] = {.square_below = square};
         return {ALL_LANES, 0};
@@ -215,39 +218,27 @@ __device__ group_facts find_norms(const rows_layout &rows, const sample_findings
             nonzero = quarter == own_quarter ? holders >> line * 4 & 0xf : nonzero;
         }
         norm_range norm = nonzero ? range_of_norm<FORMAT>(rows, findings, square) : norm_range{};
-        /* The tensor cores read the 128 of a u8 center as -128. */
-        if (is_centered<FORMAT>(findings))
+        if (findings.center_norm > 0) {
+            float product = __shfl_sync(ALL_LANES, sums.with_center, own_quarter * 8 + line);
+            /* As an i8, the 128 of a u8 center is -128. */
             table.cosines[lane] =
-                range_beside_center(findings, FORMAT == GPUOPS_U8 ? -fetch(1) : fetch(1), norm);
+                range_beside_center(findings, FORMAT == GPUOPS_U8 ? -product : product, norm);
+        }
         table.norms[lane] = norm;
         group_facts facts = {__ballot_sync(ALL_LANES, !isnan(square)), 0};
-        if (findings.has_repeated) {
-            uint32_t unlike = sums.unlike_bits;
-            unlike |= __shfl_xor_sync(ALL_LANES, unlike, 1);
-            unlike |= __shfl_xor_sync(ALL_LANES, unlike, 2);
-            unlike = __shfl_sync(ALL_LANES, unlike, line * 4);
-            facts.repeated = __ballot_sync(ALL_LANES, !(unlike >> own_quarter & 1));
-        }
+        if (findings.repeated_row != NO_ROW)
+            facts.repeated = __ballot_sync(
+                ALL_LANES, !__shfl_sync(ALL_LANES, sums.unlike_repeated, own_quarter * 8 + line));
         return facts;
     }
 }
 
-/* A bit for each row of the group that a query takes. */
-__device__ uint32_t rows_taken(const pass &pass, uint32_t filter, uint32_t end, uint32_t group) {
-    uint32_t taken = rows_below(pass.begin + group * SEARCH_GROUP, end);
-    return filter == SEARCH_NO_FILTER ? taken
-                                      : taken & __ldcg(pass.taken + filter * pass.groups + group);
-}
-
-/* Two threads for each query fetch the ends of the tile's words of its filter, and its biases. */
-__device__ void prefetch_for_bounds(const pass &pass, uint32_t tile) {
+/* Two threads for each query fetch the tile's biases. */
+__device__ void prefetch_biases(const pass &pass, uint32_t tile) {
     uint32_t query = threadIdx.x / 2, half = threadIdx.x % 2;
     if (query >= pass.count)
         return;
     const bounding &terms = shared.terms[query];
-    uint32_t group = (tile - pass.begin) / SEARCH_GROUP + half * (WARPS - 1);
-    if (terms.filter != SEARCH_NO_FILTER)
-        prefetch(pass.taken + terms.filter * pass.groups + min(group, pass.groups - 1));
     if (terms.bias && (!query || terms.bias != shared.terms[query - 1].bias))
 #pragma unroll 1
         for (uint32_t row = tile + half * 16; row < min(tile + TILE_ROWS, terms.end); row += 32)
@@ -257,11 +248,12 @@ __device__ void prefetch_for_bounds(const pass &pass, uint32_t tile) {
 /* Four adjacent threads bound a group for one query. `bounds` comes in holding the products. */
 template <int FORMAT>
 __device__ void bound_group(const pass &pass, const sample_findings &findings, uint32_t query,
-                            uint32_t group, uint32_t repeated, const norm_range (&norms)[OWN_ROWS],
-                            float (&bounds)[OWN_ROWS]) {
+                            uint32_t group, uint32_t taken, uint32_t repeated,
+                            const norm_range (&norms)[OWN_ROWS], float (&bounds)[OWN_ROWS]) {
     const auto &table = shared.of_warp[threadIdx.x / 32];
     const bounding terms = shared.terms[min(query, pass.count - 1)];
-    uint32_t part = threadIdx.x % 4, taken = table.taken[query] >> part * OWN_ROWS;
+    uint32_t part = threadIdx.x % 4;
+    taken >>= part * OWN_ROWS;
     uint32_t first_row = pass.begin + group * SEARCH_GROUP;
     auto each = [&](auto change) {
 #pragma unroll
@@ -277,7 +269,7 @@ __device__ void bound_group(const pass &pass, const sample_findings &findings, u
         terms.metric == GPUOPS_DOT      ? apply(bound_merit<GPUOPS_DOT>)
         : terms.metric == GPUOPS_COSINE ? apply(bound_merit<GPUOPS_COSINE>)
                                         : apply(bound_merit<GPUOPS_L2>);
-        if (is_centered<FORMAT>(findings) && terms.metric == GPUOPS_COSINE)
+        if (findings.center_norm > 0 && terms.metric == GPUOPS_COSINE)
             each([&](int row, float bound) {
                 const cosine_range &cosine = table.cosines[part * OWN_ROWS + row];
                 return __fmaf_ru(terms.offset, terms.offset > 0 ? cosine.above : cosine.below,
@@ -290,11 +282,19 @@ __device__ void bound_group(const pass &pass, const sample_findings &findings, u
     }
     /* Rounding keeps the order of sums, so a bound stays one, and an exact one stays exact. */
     if (terms.bias) {
-        const float *bias = terms.bias + first_row + part * OWN_ROWS;
-        float sign = SEARCH_IS_DISTANCE(terms.metric) ? -1 : 1;
-        each([&](int row, float bound) {
-            return fmaf(sign, taken & 1 << row ? __ldg(bias + row) : 0, bound);
-        });
+        const float *bias = terms.bias + (first_row + part * OWN_ROWS);
+        /* Otherwise the compiler keeps each row's offset in two registers for the whole tile. */
+        asm("" : "+l"(bias));
+        float sign = SEARCH_IS_DISTANCE(terms.metric) ? -1.0F : 1.0F;
+        if ((uintptr_t)bias % 16 == 0 && first_row + SEARCH_GROUP <= terms.end) {
+            float4 low = __ldg((const float4 *)bias), high = __ldg((const float4 *)bias + 1);
+            float own[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+            each([&](int row, float bound) { return fmaf(sign, own[row], bound); });
+        } else {
+            each([&](int row, float bound) {
+                return fmaf(sign, taken & 1 << row ? __ldg(bias + row) : 0, bound);
+            });
+        }
     }
     float peak = NAN;
 #pragma unroll
@@ -318,21 +318,22 @@ __device__ void bound_group(const pass &pass, const sample_findings &findings, u
 
 /* The loops stay rolled: run once for each tile, long code would wait for its instructions. */
 template <int FORMAT, int QUERIES>
-__device__ void write_bounds(const pass &pass, const sample_findings &findings,
-                             products<FORMAT, QUERIES> &sums, uint32_t first_row) {
+__device__ void write_bounds(const pass &pass, bool has_findings, products<FORMAT, QUERIES> &sums,
+                             uint32_t first_row, uint32_t stage) {
     auto &table = shared.of_warp[threadIdx.x / 32];
     uint32_t lane = threadIdx.x % 32, group = (first_row - pass.begin) / SEARCH_GROUP;
-    uint32_t taken[QUERIES / 32];
-#pragma unroll
-    for (int i = 0; i < QUERIES / 32; i++) {
-        const bounding &terms = shared.terms[i * 32 + lane];
-        taken[i] =
-            i * 32 + lane < pass.count ? rows_taken(pass, terms.filter, terms.end, group) : 0;
-    }
+    const sample_findings findings =
+        has_findings ? pass.states[0]->findings : sample_findings{.error = pass.rows.error};
     group_facts facts = find_norms(pass.rows, findings, sums);
+    uint32_t *taken = (uint32_t *)__cvta_shared_to_generic(taken_words(stage, pass.count));
 #pragma unroll
-    for (int i = 0; i < QUERIES / 32; i++)
-        table.taken[i * 32 + lane] = taken[i] & facts.without_nan;
+    for (uint32_t first = 0; first < QUERIES && first < pass.count; first += 32) {
+        uint32_t query = first + lane, rows = 0;
+        if (const bounding &terms = shared.terms[query]; query < pass.count)
+            rows = rows_below(first_row, terms.end) & facts.without_nan &
+                   (terms.filter == SEARCH_NO_FILTER ? ALL_LANES : taken[query]);
+        taken[query] = rows;
+    }
     __syncwarp();
     norm_range norms[OWN_ROWS];
 #pragma unroll
@@ -347,8 +348,9 @@ __device__ void write_bounds(const pass &pass, const sample_findings &findings,
 #pragma unroll
             for (int row = 0; row < OWN_ROWS; row++)
                 bounds[row] = sums.with_queries[0][row / 2][half * 2 + row % 2];
-            bound_group<FORMAT>(pass, findings, first + half * 8 + lane / 4, group, facts.repeated,
-                                norms, bounds);
+            uint32_t query = first + half * 8 + lane / 4;
+            bound_group<FORMAT>(pass, findings, query, group, taken[query], facts.repeated, norms,
+                                bounds);
         }
         /* Registers have no index, so the next block moves to the front. */
 #pragma unroll
@@ -363,8 +365,9 @@ __device__ void write_sparse_bounds(const pass &pass) {
     for (uint32_t place = blockIdx.x * THREADS + threadIdx.x; place < pass.count * pass.groups;
          place += gridDim.x * THREADS) {
         uint32_t query = place / pass.groups;
-        uint32_t taken =
-            rows_taken(pass, pass.filters[query], pass.ends[query], place % pass.groups);
+        uint32_t group = place % pass.groups;
+        uint32_t taken = rows_below(pass.begin + group * SEARCH_GROUP, pass.ends[query]) &
+                         __ldcg(pass.taken + pass.filters[query] * pass.groups + group);
         pass.peaks[place] = taken ? search_rank(INFINITY) : 0;
         auto bound = [&](int row) { return taken >> row & 1 ? INFINITY : NAN; };
 #pragma unroll 1
@@ -395,6 +398,12 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
         return;
     }
 
+    /* Asked for before the rows, which it would otherwise wait behind. */
+    const sample_findings findings = pass.states[0]->findings;
+    bounding terms = {};
+    if (threadIdx.x < pass.count)
+        terms = pass.states[threadIdx.x]->terms;
+
     /* Fills one stage, and gives the next: the oldest. */
     uint32_t filling = 0;
     auto fill = [&] {
@@ -406,9 +415,9 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
 #pragma unroll 1
     for (int i = 0; i < ahead; i++)
         fill();
-    const sample_findings findings = pass.states[0]->findings;
+    bool has_center = FORMAT == GPUOPS_U8 || (FORMAT > GPUOPS_U8 && findings.center_norm > 0);
+    bool has_repeated = FORMAT != PACKED_BITS && findings.repeated_row != NO_ROW;
     if (threadIdx.x < pass.count) {
-        bounding terms = pass.states[threadIdx.x]->terms;
         terms.end = pass.ends[threadIdx.x];
         terms.filter = pass.filters[threadIdx.x];
         shared.terms[threadIdx.x] = terms;
@@ -416,26 +425,28 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
 
     for (; tile < end; tile += TILE_ROWS) {
         products<FORMAT, QUERIES> sums = {};
+        uint32_t stage = 0;
 #pragma unroll 1
-        for (uint32_t chunk = 0; chunk < (uint32_t)(pass.rows.padded_bytes / CHUNK_BYTES);
-             chunk++) {
+        for (uint32_t chunk = 0; chunk < (uint32_t)pass.rows.padded_bytes / CHUNK_BYTES; chunk++) {
             wait_for_copies(ahead - 1);
             __syncthreads();
-            uint32_t stage = fill();
+            stage = fill();
             if (!ahead) {
                 wait_for_copies(0);
                 __syncthreads();
             }
             if (chunk == 0)
-                prefetch_for_bounds(pass, tile);
-            accumulate(pass, findings, sums, stage, chunk);
+                prefetch_biases(pass, tile);
+            if (has_center || has_repeated)
+                apply_findings(pass, sums, stage, chunk, has_center, has_repeated);
+            accumulate(sums, stage, pass.count);
         }
         if (tile + TILE_ROWS >= end)
             admit_next_kernel();
         /* The shuffle tells the compiler that a warp stays together. */
         uint32_t first_row = __shfl_sync(ALL_LANES, tile + threadIdx.x / 32 * SEARCH_GROUP, 0);
         if (first_row < end)
-            write_bounds(pass, findings, sums, first_row);
+            write_bounds(pass, has_center || has_repeated, sums, first_row, stage);
     }
 }
 

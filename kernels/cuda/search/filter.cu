@@ -81,7 +81,7 @@ __device__ uint32_t transpose_bits(uint32_t word) {
 }
 
 /* The last kernel may still run, but the last `bound`, which read the words, has ended. */
-__global__ void __launch_bounds__(THREADS) filter_rows(const __grid_constant__ filtering all) {
+__global__ void __launch_bounds__(THREADS, 4) filter_rows(const __grid_constant__ filtering all) {
     extern __shared__ uint4 bloom[];
     admit_next_kernel();
     uint32_t lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
@@ -160,7 +160,7 @@ bool search_filter_rows(cuda_backend *cuda, const pass &pass, const search_filte
             all.filters_in_a_block *= 2;
         uint32_t across = divide_up(all.count, all.filters_in_a_block);
         uint32_t along = MIN(divide_up(pass.groups, 32 * WARPS / all.filters_in_a_block),
-                             MAX(3 * search_blocks(cuda) / across, 1));
+                             MAX((has_sets ? 4 : 12) * search_blocks(cuda) / across, 1));
         if (!search_launch(cuda, (const void *)filter_rows, {across, along}, THREADS,
                            has_sets << SHARED_SET_BITS, &all, error))
             return false;

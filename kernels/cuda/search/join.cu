@@ -4,11 +4,11 @@
 
 namespace {
 
-/* As many as fit in 4 KiB of parameters. */
-constexpr uint32_t JOIN_BATCH = 48;
+constexpr uint32_t JOIN_BATCH = 64;
 
 struct newcomers {
     rows_layout rows;
+    const query_state *earlier; /* of a query that has sampled the rows already, or null */
     search_query queries[JOIN_BATCH];
 };
 
@@ -192,27 +192,33 @@ struct newcomer {
     }
 };
 
-__global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ newcomers all) {
+/* With few enough registers that a block of `bound` can wait beside it. */
+__global__ void __launch_bounds__(JOIN_THREADS, 3) join(const __grid_constant__ newcomers all) {
     const rows_layout &rows = all.rows;
     const search_query &query = all.queries[blockIdx.x];
     query_state *state = (query_state *)query.state;
     /* No earlier kernel of this queue writes the rows, so this need not wait. */
-    bool samples = is_worth_sampling(rows);
+    bool samples = is_worth_sampling(rows) && !all.earlier;
     uint32_t repeated = samples ? find_repeated_row(rows) : NO_ROW;
     bool is_centered =
         rows.format == GPUOPS_U8 || (samples && !rows.has_bytes() && are_far_from_origin(rows));
     wait_for_last_kernel();
     admit_next_kernel();
+    sample_findings known = all.earlier ? all.earlier->findings : sample_findings{};
 
     newcomer own = {rows, state, rows.exact(state), query.metric};
     own.greatest = copy_vector(query, rows.width, own.exact);
+    if (all.earlier) {
+        repeated = known.repeated_row;
+        is_centered = known.center_norm > 0;
+    }
     /* Every score of a query with a NaN is NaN. */
     own.terms.threshold = isnan(own.greatest) ? UINT64_MAX : 0;
     own.terms.bias = query.bias;
     own.terms.metric = query.metric;
     if (query.metric == GPUOPS_COSINE)
         own.scale_for_cosine();
-    sample_findings findings = {.error = rows.error, .has_repeated = repeated != NO_ROW};
+    sample_findings findings = {.error = rows.error, .repeated_row = repeated};
     if (is_centered) {
         findings.center_norm = own.take_center();
         /* Subtracting the center rounds a row once more. */
@@ -224,7 +230,7 @@ __global__ void __launch_bounds__(JOIN_THREADS) join(const __grid_constant__ new
         own.take_bits();
     else
         own.round_target(findings.error);
-    if (findings.has_repeated)
+    if (repeated != NO_ROW)
         own.take_repeated_row(repeated);
     own.for_own_columns(query.k, [&](int64_t i) { rows.best(state)[i] = 0; });
     if (!threadIdx.x)
@@ -245,6 +251,9 @@ bool search_join_warm_up(bool *may_overlap, error *error) {
 bool search_join(cuda_backend *cuda, const search_slice *slice, const rows_layout &rows,
                  error *error) {
     newcomers all = {.rows = rows};
+    for (uint32_t i = 0; i < slice->query_count && !all.earlier; i++)
+        if (!slice->queries[i].first)
+            all.earlier = (const query_state *)slice->queries[i].state;
     uint32_t count = 0;
     for (uint32_t i = 0; i < slice->query_count; i++) {
         if (slice->queries[i].first)

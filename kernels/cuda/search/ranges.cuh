@@ -14,10 +14,6 @@ struct alignas(8) cosine_range {
     float above, below;
 };
 
-template <int FORMAT> __device__ bool is_centered(const sample_findings &findings) {
-    return FORMAT == GPUOPS_U8 || (FORMAT > GPUOPS_U8 && findings.center_norm > 0);
-}
-
 template <int FORMAT>
 __device__ norm_range range_of_norm(const rows_layout &rows, const sample_findings &findings,
                                     float square) {

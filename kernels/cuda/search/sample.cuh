@@ -5,7 +5,6 @@
 #include "kernels/cuda/search/search.cuh"
 
 constexpr int JOIN_THREADS = 256;
-constexpr uint32_t NO_ROW = UINT32_MAX;
 
 template <typename T, typename Combine> __device__ T over_block(T value, Combine combine) {
     __shared__ T of_warp[JOIN_THREADS / 32];

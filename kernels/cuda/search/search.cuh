@@ -25,6 +25,7 @@ constexpr uint32_t MAX_SPLIT_QUERIES = 32, MAX_SPLIT_KEYS = 16384;
 
 /* The rows' format is their dtype, or this. */
 constexpr int PACKED_BITS = 0;
+constexpr uint32_t NO_ROW = UINT32_MAX;
 
 /* Turns the product of a row and the rounded query into a bound. */
 struct alignas(16) bounding {
@@ -46,7 +47,7 @@ struct alignas(16) bounding {
 struct alignas(16) sample_findings {
     float center_norm; /* 0 if there is no center */
     float error;       /* as in struct rows_layout, with that of subtracting the center */
-    bool has_repeated;
+    uint32_t repeated_row = NO_ROW;
 };
 
 /* The start of a query's state. The arrays of struct rows_layout follow. */

@@ -60,7 +60,8 @@ __device__ inline fragment load_fragment(uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(loaded.word[0]), "=r"(loaded.word[1]), "=r"(loaded.word[2]),
                    "=r"(loaded.word[3])
-                 : "r"(address));
+                 : "r"(address)
+                 : "memory");
     return loaded;
 }
 
@@ -102,6 +103,21 @@ template <int FORMAT> __device__ uint32_t subtract(uint32_t word, uint32_t cente
         return word ^ center;
 }
 
+/* Adds the products of two words' elements, without the tensor cores. */
+template <int FORMAT> __device__ Sum<FORMAT> add_products(Sum<FORMAT> sum, uint32_t x, uint32_t y) {
+    auto widen = [](uint16_t half) {
+        return FORMAT == GPUOPS_F16 ? f16_to_float(half) : bf16_to_float(half);
+    };
+    if constexpr (FORMAT == PACKED_BITS)
+        return sum + __popc(x & y);
+    else if constexpr (FORMAT <= GPUOPS_U8)
+        return __dp4a((int)x, (int)y, sum);
+    else if constexpr (FORMAT == GPUOPS_F32)
+        return fmaf(__uint_as_float(x), __uint_as_float(y), sum);
+    else
+        return fmaf(widen(x >> 16), widen(y >> 16), fmaf(widen(x), widen(y), sum));
+}
+
 #if __CUDA_ARCH__ >= 800
 #define MMA(shape, types, sum)                                                                   \
     asm("mma.sync.aligned." shape ".row.col." types                                              \
@@ -130,17 +146,7 @@ template <int FORMAT, typename Four = std::conditional_t<FORMAT <= GPUOPS_U8, in
 __device__ __noinline__ Four emulate(Sum<FORMAT> first, Sum<FORMAT> second, Sum<FORMAT> third,
                                      Sum<FORMAT> fourth, uint32_t upper, uint32_t lower,
                                      uint32_t b) {
-    auto add = [](Sum<FORMAT> sum, uint32_t x, uint32_t y) -> Sum<FORMAT> {
-        if constexpr (FORMAT == PACKED_BITS)
-            return sum + __popc(x & y);
-        else if constexpr (FORMAT <= GPUOPS_U8)
-            return __dp4a((int)x, (int)y, sum);
-        else if constexpr (FORMAT == GPUOPS_F32)
-            return fmaf(__uint_as_float(x), __uint_as_float(y), sum);
-        else
-            return fmaf(bf16_to_float(x >> 16), bf16_to_float(y >> 16),
-                        fmaf(bf16_to_float(x), bf16_to_float(y), sum));
-    };
+    auto add = add_products<FORMAT>;
     Four sums = {first, second, third, fourth};
     for (int i = 0; i < 4; i++) {
         uint32_t high = __shfl_sync(ALL_LANES, upper, i, 4),
