@@ -196,7 +196,7 @@ def crossover_rows(gpu):
 
 def rows(options):
     seconds = 1 if options.quick else 2
-    with Daemon() as daemon, daemon.connect() as gpu:
+    with Daemon(state_folder="") as daemon, daemon.connect() as gpu:
         put_rows(gpu, "rows", ROWS)
         if is_wanted(options, "shared"):
             yield from shared_rows(daemon, gpu, seconds)
