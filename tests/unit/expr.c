@@ -150,6 +150,7 @@ static void one_step_and_no_temporary(void **state) {
         {"t @ x", "matmul"},
         {"x @ v", "matmul"},
         {"search(x, v, 5, metric='l2', where=m)", "search"},
+        {"search(x[:, 2:9], v[:7], 5, where=(i > 3) & ~m, bias=v, ids=i)", "search"},
         {"concatenate((a + 1, b), axis=1)", "map map"},
         {"x[:0] + 1", ""},
     };
@@ -218,7 +219,9 @@ static void host_arrays_cross_the_bus_once(void **state) {
     expect("cumsum(x)", host, "copy scan");
     expect("a @ a.T", host, "copy matmul copy");
     expect("search(x, v, 3)", host, "copy search");
-    expect("search(x, v, 3, where=i == 3)", (struct setting){.results_on_host = 3}, "map search");
+    const struct setting to_host = {.results_on_host = 3};
+    expect("search(x, v, 3, where=i % 2 == 1)", to_host, "map search");
+    expect("search(x, v, 3, where=isin(i, i[:9]) & m)", to_host, "make_set search");
 }
 
 static void outputs_may_be_inputs(void **state) {
