@@ -10,6 +10,7 @@ struct batch_graph {
     struct launch_graph *graph; /* null if it could not be recorded */
     uint64_t scratch;           /* which stands for the arena's address too */
     bool works;
+    bool is_final; /* it has all the fused kernels that it will get */
 };
 
 static void finish_graph(struct task *task) {
@@ -79,10 +80,13 @@ static struct launch_graph *record(const struct batch_plan *plan, const struct l
     return NULL;
 }
 
-void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool needs_fused) {
+void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool expects_fused) {
     struct batch_graph **place = &plan->graphs[launch->queue - QUEUE_BATCH];
-    if ((*place && (*place)->scratch == launch->scratch) ||
-        (needs_fused && !is_all_fused(plan->executable)))
+    bool has_one = *place && (*place)->scratch == launch->scratch;
+    if (has_one && (*place)->is_final)
+        return;
+    bool is_final = !expects_fused || is_all_fused(plan->executable);
+    if (has_one && !is_final)
         return;
     drop_graph(place);
     struct batch_graph *made = *place = malloc(sizeof *made);
@@ -91,11 +95,17 @@ void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bo
     *made = (struct batch_graph){.finishing = {.run = finish_graph, .destroy = free_graph},
                                  .backend = plan->executable->backend,
                                  .graph = record(plan, launch),
-                                 .scratch = launch->scratch};
+                                 .scratch = launch->scratch,
+                                 .is_final = is_final};
     if (!made->graph)
         return;
     counters.graphs_recorded++;
     task_start(TASK_PLAN, &made->finishing);
+}
+
+bool batch_graph_is_final(const struct batch_plan *plan, enum queue queue) {
+    const struct batch_graph *graph = plan->graphs[queue - QUEUE_BATCH];
+    return graph && graph->is_final;
 }
 
 bool batch_graph_launch(struct batch_plan *plan, const struct launch *launch) {

@@ -60,8 +60,9 @@ struct batch_cohort {
 void batch_plan_free(struct batch_plan *plan);
 
 /* Records the plan's steps as a graph for the launch's queue and addresses, and has a worker finish
- * it. Does nothing if there is one already, or if a step still lacks its fused kernel. */
-void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool needs_fused);
+ * it. One that was recorded while a fused kernel was missing is replaced once all are loaded. */
+void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool expects_fused);
+bool batch_graph_is_final(const struct batch_plan *plan, enum queue queue);
 /* False, with nothing launched, unless that graph is ready. */
 bool batch_graph_launch(struct batch_plan *plan, const struct launch *launch);
 /* Launches all of a step, or of the steps that one kernel runs, and moves *step past that. */

@@ -273,7 +273,7 @@ static void retire(struct batcher *self, struct batch *batch) {
     /* A batch cannot be cut into slices, as a job whose data makes it slow should be. */
     if (batch->has_failed || now - batch->started_ns > SLOW_FACTOR * estimate_ns + 2 * BACKLOG_NS)
         batch->cohort->runs = 0;
-    else if (!batch->is_graph)
+    else if (!batch->is_graph || !batch_graph_is_final(batch->plan, batch->queue))
         consider_graph(self, batch);
     /* The report does not say whose index it was. */
     bool worked = !batch->has_failed && !((struct step_report *)batch->list)->length;
