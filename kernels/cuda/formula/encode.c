@@ -36,8 +36,9 @@ static void trace_flows(const struct formula *formula, struct flow *flows) {
         *flow = (struct flow){.operand_count = operand_count(op.opcode),
                               .constant = NO_INSTRUCTION,
                               .has_word = op.opcode != OP_CONSTANT || at + 1 == formula->length};
-        for (uint8_t i = 0; i < flow->operand_count; i++) {
-            uint8_t from = flow->from[i] = writers[(uint8_t[]){op.a, op.b, op.c}[i]];
+        const uint8_t operands[] = {op.a, op.b, op.c};
+        for (uint8_t i = 0; i < flow->operand_count && i < sizeof operands; i++) {
+            uint8_t from = flow->from[i] = writers[operands[i]];
             if (op.opcode > OP_WHERE && formula->code[from].opcode == OP_CONSTANT &&
                 flow->constant == NO_INSTRUCTION)
                 flow->constant = from;
