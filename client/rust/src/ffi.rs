@@ -255,6 +255,7 @@ extern "C" {
         job: *mut *mut Job,
     ) -> u32;
     pub fn gpuops_job_wait(job: *mut Job, timeout_ms: c_int) -> u32;
+    #[allow(dead_code)]
     pub fn gpuops_job_has_ended(job: *const Job) -> bool;
     pub fn gpuops_job_cancel(job: *mut Job) -> u32;
     pub fn gpuops_job_free(job: *mut Job);
