@@ -19,6 +19,11 @@ add_library(gpuops_python MODULE
     src/collections.c src/dlpack.c src/handle.c src/mapping.c src/module.c src/requests.c
     src/session.c src/values.c)
 target_compile_definitions(gpuops_python PRIVATE Py_LIMITED_API=0x030B0000)
+if(GPUOPS_SANITIZE MATCHES address)
+    # greenlet copies these files' frames while they wait, and would read their red zones.
+    target_compile_options(gpuops_python PRIVATE
+        $<IF:$<C_COMPILER_ID:GNU>,--param=asan-stack=0,-mllvm=-asan-stack=0>)
+endif()
 target_link_libraries(gpuops_python PRIVATE gpuops_objects Python::Module ${CMAKE_DL_LIBS})
 target_link_options(gpuops_python PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/src/core.map")
