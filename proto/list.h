@@ -34,6 +34,7 @@ static inline void list_remove(struct link *link) {
 
 /* What holds the link after `link`. Null at the end, since the list's own link is in no member. */
 static inline void *list_after(const struct link *list, const struct link *link, size_t offset) {
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see list_remove change the head
     return link->next == list ? NULL : (char *)link->next - offset;
 }
 

@@ -17,7 +17,7 @@ struct snapshot {
 /* Of the entry as it is now. Null if memory ran out. */
 struct snapshot *snapshot_take(struct catalog *catalog, const struct entry *entry,
                                struct account *reader);
-void snapshot_free(void *snapshot);
+void snapshot_free(void *object);
 /* Ends those that hold the entry's present version, for a set that has no room for a copy. */
 void snapshots_revoke(struct catalog *catalog, const struct entry *entry);
 

@@ -27,7 +27,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct error error;
     if (!safetensors_parse(text, bytes, &file, &error) ||
         !bundle_header_parse(text, bytes, file.file_bytes, &header, &error))
-        return 0;
+        return 0; // NOLINT(clang-analyzer-unix.Malloc): it does not see CLEANUP
     for (size_t i = 0; i < header->bundle.member_count; i++) {
         const struct member *member = &header->bundle.members[i];
         uint64_t length = array_type_bytes(&member->type);

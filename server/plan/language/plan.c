@@ -106,6 +106,7 @@ static struct value apply_term(struct graph *graph, const struct term *term, str
     case TERM_PRECEDENCE:
         return check_precedence(graph, term, args);
     default:
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only a call is left
         return term->function->build(graph, args, term->function->variant);
     }
 }

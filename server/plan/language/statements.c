@@ -95,6 +95,7 @@ static bool parse(const struct bundle *function, const char *text, size_t length
         return false;
     }
     parser.expression->arena = parser.space.arena;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it takes a given bundle for null
     *expression = parser.expression;
     return true;
 }
