@@ -42,7 +42,7 @@ def tell(process):
 
 def loan_rows(daemon, gpu):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    options["env"] = {"PYTHONPATH": str(PRIVATE / "python"), **daemon.env}
+    options["env"] = {**daemon.env, "PYTHONPATH": str(PRIVATE / "python")}
     command = [sys.executable, "-c", BORROWER, daemon.socket]
     roles = ["large"] + ["weights"] * (BORROWERS - 1)
     borrowers = [subprocess.Popen([*command, role], **options) for role in roles]

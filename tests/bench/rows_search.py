@@ -137,7 +137,7 @@ def hard_row(daemon, gpu, title, metric, easy_us, queries):
     if os.geteuid() == 0:
         gpu.share("hard", "all")
         timing = "--duration", 0.2, "--warmup", 0.02
-        other = start_load(daemon, "search", "hard", "--metric", metric, *timing, user=OTHER_UID)
+        other = start_load(daemon, "search", "0/hard", "--metric", metric, *timing, user=OTHER_UID)
         while other.poll() is None:
             gpu.search("hard", queries, K, metric)
         yield row("  another uid's p99", "us", outcome(other)["p99_us"], target=("<=", 3000))

@@ -113,7 +113,7 @@ def test_the_loop_turns_while_the_daemon_is_stopped(daemon):
 def test_cancelling_a_task_cancels_its_job(daemon):
     async def test(gpu):
         for start in (gpu.eval, lambda text, x: gpu.eval(text, x=x, out=gpu.named("never"))):
-            task = asyncio.create_task(start(LONG, x=np.tile(LONG_INPUT, 8)))
+            task = asyncio.create_task(start(LONG, x=LONG_INPUT))
             await until(lambda: jobs_of(daemon))
             task.cancel()
             with pytest.raises(asyncio.CancelledError):
@@ -127,7 +127,7 @@ def test_cancelling_a_task_cancels_its_job(daemon):
 def test_a_timeout_ends_the_call_and_not_the_connection(daemon):
     async def test(gpu):
         with refused("TIMEOUT"):
-            await gpu.eval(LONG, x=np.tile(LONG_INPUT, 8))
+            await gpu.eval(LONG, x=LONG_INPUT)
         await until(lambda: not jobs_of(daemon))
         assert await gpu.eval("sum(x)", x=X) == 10
 
