@@ -71,15 +71,16 @@ def test_c_examples_are_also_cpp(page):
     "page",
     ["README.md", "docs/python-and-rust.md", "docs/search.md", "docs/collections.md", KERNELS],
 )
-def test_python(run, page):
+def test_python(run, page, flags=()):
     parts = examples(page, "python")
     code = "".join(part for part in parts if BACKEND == "cuda" or "__global__" not in part)
-    assert run(sys.executable, "-c", code).splitlines() == re.findall(r"# prints (.*)", code)
+    printed = run(sys.executable, *flags, "-c", code)
+    assert printed.splitlines() == re.findall(r"# prints (.*)", code)
 
 
 def test_integration(run):
     pytest.importorskip("fastapi")
-    test_python(run, "docs/integration.md")
+    test_python(run, "docs/integration.md", ["-Wignore"])  # FastAPI warns of its own dependencies
 
 
 @pytest.mark.gpu
