@@ -63,8 +63,13 @@ static enum job_state take_scratch(struct job *job) {
     struct execution *execution = &job->execution;
     uint64_t bytes = execution->executable->scratch_bytes;
     if (bytes && !execution->express &&
-        !job_alloc(job, PURPOSE_SCRATCH, bytes, &execution->scratch))
-        return job_await_memory(job, take_scratch);
+        !job_alloc(job, PURPOSE_SCRATCH, bytes, &execution->scratch)) {
+        if (!job_is_early(job))
+            return job_await_memory(job, take_scratch);
+        job->error.status = GPUOPS_OK;
+        return job_wait(job, &job->queue->advanced, "its turn", take_scratch);
+    }
+    execution->has_scratch = true;
     return clear_new_memory(job);
 }
 
@@ -99,6 +104,26 @@ bool job_would_run_express(const struct job *job, const struct executable *execu
            !(executable->fusable && job->queue->engine->settings->tier == TIER_FUSED);
 }
 
+/* A connection's jobs take scratch in order, so that none fails for a later one's. Only a search
+ * gains by having it before it is the first: it shares the pass of those before it. */
+static bool is_turn_for_scratch(const struct job *job) {
+    const struct executable *executable = job->execution.executable;
+    LIST_FOR_EACH (struct job, earlier, &job->queue->jobs, in_queue) {
+        if (earlier == job)
+            break;
+        if (executable->first_search == executable->count ||
+            !(earlier->has_ended || earlier->execution.has_scratch))
+            return false;
+    }
+    return true;
+}
+
+static enum job_state equip_in_turn(struct job *job) {
+    return is_turn_for_scratch(job)
+               ? equip(job)
+               : job_wait(job, &job->queue->advanced, "its turn", equip_in_turn);
+}
+
 static enum job_state start(struct job *job, struct executable *executable, bool owned,
                             const uint64_t *buffers, job_stage *then) {
     job->execution = (struct execution){.executable = executable,
@@ -106,7 +131,7 @@ static enum job_state start(struct job *job, struct executable *executable, bool
                                         .express = job_would_run_express(job, executable),
                                         .buffers = buffers,
                                         .then = then};
-    return equip(job);
+    return equip_in_turn(job);
 }
 
 enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
@@ -122,15 +147,9 @@ enum job_state job_run_in_batch(struct job *job, struct batch_cohort *cohort,
     return clear_new_memory(job);
 }
 
-/* Only the first job of a connection takes scratch, so that no job fails for another's. */
-static enum job_state equip_when_first(struct job *job) {
-    return job_is_early(job) ? job_wait(job, &job->queue->advanced, "its turn", equip_when_first)
-                             : equip(job);
-}
-
 void executor_run_alone(struct job *job) {
     job->execution.cohort = NULL;
-    job->next = equip_when_first;
+    job->next = equip_in_turn;
     executor_finish_later(job);
 }
 

@@ -49,7 +49,7 @@ struct execution {
     struct run_queue *run_queue; /* of the executor that has the job */
     void *state;                 /* that executor's */
     bool runs_group;             /* from `step` on, as one */
-    bool express, owns_executable, is_held, outran_estimate;
+    bool express, owns_executable, has_scratch, is_held, outran_estimate;
     job_stage *then;
 };
 

@@ -1,10 +1,13 @@
-/* Whether a Run joins a batch, and whether it may do so before its connection's earlier jobs end.
- */
+/* Whether a Run joins a batch or a search's pass before its connection's earlier jobs end. */
+#include "kernels/search.h"
 #include "server/requests/run.h"
 
 enum {
     /* With fewer jobs at once, gathering and scattering cost more than a batch saves. */
     LEAST_COMPANY = 3,
+    /* These bound the memory that one connection's searches hold at once. */
+    MOST_SEARCHES = 2 * SEARCH_BATCH,
+    MOST_SEARCH_BYTES = 4 << 20,
 };
 
 /* A lone quick job does not wait behind so much: it takes the quick queue. */
@@ -35,7 +38,7 @@ static bool writes_into(const struct run *writer, const struct run *other) {
     return false;
 }
 
-/* The jobs before one that has started are all Runs that joined a batch. */
+/* The jobs before one that has started are all Runs that joined a batch or a pass. */
 static bool is_independent(const struct job *job, const struct run *run) {
     LIST_FOR_EACH (struct job, earlier, &job->queue->jobs, in_queue) {
         if (earlier == job)
@@ -69,5 +72,14 @@ bool run_joins_batch(struct request *request, struct run *run) {
     struct cohort_request wanted = run_cohort_request(run);
     run->cohort = cohorts_find(plans_cohorts(request->client->server->plans), &wanted);
     return run->cohort && gains_from_batch(job, run) && cohort_is_ready(run->cohort) &&
+           is_independent(job, run);
+}
+
+bool run_searches_in_company(const struct job *job, const struct run *run) {
+    const struct plan *plan = run->planned->plan;
+    const struct executable *executable = run->planned->executable;
+    return executable->first_search < executable->count && !plan->is_probe &&
+           !run->plan_request.probed_count && !job->batch && job->queue->running <= MOST_SEARCHES &&
+           plan->temporary_bytes + executable->scratch_bytes <= MOST_SEARCH_BYTES &&
            is_independent(job, run);
 }

@@ -284,7 +284,7 @@ static bool place_temporaries(struct request *request, struct run *run) {
     return true;
 }
 
-/* An early job that cannot join a batch, for whatever reason, starts over once it is the first. */
+/* An early job that cannot join a batch or a pass, for whatever reason, starts over later. */
 static enum job_state restart_or_fail(struct request *request) {
     if (job_is_early(&request->job)) {
         request->lacks_staging = false;
@@ -293,9 +293,13 @@ static enum job_state restart_or_fail(struct request *request) {
     return request_restart_or_fail(request);
 }
 
-static enum job_state run_in_batch(struct job *job, struct run *run) {
+static void let_next_start(struct job *job) {
     if (!job->transaction && !request_of(job)->client->has_twin_regions)
         job_let_next_start(job);
+}
+
+static enum job_state run_in_batch(struct job *job, struct run *run) {
+    let_next_start(job);
     return job_run_in_batch(job, &run->cohort->batches, run->planned->executable, run->buffers,
                             deliver);
 }
@@ -323,7 +327,9 @@ static enum job_state plan_and_run(struct job *job) {
         return restart_or_fail(request);
     if (run_joins_batch(request, run))
         return run_in_batch(job, run);
-    if (job_is_early(job))
+    if (run_searches_in_company(job, run))
+        let_next_start(job);
+    else if (job_is_early(job))
         return restart_or_fail(request);
     return job_run(job, run->planned->executable, run->buffers,
                    plan->is_probe ? after_probe : deliver);

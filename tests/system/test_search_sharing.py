@@ -89,6 +89,36 @@ def test_different_searches_share_slices_and_get_their_own_answers(own, rows):
     assert queries > slices
 
 
+@pytest.mark.parametrize("text", ["search(x, q, 5)", "search(x, q * 2 - q, 5)"])
+def test_one_connections_searches_share_slices(own, rows, text):
+    queries = normal(200, WIDTH)
+    with own.connect(timeout=60) as gpu:
+        gpu.put("rows", rows)
+        search, x = gpu.prepare(text), gpu.named("rows")
+        jobs = [search.submit(x=x, q=query) for query in queries]
+        together = [job.wait() for job in jobs]
+        slices, searched = slices_and_queries(own)
+        assert searched > 2 * slices
+        for query, (scores, found) in zip(queries[::10], together[::10], strict=True):
+            alone = search(x=x, q=query)
+            assert scores.tolist() == alone[0].tolist() and found.tolist() == alone[1].tolist()
+
+
+def test_one_connections_searches_and_changes_keep_their_order(own, rows):
+    with own.connect(timeout=60) as gpu:
+        gpu.put("rows", rows)
+        x, query = gpu.named("rows"), np.ones(WIDTH, "f4")
+        search, change = gpu.prepare("search(x, q, 1)[0]"), gpu.prepare("x * 0 + s")
+        chained = gpu.prepare("search(x, ones(n, f32) * q[0], 1)[0]")
+        jobs, best = [], gpu.zeros(1, "f32")
+        for number in range(1, 6):
+            change.submit(x=x, s=number, out=x)
+            search.submit(x=x, q=query, out=best)
+            jobs += [chained.submit(x=x, q=best, n=WIDTH), search.submit(x=x, q=query)]
+        expected = [(number * WIDTH) ** power for number in range(1, 6) for power in (2, 1)]
+        assert [job.wait()[0] for job in jobs] == expected
+
+
 def test_more_queries_than_a_pass_holds(own):
     rows, batches = normal(3000, 8), [normal(size, 8) for size in [15] * 80 + [300] * 4]
     connections = [own.connect() for _ in batches]
