@@ -204,6 +204,23 @@ def test_search_gives_selected_columns(gpu, docs):
     assert [len(values) for values in hits.values()] == [0, 0, 0]
 
 
+def test_search_of_bytes_and_bits_and_with_a_filter_for_each_query(gpu):
+    columns = {"id": "i64", "bytes": ("int8", 2), "bits": ("uint8", 2), "tenant": "i32"}
+    docs = gpu.collection("docs", "id", columns, sync=False)
+    docs.upsert(
+        id=[10, 20, 30, 40],
+        bytes=[[1, 0], [2, 9], [3, 0], [4, 0]],
+        bits=[[0, 0], [1, 0], [3, 0], [3, 1]],
+        tenant=[0, 1, 0, 1],
+    )
+    docs.delete([40])
+    assert docs.search("bytes", [1, 0], 2)["id"].tolist() == [30, 20]
+    assert docs.search("bits", np.uint8([3, 1]), 3, "hamming")["score"].tolist() == [1, 2, 3]
+    where, variables = "tenant == mine[:, None]", {"mine": [0, 1]}
+    hits = docs.search("bytes", [[1, 0], [1, 0]], 2, where=where, variables=variables)
+    assert [found["id"].tolist() for found in hits] == [[30, 10], [20]]
+
+
 def test_expressions_see_live_records(gpu, docs):
     assert gpu.eval("sum(c['year']), len(c['id'])", c=docs) == (6003, 3)
     assert sorted(gpu.eval("c['year'][c['lang'] == 'en']", c=docs)) == [2000, 2002]
