@@ -31,9 +31,9 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def daemon():
-    """For tests that need no config of their own, and leave no names behind."""
+    """For tests that need no config of their own. No other file sees the names that they leave."""
     with Daemon() as shared:
         yield shared
 
