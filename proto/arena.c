@@ -19,8 +19,10 @@ void *arena_alloc_block(struct arena *arena, size_t size) {
     if (size > (size_t)(arena->end - arena->next)) {
         size_t bytes = MAX(size, (size_t)BLOCK_BYTES);
         struct arena_block *block = bytes > arena->allowance ? NULL : malloc(sizeof *block + bytes);
-        if (!block)
+        if (!block) {
+            arena->heap_ran_out |= bytes <= arena->allowance;
             return NULL;
+        }
         arena->allowance -= bytes;
         block->next = arena->blocks;
         arena->blocks = block;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <protobuf-c/protobuf-c.h>
+#include <stdbool.h>
 
 enum {
     ARENA_ALIGNMENT = 16
@@ -12,6 +13,7 @@ struct arena {
     struct arena_block *blocks;
     char *next, *end;
     size_t allowance;
+    bool heap_ran_out;
 };
 
 /* `allowance` bounds what is taken from the heap once the caller's `first` bytes are used up. */

@@ -2,6 +2,7 @@
 #include "proto/bundle_file.h"
 
 #include "proto/bundle.h"
+#include "proto/json_text.h"
 #include "proto/zip.h"
 
 #include <errno.h>
@@ -13,6 +14,10 @@ struct origin {
     const char *path;
     bool is_archived;
     struct zip_member member;
+};
+
+enum {
+    MAX_INDEX_BYTES = 2 * MAX_BUNDLE_HEADER_BYTES
 };
 
 static bool ends_with(const char *text, const char *ending) {
@@ -119,11 +124,18 @@ static bool list_shard(struct bundle_file *bundle, const char *index, const json
 static bool list_shards(struct bundle_file *bundle, const char *index, struct error *error) {
     if (!open_file(bundle, index, error))
         return false;
-    json_error_t mistake;
-    json_auto_t *json = json_loadf(bundle->file, JSON_REJECT_DUPLICATES, &mistake);
+    CLEANUP(free_pointer) char *text = malloc(MAX_INDEX_BYTES + 1);
+    if (!text)
+        return fail_no_memory(error);
+    size_t size = fread(text, 1, MAX_INDEX_BYTES + 1, bundle->file);
+    if (ferror(bundle->file))
+        return fail(error, GPUOPS_INVALID, "%s", strerror(errno));
+    if (size > MAX_INDEX_BYTES)
+        return fail(error, GPUOPS_LIMIT, "an index of shards has at most %s",
+                    size_text(MAX_INDEX_BYTES).text);
+    json_auto_t *json = json_parse(text, size, "the index", error);
     if (!json)
-        return fail(error, GPUOPS_INVALID, "the index is not JSON: line %d: %s", mistake.line,
-                    mistake.text);
+        return false;
     json_auto_t *listed = json_object();
     json_t *shards = json_object_get(json, "weight_map"), *shard;
     if (!json_is_object(shards))

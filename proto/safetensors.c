@@ -1,6 +1,7 @@
 /* Reads, checks and makes the headers of safetensors files. */
 #include "proto/safetensors.h"
 
+#include "proto/json_text.h"
 #include "proto/limits.h"
 #include "proto/util.h"
 
@@ -36,13 +37,14 @@ static gpuops_dtype find_dtype(const char *name) {
 
 static bool parse_tensor(json_t *entry, uint64_t header_bytes, struct tensor *tensor,
                          struct error *error) {
-    const char *dtype;
-    json_t *lengths;
-    json_int_t start, end;
-    if (json_unpack(entry, "{ss so s[II!]}", "dtype", &dtype, "shape", &lengths, "data_offsets",
-                    &start, &end) ||
-        !json_is_array(lengths))
+    const char *dtype = json_string_value(json_object_get(entry, "dtype"));
+    const json_t *lengths = json_object_get(entry, "shape");
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    const json_t *first = json_array_get(offsets, 0), *last = json_array_get(offsets, 1);
+    if (!dtype || !json_is_array(lengths) || json_array_size(offsets) != 2 ||
+        !json_is_integer(first) || !json_is_integer(last))
         return fail(error, GPUOPS_INVALID, "it needs a dtype, a shape and two data_offsets");
+    json_int_t start = json_integer_value(first), end = json_integer_value(last);
     if (!find_dtype(dtype))
         return fail(error, GPUOPS_UNSUPPORTED, "the dtype %.32s is not supported", dtype);
     int64_t shape[GPUOPS_MAX_RANK];
@@ -100,13 +102,13 @@ static bool take_metadata(struct safetensors *parsed, json_t *metadata, struct e
 
 bool safetensors_parse(const void *header, size_t bytes, struct safetensors *parsed,
                        struct error *error) {
-    json_error_t mistake;
     *parsed = (struct safetensors){.header_bytes = bytes};
-    parsed->json = json_loadb((const char *)header + SAFETENSORS_LENGTH_BYTES,
-                              bytes - SAFETENSORS_LENGTH_BYTES, JSON_REJECT_DUPLICATES, &mistake);
+    parsed->json = json_parse((const char *)header + SAFETENSORS_LENGTH_BYTES,
+                              bytes - SAFETENSORS_LENGTH_BYTES, "the safetensors header", error);
+    if (!parsed->json)
+        return false;
     if (!json_is_object(parsed->json))
-        return fail(error, GPUOPS_INVALID, "the safetensors header is not a JSON object%s%s",
-                    parsed->json ? "" : ": ", parsed->json ? "" : mistake.text);
+        return fail(error, GPUOPS_INVALID, "the safetensors header is not a JSON object");
     parsed->tensors = calloc(json_object_size(parsed->json) + 1, sizeof *parsed->tensors);
     if (!parsed->tensors)
         return fail_no_memory(error);
@@ -189,19 +191,25 @@ bool safetensors_make_header(struct tensor *tensors, size_t count, const json_t 
         offset += array_type_bytes(&tensor->type);
         if (json_object_get(json, tensor->key) || !strcmp(tensor->key, metadata_key))
             return fail(error, GPUOPS_INVALID, "the key '%.200s' is taken", tensor->key);
+        errno = 0;
         if (json_object_set_new(json, tensor->key, describe_tensor(tensor)))
-            return fail(error, GPUOPS_INVALID, "the key '%.200s' is not UTF-8", tensor->key);
+            return errno == ENOMEM
+                       ? fail_no_memory(error)
+                       : fail(error, GPUOPS_INVALID, "the key '%.200s' is not UTF-8", tensor->key);
     }
-    size_t length = json_dumpb(json, NULL, 0, JSON_COMPACT);
+    CLEANUP(free_pointer) char *text = json_text(json);
+    if (!text)
+        return fail_no_memory(error);
+    size_t length = strlen(text);
     uint64_t padded = round_up(length, HEADER_ALIGNMENT);
     if (padded > MAX_HEADER_BYTES)
         return fail(error, GPUOPS_LIMIT, "a safetensors header has at most 100 MB");
     *bytes = SAFETENSORS_LENGTH_BYTES + padded;
-    if (!length || !(*header = malloc(*bytes)))
+    if (!(*header = malloc(*bytes)))
         return fail_no_memory(error);
     memset(*header, ' ', *bytes);
     memcpy(*header, &padded, sizeof padded);
-    json_dumpb(json, *header + SAFETENSORS_LENGTH_BYTES, length, JSON_COMPACT);
+    memcpy(*header + SAFETENSORS_LENGTH_BYTES, text, length);
     for (size_t i = 0; i < count; i++)
         tensors[i].offset += *bytes;
     return true;

@@ -2,7 +2,8 @@
 add_library(gpuops_npy STATIC "${PROJECT_SOURCE_DIR}/proto/npy.c")
 target_link_libraries(gpuops_npy PUBLIC gpuops_common)
 
-add_library(gpuops_safetensors STATIC "${PROJECT_SOURCE_DIR}/proto/safetensors.c")
+add_library(gpuops_safetensors STATIC
+    "${PROJECT_SOURCE_DIR}/proto/safetensors.c" "${PROJECT_SOURCE_DIR}/proto/json_text.c")
 target_link_libraries(gpuops_safetensors PUBLIC gpuops_common PkgConfig::JANSSON)
 
 pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)

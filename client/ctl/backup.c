@@ -4,6 +4,7 @@
 #include "client/ctl/replace.h"
 #include "client/ctl/session.h"
 #include "client/ctl/verbs.h"
+#include "proto/json_text.h"
 #include "proto/limits.h"
 #include "proto/safetensors.h"
 
@@ -159,8 +160,7 @@ static void write_header(FILE *file, struct backup *backup, gpuops_array **array
         count++;
     }
     json_auto_t *described = json_pack("{si sO}", "format", BACKUP_FORMAT, "names", names);
-    json_auto_t *metadata =
-        json_pack("{ss}", METADATA_KEY, keep(json_dumps(described, JSON_COMPACT)));
+    json_auto_t *metadata = json_pack("{ss}", METADATA_KEY, keep(json_text(described)));
     struct error error = {.message = "out of memory"};
     char *header;
     if (!metadata || !safetensors_make_header(tensors, count, metadata, &header, &bytes, &error))
@@ -338,7 +338,10 @@ static json_t *open_backup(const char *path) {
         die(EXIT_FAILURE, "cannot read %s: %s", path, strerror(errno));
     if (!safetensors_read_header(source.file, &source.header, &error))
         die(EXIT_FAILURE, "%s: %s", path, error.message);
-    json_t *described = json_loads(text_in(source.header.metadata, METADATA_KEY), 0, NULL);
+    const char *text = text_in(source.header.metadata, METADATA_KEY);
+    json_t *described = json_parse(text, strlen(text), "its list of names", &error);
+    if (*text && !described)
+        die(EXIT_FAILURE, "%s: %s", path, error.message);
     json_int_t format = json_integer_value(json_object_get(described, "format"));
     if (!format)
         die(EXIT_FAILURE, "%s is no backup: to keep it as a bundle, use put", path);

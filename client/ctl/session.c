@@ -2,6 +2,7 @@
 #include "client/ctl/session.h"
 
 #include "client/ctl/arguments.h"
+#include "proto/json_text.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -105,10 +106,10 @@ gpuops_job_options job_options(void) {
 json_t *query(const char *topic) {
     const char *text = NULL;
     check(gpuops_query(connection(), topic, &text));
-    json_error_t error;
-    json_t *json = json_loads(text, 0, &error);
+    struct error error;
+    json_t *json = json_parse(text, strlen(text), "it", &error);
     if (!json)
-        die(EXIT_FAILURE, "cannot read the daemon's %s: %s", topic, error.text);
+        die(EXIT_FAILURE, "cannot read the daemon's %s: %s", topic, error.message);
     return json;
 }
 

@@ -1,6 +1,7 @@
 /* Turns a safetensors header into what the planner reads: members, parameters and a body. */
 #include "server/plan/bundle_header.h"
 
+#include "proto/json_text.h"
 #include "proto/safetensors.h"
 #include "server/plan/language/expr.h"
 
@@ -72,7 +73,8 @@ static const char *metadata_text(const struct safetensors *file, const char *key
 static bool read_names(const struct safetensors *file, const char *key, size_t most, json_t **names,
                        struct error *error) {
     const char *text = metadata_text(file, key);
-    *names = text ? json_loads(text, 0, NULL) : NULL;
+    if (text && !(*names = json_parse(text, strlen(text), key, error)))
+        return false;
     size_t count = json_array_size(*names);
     if (count > most)
         return fail(error, GPUOPS_LIMIT, "%s has at most %zu names, not %zu", key, most, count);

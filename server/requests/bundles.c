@@ -1,10 +1,9 @@
 /* Reads bundles' headers, for a put or a Run, and aligns the arrays of a file that is put. */
 #include "server/requests/bundles.h"
 
+#include "proto/json_text.h"
 #include "server/catalog/transaction.h"
 #include "server/plan/plans.h"
-
-#include <jansson.h>
 
 enum {
     COPIES_AT_ONCE = 64
@@ -133,7 +132,7 @@ static char *describe_function(const struct bundle *function) {
         }
     json_auto_t *description = json_pack("{so sI}", "parameters", parameters, "result_count",
                                          (json_int_t)expression_result_count(function->body));
-    return json_dumps(description, JSON_COMPACT);
+    return json_text(description);
 }
 
 enum job_state function_describe(struct request *request, const char *name) {

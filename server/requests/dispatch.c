@@ -55,6 +55,8 @@ static enum job_state handle_cancel(struct job *job) {
 
 enum job_state request_dispatch(struct job *job) {
     const struct request *request = request_of(job);
+    if (!request->message && request->arena.heap_ran_out)
+        return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
     if (!request->message)
         return job_fail(job, GPUOPS_PROTOCOL,
                         "the frame is no gpuops.Request, or it has too many parts to unpack");

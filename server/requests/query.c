@@ -1,4 +1,5 @@
 /* Query: what the daemon is doing, as JSON. */
+#include "proto/json_text.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
 #include "server/base/users.h"
@@ -228,7 +229,7 @@ enum job_state handle_query(struct job *job) {
         if (topics[i].describe == clients && !knows_every_user(request))
             return request_restart_or_fail(request);
         json_t *answer = topics[i].describe(request->client);
-        char *text = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(12)) : NULL;
+        char *text = json_text(answer);
         json_decref(answer);
         if (!text)
             return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");

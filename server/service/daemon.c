@@ -31,6 +31,8 @@ static const uint64_t WORKERS_NS = 200 * MILLISECOND;
 /* For small saves before a handover. What is left, the next daemon has to write whole. */
 static const uint64_t SMALL_SAVES_NS = SECOND;
 
+static const int SAVE_ATTEMPTS_AT_STOP = 3;
+
 /* For sandboxes to save their kernels' variables and exit. */
 static const uint64_t SANDBOX_EXIT_NS = 10 * SECOND;
 
@@ -329,10 +331,14 @@ static bool save_everything(struct daemon *daemon, struct error *error) {
     struct catalog *catalog = daemon->server.catalog;
     sd_notify(0, "STATUS=Saving named arrays");
     loans_note_writes(&daemon->server, NULL);
-    saver_hurry(catalog, false);
-    for (uint64_t idle_ns = 0; is_saving(daemon) && idle_ns < GRACE_NS;) {
-        serve_patiently(daemon, is_saving, SECOND);
-        idle_ns = has_jobs(daemon) && !saver_is_writing(catalog) ? idle_ns + SECOND : 0;
+    uint64_t idle_ns = 0;
+    /* A failure may pass, and the changes would be lost for good. */
+    for (int attempt = 0; attempt < SAVE_ATTEMPTS_AT_STOP; attempt++) {
+        saver_hurry(catalog, false);
+        while (is_saving(daemon) && idle_ns < GRACE_NS) {
+            serve_patiently(daemon, is_saving, SECOND);
+            idle_ns = has_jobs(daemon) && !saver_is_writing(catalog) ? idle_ns + SECOND : 0;
+        }
     }
     saver_halt(catalog);
     serve_while(daemon, is_saving, GRACE_NS);

@@ -1,6 +1,6 @@
-/* Preloaded into gpuopsd: fails one chosen allocation of its main thread, of host memory or, on the
- * CPU backend, of a slab. The file $GPUOPS_COUNTDOWN holds how many to let through first, plus 1.
- */
+/* Preloaded into a program: fails one chosen allocation of its main thread or of the daemon's
+ * workers, of host memory or, on the CPU backend, of a slab. The file $GPUOPS_COUNTDOWN holds how
+ * many to let through first, plus 1. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -8,7 +8,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 static _Atomic int64_t *countdown;
@@ -25,8 +27,18 @@ __attribute__((constructor)) static void map_countdown(void) {
     is_main_thread = true;
 }
 
+static bool is_worker(void) {
+    char name[16];
+    return !prctl(PR_GET_NAME, name) && !strncmp(name, "worker-", strlen("worker-"));
+}
+
 static bool must_fail(void) {
-    if (!is_main_thread || *countdown <= 0 || --*countdown)
+    int64_t left = countdown ? *countdown : 0;
+    if (!left || !(is_main_thread || is_worker()))
+        return false;
+    while (left && !atomic_compare_exchange_weak(countdown, &left, left - 1))
+        continue;
+    if (left != 1)
         return false;
     errno = ENOMEM;
     return true;

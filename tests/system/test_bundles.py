@@ -205,7 +205,7 @@ MALFORMED = [
     (b"\xff" * 16, "not a safetensors file"),
     (file_of({})[:-1], "cut short"),
     (file_of(b"[]"), "not a JSON object"),
-    (file_of(b'{"a":' + b"[" * 100_000), "not a JSON object"),
+    (file_of(b'{"a":' + b"[" * 100_000), "is not JSON"),
     (file_of(b'{"a":{},"a":{}}'), "duplicate"),
     (file_of({"a": entry(0, 4)}, b"123"), "cut short"),
     (file_of({"a": entry(0, 4)}, b"12345"), "too long"),

@@ -7,10 +7,10 @@ import signal
 import gpuops
 import numpy as np
 import pytest
+from failing_allocations import Allocations
 from gpuops import Status
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
-from test_exhaustion import Allocations
 
 COLUMNS = {"id": "S12", "vector": ("f32", 2), "lang": "S4", "year": "i16"}
 

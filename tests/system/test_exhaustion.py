@@ -1,17 +1,18 @@
 """The daemon runs out of memory or descriptors, says so, and goes on."""
 
 import contextlib
-import itertools
-import mmap
+import json
 import os
 import resource
 import socket
 
 import numpy as np
 import pytest
-from harness import PRIVATE, Daemon, wait_until
+from failing_allocations import Allocations
+from harness import Daemon, wait_until
+from test_batching import run, send_together, shared_batches
 from wire import Wire, inline, status_name, to_numpy
-from workloads import check_served, sealed_memory
+from workloads import check_served, function_file, sealed_memory
 
 X = np.array([5.0, 1.0, 4.0, 2.0], np.float32)
 
@@ -70,7 +71,7 @@ def names(wire, _):
 
 def queries(wire, _):
     for topic in "status", "clients":
-        assert "clients" in ask(wire, query={"topic": topic}).text
+        assert "clients" in json.loads(ask(wire, query={"topic": topic}).text)
 
 
 def owner_and_group(wire, _):
@@ -79,68 +80,117 @@ def owner_and_group(wire, _):
     ask(wire, share={"named": "v", "audience": "group:54321"})
 
 
-class Allocations:
-    """Fails one chosen allocation of a daemon that has these options."""
+def functions(wire, number):
+    file = np.frombuffer(function_file(f"relu(x - weights) * 2 + {number}", weights=X[::-1]), "u1")
+    ask(wire, store={"values": [inline(file, "v")], "kinds": ["NAME_FUNCTION"], "temporary": True})
+    named = {"name": "v", "named": "v"}
+    assert evaluate(wire, "call(v, x)", named) == [6 + number, number, 6 + number, number]
+    assert evaluate(wire, "x + v['weights']", named) == [7, 5, 5, 7]
+    assert json.loads(ask(wire, query={"topic": "function v"}).text)["parameters"] == ["x"]
+    borrow(wire, borrow={"source": named, "key": "weights"})
 
-    def __init__(self, folder):
-        (folder / "countdown").write_bytes(bytes(8))
-        with open(folder / "countdown", "r+b") as file:
-            self.countdown = np.frombuffer(mmap.mmap(file.fileno(), 8), np.int64)
-        env = {
-            # A path in LD_PRELOAD cannot have spaces.
-            "LD_PRELOAD": "failing-allocations.so",
-            "LD_LIBRARY_PATH": os.pathsep.join(
-                filter(None, [str(PRIVATE), os.getenv("LD_LIBRARY_PATH")])
-            ),
-            "GPUOPS_COUNTDOWN": str(folder / "countdown"),
-            "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-        }
-        # The driver's own allocations are not ours to fail.
-        self.options = {"backend": "cpu", "env": env, "idle_slab_seconds": 0}
-        self.refusals = 0
 
-    def fail(self, number, daemon, work):
-        """Gives whether the work made that many."""
-        self.countdown[0] = number
-        try:
-            with Wire(daemon.socket, hello=False) as wire:
-                ask(wire, hello={"protocol": 1})
-                work(wire, number)
-        except ConnectionError:
-            self.refusals += 1
-        except Refused as refused:
-            self.refusals += 1
-            reply = refused.args[0]
-            assert not reply or status_name(reply) == "NO_MEMORY", (number, reply)
-        spare, self.countdown[0] = self.countdown[0], 0
+def borrow(wire, **request):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        reply = ask(wire, fd=theirs.fileno(), **request)
+        (slab,) = socket.recv_fds(ours, 1, 1)[1]
+    with open(slab, "rb") as file:
+        return np.frombuffer(os.pread(file.fileno(), 16, reply.values[0].offset), "f4").tolist()
+
+
+def loans(wire, _):
+    handle = evaluate(wire, "x", results=[{"new_array": True}]).array
+    assert borrow(wire, borrow={"source": {"array": handle}}) == X.tolist()
+    ask(wire, store={"values": [inline(X, "v")], "temporary": True})
+    assert borrow(wire, borrow={"source": {"named": "v"}}) == X.tolist()
+    ask(wire, remove={"named": "v"})
+    for _ in "created", "opened":
+        assert borrow(wire, open_shared={"named": "v", "dtype": 12, "shape": [4]}) == [0] * 4
+
+
+def snapshots(wire, _):
+    ask(wire, store={"values": [inline(X, "v")], "temporary": True})
+    handle = ask(wire, snapshot={"names": ["v", "v"]}).values[1].snapshot
+    ask(wire, store={"mode": "SET", "values": [inline(X[:1], "v")], "rows": inline([1])})
+    ask(wire, store={"mode": "APPEND", "values": [inline(X, "v")]})
+    assert ask(wire, copy={"source": {"snapshot": handle}, "size": 16}).values[0].data == bytes(X)
+
+
+def collections(wire, _):
+    columns = [{"name": "id", "dtype": 5}, {"name": "size", "dtype": 12}]
+    ask(wire, open_collection={"named": "v", "columns": columns, "temporary": True})
+    ask(wire, upsert={"named": "v", "values": [inline([7, 8, 9, 7], "id"), inline(X, "size")]})
+    assert ask(wire, delete_records={"named": "v", "keys": inline([8, 3])}).record_count == 1
+    got = ask(wire, get_records={"named": "v", "keys": inline([9, 7]), "columns": ["id", "size"]})
+    assert evaluate(wire, "y", {"name": "y", "array": got.values[1].array}) == [4, 2]
+    assert evaluate(wire, "sum(v['size'])", {"name": "v", "named": "v"}) == 6
+    assert evaluate(wire, "size > 3", collection="v") == [True, False, True, False]
+    ask(wire, snapshot={"names": ["v:dead", "v:1"]})
+
+
+def is_refused(allocations, number, daemon, work):
+    """Whether the work is refused when that allocation fails."""
+    try:
+        with allocations.failing(number), Wire(daemon.socket, hello=False) as wire:
+            ask(wire, hello={"protocol": 1})
+            work(wire, number)
+    except ConnectionError:
+        return True
+    except Refused as refused:
+        reply = refused.args[0]
+        assert (
+            not reply or status_name(reply) == "NO_MEMORY" or "no room for a copy" in reply.message
+        ), (number, reply)
+        return True
+    finally:
         wait_until(lambda: daemon.query("status")["clients"] == 1)
-        return not spare
+    return False
 
 
-@pytest.mark.parametrize("work", [expressions, arrays, search, names, queries])
+@pytest.mark.parametrize(
+    "work", [expressions, arrays, search, names, queries, functions, loans, snapshots, collections]
+)
 def test_each_allocation_fails_in_turn(start_daemon, tmp_path, work):
-    allocations = Allocations(tmp_path)
-    daemon = start_daemon(**allocations.options)
+    allocations, refusals = Allocations(tmp_path), 0
+    daemon = start_daemon(state_folder="", **allocations.options)
     with daemon.leaving_nothing():
-        for number in itertools.count(1):
+        for number in allocations.in_turn():
             wait_until(lambda: daemon.query("status")["memory"]["pool"] == 0)
-            reached = allocations.fail(number, daemon, work)
+            refusals += is_refused(allocations, number, daemon, work)
             with Wire(daemon.socket) as wire:
                 wire.ask(remove={"named": "v"})
-            if not reached:
-                break
-    assert allocations.refusals > 10
+    assert refusals > 10
 
 
 @pytest.mark.parametrize("work", [expressions, arrays, search, owner_and_group])
 def test_each_allocation_of_a_new_daemon_fails_in_turn(tmp_path, work):
     """Some are made once in a process's life, so each turn takes a new daemon."""
+    allocations, refusals = Allocations(tmp_path), 0
+    for number in allocations.in_turn():
+        with Daemon(state_folder="", **allocations.options) as daemon:
+            refusals += is_refused(allocations, number, daemon, work)
+    assert refusals > 10
+
+
+def test_each_allocation_of_batching_fails_in_turn(start_daemon, tmp_path):
+    """The jobs then run alone, or one of them is refused."""
     allocations = Allocations(tmp_path)
-    for number in itertools.count(1):
-        with Daemon(**allocations.options) as daemon:
-            if not allocations.fail(number, daemon, work):
-                break
-    assert allocations.refusals > 10
+    daemon = start_daemon(**allocations.options)
+    with daemon.leaving_nothing():
+        for number in allocations.in_turn(step=5):
+            text = f"cumsum(sort(x * n))[i] + {number}"
+            requests = [run(text, x=X, n=n, i=np.array([3, 0])) for n in range(8)]
+            with Wire(daemon.socket) as wire, contextlib.suppress(ConnectionError):
+                wire.call(**requests[0])
+                with allocations.failing(number):
+                    for _ in range(8):
+                        numbers = send_together(wire, requests)
+                        for n, received in enumerate([wire.receive() for _ in numbers]):
+                            if received and status_name(received[1]) != "NO_MEMORY":
+                                expected = [12 * n + number, n + number]
+                                assert to_numpy(received[1].values[0]).tolist() == expected
+    assert shared_batches(daemon) and number > 10
 
 
 def test_running_out_of_descriptors(start_daemon):

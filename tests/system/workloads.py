@@ -21,6 +21,15 @@ def sealed_memory(size, seals=fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW):
     return file, mmap.mmap(file.fileno(), size)
 
 
+def function_file(text, **arrays):
+    """The bytes of a function of `x`."""
+    from gpuops import bundles
+
+    tensors = bundles.tensors_of(arrays)
+    header = bundles.header_of(tensors, bundles.function_metadata(text, ["x"]))
+    return header + b"".join(tensor.data.tobytes() for tensor in tensors.values())
+
+
 def check_served(daemon):
     with daemon.connect() as gpu:
         assert gpu.eval("x * 2", x=np.arange(100)).tolist() == list(range(0, 200, 2))
