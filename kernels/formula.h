@@ -36,6 +36,7 @@ enum typing {
     TYPING_QUOTIENT,
     TYPING_FLOAT,
     TYPING_PREDICATE,
+    TYPING_HASH,
 };
 
 /* An operation of the table reads registers `a` and, if binary, `b`. They have the instruction's

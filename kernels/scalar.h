@@ -231,23 +231,48 @@ SCALAR_INLINE int64_t signed_power(int64_t base, int64_t exponent) {
     return (int64_t)unsigned_power((uint64_t)base, (uint64_t)exponent);
 }
 
+/* Threefry-2x32 with 20 rounds (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3").
+ * The low half of each number is its first word. */
+SCALAR_INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
+    uint32_t first = (uint32_t)key, second = (uint32_t)(key >> 32);
+    uint32_t third = first ^ second ^ 0x1bd11bda;
+    uint32_t x = (uint32_t)counter + first, y = (uint32_t)(counter >> 32) + second;
+#define MIX(bits) (x += y, y = (y << (bits) | y >> (32 - (bits))) ^ x)
+    for (uint32_t group = 1; group <= 5; group++) {
+        if (group % 2)
+            MIX(13), MIX(15), MIX(26), MIX(6);
+        else
+            MIX(17), MIX(29), MIX(16), MIX(24);
+        uint32_t used = first;
+        first = second, second = third, third = used;
+        x += first;
+        y += second + group;
+    }
+#undef MIX
+    return x | (uint64_t)y << 32;
+}
+
 /* The remainder has the divisor's sign, and the quotient is the whole number that goes with it. */
-#define DEFINE_REAL_HELPERS(type)                                                    \
-    SCALAR_INLINE type REAL(modulo)(type a, type b) {                                \
-        type rest = REAL(fmod)(a, b);                                                \
-        if (rest == 0)                                                               \
-            return REAL(copysign)((type)0, b);                                       \
-        return (rest < 0) != (b < 0) ? rest + b : rest;                              \
-    }                                                                                \
-    SCALAR_INLINE type REAL(floor_divide)(type a, type b) {                          \
-        if (b == 0)                                                                  \
-            return a / b;                                                            \
-        type rest = REAL(fmod)(a, b);                                                \
-        type quotient = (a - rest) / b - (type)(rest != 0 && (rest < 0) != (b < 0)); \
-        if (quotient == 0)                                                           \
-            return REAL(copysign)((type)0, a / b);                                   \
-        type whole = REAL(floor)(quotient);                                          \
-        return quotient - whole > (type)0.5 ? whole + 1 : whole;                     \
+#define DEFINE_REAL_HELPERS(type)                                                      \
+    SCALAR_INLINE type REAL(modulo)(type a, type b) {                                  \
+        type rest = REAL(fmod)(a, b);                                                  \
+        if (rest == 0)                                                                 \
+            return REAL(copysign)((type)0, b);                                         \
+        return (rest < 0) != (b < 0) ? rest + b : rest;                                \
+    }                                                                                  \
+    SCALAR_INLINE type REAL(floor_divide)(type a, type b) {                            \
+        if (b == 0)                                                                    \
+            return a / b;                                                              \
+        type rest = REAL(fmod)(a, b);                                                  \
+        type quotient = (a - rest) / b - (type)(rest != 0 && (rest < 0) != (b < 0));   \
+        if (quotient == 0)                                                             \
+            return REAL(copysign)((type)0, a / b);                                     \
+        type whole = REAL(floor)(quotient);                                            \
+        return quotient - whole > (type)0.5 ? whole + 1 : whole;                       \
+    }                                                                                  \
+    SCALAR_INLINE type REAL(log_add_exp)(type a, type b) {                             \
+        type distance = a == b ? 0 : REAL(fabs)(a - b); /* also of equal infinities */ \
+        return (a > b ? a : b) + REAL(log1p)(REAL(exp)(-distance));                    \
     }
 
 /* Operations in one class, not yet rounded. A predicate gives 0 or 1 of that class. */

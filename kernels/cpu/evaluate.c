@@ -138,7 +138,9 @@ double element_ns(const struct elements *elements) {
         struct instruction code = elements->formula.code[at];
         enum typing typing = operations[code.opcode].typing;
         if (code.opcode != OP_INPUT)
-            total += typing == TYPING_FLOAT || typing == TYPING_COUNTED ? 10 : 0.15;
+            total += typing == TYPING_FLOAT || typing == TYPING_COUNTED || typing == TYPING_HASH
+                         ? 10
+                         : 0.15;
         else if (elements->rank == 0)
             total += 1;
         else

@@ -39,12 +39,39 @@ def softmax(x, axis=-1):
     return weights / np.sum(weights, axis, keepdims=True)
 
 
+def assign(x, index, values):
+    x = np.array(x)
+    x[index] = values
+    return x
+
+
+def threefry(key, counter):
+    """Threefry-2x32-20, from its paper. A number's low half is its first word."""
+    if "f" in (np.asarray(key).dtype.kind, np.asarray(counter).dtype.kind):
+        raise TypeError("needs integers")
+    key, counter = np.broadcast_arrays(np.uint64(key), np.uint64(counter))
+    keys = [key.astype("u4"), (key >> 32).astype("u4")]
+    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
+    x, y = counter.astype("u4") + keys[0], (counter >> 32).astype("u4") + keys[1]
+    for turn in range(20):
+        bits = [13, 15, 26, 6, 17, 29, 16, 24][turn % 8]
+        x = x + y
+        y = (y << bits | y >> 32 - bits) ^ x
+        if turn % 4 == 3:
+            group = turn // 4 + 1
+            x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
+    return np.uint64(x) | np.uint64(y) << 32
+
+
 NAMES = {name: getattr(np, name) for name in np.__all__} | {
     **{name: dtype.type for name, dtype in DTYPES.items()},
     "np": np,
     "astype": lambda x, dtype: np.asarray(x).astype(dtype),
     "argsort": lambda x, axis=-1: np.argsort(x, axis, stable=True),
     "erf": real_function(math.erf),
+    "erfc": real_function(math.erfc),
+    "assign": assign,
+    "threefry": threefry,
     "sigmoid": real_function(lambda x: 1 / (1 + np.exp(-x))),
     "relu": lambda x: np.maximum(x, False),
     "norm": np.linalg.norm,

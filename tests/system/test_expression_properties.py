@@ -14,13 +14,13 @@ from random_expressions import FUSING, Case
 FIRST_SEED = int(os.environ.get("GPUOPS_SEED", 0))
 
 EXACT_UNARY = """negative abs sign relu floor ceil trunc rint round invert logical_not isnan isinf
-isfinite sqrt square""".split()  # noqa: SIM905
+isfinite sqrt square signbit positive""".split()  # noqa: SIM905
 EXACT_BINARY = """add subtract multiply divide floor_divide remainder minimum maximum bitwise_and
 bitwise_or bitwise_xor left_shift right_shift equal not_equal less less_equal greater greater_equal
-logical_and logical_or logical_xor fmod""".split()  # noqa: SIM905
+logical_and logical_or logical_xor fmod copysign nextafter""".split()  # noqa: SIM905
 ROUNDED_UNARY = """exp expm1 log log1p log2 log10 sin cos tan arcsin arccos arctan sinh cosh tanh
-arcsinh arccosh arctanh erf""".split()  # noqa: SIM905
-ROUNDED_BINARY = ["power", "arctan2"]
+arcsinh arccosh arctanh erf erfc cbrt exp2""".split()  # noqa: SIM905
+ROUNDED_BINARY = ["power", "arctan2", "hypot", "logaddexp"]
 WEAK = [True, 0, 2, -1, 3, 255, 300, -200, 2**31, 2**63 - 1, 2**63, 0.5, -2.0, 0.1, 1e300, np.nan]
 # CUDA's and NumPy's errors add up. test_expression_tiers.py has the tight bounds.
 BOTH_ROUND = within_ulps(8)
@@ -33,6 +33,8 @@ def gpu(daemon):
 
 
 def closeness(name):
+    if name == "logaddexp":  # a result near 0 is a difference of terms near 1
+        return lambda a, b: BOTH_ROUND(a, b) | (abs(a - b) < 4 * np.finfo(a.dtype).eps)
     return BOTH_ROUND if name in ROUNDED_UNARY + ROUNDED_BINARY else None
 
 
@@ -52,7 +54,8 @@ def test_random_chains_beyond_one_formula(gpu, group):
 def test_the_lists_hold_every_elementwise_function(gpu):
     listed = {op["name"] for op in gpu.query("ops") if op["summary"] == "elementwise"}
     assert len(listed) > 50
-    assert listed <= {*EXACT_UNARY, *EXACT_BINARY, *ROUNDED_UNARY, *ROUNDED_BINARY, "sigmoid"}
+    others = ["sigmoid", "reciprocal", "threefry"]
+    assert listed <= {*EXACT_UNARY, *EXACT_BINARY, *ROUNDED_UNARY, *ROUNDED_BINARY, *others}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,6 +66,7 @@ def test_unary_functions(gpu, dtype):
     check(gpu, "sigmoid(x)", {"x": x}, lambda a, b: BOTH_ROUND(a, b) | (abs(a - b) < 1e-37))
     check(gpu, "x ** 2, x ** 0.5", {"x": x})
     check(gpu, "x ** -1", {"x": x})
+    check(gpu, "reciprocal(x)", {"x": x if x.dtype.kind == "f" else x[x != 0]})
     x = values(np.random.default_rng(1), 131, DTYPES[dtype], tame=True)
     check(gpu, "round(x, 1), round(abs(x), -1), round(x, decimals=3)", {"x": x})
     check(gpu, ", ".join(f"astype(abs(x), {other})" for other in DTYPES), {"x": x})
@@ -88,6 +92,20 @@ def test_binary_functions_promote_as_numpy_does(gpu, name):
         batches = [", ".join(accepted[i : i + 16]) for i in range(0, len(accepted), 16)]
         for text in refused + batches:
             check(gpu, text, variables, closeness(name))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_nextafter_of_every_16_bit_float(gpu, dtype):
+    if dtype == "bfloat16":
+        dtype = pytest.importorskip("ml_dtypes").bfloat16
+    x = np.arange(1 << 16, dtype="u2").view(dtype)
+    for target in np.array([np.inf, -np.inf, np.nan, 0.3], dtype):
+        got = gpu.eval("nextafter(x, to)", x=x, to=np.array(target))
+        with np.errstate(all="ignore"):
+            wanted = np.nextafter(x, target)
+            is_number = ~np.isnan(wanted)
+            np.testing.assert_array_equal(np.isnan(got), ~is_number)
+        np.testing.assert_array_equal(got.view("u2")[is_number], wanted.view("u2")[is_number])
 
 
 def test_weak_scalars_fold_as_in_python(gpu):

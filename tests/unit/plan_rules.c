@@ -109,6 +109,8 @@ static void check_formula(struct audit *audit, const struct elements *elements, 
             RULE(held[code.a] == dtype && (operation->arity == 1 || held[code.b] == dtype));
             if (operation->typing == TYPING_FLOAT || operation->typing == TYPING_QUOTIENT)
                 RULE(dtype_is_float(dtype));
+            if (operation->typing == TYPING_HASH)
+                RULE(dtype == GPUOPS_U64);
             if (operation->typing == TYPING_PREDICATE)
                 dtype = GPUOPS_BOOL;
         }

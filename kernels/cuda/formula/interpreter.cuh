@@ -27,7 +27,8 @@ template <class Body> DEVICE void with_dtype(int dtype, Body body) {
 }
 
 DEVICE constexpr bool is_long(typing typing) {
-    return typing == TYPING_FLOAT || typing == TYPING_COUNTED || typing == TYPING_QUOTIENT;
+    return typing == TYPING_FLOAT || typing == TYPING_COUNTED || typing == TYPING_QUOTIENT ||
+           typing == TYPING_HASH;
 }
 
 /* Long operations exist once, and not for each element of a pack. */

@@ -68,10 +68,10 @@ static uint32_t instruction_cost(const struct instruction *instruction) {
 #undef OPERATION
     };
     enum typing typing = typings[instruction->opcode];
-    uint32_t cost = typing == TYPING_COUNTED    ? 60
-                    : typing == TYPING_FLOAT    ? 20
-                    : typing == TYPING_QUOTIENT ? 10
-                                                : 1;
+    uint32_t cost = typing == TYPING_COUNTED || typing == TYPING_HASH ? 60
+                    : typing == TYPING_FLOAT                          ? 20
+                    : typing == TYPING_QUOTIENT                       ? 10
+                                                                      : 1;
     return instruction->dtype == GPUOPS_F64 ? 3 * cost : cost;
 }
 

@@ -95,8 +95,29 @@ static uint32_t find_keyword(struct parser *parser, const struct call *call,
               word.length, word.start, nearest_hint(&nearest).text);
 }
 
-/* A lone name is a dtype where one is wanted, and a variable anywhere else. */
+static bool accept_name(struct lexer *lexer, const char *name) {
+    if (lexer->token.kind != TOKEN_NAME || !word_is(lexer->token.word, name))
+        return false;
+    lexer_advance(lexer);
+    return true;
+}
+
+/* Passes `s_` or `np.s_`, if a subscript follows. */
+static bool accept_index_maker(struct parser *parser) {
+    struct lexer ahead = parser->lexer;
+    if ((accept_name(&ahead, "np") || accept_name(&ahead, "numpy")) && !lexer_accept(&ahead, "."))
+        return false;
+    if (!accept_name(&ahead, "s_") || !lexer_at(&ahead, "["))
+        return false;
+    parser->lexer = ahead;
+    return true;
+}
+
+/* A lone name is a dtype where one is wanted, and a variable anywhere else. So is s_[...] an index
+ * only where one is wanted. */
 static const struct term *parse_argument(struct parser *parser, struct word parameter) {
+    if (word_is(parameter, "index") && accept_index_maker(parser))
+        return parse_index(parser);
     struct token name = parser->lexer.token;
     if (!word_is(parameter, "dtype") || name.kind != TOKEN_NAME || word_is(name.word, "None"))
         return parse_expression(parser);

@@ -58,7 +58,8 @@ void contiguous_strides(const struct array_type *type, int64_t *strides) {
 
 static bool is_costly(enum opcode opcode) {
     enum typing typing = operations[opcode].typing;
-    return typing == TYPING_FLOAT || typing == TYPING_QUOTIENT || typing == TYPING_COUNTED;
+    return typing == TYPING_FLOAT || typing == TYPING_QUOTIENT || typing == TYPING_COUNTED ||
+           typing == TYPING_HASH;
 }
 
 static void summarise(struct node *node) {

@@ -46,7 +46,7 @@ static const char *remedy_for(struct word word) {
         {"!", "; write ~(a)"},
         {"if", "; write where(condition, a, b)"},
         {"?", "; write where(condition, a, b)"},
-        {"=", "; only a plain name can be assigned, and == compares"},
+        {"=", "; only a plain name can be assigned (for elements, see assign), and == compares"},
         {"@", "; pass a named array as a variable"},
     };
     for (size_t i = 0; i < COUNT_OF(remedies); i++)
@@ -140,6 +140,13 @@ static const struct term *parse_subscript(struct parser *parser) {
         if (!lexer_at(lexer, ":") && !lexer_at(lexer, ",") && !at_end_of_items(lexer))
             parts[i] = parse_expression(parser);
     return make_term(parser, TERM_SEQUENCE, VALUE_SLICE, parts, COUNT_OF(parts), at);
+}
+
+const struct term *parse_index(struct parser *parser) {
+    parse_open(parser);
+    const struct term *index = parse_items(parser, VALUE_TUPLE, parse_subscript);
+    parse_close(parser, "]");
+    return index;
 }
 
 struct value keyword_value(struct word name) {
@@ -244,9 +251,7 @@ static const struct term *parse_postfix(struct parser *parser) {
         if (lexer_accept(&parser->lexer, ".")) {
             term = parse_attribute(parser, term);
         } else if (lexer_at(&parser->lexer, "[")) {
-            parse_open(parser);
-            const struct term *parts[] = {term, parse_items(parser, VALUE_TUPLE, parse_subscript)};
-            parse_close(parser, "]");
+            const struct term *parts[] = {term, parse_index(parser)};
             term = make_term(parser, TERM_INDEX, 0, parts, 2, at);
         } else {
             return term;

@@ -65,6 +65,8 @@ struct value keyword_value(struct word name);
 const struct term *parse_expression(struct parser *parser);
 /* Expressions between commas, or a single one. */
 const struct term *parse_tuple(struct parser *parser);
+/* At a subscript's bracket. */
+const struct term *parse_index(struct parser *parser);
 /* Parses a function's own text, in the parser's scope, as if it all stood at one position. */
 const struct term *parse_stored(struct parser *parser, struct word text, struct position at);
 void parse_open(struct parser *parser);

@@ -35,6 +35,11 @@ static gpuops_dtype working_dtype(struct graph *graph, enum opcode opcode,
     case TYPING_COUNTED:
     case TYPING_SHIFT:
         return dtype == GPUOPS_BOOL ? GPUOPS_I8 : dtype;
+    case TYPING_HASH:
+        for (unsigned i = 0; i < operation->arity; i++)
+            if (dtype_is_float(common_dtype(&operands[i], 1)))
+                refuse(graph, "needs integers, not %s", operand_name(operands[i]));
+        return GPUOPS_U64;
     case TYPING_QUOTIENT:
         return dtype_is_float(dtype) ? dtype : GPUOPS_F64;
     case TYPING_FLOAT:
@@ -108,6 +113,29 @@ static const struct lazy *power(struct graph *graph, const struct lazy *base,
     return result;
 }
 
+/* A formula computes f16 and bf16 in f32, whose next value would round back. So the f32's step is
+ * scaled up to the dtype's. */
+static const struct lazy *next_16_bit_float(struct graph *graph, const struct lazy *from,
+                                            const struct lazy *to) {
+    gpuops_dtype dtype = from->type.dtype;
+    bool is_f16 = dtype == GPUOPS_F16;
+    const struct lazy *a = lazy_cast(graph, from, GPUOPS_F32);
+    const struct lazy *b = lazy_cast(graph, to, GPUOPS_F32);
+    const struct lazy *next = lazy_apply(graph, OP_NEXTAFTER, a, b);
+    const struct lazy *change = lazy_apply(graph, OP_SUBTRACT, next, a);
+    const struct lazy *step =
+        lazy_apply_number(graph, OP_MULTIPLY, lazy_apply(graph, OP_ABS, change, NULL),
+                          real_value(is_f16 ? 0x1p13 : 0x1p16));
+    step = lazy_apply_number(graph, OP_MAXIMUM, step, real_value(is_f16 ? 0x1p-24 : 0));
+    const struct lazy *moved =
+        lazy_apply(graph, OP_ADD, a, lazy_apply(graph, OP_COPYSIGN, step, change));
+    const struct lazy *largest =
+        lazy_constant(graph, GPUOPS_F32, real_value(is_f16 ? 0x1.ffcp15 : 0x1.fep127));
+    moved = lazy_where(graph, lazy_apply(graph, OP_ISINF, change, NULL), largest, moved);
+    moved = lazy_cast(graph, lazy_apply(graph, OP_COPYSIGN, moved, next), dtype);
+    return lazy_where(graph, lazy_apply(graph, OP_EQUAL, from, to), to, moved);
+}
+
 static struct value build_operation(struct graph *graph, const struct value *args, int variant) {
     enum opcode opcode = (enum opcode)variant;
     bool is_binary = operations[opcode].arity == 2;
@@ -124,6 +152,8 @@ static struct value build_operation(struct graph *graph, const struct value *arg
     const struct lazy *a = to_array_of(graph, operands[0], dtype);
     if (opcode == OP_POWER)
         return array_value(power(graph, a, operands[1]));
+    if (opcode == OP_NEXTAFTER && dtype_size(dtype) == 2)
+        return array_value(next_16_bit_float(graph, a, to_array_of(graph, operands[1], dtype)));
     return array_value(
         lazy_apply(graph, opcode, a, is_binary ? to_array_of(graph, operands[1], dtype) : NULL));
 }
@@ -134,6 +164,25 @@ static struct value build_square(struct graph *graph, const struct value *args, 
     if (x->type.dtype == GPUOPS_BOOL)
         x = lazy_cast(graph, x, GPUOPS_I8);
     return array_value(lazy_apply(graph, OP_MULTIPLY, x, x));
+}
+
+/* That of an integer is truncated. */
+static struct value build_reciprocal(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    x = lazy_cast(graph, x, x->type.dtype == GPUOPS_BOOL ? GPUOPS_I8 : x->type.dtype);
+    const struct lazy *one = lazy_constant(graph, x->type.dtype, integer_value(1));
+    if (dtype_is_float(x->type.dtype))
+        return array_value(lazy_apply(graph, OP_DIVIDE, one, x));
+    const struct lazy *is_unit =
+        lazy_apply(graph, OP_EQUAL, lazy_apply(graph, OP_ABS, x, NULL), one);
+    return array_value(lazy_apply(graph, OP_MULTIPLY, x, lazy_cast(graph, is_unit, x->type.dtype)));
+}
+
+static struct value build_positive(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    struct value x[2] = {to_operand(graph, args[0])};
+    return array_value(to_array_of(graph, x[0], working_dtype(graph, OP_NEGATIVE, x)));
 }
 
 /* Whether this is a list, alone or with a plain number. The list is then an array. */
@@ -266,6 +315,8 @@ const struct function elementwise_functions[] = {
 #include "kernels/operations.def"
 #undef OPERATION
     FUNCTION("square", "x", "elementwise", .build = build_square, .free_parameters = 01),
+    FUNCTION("reciprocal", "x", "elementwise", .build = build_reciprocal, .free_parameters = 01),
+    FUNCTION("positive", "x", "elementwise", .build = build_positive, .free_parameters = 01),
     FUNCTION("where", "condition, a, b", "a where the condition holds, else b",
              .build = build_where, .free_parameters = 07),
     FUNCTION("clip", "x, min=None, max=None", "x, kept within bounds", .build = build_clip,

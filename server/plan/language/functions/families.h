@@ -79,6 +79,11 @@ const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
 /* Likewise for a bool array whose count of true elements is known. */
 const struct lazy *lazy_true_positions(struct graph *graph, const struct lazy *mask, int64_t count);
 
+/* scattering.c: a copy of `x`, with values of its dtype where lazy_take would read */
+const struct lazy *lazy_scatter(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                const struct lazy *indices, const struct lazy *values,
+                                struct value reduce);
+
 /* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
                                  const struct lazy *stop, int64_t count, bool endpoint);

@@ -1,19 +1,6 @@
 /* Subscripts and take. Integers, slices and new axes make a view; arrays of indices and masks then
  * become one gather. */
-#include "server/plan/language/functions/families.h"
-
-/* An array in a subscript, which picks from `span` axes of the view, starting at `axis`. */
-struct picker {
-    const struct lazy *array;
-    uint32_t axis, span;
-};
-
-struct selection {
-    struct view view;
-    struct picker pickers[GPUOPS_MAX_RANK];
-    uint32_t picker_count;
-    bool is_scattered; /* something stands between the arrays, so their axes come first */
-};
+#include "server/plan/language/functions/selection.h"
 
 struct range {
     int64_t start, step, length;
@@ -178,8 +165,6 @@ static uint32_t add_picker(struct graph *graph, struct selection *selection, con
         refuse_past_limit(graph, "an index has at most %d arrays", GPUOPS_MAX_RANK);
     selection->pickers[selection->picker_count++] =
         (struct picker){array, selection->view.rank, span};
-    if (is_mask(array))
-        ask_nonzero_count(graph, array);
     return keep_axes(graph, &selection->view, x, axis, span);
 }
 
@@ -216,11 +201,22 @@ static void select_items(struct graph *graph, struct selection *selection, const
     keep_axes(graph, view, x, axis, x->type.rank - axis);
 }
 
-/* Positions in the picked axes of `x`, taken as one axis. */
-static const struct lazy *flat_positions(struct graph *graph, const struct selection *selection,
-                                         const struct lazy *x) {
+struct selection selection_of(struct graph *graph, const struct lazy *x, struct value index) {
+    struct selection selection = {0};
+    if (index.kind == VALUE_TUPLE)
+        select_items(graph, &selection, x, index.sequence->items, index.sequence->count);
+    else
+        select_items(graph, &selection, x, &index, 1);
+    return selection;
+}
+
+const struct lazy *picked_positions(struct graph *graph, const struct selection *selection,
+                                    const struct lazy *x) {
     const struct lazy *arrays[GPUOPS_MAX_RANK], *flat = NULL;
     struct array_type common = {.dtype = GPUOPS_I64};
+    for (uint32_t i = 0; i < selection->picker_count; i++)
+        if (is_mask(selection->pickers[i].array))
+            ask_nonzero_count(graph, selection->pickers[i].array);
     for (uint32_t i = 0; i < selection->picker_count; i++) {
         const struct lazy *array = selection->pickers[i].array;
         arrays[i] = is_mask(array) ? lazy_flatnonzero(graph, array) : array;
@@ -243,46 +239,44 @@ static const struct lazy *flat_positions(struct graph *graph, const struct selec
     return flat;
 }
 
-static const struct lazy *pick(struct graph *graph, const struct selection *selection,
-                               const struct lazy *x) {
-    const struct lazy *positions = flat_positions(graph, selection, x);
+struct picked_axes join_picked_axes(struct graph *graph, const struct selection *selection,
+                                    const struct lazy *x) {
     uint32_t picked = 0, first = selection->is_scattered ? 0 : selection->pickers[0].axis;
     for (uint32_t i = 0; i < selection->picker_count; i++)
         picked |= ((1U << selection->pickers[i].span) - 1) << selection->pickers[i].axis;
-
-    /* The picked axes go together at `first`, and merge into one. */
-    uint32_t order[GPUOPS_MAX_RANK], count = 0, rank = first + 1;
-    int64_t shape[GPUOPS_MAX_RANK + 1];
+    struct picked_axes axes = {.first = first, .rank = first + 1};
+    uint32_t count = 0;
     for (; count < first; count++) {
-        order[count] = count;
-        shape[count] = x->type.shape[count];
+        axes.order[count] = count;
+        axes.shape[count] = x->type.shape[count];
     }
-    shape[first] = 1;
+    axes.shape[first] = 1;
     for (uint32_t axis = first; axis < x->type.rank; axis++)
         if (picked >> axis & 1) {
-            order[count++] = axis;
-            shape[first] *= x->type.shape[axis];
+            axes.order[count++] = axis;
+            axes.shape[first] *= x->type.shape[axis];
         }
     for (uint32_t axis = first; axis < x->type.rank; axis++)
         if (!(picked >> axis & 1)) {
-            order[count++] = axis;
-            shape[rank++] = x->type.shape[axis];
+            axes.order[count++] = axis;
+            axes.shape[axes.rank++] = x->type.shape[axis];
         }
-    return lazy_take(graph, lazy_reshape(graph, lazy_permute(graph, x, order), rank, shape), first,
-                     positions);
+    axes.permuted = lazy_permute(graph, x, axes.order);
+    return axes;
 }
 
 struct value subscript(struct graph *graph, struct value whole, struct value index) {
     if (value_is_sequence(whole))
         return subscript_sequence(graph, whole, index);
     const struct lazy *x = to_array(graph, whole);
-    struct selection selection = {0};
-    if (index.kind == VALUE_TUPLE)
-        select_items(graph, &selection, x, index.sequence->items, index.sequence->count);
-    else
-        select_items(graph, &selection, x, &index, 1);
+    struct selection selection = selection_of(graph, x, index);
     x = lazy_view(graph, x, &selection.view);
-    return array_value(selection.picker_count ? pick(graph, &selection, x) : x);
+    if (!selection.picker_count)
+        return array_value(x);
+    const struct lazy *positions = picked_positions(graph, &selection, x);
+    struct picked_axes axes = join_picked_axes(graph, &selection, x);
+    x = lazy_reshape(graph, axes.permuted, axes.rank, axes.shape);
+    return array_value(lazy_take(graph, x, axes.first, positions));
 }
 
 /* As lazy_take, but a negative index gives `fill`. */

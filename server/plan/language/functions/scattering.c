@@ -65,22 +65,14 @@ static const struct lazy *scatter_rows(struct graph *graph, const struct lazy *t
     return result;
 }
 
-static struct value build_scatter(struct graph *graph, const struct value *args, int variant) {
-    (void)variant;
-    const struct lazy *x = to_array(graph, args[0]), *indices = to_array(graph, args[1]);
-    uint32_t axis = to_axis(graph, args[3], x), index_rank = indices->type.rank;
-    if (!dtype_is_integer(indices->type.dtype))
-        refuse(graph, "indices must be integers, not %s", describe(args[1]).text);
-    struct value given = to_operand(graph, args[2]);
-    if (!dtype_is_float(x->type.dtype) && dtype_is_float(common_dtype(&given, 1)))
-        refuse(graph, "%s cannot hold floats; convert with astype", dtype_name(x->type.dtype));
-    /* The values have the shape that take would give. */
+const struct lazy *lazy_scatter(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                const struct lazy *indices, const struct lazy *values,
+                                struct value reduce) {
     struct array_type taken = lazy_take(graph, x, axis, indices)->type;
-    const struct lazy *values =
-        lazy_broadcast(graph, to_array_of(graph, given, x->type.dtype), taken.rank, taken.shape);
+    values = lazy_broadcast(graph, values, taken.rank, taken.shape);
     if (!lazy_count(values))
-        return array_value(x);
-    for (uint32_t i = 0; i < index_rank; i++)
+        return x;
+    for (uint32_t i = 0; i < indices->type.rank; i++)
         values = lazy_move_axis(graph, values, axis + i, i);
     x = lazy_move_axis(graph, x, axis, 0);
     int64_t length = x->type.shape[0], width = lazy_count(x) / length;
@@ -88,9 +80,21 @@ static struct value build_scatter(struct graph *graph, const struct value *args,
     indices = lazy_flatten(graph, lazy_take(graph, lazy_ramp(graph, length), 0, indices));
     const struct lazy *table = lazy_reshape(graph, x, 2, (int64_t[]){length, width});
     values = lazy_reshape(graph, values, 2, (int64_t[]){lazy_count(indices), width});
-    table = scatter_rows(graph, table, indices, values, args[4]);
-    return array_value(
-        lazy_move_axis(graph, lazy_reshape(graph, table, x->type.rank, x->type.shape), 0, axis));
+    table = scatter_rows(graph, table, indices, values, reduce);
+    return lazy_move_axis(graph, lazy_reshape(graph, table, x->type.rank, x->type.shape), 0, axis);
+}
+
+static struct value build_scatter(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]), *indices = to_array(graph, args[1]);
+    uint32_t axis = to_axis(graph, args[3], x);
+    if (!dtype_is_integer(indices->type.dtype))
+        refuse(graph, "indices must be integers, not %s", describe(args[1]).text);
+    struct value given = to_operand(graph, args[2]);
+    if (!dtype_is_float(x->type.dtype) && dtype_is_float(common_dtype(&given, 1)))
+        refuse(graph, "%s cannot hold floats; convert with astype", dtype_name(x->type.dtype));
+    const struct lazy *values = to_array_of(graph, given, x->type.dtype);
+    return array_value(lazy_scatter(graph, x, axis, indices, values, args[4]));
 }
 
 const struct function scatter_functions[] = {

@@ -25,6 +25,7 @@ const struct function stored_functions[] = {
     STORED("logical_and", "a, b", "bool(a) & bool(b)"),
     STORED("logical_or", "a, b", "bool(a) | bool(b)"),
     STORED("logical_xor", "a, b", "bool(a) ^ bool(b)"),
+    STORED("signbit", "x", "copysign(True, x) < 0"),
     STORED("matrix_transpose", "x", "swapaxes(x, -1, -2)"),
     STORED("outer", "a, b", "ravel(a)[:, None] * ravel(b)"),
     STORED("count_nonzero", REDUCING, "sum(bool(x), axis, keepdims=keepdims)"),

@@ -1,0 +1,34 @@
+/* What a subscript selects, for reading it (indexing.c) and for assigning to it (assignment.c). */
+#pragma once
+
+#include "server/plan/language/functions/families.h"
+
+/* An array in a subscript, which picks from `span` axes of the view, starting at `axis`. */
+struct picker {
+    const struct lazy *array;
+    uint32_t axis, span;
+};
+
+struct selection {
+    struct view view;
+    struct picker pickers[GPUOPS_MAX_RANK];
+    uint32_t picker_count;
+    bool is_scattered; /* something stands between the arrays, so their axes come first */
+};
+
+struct selection selection_of(struct graph *graph, const struct lazy *x, struct value index);
+
+/* The selection's view, with the picked axes together. */
+struct picked_axes {
+    uint32_t first;                  /* of the picked axes */
+    uint32_t order[GPUOPS_MAX_RANK]; /* the permutation of the view's axes */
+    const struct lazy *permuted;
+    uint32_t rank; /* once they have merged into one */
+    int64_t shape[GPUOPS_MAX_RANK + 1];
+};
+/* `x` is the view, and there is a picker. */
+struct picked_axes join_picked_axes(struct graph *graph, const struct selection *selection,
+                                    const struct lazy *x);
+/* Positions in the picked axes of the view `x`, taken as one axis. A mask costs a probe. */
+const struct lazy *picked_positions(struct graph *graph, const struct selection *selection,
+                                    const struct lazy *x);
