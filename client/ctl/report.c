@@ -32,6 +32,10 @@ static void print_status(const json_t *status) {
         printf("disk     nothing is saved\n");
     printf("clients  %s, with %s named arrays and %s sandboxes\n", TEXT("clients"),
            TEXT("named_arrays"), TEXT("sandboxes"));
+    if (json_is_true(json_object_get(status, "parked")))
+        printf("parked   yes, until a request needs the device\n");
+    else if (json_string_length(json_object_get(status, "parking_obstacle")))
+        printf("parked   no, because %s\n", TEXT("parking_obstacle"));
     printf("health   %s\n", TEXT("health"));
 #undef TEXT
 #undef BYTES

@@ -31,6 +31,7 @@
     X(batches_repeated, "Batches whose jobs ran again, each alone, after an error")           \
     X(graphs_recorded, "Graphs recorded for batches")                                         \
     X(graph_launches, "Batches launched as one graph")                                        \
+    X(parks, "Times that the daemon gave up the device for being idle")                       \
     X(search_queries, "Search queries answered")
 
 /* Each with the upper bound of its first bucket, and what one count is worth in the name's unit. */

@@ -69,6 +69,7 @@ struct settings {
     uint64_t max_connections;
     uint64_t drain_seconds;
     uint64_t stuck_seconds;
+    uint64_t park_seconds; /* 0: never */
     uint64_t quota[QUOTA_COUNT];
     struct user_settings users[MAX_CONFIG_SECTIONS];
     size_t user_count;

@@ -344,6 +344,14 @@ struct compiler *compiler_new(struct event_base *events, const struct compiler_s
     return compiler;
 }
 
+bool compiler_is_busy(const struct compiler *compiler) {
+    return !list_is_empty(&compiler->waiting) || !list_is_empty(&compiler->running);
+}
+
+void compiler_end_process(struct compiler *compiler) {
+    stop_program(compiler);
+}
+
 void compiler_free(struct compiler *compiler) {
     if (!compiler)
         return;

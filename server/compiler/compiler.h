@@ -54,6 +54,9 @@ typedef void compile_callback(void *context, const struct compiled *compiled);
 struct compiler *compiler_new(struct event_base *events, const struct compiler_settings *settings);
 /* Abandons every compilation, and ends the processes. Also to be called before an exec. */
 void compiler_free(struct compiler *compiler);
+bool compiler_is_busy(const struct compiler *compiler);
+/* While it is not busy. The next compilation starts another. */
+void compiler_end_process(struct compiler *compiler);
 
 /* Copies the request. `done` is called once, from the event loop and never from in here, and the
  * compilation is gone by then. Null on failure, with UNSUPPORTED in a build with no toolkit. */

@@ -217,6 +217,7 @@ void connection_update_hold(struct connection *connection) {
     enum holding holding = connection->net->holding;
     job_queue_hold(&connection->client->queue,
                    unsent(connection) >= MAX_UNSENT_BYTES || holding == HOLDING_ALL ||
+                       connection->net->server->parked.must_wake ||
                        (holding == HOLDING_LONG && connection->had_long_job));
 }
 

@@ -52,8 +52,10 @@ void net_hold_jobs(struct net *net, enum holding holding);
 void net_release_idle(struct net *net);
 /* Whether a connection that HOLDING_LONG applies to has a job running. */
 bool net_has_long_jobs(const struct net *net);
-/* With no job running: fills in saved->connections, and dismisses any that cannot be saved. */
-bool net_save(struct net *net, struct saving *saving, Gpuops__SavedConnections *saved);
+/* With no job running: fills in saved->connections. If one cannot be saved it is dismissed, or with
+ * `keeps_all` this fails. */
+bool net_save(struct net *net, bool keeps_all, struct saving *saving,
+              Gpuops__SavedConnections *saved);
 /* Dismisses the connection if it cannot be restored. */
 void net_restore(struct net *net, const Gpuops__SavedConnection *saved,
                  struct restoring *restoring);

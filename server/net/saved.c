@@ -64,7 +64,8 @@ static bool save(struct connection *connection, struct saving *saving,
            client_save(connection->client, saving, &saved->client);
 }
 
-bool net_save(struct net *net, struct saving *saving, Gpuops__SavedConnections *saved) {
+bool net_save(struct net *net, bool keeps_all, struct saving *saving,
+              Gpuops__SavedConnections *saved) {
     saved->connections = saving_alloc(saving, net->server->allocator.used[RESOURCE_CONNECTIONS],
                                       sizeof *saved->connections);
     if (!saved->connections)
@@ -75,6 +76,8 @@ bool net_save(struct net *net, struct saving *saving, Gpuops__SavedConnections *
             connection_close(connection, NULL);
         } else if (save(connection, saving, &saved->connections[saved->n_connections])) {
             saved->n_connections++;
+        } else if (keeps_all) {
+            return false;
         } else {
             saving->descriptor_count = descriptor_count;
             dismiss(connection, &saving->error);

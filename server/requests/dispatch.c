@@ -68,6 +68,11 @@ enum job_state request_dispatch(struct job *job) {
         return job_fail(job, GPUOPS_PROTOCOL, "a connection's first request must be a Hello");
     if ((unsigned)request->message->priority > GPUOPS__REQUEST__PRIORITY__BATCH)
         return job_fail(job, GPUOPS_INVALID, "unknown priority %d", request->message->priority);
+    const struct parked *parked = &request->client->server->parked;
+    if (parked->is_parked && request_needs_device(request->message)) {
+        job->error = parked->wake_failure;
+        return JOB_DONE;
+    }
     return handlers[kind](job);
 }
 
@@ -135,6 +140,8 @@ static void finish(struct job *job) {
     struct client *client = request->client;
     struct server *server = client->server;
     client->queued_bytes -= request->queued_bytes;
+    if (request_needs_device(request->message))
+        server->parked.needed_ns = server->engine.now_ns;
     if (client->transport)
         answer(request);
 
@@ -234,6 +241,9 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
         finish(&request->job);
         return true;
     }
+    struct parked *parked = &client->server->parked;
+    if (parked->is_parked && request_needs_device(unpacked) && parked_ask_to_wake(parked))
+        job_queue_hold(&client->queue, true);
     uint64_t deadline_ns = deadline_ms ? request->arrived_ns + deadline_ms * MILLISECOND : 0;
     job_submit(&client->queue, &request->job, deadline_ns, charge_descriptor(request), finish);
     return true;

@@ -39,6 +39,13 @@ void loans_note_writes(struct server *server, const struct account *owner) {
             note_writes(loan);
 }
 
+bool loans_hold_device_memory(const struct server *server) {
+    LIST_FOR_EACH (struct client_loan, loan, &server->loans, link)
+        if (!loan->span->is_file)
+            return true;
+    return false;
+}
+
 static void end_loan(struct client_loan *loan) {
     list_remove(&loan->link);
     if (loan->event)

@@ -53,6 +53,11 @@ static json_t *status(const struct client *client) {
         healthy = false;
         snprintf(health, sizeof health, "%s", server->catalog->trouble.message);
     }
+    const struct parked *parked = &server->parked;
+    if (healthy && parked->wake_failure.status) {
+        healthy = false;
+        snprintf(health, sizeof health, "%s", parked->wake_failure.message);
+    }
     struct disk_summary disk = saver_summary(server->catalog);
     if (healthy && disk.trouble[0]) {
         healthy = false;
@@ -64,13 +69,16 @@ static json_t *status(const struct client *client) {
         "{ss ss ss ss ss ss sI sf sb ss sI sI sI s{sI sI sI sI sI}}", "release", GPUOPS_RELEASE,
         "socket", server->socket, "backend", backend->ops->name, "backend_reason",
         server->backend_reason, "device", backend->device.name, "uuid", backend->device.uuid, "pid",
-        INTEGER(getpid()), "uptime_seconds", seconds(now_ns() - server->started_ns), "healthy",
-        healthy, "health", health, "clients", INTEGER(allocator->used[RESOURCE_CONNECTIONS]),
-        "named_arrays", INTEGER(allocator->used[RESOURCE_NAMES]), "sandboxes",
+        INTEGER(getpid()), "uptime_seconds",
+        seconds(now_ns() - server->started_ns + parked->earlier_uptime_ns), "healthy", healthy,
+        "health", health, "clients", INTEGER(allocator->used[RESOURCE_CONNECTIONS]), "named_arrays",
+        INTEGER(allocator->used[RESOURCE_NAMES]), "sandboxes",
         INTEGER(kernels_sandbox_count(server)), "memory", "total",
         INTEGER(backend->device.memory_bytes), "free", INTEGER(backend->ops->free_bytes(backend)),
         "pool", INTEGER(pool), "used", INTEGER(pool - allocator->idle_bytes), "pinned",
         INTEGER(allocator->used[RESOURCE_PINNED]));
+    topic = with(topic, "parked", json_boolean(parked->is_parked));
+    topic = with(topic, "parking_obstacle", json_string(parked->obstacle ? parked->obstacle : ""));
     return with(topic, "disk", describe_disk(server, &disk));
 }
 
@@ -183,6 +191,7 @@ static json_t *gauges(const struct server *server) {
         {"unloaded_names", "Names that are on disk, but are damaged or do not fit",
          disk.unavailable_names},
         {"sandboxes", "Running sandboxes", kernels_sandbox_count(server)},
+        {"parked", "1 while the daemon has given up the device", server->parked.is_parked},
     };
     json_t *group = json_object();
     for (size_t i = 0; i < COUNT_OF(rows); i++)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/engine/engine.h"
+#include "server/requests/parked.h"
 
 struct server {
     const struct settings *settings;
@@ -10,6 +11,7 @@ struct server {
     char backend_reason[600];
     char socket[108];
     uint64_t started_ns;
+    struct parked parked;
 
     struct allocator allocator;
     struct engine engine;
@@ -28,5 +30,6 @@ struct server {
 bool server_open(struct server *server, struct error *error);
 /* Has the named arrays that are on loan saved again: one uid's, or with null everyone's. */
 void loans_note_writes(struct server *server, const struct account *owner);
+bool loans_hold_device_memory(const struct server *server);
 /* With no client left. False if memory was leaked. */
 bool server_close(struct server *server);

@@ -64,6 +64,7 @@ static const struct key top_keys[] = {
     {"max_connections", AMOUNT, SETTING(max_connections), "16384", NULL},
     {"drain_seconds", COUNT, SETTING(drain_seconds), "10", NULL},
     {"stuck_seconds", POSITIVE, SETTING(stuck_seconds), "60", NULL},
+    {"park_seconds", COUNT, SETTING(park_seconds), "0", NULL},
     {"user_kernels", FLAG, SETTING(user_kernels), "yes", NULL},
     {"max_sandboxes", COUNT, SETTING(max_sandboxes), "8", NULL},
     {"sandbox_idle_seconds", COUNT, SETTING(sandbox_idle_seconds), "60", NULL},

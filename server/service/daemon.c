@@ -11,6 +11,7 @@
 #include "server/service/config.h"
 #include "server/service/handover.h"
 #include "server/service/loop.h"
+#include "server/service/parking.h"
 #include "server/service/startup.h"
 
 #include <signal.h>
@@ -52,10 +53,12 @@ struct daemon {
     struct server server;
     struct net net;
     struct loop loop;
+    struct parking parking;
     struct event *signals[COUNT_OF(signal_numbers)], *watchdog, *alarm;
     uint64_t watchdog_ns;
     enum wish wish;
     struct reload *reload;
+    bool hands_over_once_awake;
 };
 
 /* The config is read on a worker, since it may name users. */
@@ -71,7 +74,8 @@ struct reload {
 
 static void announce_ready(const struct daemon *daemon) {
     const struct backend *backend = daemon->server.backend;
-    sd_notifyf(0, "READY=1\nSTATUS=Serving with the %s backend on %s", backend->ops->name,
+    sd_notifyf(0, "READY=1\nSTATUS=%s with the %s backend on %s",
+               daemon->server.parked.is_parked ? "Parked" : "Serving", backend->ops->name,
                backend->device.name);
 }
 
@@ -103,6 +107,7 @@ static void end_reload(struct task *task) {
         config_reload(&daemon->settings, &reload->fresh);
         handover_keep_config(&daemon->handover, reload->path);
         log_set_level(daemon->settings.log_level);
+        parking_review(&daemon->parking);
         log_message(LOG_INFO, "reloaded the config");
         announce_ready(daemon);
         if (reload->hands_over)
@@ -132,6 +137,14 @@ static void start_reload(struct daemon *daemon, bool hands_over) {
     task_release(&reload->task);
 }
 
+/* A wake can fall back to being parked where the device fails, and another handover cannot. */
+static void wake_for_handover(struct daemon *daemon) {
+    struct parked *parked = &daemon->server.parked;
+    daemon->hands_over_once_awake = parked_ask_to_wake(parked);
+    if (!daemon->hands_over_once_awake)
+        log_message(LOG_ERR, "no handover: %s", parked->wake_failure.message);
+}
+
 static void on_signal(evutil_socket_t number, short what, void *context) {
     (void)what;
     struct daemon *daemon = context;
@@ -146,6 +159,8 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
         daemon->wish = WISH_STOP;
     else if (!handover_is_possible(&daemon->handover, &error))
         log_message(LOG_ERR, "no handover: %s", error.message);
+    else if (daemon->server.parked.is_parked)
+        wake_for_handover(daemon);
     else
         start_reload(daemon, true);
 }
@@ -194,6 +209,11 @@ static bool watch_events(struct daemon *daemon, struct error *error) {
  * arrays. */
 static bool read_settings(struct daemon *daemon, struct error *error) {
     struct daemon_options options = *daemon->options;
+    if (daemon->parking.record) {
+        daemon->settings = daemon->parking.record->settings;
+        log_set_level(daemon->settings.log_level);
+        return true;
+    }
     if (startup_settings(&options, &daemon->settings, error)) {
         handover_keep_config(&daemon->handover, options.config);
         return true;
@@ -207,22 +227,46 @@ static bool read_settings(struct daemon *daemon, struct error *error) {
     return startup_settings(&options, &daemon->settings, error);
 }
 
+/* All that can fail for want of the device. It changes nothing that was passed in. */
+static bool open_parts(struct daemon *daemon, struct error *error) {
+    struct server *server = &daemon->server;
+    struct handover *handover = &daemon->handover;
+    return read_settings(daemon, error) && startup_process(&server->events, error) &&
+           startup_listener(&daemon->settings, handover, server, error) &&
+           (daemon->parking.record ? parking_open_backend(&daemon->parking, server, error)
+                                   : startup_backend(&daemon->settings, server, error)) &&
+           server_open(server, error) &&
+           net_open(&daemon->net, server, handover->listener, error) &&
+           loop_open(&daemon->loop, server, &daemon->net, error);
+}
+
 static bool start(struct daemon *daemon, struct error *error) {
     struct server *server = &daemon->server;
     struct handover *handover = &daemon->handover;
+    struct parking *parking = &daemon->parking;
     server->settings = &daemon->settings;
-    if (!handover_receive(handover, error) || !read_settings(daemon, error) ||
-        !startup_process(&server->events, error) ||
-        !startup_listener(&daemon->settings, handover, server, error) ||
-        !startup_backend(&daemon->settings, server, error) || !server_open(server, error) ||
-        !net_open(&daemon->net, server, handover->listener, error) ||
-        !loop_open(&daemon->loop, server, &daemon->net, error) ||
-        !handover_restore(handover, server, error) || !watch_events(daemon, error))
+    if (!handover_receive(handover, error))
+        return false;
+    *parking = (struct parking){.net = &daemon->net,
+                                .handover = handover,
+                                .argv = daemon->options->argv,
+                                .record = parking_record_read(handover->parking)};
+    close_fd(&handover->parking);
+    if (!open_parts(daemon, error)) {
+        if (parking->record)
+            parking_fall_back(parking, server, error);
+        return false;
+    }
+    if (!handover_restore(handover, server, !parking->record, error) ||
+        !watch_events(daemon, error) || !parking_watch(parking, error))
         return false;
     handover_restore_connections(handover, &daemon->net);
-    log_message(LOG_INFO, "%s serves %s with the %s backend on %s (%s)", GPUOPS_RELEASE,
-                server->socket, server->backend->ops->name, server->backend->device.name,
-                server->backend_reason);
+    if (parking->record)
+        parking_resume(parking);
+    else
+        log_message(LOG_INFO, "%s serves %s with the %s backend on %s (%s)", GPUOPS_RELEASE,
+                    server->socket, server->backend->ops->name, server->backend->device.name,
+                    server->backend_reason);
     announce_ready(daemon);
     return true;
 }
@@ -353,6 +397,19 @@ static void take_last_signals(struct daemon *daemon) {
     event_base_loop(daemon->server.events, EVLOOP_NONBLOCK | EVLOOP_ONCE);
 }
 
+static void park_or_wake(struct daemon *daemon) {
+    take_last_signals(daemon);
+    /* These stay pending for the next process, so that a wake waits for nothing. */
+    if (daemon->reload && daemon->server.parked.is_parked)
+        raise(SIGHUP);
+    if (daemon->hands_over_once_awake)
+        raise(SIGUSR2);
+    daemon->hands_over_once_awake = false;
+    if (daemon->wish == WISH_SERVE && !daemon->server.engine.fatal_error.status)
+        parking_hand_over(&daemon->parking);
+    mask_signals(SIG_UNBLOCK);
+}
+
 /* Packs the connections, or else closes them, unless the handover turns into a stop. */
 static void prepare_handover(struct daemon *daemon) {
     log_message(LOG_INFO, "handing over to a new daemon");
@@ -405,6 +462,7 @@ static bool finish(struct daemon *daemon) {
     for (size_t i = 0; i < COUNT_OF(daemon->signals); i++)
         if (daemon->signals[i])
             event_free(daemon->signals[i]);
+    parking_close(&daemon->parking);
     loop_close(&daemon->loop);
     net_close(&daemon->net);
     bool clean = server_close(server);
@@ -454,7 +512,10 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     mask_signals(SIG_UNBLOCK);
 
     while (daemon->wish == WISH_SERVE && !engine->fatal_error.status)
-        loop_turn(&daemon->loop);
+        if (parking_wants_handover(&daemon->parking))
+            park_or_wake(daemon);
+        else
+            loop_turn(&daemon->loop);
 
     if (daemon->wish != WISH_STOP)
         prepare_handover(daemon);

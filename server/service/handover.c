@@ -21,6 +21,7 @@ static const char VARIABLE[] = "GPUOPS_HANDOVER";
 static const char OWN_LISTENER[] = "own-listener";
 static const char CONFIG[] = "config";
 static const char CONNECTIONS[] = "connections";
+static const char PARKING[] = "parking";
 
 struct inheritance {
     char program[PATH_MAX]; /* found at start: an upgrade puts the new daemon at this path */
@@ -43,6 +44,8 @@ static bool inherit(struct handover *handover, const char *name, int fd, struct 
         handover->config = fd;
     } else if (handover->connections < 0 && !strcmp(name, CONNECTIONS)) {
         handover->connections = fd;
+    } else if (handover->parking < 0 && !strcmp(name, PARKING)) {
+        handover->parking = fd;
     } else if (handover->listener < 0 && sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
         handover->listener = fd;
         handover->owns_socket = !strcmp(name, OWN_LISTENER);
@@ -83,6 +86,7 @@ bool handover_receive(struct handover *handover, struct error *error) {
     *handover = (struct handover){.listener = -1,
                                   .config = -1,
                                   .connections = -1,
+                                  .parking = -1,
                                   .inheritance = calloc(1, sizeof(struct inheritance))};
     if (!handover->inheritance)
         return fail_no_memory(error);
@@ -91,7 +95,8 @@ bool handover_receive(struct handover *handover, struct error *error) {
     return inherit_from_manager(handover, error) && inherit_across_exec(handover, error);
 }
 
-bool handover_restore(struct handover *handover, struct server *server, struct error *error) {
+bool handover_restore(struct handover *handover, struct server *server, bool loads_files,
+                      struct error *error) {
     struct inheritance *inheritance = handover->inheritance;
     struct catalog *catalog = server->catalog;
     struct error disk_failure = {0};
@@ -104,7 +109,8 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
         log_message(LOG_ERR, "%s", catalog->trouble.message);
         return true;
     }
-    if (!apply_redos(server, error))
+    bool has_device = !server->parked.is_parked;
+    if (has_device && !apply_redos(server, error))
         return false;
     if (catalog->entries)
         log_message(LOG_INFO, "restored %u named arrays, in %s", HASH_COUNT(catalog->entries),
@@ -112,8 +118,10 @@ bool handover_restore(struct handover *handover, struct server *server, struct e
     inheritance->count = 0;
     if (!load_saved_names(server, &disk_failure, error))
         return false;
-    open_collections(server);
-    load_listed_arrays(server);
+    if (has_device)
+        open_collections(server);
+    if (loads_files)
+        load_listed_arrays(server);
     return true;
 }
 
@@ -127,7 +135,7 @@ void handover_restore_connections(struct handover *handover, struct net *net) {
 
 bool handover_pack_connections(struct handover *handover, struct net *net) {
     struct error error;
-    if (connections_pack(net, &handover->connections, &error))
+    if (connections_pack(net, false, &handover->connections, &error))
         return true;
     log_message(LOG_WARNING, "the handover cannot keep the connections: %s", error.message);
     return false;
@@ -184,6 +192,8 @@ static bool list_in_environment(const struct handover *handover, const struct st
         fprintf(list, "%s=%d ", CONFIG, handover->config);
     if (handover->connections >= 0)
         fprintf(list, "%s=%d ", CONNECTIONS, handover->connections);
+    if (handover->parking >= 0)
+        fprintf(list, "%s=%d ", PARKING, handover->parking);
     for (size_t i = 0; i < count; i++)
         fprintf(list, "%s=%d ", stored_fd_name(kept[i].id).text, kept[i].fd);
     bool is_whole = !ferror(list);
@@ -195,6 +205,7 @@ static void set_descriptor_flags(const struct handover *handover, const struct s
     fcntl(handover->listener, F_SETFD, flags);
     fcntl(handover->config, F_SETFD, flags);
     fcntl(handover->connections, F_SETFD, flags);
+    fcntl(handover->parking, F_SETFD, flags);
     for (size_t i = 0; i < count; i++)
         fcntl(kept[i].fd, F_SETFD, flags);
 }
@@ -211,10 +222,10 @@ static void execute_with(const struct handover *handover, const struct stored_fd
     set_descriptor_flags(handover, kept, count, FD_CLOEXEC);
 }
 
-void handover_exec(struct handover *handover, struct server *server, char **argv,
+void handover_exec(struct handover *handover, const struct server *server, char **argv,
                    struct error *error) {
-    /* What could not be restored is passed on as it came. */
-    if (server->catalog->trouble.status) {
+    /* What has not been restored is passed on as it came. */
+    if (handover->inheritance->count || server->catalog->trouble.status) {
         execute_with(handover, handover->inheritance->kept, handover->inheritance->count, argv,
                      error);
         return;

@@ -67,10 +67,11 @@ static size_t sort_unique(int *fds, size_t count) {
     return unique;
 }
 
-static bool save_and_send(struct net *net, int file, int socket, struct saving *saving) {
+static bool save_and_send(struct net *net, bool keeps_all, int file, int socket,
+                          struct saving *saving) {
     struct backend *backend = net->server->backend;
     Gpuops__SavedConnections saved = GPUOPS__SAVED_CONNECTIONS__INIT;
-    if (!net_save(net, saving, &saved))
+    if (!net_save(net, keeps_all, saving, &saved))
         return false;
     saved.backend = (char *)backend->ops->name;
     saved.device = backend->device.uuid;
@@ -86,14 +87,14 @@ static bool save_and_send(struct net *net, int file, int socket, struct saving *
     return sent || fail(&saving->error, GPUOPS_LIMIT, "%s", strerror(errno));
 }
 
-bool connections_pack(struct net *net, int *packed, struct error *error) {
+bool connections_pack(struct net *net, bool keeps_all, int *packed, struct error *error) {
     CLEANUP(close_fd) int file = memfd_create("gpuops-connections", MFD_CLOEXEC);
     int ends[2];
     if (file < 0 || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
         return fail(error, GPUOPS_LIMIT, "%s", strerror(errno));
     struct saving saving = {0};
     arena_init(&saving.arena, NULL, 0, SIZE_MAX);
-    bool sent = save_and_send(net, file, ends[0], &saving);
+    bool sent = save_and_send(net, keeps_all, file, ends[0], &saving);
     arena_free(&saving.arena);
     free(saving.descriptors);
     close(ends[0]);

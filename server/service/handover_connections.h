@@ -6,6 +6,6 @@
 #include "server/net/net.h"
 
 /* With no job running. On success, no connection may be served or closed any more. */
-bool connections_pack(struct net *net, int *packed, struct error *error);
+bool connections_pack(struct net *net, bool keeps_all, int *packed, struct error *error);
 /* Before any client is served. A connection that cannot be restored is closed, and logged. */
 void connections_unpack(struct net *net, int packed);

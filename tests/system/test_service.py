@@ -115,6 +115,19 @@ def test_the_watchdog_replaces_a_daemon_that_hangs(serving):
     assert serving.output("gpuopsctl", "get", "kept") == VALUES
 
 
+def test_a_parked_daemon_feeds_the_watchdog_and_reloads(manager):
+    manager.config.write_text("park_seconds = 1\n")
+    manager.output("gpuopsctl", "put", "kept", "-", "--temporary", input=VALUES)
+    pid = manager.show("MainPID")
+    wait_until(lambda: manager.show("StatusText").startswith("Parked"))
+    first = manager.show("WatchdogTimestampMonotonic")
+    wait_until(lambda: int(manager.show("WatchdogTimestampMonotonic")) > int(first) + 1e6)
+    manager.output("systemctl", "reload", "gpuopsd")
+    assert status(manager)["parked"]
+    assert manager.output("gpuopsctl", "get", "kept") == VALUES
+    assert manager.show("MainPID") == pid
+
+
 def test_named_arrays_survive_ten_failed_starts(serving):
     serving.config.write_text("# mistaken\nnames = many\n")
     assert serving.run("systemctl", "restart", "gpuopsd").returncode != 0
