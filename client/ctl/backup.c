@@ -185,10 +185,13 @@ void verb_backup(struct words operands) {
         const json_t *listed = find_listed(strchr(word, '/') ? all : own, word);
         if (!listed)
             die(EXIT_FAILURE, "there is no array @%s", word);
+        /* A shared array is its clients' own memory, of which the daemon can take no snapshot. */
+        if (operands.count == 1 && !strcmp(text_in(listed, "kind"), "shared"))
+            continue;
         if (json_array_append_new(names, add_name(&backup, word, listed)))
             die(EXIT_FAILURE, "out of memory");
     }
-    if (!count)
+    if (!backup.count)
         die(EXIT_FAILURE, "you have no names to back up");
     gpuops_array **arrays = allocate(backup.count, sizeof *arrays);
     check(gpuops_snapshot(connection(), backup.sources, backup.count, arrays));
@@ -210,7 +213,6 @@ static struct {
     const char *path;
     FILE *file;
     struct safetensors header;
-    const char *unfinished_collection;
 } source;
 
 static const struct tensor *find_tensor(const char *key) {
@@ -234,65 +236,28 @@ static gpuops_name_kind kind_of(const json_t *name) {
     die(EXIT_FAILURE, "%s has a name of the unknown kind '%s'", source.path, text_in(name, "kind"));
 }
 
-struct records {
+struct columns {
     size_t count;
-    gpuops_column columns[MAX_COLUMNS];
+    const char *names[MAX_COLUMNS];
     const struct tensor *tensors[MAX_COLUMNS];
-    uint64_t bytes_each;
+    bool is_text[MAX_COLUMNS];
 };
 
-static struct records records_of(const json_t *name) {
-    const json_t *columns = json_object_get(name, "columns");
-    struct records records = {.count = json_array_size(columns)};
-    if (!records.count || records.count > MAX_COLUMNS)
-        die(EXIT_FAILURE, "%s has a collection of %zu columns", source.path, records.count);
-    for (size_t i = 0; i < records.count; i++) {
-        const json_t *column = json_array_get(columns, i);
-        const struct tensor *tensor = records.tensors[i] =
-            find_tensor(text_of("%s:%s", text_in(name, "name"), text_in(column, "name")));
-        if (!tensor->type.rank || tensor->type.shape[0] != records.tensors[0]->type.shape[0])
+static struct columns columns_of(const json_t *name) {
+    const json_t *listed = json_object_get(name, "columns");
+    struct columns columns = {.count = json_array_size(listed)};
+    if (!columns.count || columns.count > MAX_COLUMNS)
+        die(EXIT_FAILURE, "%s has a collection of %zu columns", source.path, columns.count);
+    for (size_t i = 0; i < columns.count; i++) {
+        const json_t *column = json_array_get(listed, i);
+        columns.names[i] = text_in(column, "name");
+        columns.is_text[i] = json_is_true(json_object_get(column, "is_text"));
+        const struct tensor *tensor = columns.tensors[i] =
+            find_tensor(text_of("%s:%s", text_in(name, "name"), columns.names[i]));
+        if (!tensor->type.rank || tensor->type.shape[0] != columns.tensors[0]->type.shape[0])
             die(EXIT_FAILURE, "in %s, '%s' has no row for each key", source.path, tensor->key);
-        records.columns[i] =
-            (gpuops_column){text_in(column, "name"), tensor->type.shape + 1, tensor->type.rank - 1,
-                            tensor->type.dtype, json_is_true(json_object_get(column, "is_text"))};
-        records.bytes_each += row_bytes(&tensor->type);
     }
-    return records;
-}
-
-static void remove_unfinished_collection(void) {
-    gpuops_remove(connection(), source.unfinished_collection);
-}
-
-static void restore_collection(const json_t *described) {
-    const char *name = text_in(described, "name");
-    struct records records = records_of(described);
-    gpuops_collection_options options = {.size = sizeof options, .no_sync = true};
-    check(
-        gpuops_collection_open(connection(), name, records.columns, records.count, &options, NULL));
-    source.unfinished_collection = name;
-    before_dying(remove_unfinished_collection);
-    uint64_t total = (uint64_t)records.tensors[0]->type.shape[0];
-    uint64_t most = MIN(total, MAX(PIECE_BYTES / MAX(records.bytes_each, 1), 1));
-    struct array_type types[MAX_COLUMNS];
-    gpuops_value values[MAX_COLUMNS];
-    for (size_t i = 0; i < records.count; i++) {
-        types[i] = records.tensors[i]->type;
-        values[i] =
-            gpuops_memory(records.columns[i].name, allocate(most * row_bytes(&types[i]) + 1, 1),
-                          types[i].dtype, types[i].rank, types[i].shape);
-    }
-    for (uint64_t done = 0, count; done < total; done += count) {
-        count = MIN(most, total - done);
-        for (size_t i = 0; i < records.count; i++) {
-            types[i].shape[0] = (int64_t)count;
-            read_tensor(records.tensors[i], done * row_bytes(&types[i]), values[i].as.memory.data,
-                        count * row_bytes(&types[i]));
-        }
-        check(gpuops_collection_upsert(connection(), name, values, records.count, &options));
-        progress_show(name, (done + count) * records.bytes_each, total * records.bytes_each);
-    }
-    before_dying(NULL);
+    return columns;
 }
 
 static gpuops_array *upload(const struct tensor *tensor, char *buffer) {
@@ -310,7 +275,28 @@ static gpuops_array *upload(const struct tensor *tensor, char *buffer) {
     return array;
 }
 
-/* In one transaction. A put keeps a name's sharing, so any other than the backup's ends first. */
+/* A put keeps a name's sharing, so any other than the backup's ends before it. */
+static void end_other_sharing(const json_t *described, const json_t *existing) {
+    const char *name = text_in(described, "name");
+    const json_t *listed = find_listed(existing, name);
+    if (listed && strcmp(text_in(listed, "sharing"), text_in(described, "sharing")) != 0)
+        check(gpuops_share(connection(), name, "none"));
+}
+
+static void restore_collection(const json_t *described, const json_t *existing, char *buffer) {
+    struct columns columns = columns_of(described);
+    gpuops_value values[MAX_COLUMNS];
+    for (size_t i = 0; i < columns.count; i++)
+        values[i] = gpuops_use(columns.names[i], upload(columns.tensors[i], buffer));
+    end_other_sharing(described, existing);
+    gpuops_collection_options options = {.size = sizeof options, .no_sync = true};
+    check(gpuops_collection_put(connection(), text_in(described, "name"), values, columns.is_text,
+                                columns.count, &options));
+    for (size_t i = 0; i < columns.count; i++)
+        gpuops_array_free(values[i].as.array);
+}
+
+/* In one transaction. */
 static void restore_arrays(const json_t *const *names, size_t count, const json_t *existing,
                            char *buffer) {
     gpuops_value values[MAX_ARGUMENTS];
@@ -320,11 +306,8 @@ static void restore_arrays(const json_t *const *names, size_t count, const json_
         values[i] = gpuops_use(name, upload(find_tensor(name), buffer));
         their_kinds[i] = kind_of(names[i]);
     }
-    for (size_t i = 0; i < count; i++) {
-        const json_t *listed = find_listed(existing, values[i].name);
-        if (listed && strcmp(text_in(listed, "sharing"), text_in(names[i], "sharing")) != 0)
-            check(gpuops_share(connection(), values[i].name, "none"));
-    }
+    for (size_t i = 0; i < count; i++)
+        end_other_sharing(names[i], existing);
     gpuops_store_options options = {.size = sizeof options, .take = true, .kinds = their_kinds};
     check(gpuops_store(connection(), values, count, &options, NULL));
     for (size_t i = 0; i < count; i++)
@@ -356,13 +339,13 @@ static void check_name(const json_t *described, const json_t *existing) {
     const char *name = text_in(described, "name");
     const json_t *listed = find_listed(existing, name);
     if (is_collection(described)) {
-        records_of(described);
+        columns_of(described);
     } else {
         find_tensor(name);
         kind_of(described);
     }
     const char *state = text_in(listed, "state");
-    if (listed && (is_collection(described) || is_collection(listed) || !strcmp(state, "damaged") ||
+    if (listed && (is_collection(described) != is_collection(listed) || !strcmp(state, "damaged") ||
                    !strcmp(state, "not loaded")))
         die(EXIT_FAILURE,
             "@%s exists, and cannot be replaced: remove it first. Nothing was restored", name);
@@ -377,7 +360,7 @@ void verb_restore(struct words operands) {
     char *buffer = allocate(PIECE_BYTES, 1);
     json_array_foreach (names, index, name) {
         if (is_collection(name))
-            restore_collection(name);
+            restore_collection(name, existing, buffer);
         else
             batch[count++] = name;
         if (count == MAX_ARGUMENTS || (count && index + 1 == json_array_size(names))) {

@@ -390,8 +390,8 @@ typedef struct gpuops_collection_info {
 
 typedef struct gpuops_collection_options {
     size_t size;
-    bool temporary;  /* to create: it is never saved */
-    bool no_sync;    /* to create, upsert or delete: do not wait for the disk */
+    bool temporary;  /* to create or put: it is never saved */
+    bool no_sync;    /* to create, put, upsert or delete: do not wait for the disk */
     bool missing_ok; /* to get: leave out the keys that have no record, in place of failing */
 } gpuops_collection_options;
 
@@ -402,6 +402,13 @@ GPUOPS_API gpuops_status gpuops_collection_open(gpuops_connection *connection, c
                                                 const gpuops_column *columns, size_t count,
                                                 const gpuops_collection_options *options,
                                                 gpuops_collection_info *info);
+/* Makes the name a collection of just these records, in one transaction, and in place of any
+ * collection that it was. Each value is a column, by name, and the first is the key. `is_text` is
+ * null, or has a flag for each. Device arrays are given up, as by gpuops_store with `take`. */
+GPUOPS_API gpuops_status gpuops_collection_put(gpuops_connection *connection, const char *name,
+                                               const gpuops_value *values, const bool *is_text,
+                                               size_t count,
+                                               const gpuops_collection_options *options);
 /* Adds records, all or none, which replace any with the same keys. There is a value for each
  * column, by name, with one row or several. */
 GPUOPS_API gpuops_status gpuops_collection_upsert(gpuops_connection *connection, const char *name,

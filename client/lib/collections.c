@@ -75,31 +75,46 @@ gpuops_status gpuops_collection_open(gpuops_connection *connection, const char *
     return call_end(connection, open_collection(connection, name, columns, count, options, info));
 }
 
-static bool upsert(gpuops_connection *connection, const char *name, const gpuops_value *values,
-                   size_t count, const gpuops_collection_options *given) {
+/* Null on failure. */
+static gpuops_job *store_records(gpuops_connection *connection, const char *name,
+                                 const gpuops_value *values, size_t count,
+                                 const gpuops_collection_options *given) {
     gpuops_collection_options options;
     if (!options_read(connection, given, &options, sizeof options) ||
         !check_column_count(connection, count))
-        return false;
+        return NULL;
     gpuops_job *job = job_new(connection, JOB_STORE, NULL, NULL, count);
     if (!job)
-        return false;
+        return NULL;
     job->send_names = true;
     job->collection = name ? name : "";
+    job->store.temporary = options.temporary;
     job->store.no_sync = options.no_sync;
     for (size_t i = 0; i < count; i++)
         if (!job_add_argument(job, &values[i])) {
             job_destroy(job);
-            return false;
+            return NULL;
         }
-    return call_run(job);
+    return job;
+}
+
+gpuops_status gpuops_collection_put(gpuops_connection *connection, const char *name,
+                                    const gpuops_value *values, const bool *is_text, size_t count,
+                                    const gpuops_collection_options *options) {
+    call_begin(connection);
+    gpuops_job *job = store_records(connection, name, values, count, options);
+    if (job)
+        job->store.puts_collection = job->store.take = true;
+    for (size_t i = 0; job && is_text && i < count; i++)
+        job->store.text_columns |= (uint32_t)is_text[i] << i;
+    return call_end(connection, call_run(job));
 }
 
 gpuops_status gpuops_collection_upsert(gpuops_connection *connection, const char *name,
                                        const gpuops_value *values, size_t count,
                                        const gpuops_collection_options *options) {
     call_begin(connection);
-    return call_end(connection, upsert(connection, name, values, count, options));
+    return call_end(connection, call_run(store_records(connection, name, values, count, options)));
 }
 
 static bool set_keys(const gpuops_view *keys, Gpuops__Value *message, struct error *error) {

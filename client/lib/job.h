@@ -82,7 +82,7 @@ struct gpuops_job {
     void (*deliver)(gpuops_job *job);
     void *outputs[2]; /* the caller's pointers, for `deliver` */
 
-    const char *collection; /* that an upsert changes, or whose columns a filter reads */
+    const char *collection; /* that a store changes, or whose columns a filter reads */
     gpuops_job_options options;
     gpuops_value *results;
     struct arena *copies; /* of what a submitted job's values point to */
@@ -93,6 +93,8 @@ struct gpuops_job {
             const uint64_t *if_generations;
             const gpuops_name_kind *kinds;
             bool temporary, no_sync;
+            bool puts_collection;
+            uint32_t text_columns; /* a bit for each value of such a put */
             int64_t first_row;
         } store;
         struct {

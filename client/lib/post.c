@@ -170,11 +170,29 @@ static struct pending *post_upsert(gpuops_job *job, Gpuops__Value **values, stru
     return channel_post(&job->connection->channel, REQUEST(UPSERT, upsert, &upsert), -1, error);
 }
 
+static struct pending *post_collection(gpuops_job *job, Gpuops__Value **values,
+                                       struct error *error) {
+    protobuf_c_boolean is_text[MAX_COLUMNS];
+    for (size_t i = 0; i < job->count; i++)
+        is_text[i] = (job->store.text_columns >> i & 1) != 0;
+    Gpuops__PutCollection put = GPUOPS__PUT_COLLECTION__INIT;
+    put.named = (char *)job->collection;
+    put.n_values = put.n_is_text = job->count;
+    put.values = values;
+    put.is_text = is_text;
+    put.temporary = job->store.temporary;
+    put.no_sync = job->store.no_sync;
+    return channel_post(&job->connection->channel, REQUEST(PUT_COLLECTION, put_collection, &put),
+                        -1, error);
+}
+
 static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, struct error *error) {
     if (job->kind == JOB_RUN)
         return post_run(job, values, error);
     if (job->kind == JOB_LAUNCH)
         return post_launch(job, values, error);
+    if (job->kind == JOB_STORE && job->store.puts_collection)
+        return post_collection(job, values, error);
     if (job->kind == JOB_STORE)
         return job->collection ? post_upsert(job, values, error) : post_store(job, values, error);
     struct pending *pending =

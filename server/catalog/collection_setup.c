@@ -1,4 +1,4 @@
-/* Creating a collection, opening one that was restored, and keeping its mask of live rows. */
+/* Putting a collection, opening one that was restored, and keeping its mask of live rows. */
 #include "server/catalog/records.h"
 
 #include <inttypes.h>
@@ -87,45 +87,38 @@ static const struct schema *schema_of(const struct transaction *transaction) {
     return (const struct schema *)(uintptr_t)array_address(&transaction->targets[0].source);
 }
 
-static bool attach_collection(struct transaction *transaction) {
+bool transaction_attach_collection(struct transaction *transaction) {
     struct collection *collection = calloc(1, sizeof *collection);
     if (!collection)
         return fail_no_memory(&transaction->job->error);
     collection->schema = *schema_of(transaction);
     collection->head = transaction->updates[0].entry;
-    for (size_t i = 1; i < transaction->count; i++)
-        collection->columns[i - 1] = transaction->updates[i].entry;
+    for (size_t i = 0; i < collection->schema.column_count; i++)
+        collection->columns[i] = transaction->updates[i + 1].entry;
+    collection_free(collection->head->collection);
     collection->head->collection = collection;
     return true;
 }
 
-static enum job_state commit_collection(struct job *job) {
-    struct transaction *transaction = job->transaction;
-    if (!attach_collection(transaction))
-        return JOB_DONE;
-    transaction_commit(transaction);
-    transaction_publish_mask(transaction, transaction->updates[0].entry->collection);
-    return transaction->after_change(job);
-}
-
-enum job_state transaction_create_collection(struct transaction *transaction, job_stage *then) {
-    for (size_t i = 0; i < transaction->count; i++) {
+bool transaction_put_collection(struct transaction *transaction, uint32_t given_up) {
+    bool temporary = transaction->targets[0].temporary || transaction->updates[0].next.temporary;
+    size_t count = 1 + schema_of(transaction)->column_count;
+    for (size_t i = 0; i < count; i++) {
         transaction->targets[i].kind = i ? GPUOPS_NAME_COLUMN : GPUOPS_NAME_COLLECTION;
-        transaction->targets[i].temporary = transaction->targets[0].temporary;
-        if (!transaction_put(transaction, i, false))
-            return JOB_DONE;
+        transaction->targets[i].temporary = temporary;
+        if (!transaction_put(transaction, i, i && given_up >> (i - 1) & 1))
+            return false;
     }
-    transaction->after_change = then;
-    return transaction_update_mask(transaction, NULL)
-               ? transaction_run(transaction, commit_collection)
-               : JOB_DONE;
+    for (size_t i = count; i < transaction->count; i++)
+        transaction->updates[i].next = (struct contents){0};
+    return true;
 }
 
 /* Opening */
 
 static enum job_state finish_opening(struct job *job) {
     struct transaction *transaction = job->transaction;
-    if (attach_collection(transaction))
+    if (transaction_attach_collection(transaction))
         transaction_publish_mask(transaction, transaction->updates[0].entry->collection);
     return JOB_DONE;
 }

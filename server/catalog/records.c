@@ -1,10 +1,12 @@
 /* Upsert, delete and find. Each matches keys with the index, and appends the numbers of the rows
- * that it replaces or deletes to the head.
+ * that it replaces or deletes to the head. A put builds a new index, which shows repeated keys.
  *
  * An upsert appends its rows first, and the index then takes in their keys from the key column, as
  * it takes in all the others after a restart. While the index is ahead of the catalog it belongs to
  * the job, so one that fails leaves no index, and the next job builds it again. */
 #include "server/catalog/records.h"
+
+#include <inttypes.h>
 
 #include "kernels/scalar.h"
 
@@ -41,22 +43,29 @@ static uint8_t *piece_flags(const struct matching *matching, size_t width) {
     return piece_keys(matching) + (size_t)matching->capacity * width;
 }
 
-static size_t key_width(const struct collection *collection) {
-    return bytes_per_row(&collection->columns[0]->contents.type);
+/* As the transaction will leave it. */
+static const struct contents *key_column(const struct job *job) {
+    return &job->transaction->updates[1].next;
 }
 
-struct array_type key_match_piece_type(const struct collection *collection, int64_t count) {
-    int64_t each = (int64_t)(sizeof(int64_t) + key_width(collection) + 1);
-    int64_t most = MAX(count, collection->index ? 1 : collection_rows(collection) + 1);
-    return (struct array_type){GPUOPS_U8, 2, {MIN(most, PIECE_BYTES / each), each}};
+static size_t key_width(const struct job *job) {
+    return bytes_per_row(&key_column(job)->type);
+}
+
+struct array_type key_match_piece_type(const struct array_type *keys, int64_t count) {
+    int64_t each = (int64_t)(sizeof(int64_t) + bytes_per_row(keys) + 1);
+    return (struct array_type){GPUOPS_U8, 2, {MIN(MAX(count, 1), PIECE_BYTES / each), each}};
 }
 
 static struct matching *matching_of(struct job *job) {
     return CONTAINER_OF(job->transaction->task, struct matching, task);
 }
 
+/* Null for a put, which starts from nothing. */
 static struct collection *collection_of(struct job *job) {
-    return job->transaction->updates[0].entry->collection;
+    return matching_of(job)->match->action == KEYS_PUT
+               ? NULL
+               : job->transaction->updates[0].entry->collection;
 }
 
 static void match_piece(struct task *task) {
@@ -104,6 +113,9 @@ static enum job_state take_results(struct job *job) {
                (size_t)count * sizeof(int64_t));
         return next_piece(job);
     }
+    if (count && match->action == KEYS_PUT)
+        return job_fail(job, GPUOPS_INVALID, "row %" PRId64 " has the same key as a later one",
+                        piece_rows(matching)[0]);
     struct contents *head = &transaction->updates[0].next;
     uint64_t end = array_type_bytes(&head->type);
     waive_quota_to_delete(job, true);
@@ -122,16 +134,17 @@ static enum job_state start_piece(struct job *job) {
     struct collection *collection = collection_of(job);
     if (!transaction_rows_fitted(job->transaction))
         return JOB_DONE;
-    if (!matching->index) {
-        matching->index =
-            collection->index
-                ?: key_index_new(collection->head->owner->account, key_width(collection));
+    if (!matching->index && collection) {
+        matching->index = collection->index;
         collection->index = NULL;
     }
+    if (!matching->index)
+        matching->index =
+            key_index_new(job->transaction->updates[0].entry->owner->account, key_width(job));
     struct key_index *index = matching->index;
     if (!index)
         return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
-    if (!key_index_reserve(index, job->transaction->updates[1].next.type.shape[0], &job->error))
+    if (!key_index_reserve(index, key_column(job)->type.shape[0], &job->error))
         return JOB_DONE;
     int64_t work = matching->count + (index->capacity < index->reserved ? index->reserved : 0);
     if ((uint64_t)work * index->width <= QUICK_BYTES) {
@@ -154,13 +167,13 @@ static void copy_to_piece(struct transaction *transaction, struct buffer *from, 
     copy->size = size;
 }
 
-/* Rows that are committed may be dead. Those of this upsert are all live. */
+/* Rows that are committed may be dead. Those of this upsert or put are all live. */
 static void read_stored_keys(struct transaction *transaction, int64_t first) {
     struct matching *matching = matching_of(transaction->job);
     const struct collection *collection = collection_of(transaction->job);
-    const struct contents *keys = &transaction->updates[1].next;
-    size_t width = key_width(collection);
-    bool is_committed = first < collection_rows(collection);
+    const struct contents *keys = key_column(transaction->job);
+    size_t width = key_width(transaction->job);
+    bool is_committed = collection && first < collection_rows(collection);
     int64_t end = is_committed ? collection_rows(collection) : keys->type.shape[0];
     matching->step = KEYS_UPSERT;
     matching->count = MIN(end - first, matching->capacity);
@@ -184,10 +197,11 @@ static bool convert_key(const struct key_match *match, int64_t at, gpuops_dtype 
            (given.i >= 0 || dtype_is_signed(dtype) == dtype_is_signed(match->dtype));
 }
 
-static void take_given_keys(struct matching *matching, const struct collection *collection) {
+static void take_given_keys(struct job *job) {
+    struct matching *matching = matching_of(job);
     const struct key_match *match = matching->match;
-    gpuops_dtype dtype = collection->columns[0]->contents.type.dtype;
-    size_t width = key_width(collection), first = (size_t)matching->matched;
+    gpuops_dtype dtype = key_column(job)->type.dtype;
+    size_t width = key_width(job), first = (size_t)matching->matched;
     uint8_t *keys = piece_keys(matching), *flags = piece_flags(matching, width);
     matching->step = match->action;
     matching->count = MIN(match->count - matching->matched, matching->capacity);
@@ -205,8 +219,11 @@ static void take_given_keys(struct matching *matching, const struct collection *
 static enum job_state commit_records(struct job *job) {
     struct transaction *transaction = job->transaction;
     struct matching *matching = matching_of(job);
-    struct collection *collection = collection_of(job);
-    if (matching->match->action == KEYS_UPSERT || matching->match->killed) {
+    enum key_action action = matching->match->action;
+    if (action == KEYS_PUT && !transaction_attach_collection(transaction))
+        return JOB_DONE;
+    struct collection *collection = transaction->updates[0].entry->collection;
+    if (action == KEYS_PUT || action == KEYS_UPSERT || matching->match->killed) {
         transaction_commit(transaction);
         transaction_publish_mask(transaction, collection);
     }
@@ -227,12 +244,14 @@ static enum job_state finish_mask(struct job *job) {
 static enum job_state next_piece(struct job *job) {
     struct transaction *transaction = job->transaction;
     struct matching *matching = matching_of(job);
-    const struct key_index *index = matching->index ?: collection_of(job)->index;
+    const struct collection *collection = collection_of(job);
+    const struct key_index *index =
+        matching->index || !collection ? matching->index : collection->index;
     int64_t indexed = index ? index->rows : 0;
-    if (indexed < transaction->updates[1].next.type.shape[0])
+    if (indexed < key_column(job)->type.shape[0])
         read_stored_keys(transaction, indexed);
     else if (matching->match->action != KEYS_UPSERT && matching->matched < matching->match->count)
-        take_given_keys(matching, collection_of(job));
+        take_given_keys(job);
     else
         return finish_mask(job);
     return transaction_run(transaction, start_piece);

@@ -20,9 +20,11 @@ void transaction_add_all_columns(struct transaction *transaction);
 bool transaction_update_mask(struct transaction *transaction, struct collection *collection);
 /* After the commit. */
 void transaction_publish_mask(struct transaction *transaction, struct collection *collection);
-/* Commits a new collection, whose targets' sources have their types. The head's holds the schema.
- */
-enum job_state transaction_create_collection(struct transaction *transaction, job_stage *then);
+/* Gathers a put of each target that the schema has, and a removal of the other columns. The head's
+ * source holds the schema. `given_up` has a bit for each column, as for transaction_put. */
+bool transaction_put_collection(struct transaction *transaction, uint32_t given_up);
+/* Makes the head's collection anew from that schema. Nothing may fail from here to the commit. */
+bool transaction_attach_collection(struct transaction *transaction);
 /* At start-up, for a head that was restored. Its source is SCHEMA_BYTES of staging. */
 job_stage open_restored_collection;
 
@@ -32,6 +34,7 @@ enum key_action {
     KEYS_UPSERT,
     KEYS_DELETE,
     KEYS_FIND,
+    KEYS_PUT, /* those of a new key column, which must all differ */
 };
 
 /* Keys that are matched with a collection's, a piece at a time. The caller provides this part. */
@@ -47,9 +50,9 @@ struct key_match {
     job_stage *then;    /* runs after the commit, with the lock still held */
 };
 
-struct array_type key_match_piece_type(const struct collection *collection, int64_t count);
-/* For an upsert, the transaction has gathered the steps that append the rows. `match` is borrowed.
- */
+/* For matching `count` keys with a key column of that type. */
+struct array_type key_match_piece_type(const struct array_type *keys, int64_t count);
+/* For an upsert or a put, the steps that write the rows are gathered. `match` is borrowed. */
 enum job_state transaction_match_keys(struct transaction *transaction, struct key_match *match);
 
 /* compaction.c */

@@ -1,4 +1,4 @@
-/* Opening and creating collections, and what other requests see of them. */
+/* Opening, creating and putting collections, and what other requests see of them. */
 #include "server/requests/collections.h"
 
 #include <inttypes.h>
@@ -139,6 +139,25 @@ static enum job_state open_existing(struct job *job, const struct entry *head) {
     return JOB_DONE;
 }
 
+enum job_state lock_for_columns(struct job *job, const char *name, Gpuops__Value *const *values,
+                                size_t count, job_stage *then) {
+    struct request *request = request_of(job);
+    if (count > MAX_COLUMNS)
+        return job_fail(job, GPUOPS_LIMIT, "a collection has at most %d columns, not %zu",
+                        MAX_COLUMNS, count);
+    if (!named_begin(request, COLLECTION_TARGETS, count) ||
+        !transaction_add_write(job->transaction, name, false))
+        return request_restart_or_fail(request);
+    named_add_reads(request, values, count);
+    return transaction_lock(job->transaction, then);
+}
+
+static enum job_state finish_putting(struct job *job) {
+    const Gpuops__PutCollection *put = request_of(job)->message->put_collection;
+    store_release_arrays(request_of(job), put->values, put->n_values);
+    return put->no_sync ? JOB_DONE : transaction_await_disk(job->transaction, job_succeed);
+}
+
 static enum job_state finish_creating(struct job *job) {
     struct request *request = request_of(job);
     return reply_with_columns(request, job->transaction->updates[0].entry->collection) &&
@@ -147,30 +166,99 @@ static enum job_state finish_creating(struct job *job) {
                : JOB_DONE;
 }
 
-static enum job_state create(struct job *job) {
+/* With the head locked, and the sources of the columns' targets set. */
+static enum job_state put_columns(struct job *job, const Gpuops__OpenCollection *wanted,
+                                  uint32_t given_up, job_stage *then) {
     struct request *request = request_of(job);
     struct transaction *transaction = job->transaction;
-    const Gpuops__OpenCollection *open = request->message->open_collection;
     struct target *head = &transaction->targets[0];
-    const struct entry *rival = catalog_find(transaction->catalog, &head->key, &(struct error){0});
-    if (rival)
-        return open_existing(job, rival);
+    const struct entry *old = catalog_find(transaction->catalog, &head->key, &(struct error){0});
+    if (old && !entry_collection(old, &job->error))
+        return JOB_DONE;
+    size_t count = MAX(wanted->n_columns, old ? old->collection->schema.column_count : 0);
+    const struct array_type *keys = &head[1].source.type;
+    struct array_type piece = key_match_piece_type(keys, keys->shape[0]);
     struct array_type type = {GPUOPS_I64, 1, {SCHEMA_BYTES / sizeof(int64_t)}};
-    if (!request_staged_array(request, &type, &head->source) ||
-        !transaction_find_columns(transaction, open->n_columns, true))
+    struct key_match *match = request_alloc(request, 1, sizeof *match);
+    if (!match || !request_staged_array(request, &piece, &match->piece) ||
+        !request_staged_array(request, &type, &head->source) ||
+        !transaction_find_columns(transaction, count, true))
         return request_restart_or_fail(request);
     struct schema *schema =
         memset((void *)(uintptr_t)array_address(&head->source), 0, SCHEMA_BYTES);
     schema->format = COLLECTION_FORMAT;
-    schema->column_count = open->n_columns;
-    head->temporary = open->temporary;
-    for (size_t i = 0; i < open->n_columns; i++) {
-        memcpy(schema->columns[i].name, open->columns[i]->name, strlen(open->columns[i]->name));
-        schema->columns[i].is_text = open->columns[i]->is_text != 0;
+    schema->column_count = wanted->n_columns;
+    for (size_t i = 0; i < wanted->n_columns; i++) {
+        const Gpuops__Column *column = wanted->columns[i];
+        memcpy(schema->columns[i].name, column->name, strlen(column->name));
+        schema->columns[i].is_text = column->is_text != 0;
+    }
+    head->temporary = wanted->temporary;
+    if (!transaction_put_collection(transaction, given_up)) {
+        request_block_on_memory(request);
+        return request_restart_or_fail(request);
+    }
+    match->action = KEYS_PUT;
+    match->then = then;
+    return transaction_match_keys(transaction, match);
+}
+
+static enum job_state create(struct job *job) {
+    const Gpuops__OpenCollection *open = request_of(job)->message->open_collection;
+    struct target *head = &job->transaction->targets[0];
+    const struct entry *rival =
+        catalog_find(job->transaction->catalog, &head->key, &(struct error){0});
+    if (rival)
+        return open_existing(job, rival);
+    for (size_t i = 0; i < open->n_columns; i++)
         if (!column_type(open->columns[i], &head[i + 1].source.type, &job->error))
             return JOB_DONE;
+    return put_columns(job, open, 0, finish_creating);
+}
+
+static bool check_length(const struct target *columns, size_t index, const char *name,
+                         struct error *error) {
+    const struct array_type *type = &columns[index].source.type;
+    if (!type->rank || type->shape[0] != columns[0].source.type.shape[0])
+        return fail(error, GPUOPS_INVALID,
+                    "the column '%.100s' needs a row for each key, not shape %s", name,
+                    shape_text(type->rank, type->shape).text);
+    return type->shape[0] <= MAX_INDEXED_ROWS ||
+           fail(error, GPUOPS_LIMIT, "a collection has at most %d rows", MAX_INDEXED_ROWS);
+}
+
+static enum job_state start_put(struct job *job) {
+    const Gpuops__PutCollection *put = request_of(job)->message->put_collection;
+    struct target *targets = job->transaction->targets + 1;
+    Gpuops__Column columns[MAX_COLUMNS], *list[MAX_COLUMNS];
+    Gpuops__OpenCollection wanted = {
+        .n_columns = put->n_values, .columns = list, .temporary = put->temporary};
+    uint32_t given_up = 0;
+    for (size_t i = 0; i < put->n_values; i++) {
+        const Gpuops__Value *value = put->values[i];
+        struct array_type *type = &targets[i].source.type;
+        if (!request_array(request_of(job), value, &targets[i].source) ||
+            !check_length(targets, i, value->name, &job->error))
+            return request_restart_or_fail(request_of(job));
+        columns[i] = (Gpuops__Column){.name = value->name,
+                                      .dtype = (Gpuops__Dtype)type->dtype,
+                                      .n_shape = type->rank - 1,
+                                      .shape = type->shape + 1,
+                                      .is_text = put->is_text[i]};
+        list[i] = &columns[i];
+        if (!check_column(&wanted, i, &job->error))
+            return JOB_DONE;
+        given_up |= (uint32_t)(value->place_case == GPUOPS__VALUE__PLACE_ARRAY) << i;
     }
-    return transaction_create_collection(transaction, finish_creating);
+    return put_columns(job, &wanted, given_up, finish_putting);
+}
+
+enum job_state handle_put_collection(struct job *job) {
+    const Gpuops__PutCollection *put = request_of(job)->message->put_collection;
+    if (!put->n_values || put->n_is_text != put->n_values)
+        return job_fail(job, GPUOPS_INVALID,
+                        "a collection needs a key, and an is_text for each column");
+    return lock_for_columns(job, put->named, put->values, put->n_values, start_put);
 }
 
 enum job_state handle_open_collection(struct job *job) {

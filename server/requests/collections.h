@@ -10,6 +10,11 @@ struct column_text {
 };
 struct column_text describe_column(const struct array_type *type, bool is_text);
 
+/* Begins the job's transaction, and locks the collection and the names among the columns' values.
+ */
+enum job_state lock_for_columns(struct job *job, const char *name, Gpuops__Value *const *values,
+                                size_t count, job_stage *then);
+
 /* The name's collection, if the client may start to read it now. */
 const struct collection *request_collection(struct request *request, const char *name);
 /* Binds a column as it is stored, dead rows included. */

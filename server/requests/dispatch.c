@@ -37,6 +37,7 @@ static job_stage *const handlers[] = {
     [GPUOPS__REQUEST__KIND_COMPILE] = handle_compile,
     [GPUOPS__REQUEST__KIND_SNAPSHOT] = handle_snapshot,
     [GPUOPS__REQUEST__KIND_OPEN_COLLECTION] = handle_open_collection,
+    [GPUOPS__REQUEST__KIND_PUT_COLLECTION] = handle_put_collection,
     [GPUOPS__REQUEST__KIND_UPSERT] = handle_upsert,
     [GPUOPS__REQUEST__KIND_DELETE_RECORDS] = handle_delete_records,
     [GPUOPS__REQUEST__KIND_GET_RECORDS] = handle_get_records,

@@ -18,3 +18,5 @@ json_t *named_list(const struct client *client, bool all);
 bool named_knows_user(struct request *request, uid_t uid);
 /* store.c: a value's array, or a scalar as one of rank 0. */
 bool store_bind_value(struct request *request, const Gpuops__Value *value, struct array *array);
+/* Releases the device arrays among the values, which a change has taken. */
+void store_release_arrays(struct request *request, Gpuops__Value *const *values, size_t count);

@@ -34,7 +34,10 @@ static struct records *find_records(struct job *job, const char *name, enum key_
 
 static bool stage_piece(struct job *job) {
     struct records *records = records_of(job);
-    struct array_type type = key_match_piece_type(records->collection, records->match.count);
+    const struct collection *collection = records->collection;
+    int64_t unindexed = collection->index ? 0 : collection_rows(collection) + 1;
+    struct array_type type = key_match_piece_type(&collection->columns[0]->contents.type,
+                                                  MAX(records->match.count, unindexed));
     return request_staged_array(request_of(job), &type, &records->match.piece);
 }
 
@@ -100,16 +103,8 @@ static enum job_state start_upsert(struct job *job) {
 }
 
 enum job_state handle_upsert(struct job *job) {
-    struct request *request = request_of(job);
-    const Gpuops__Upsert *upsert = request->message->upsert;
-    if (upsert->n_values > MAX_COLUMNS)
-        return job_fail(job, GPUOPS_LIMIT, "a collection has at most %d columns, not %zu",
-                        MAX_COLUMNS, upsert->n_values);
-    if (!named_begin(request, COLLECTION_TARGETS, upsert->n_values) ||
-        !transaction_add_write(job->transaction, upsert->named, false))
-        return request_restart_or_fail(request);
-    named_add_reads(request, upsert->values, upsert->n_values);
-    return transaction_lock(job->transaction, start_upsert);
+    const Gpuops__Upsert *upsert = request_of(job)->message->upsert;
+    return lock_for_columns(job, upsert->named, upsert->values, upsert->n_values, start_upsert);
 }
 
 /* Delete */

@@ -101,7 +101,7 @@ job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.
 job_stage handle_prepare, handle_run;                                 /* run.c */
 job_stage handle_query;                                               /* query.c */
 job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
-job_stage handle_open_collection;                                     /* collections.c */
+job_stage handle_open_collection, handle_put_collection;              /* collections.c */
 job_stage handle_upsert, handle_delete_records, handle_get_records;   /* records.c */
 job_stage handle_sync;                                                /* sync.c */
 job_stage handle_borrow, handle_open_shared;                          /* loans.c */

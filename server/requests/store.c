@@ -81,11 +81,16 @@ static bool is_taken(const Gpuops__Store *store, size_t index) {
     return store->take && store->values[index]->place_case == GPUOPS__VALUE__PLACE_ARRAY;
 }
 
+void store_release_arrays(struct request *request, Gpuops__Value *const *values, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (values[i]->place_case == GPUOPS__VALUE__PLACE_ARRAY)
+            handle_release(request->client, values[i]->array);
+}
+
 static enum job_state release_taken(struct job *job) {
     const Gpuops__Store *store = store_of(job);
-    for (size_t i = 0; i < store->n_values; i++)
-        if (is_taken(store, i))
-            handle_release(request_of(job)->client, store->values[i]->array);
+    if (store->take)
+        store_release_arrays(request_of(job), store->values, store->n_values);
     return JOB_DONE;
 }
 

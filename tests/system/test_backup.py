@@ -46,6 +46,8 @@ def test_every_kind_comes_back_with_its_sharing(start_daemon, file):
 
     before = described()
     daemon.ctl("backup", file)
+    gpu.remove("docs")
+    gpu.put("docs", [1])
     refused = daemon.ctl("restore", file, check=False)
     assert "@docs exists, and cannot be replaced" in refused.stderr
     for name in ("docs", "w", "f", "large", "one"):
@@ -82,6 +84,66 @@ def test_a_backup_is_of_one_moment(daemon, file):
         gpu.remove("right")
     left, right = tensors(file).values()
     assert left[0] == left[-1] == right[0] == right[-1] > 0
+
+
+def test_a_backup_of_all_names_leaves_shared_arrays_out(start_daemon, file):
+    daemon = start_daemon()
+    gpu = daemon.connect()
+    gpu.put("kept", np.int32([1]))
+    gpu.shared(4, name="ring")
+    daemon.ctl("backup", file)
+    assert list(tensors(file)) == ["kept"]
+
+
+@pytest.mark.parametrize("others", [[], ["a", "b"]])
+def test_a_collection_is_replaced_at_one_moment(start_daemon, file, others):
+    """The one that is replaced has fewer columns, or more, and another kind of key."""
+    daemon = start_daemon()
+    gpu, done, lengths = daemon.connect(), threading.Event(), set()
+    count = 300_000
+    docs = gpu.collection("docs", "id", {"id": "i64", "v": ("f32", 16)})
+    docs.upsert(id=np.arange(count) * 3, v=np.ones((count, 16), np.float32))
+    daemon.ctl("backup", file)
+    gpu.remove("docs")
+    old = gpu.collection("docs", "id", {"id": "S2"} | dict.fromkeys(others, "i32"))
+    old.upsert(id=["x", "y", "x"], **dict.fromkeys(others, [1, 2, 3]))
+    gpu.share("docs", "all")
+    generation = listing(daemon)["docs"]["generation"]
+
+    def watch():
+        while not done.is_set():
+            lengths.add(len(old))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        daemon.ctl("restore", file)
+    finally:
+        done.set()
+        thread.join()
+    assert lengths <= {2, count}
+    assert listing(daemon)["docs"]["generation"] > generation
+    assert gpu.collection("docs").delete([3, 4]) == 1
+    gpu = reboot(daemon)
+    docs = gpu.collection("docs")
+    assert len(docs) == count - 1 and docs.get([6])["v"].sum() == 16
+    assert listing(daemon)["docs"]["sharing"] == "none"
+    assert gpu.query("status")["named_arrays"] == 3
+
+
+def test_a_collection_that_cannot_be_restored_stays_as_it_was(start_daemon, file):
+    daemon = start_daemon(idle_slab_seconds=0, tier="interpreter")
+    with daemon.leaving_nothing(), daemon.connect() as gpu:
+        docs = gpu.collection("docs", "id", {"id": "S4"})
+        docs.upsert(id=["one", "two", "six"])
+        daemon.ctl("backup", file)
+        docs.delete("two")
+        file.write_bytes(file.read_bytes().replace(b"six\0", b"one\0"))
+        refused = daemon.ctl("restore", file, check=False)
+        assert "row 0 has the same key as a later one" in refused.stderr
+        assert docs.get(["one", "two", "six"], missing_ok=True)["id"].tolist() == ["one", "six"]
+        gpu.remove("docs")
+        assert daemon.ctl("restore", file, check=False).returncode and gpu.ls() == []
 
 
 def test_mistakes_are_named_and_change_nothing(daemon, file):

@@ -11,6 +11,7 @@ from failing_allocations import Allocations
 from gpuops import Status
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
+from wire import Wire
 
 COLUMNS = {"id": "S12", "vector": ("f32", 2), "lang": "S4", "year": "i16"}
 
@@ -351,3 +352,31 @@ def test_each_allocation_fails_in_turn(start_daemon, tmp_path):
             if spare:
                 break
     assert number > 20
+
+
+def test_a_put_of_a_collection_checks_its_columns(daemon, gpu):
+    def column(name, *shape, dtype="I32"):
+        return {
+            "name": name,
+            "dtype": dtype,
+            "shape": shape,
+            "data": bytes(4 * int(np.prod(shape))),
+        }
+
+    gpu.put("plain", [1])
+    with Wire(daemon.socket) as wire:
+        for name, values, is_text, words in [
+            ("c", [], [], "needs a key"),
+            ("c", [column("id", 1)], [], "an is_text for each"),
+            ("c", [column("id")], [False], "a row for each key"),
+            ("c", [column("id", 1), column("v", 2)], [False] * 2, "a row for each key"),
+            ("c", [column("id", 1), column("id", 1)], [False] * 2, "given twice"),
+            ("c", [column("id", 1, dtype="F32")], [False], "an integer or text"),
+            ("c", [column("id", 1)], [True], "must be u8"),
+            ("c", [column("id", 2)], [False], "the same key"),
+            ("c", [column(f"c{i}", 1) for i in range(33)], [False] * 33, "at most 32"),
+            ("plain", [column("id", 1)], [False], "not a collection"),
+        ]:
+            put = {"named": name, "values": values, "is_text": is_text}
+            assert words in wire.ask(put_collection=put).message
+    assert [each["name"] for each in gpu.ls()] == ["plain"]

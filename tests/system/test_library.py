@@ -24,8 +24,8 @@ connect disconnect error_message eval fd job_cancel job_free job_wait kernel_loa
 output prepare process program_free program_result_count query remove run search share socket_path
 store submit""",
     "0.2": """array_generation array_kind call collection_delete collection_get collection_open
-collection_search collection_upsert defer define load snapshot sync borrow job_has_ended loan_end
-shared_open""",
+collection_put collection_search collection_upsert defer define load snapshot sync borrow
+job_has_ended loan_end shared_open""",
 }
 STATUSES = """OK INVALID NOT_FOUND EXISTS DENIED NO_MEMORY LIMIT UNSUPPORTED NO_DAEMON
 OUTCOME_UNKNOWN GONE TIMEOUT INTERRUPTED DEADLINE CANCELLED COMPILE_FAILED KERNEL_FAULT

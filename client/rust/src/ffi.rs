@@ -327,6 +327,15 @@ extern "C" {
         options: *const CollectionOptions,
         info: *mut CollectionInfo,
     ) -> u32;
+    #[allow(dead_code)]
+    pub fn gpuops_collection_put(
+        c: *mut Connection,
+        name: *const c_char,
+        values: *const Value,
+        is_text: *const bool,
+        count: usize,
+        options: *const CollectionOptions,
+    ) -> u32;
     pub fn gpuops_collection_upsert(
         c: *mut Connection,
         name: *const c_char,
