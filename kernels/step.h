@@ -204,6 +204,14 @@ struct set_step {
     int64_t length;
 };
 
+/* For each of `count` values, how many of the `length` sorted elements, of the same dtype, come
+ * before it in a sort. Equal ones do only if `counts_equal`. */
+struct bisect_step {
+    struct operand sorted, values, output /* i64 */;
+    int64_t length, count;
+    bool counts_equal;
+};
+
 enum {
     SEARCH_MAX_TESTS = 4
 };
@@ -269,6 +277,7 @@ struct step {
         struct histogram_step histogram;
         struct matmul_step matmul;
         struct set_step set;
+        struct bisect_step bisect;
         struct attention_step attention;
         struct search_step search;
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */

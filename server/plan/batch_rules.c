@@ -225,27 +225,28 @@ static bool batch_isin(struct batched_step *batched) {
            is_dense(batched, &isin->output, length);
 }
 
+static bool batch_bisect(struct batched_step *batched) {
+    struct bisect_step *bisect = &batched->step.bisect;
+    int64_t count = bisect->count;
+    bisect->count *= batched->jobs;
+    return !job_stride(batched, &bisect->sorted) && is_dense(batched, &bisect->values, count) &&
+           is_dense(batched, &bisect->output, count);
+}
+
 static bool one_for_each_job(struct batched_step *batched) {
     (void)batched;
     return false;
 }
 
 static bool (*const rules[STEP_KIND_COUNT])(struct batched_step *batched) = {
-    [STEP_COPY] = batch_copy,
-    [STEP_MAP] = batch_map,
-    [STEP_REDUCE] = batch_reduce,
-    [STEP_SCAN] = batch_scan,
-    [STEP_SORT] = batch_order,
-    [STEP_TOPK] = batch_order,
-    [STEP_SOFTMAX] = batch_softmax,
-    [STEP_GATHER] = batch_gather,
-    [STEP_MATMUL] = batch_matmul,
-    [STEP_ATTENTION] = batch_attention,
-    [STEP_ISIN] = batch_isin,
-    [STEP_MAKE_SET] = one_for_each_job,
-    [STEP_SCATTER] = one_for_each_job,
-    [STEP_NONZERO] = one_for_each_job,
-    [STEP_HISTOGRAM] = one_for_each_job,
+    [STEP_COPY] = batch_copy,           [STEP_MAP] = batch_map,
+    [STEP_REDUCE] = batch_reduce,       [STEP_SCAN] = batch_scan,
+    [STEP_SORT] = batch_order,          [STEP_TOPK] = batch_order,
+    [STEP_SOFTMAX] = batch_softmax,     [STEP_GATHER] = batch_gather,
+    [STEP_MATMUL] = batch_matmul,       [STEP_ATTENTION] = batch_attention,
+    [STEP_ISIN] = batch_isin,           [STEP_BISECT] = batch_bisect,
+    [STEP_MAKE_SET] = one_for_each_job, [STEP_SCATTER] = one_for_each_job,
+    [STEP_NONZERO] = one_for_each_job,  [STEP_HISTOGRAM] = one_for_each_job,
 };
 
 struct elements *batch_elements(struct step *step) {

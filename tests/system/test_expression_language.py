@@ -97,13 +97,14 @@ def test_search_within_an_expression(gpu):
     assert (scores.tolist(), picked.tolist()) == ([76, -100], [1, 3])
 
 
-def test_the_manuals_examples(gpu):
-    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+@pytest.mark.parametrize(("page", "least"), [(MANUAL, 20), (ROOT / "docs/numerical.md", 5)])
+def test_the_manuals_examples(gpu, page, least):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     setup, examples = "".join(blocks).split("\n\n", 1)
     variables = {}
     exec(setup, {"np": np}, variables)
     lines = [line.split("  # ") for line in examples.splitlines() if line]
-    assert len(lines) > 20
+    assert len(lines) > least
     for text, promised in lines:
         try:
             results = flattened(gpu.eval(text, variables))

@@ -42,7 +42,7 @@ def gpu(daemon):
         ("q.astype('<u2')", "write 'uint16'"),
         ("q.astype(i4)", "write 'int32'"),
         ("np.linalg.svd(x)", "NumPy's 'svd' is not supported"),
-        ("q.cumprod()", "NumPy's 'cumprod' is not supported"),
+        ("q.trace()", "NumPy's 'trace' is not supported"),
         ("np.random.rand(3)", "NumPy's 'random' is not supported"),
         ("[0] * 3", "full(n, a)"),
         ("[1, 2] + [3, 4]", "concatenate((a, b))"),

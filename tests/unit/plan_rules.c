@@ -269,6 +269,12 @@ static void check_step(struct audit *audit, const struct step *step) {
         rereads(audit, &step->set.set.table, set_table_words(&step->set.set));
         writes(audit, &step->set.output, step->set.length);
         break;
+    case STEP_BISECT:
+        RULE(step->bisect.sorted.dtype == step->bisect.values.dtype);
+        rereads(audit, &step->bisect.sorted, step->bisect.length);
+        reads(audit, &step->bisect.values, step->bisect.count);
+        writes(audit, &step->bisect.output, step->bisect.count);
+        break;
     default: {
         const struct search_step *search = &step->search;
         RULE(step->kind == STEP_SEARCH);

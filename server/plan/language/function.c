@@ -5,11 +5,12 @@
 #include "server/plan/language/expr.h"
 
 static const struct function *const families[] = {
-    elementwise_functions, reduction_functions, ordering_functions,  product_functions,
-    search_functions,      indexing_functions,  counting_functions,  shaping_functions,
-    creation_functions,    stored_functions,    attention_functions, window_functions,
-    extending_functions,   einsum_functions,    scatter_functions,   interpolation_functions,
-    assignment_functions,
+    elementwise_functions, reduction_functions, ordering_functions,   product_functions,
+    search_functions,      indexing_functions,  counting_functions,   shaping_functions,
+    creation_functions,    stored_functions,    attention_functions,  window_functions,
+    extending_functions,   einsum_functions,    scatter_functions,    interpolation_functions,
+    assignment_functions,  running_functions,   statistics_functions, signal_functions,
+    random_functions,
 };
 
 static const char *const aliases[][2] = {

@@ -177,6 +177,9 @@ const struct lazy *lazy_store_with_last(struct graph *graph, const struct lazy *
 const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, uint32_t axis);
 const struct lazy *lazy_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
                               int64_t start, int64_t length);
+/* Every `step`th element. */
+const struct lazy *lazy_stepped_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                      int64_t start, int64_t length, int64_t step);
 /* The shape must have as many elements. */
 const struct lazy *lazy_reshape(struct graph *graph, const struct lazy *x, size_t rank,
                                 const int64_t *shape);

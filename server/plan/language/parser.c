@@ -169,8 +169,10 @@ static const struct term *parse_numpy_name(struct parser *parser) {
     if (dtype)
         return term_literal(parser, (struct value){.kind = VALUE_DTYPE, .dtype = dtype}, name.at);
     if (lexer_at(&parser->lexer, "."))
-        refuse_at(parser, name.at, "NumPy's '%.*s' is not supported", name.word.length,
-                  name.word.start);
+        refuse_at(
+            parser, name.at, "NumPy's '%.*s' is not supported%s", name.word.length, name.word.start,
+            word_is(name.word, "random") ? "; uniform, normal, integers and permutation take a seed"
+                                         : "");
     if (!word_is(name.word, "newaxis"))
         refuse_at(parser, name.at, "np.%.*s is neither a constant nor a dtype, and is not called",
                   name.word.length, name.word.start);

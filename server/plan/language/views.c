@@ -127,10 +127,16 @@ const struct lazy *lazy_insert_axis(struct graph *graph, const struct lazy *x, u
 
 const struct lazy *lazy_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
                               int64_t start, int64_t length) {
+    return lazy_stepped_slice(graph, x, axis, start, length, 1);
+}
+
+const struct lazy *lazy_stepped_slice(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                      int64_t start, int64_t length, int64_t step) {
     struct view view = {0};
     for (uint32_t old = 0; old < x->type.rank; old++)
         view_add_axis(graph, &view, old == axis ? length : x->type.shape[old], old, 1);
     view.start[axis] = start;
+    view.step[axis] = step;
     return lazy_view(graph, x, &view);
 }
 

@@ -103,6 +103,13 @@ const struct lazy *to_array(struct graph *graph, struct value value) {
     return nested_to_array(graph, value, 0, 0);
 }
 
+const struct lazy *to_vector(struct graph *graph, struct value value, const char *what) {
+    const struct lazy *vector = to_array(graph, value);
+    if (vector->type.rank != 1)
+        refuse(graph, "%s must be a vector, not shape %s", what, SHAPE_OF(vector));
+    return vector;
+}
+
 struct value to_operand(struct graph *graph, struct value value) {
     return value_is_weak(value) ? value : array_value(to_array(graph, value));
 }

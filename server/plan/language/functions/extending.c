@@ -1,4 +1,4 @@
-/* Functions that make an array larger, or cut it in parts: pad, tile and split. */
+/* Functions that make an array larger, or cut it in parts: pad, tile, repeat and split. */
 #include "server/plan/language/functions/families.h"
 
 /* A sum of a few of these cannot overflow. */
@@ -144,6 +144,42 @@ static struct value build_tile(struct graph *graph, const struct value *args, in
     return array_value(lazy_reshape(graph, copies, type.rank, type.shape));
 }
 
+static const struct lazy *repeat_evenly(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                        int64_t times) {
+    struct array_type type = x->type;
+    if (times < 0)
+        refuse(graph, "repeats cannot be negative");
+    if (__builtin_mul_overflow(type.shape[axis], times, &type.shape[axis]))
+        refuse_past_limit(graph, "the repeated array is too large");
+    x = lazy_insert_axis(graph, x, axis + 1);
+    struct array_type spread = x->type;
+    spread.shape[axis + 1] = times;
+    return lazy_reshape(graph, lazy_broadcast(graph, x, spread.rank, spread.shape), type.rank,
+                        type.shape);
+}
+
+static struct value build_repeat(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    uint32_t axis = to_axis_or_flatten(graph, args[2], &x);
+    if (value_is_weak(args[1]))
+        return array_value(repeat_evenly(graph, x, axis, to_integer(graph, args[1], "repeats")));
+    const struct lazy *repeats = to_array(graph, args[1]);
+    if (dtype_is_float(repeats->type.dtype) && lazy_count(repeats))
+        refuse(graph, "repeats must be integers, not %s", describe(array_value(repeats)).text);
+    repeats = lazy_broadcast(graph, repeats, 1, &x->type.shape[axis]);
+    if (!lazy_count(repeats))
+        return array_value(x);
+    /* In f64, a total that is too large does not wrap. */
+    const struct lazy *reals = lazy_cast(graph, repeats, GPUOPS_F64);
+    probe_check(graph, lazy_apply_number(graph, OP_LESS, reals, integer_value(0)),
+                "repeats cannot be negative");
+    const struct lazy *places =
+        lazy_ramp(graph, probe_answer(graph, probe_ask(graph, lazy_total(graph, reals))));
+    const struct lazy *ends = lazy_cumsum(graph, lazy_cast(graph, repeats, GPUOPS_I64), 0);
+    return array_value(lazy_take(graph, x, axis, lazy_searchsorted(graph, ends, places, true)));
+}
+
 static int64_t to_cut(struct graph *graph, struct value value, int64_t length) {
     int64_t cut = to_integer(graph, value, "an index");
     return cut < 0 ? MAX(cut + length, 0) : MIN(cut, length);
@@ -180,6 +216,8 @@ const struct function extending_functions[] = {
     FUNCTION("pad", "x, pad_width, mode=\"constant\", *, constant_values=0",
              "adds margins: constant, edge, wrap, reflect or symmetric", .build = build_pad),
     FUNCTION("tile", "x, reps", "copies of x side by side", .build = build_tile),
+    FUNCTION("repeat", "x, repeats, axis=None", "each element several times in a row",
+             .build = build_repeat),
     FUNCTION("split", "x, indices_or_sections, axis=0",
              "a tuple of equal parts, or of the parts between indices", .build = build_split),
     {0},

@@ -18,6 +18,7 @@ struct value sequence_new(struct graph *graph, enum value_kind kind, size_t coun
 struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b);
 int64_t length_of(struct graph *graph, struct value value);
 const struct lazy *to_array(struct graph *graph, struct value value);
+const struct lazy *to_vector(struct graph *graph, struct value value, const char *what);
 /* A weak scalar as it is, and anything else as an array. */
 struct value to_operand(struct graph *graph, struct value value);
 /* The dtype that operands promote to. */
@@ -47,7 +48,12 @@ uint32_t to_axes(struct graph *graph, struct value value, const struct lazy *x);
 /* elementwise.c */
 struct value apply_operator(struct graph *graph, enum opcode opcode, const struct value *args);
 
-/* reductions.c: the sum of all elements, with rank 0 */
+/* reductions.c */
+/* Without the axes whose bits are set, which have length 1. */
+const struct lazy *drop_axes(struct graph *graph, const struct lazy *x, uint32_t axes);
+/* In the dtype that it accumulates in, and with its axes kept. */
+const struct lazy *lazy_sum(struct graph *graph, const struct lazy *x, uint32_t axes);
+/* The sum of all elements, with rank 0. */
 const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
 
 /* products.c: a @ b */
@@ -55,7 +61,17 @@ const struct lazy *lazy_matmul(struct graph *graph, const struct lazy *a, const 
 
 /* ordering.c: along the last axis */
 const struct lazy *lazy_softmax(struct graph *graph, const struct lazy *x);
+const struct lazy *lazy_sort(struct graph *graph, const struct lazy *x);
 const struct lazy *lazy_argsort(struct graph *graph, const struct lazy *x);
+/* The two have one dtype. */
+const struct lazy *lazy_searchsorted(struct graph *graph, const struct lazy *sorted,
+                                     const struct lazy *values, bool counts_equal);
+
+/* running.c: of an array that is not empty, whose dtype has 32 or 64 bits */
+const struct lazy *lazy_cumsum(struct graph *graph, const struct lazy *x, uint32_t axis);
+
+/* shaping.c: of the last two axes */
+const struct lazy *lazy_diagonal(struct graph *graph, const struct lazy *x, int64_t offset);
 
 /* extending.c */
 struct margin {

@@ -1,24 +1,5 @@
-/* Functions that work along one axis: cumsum, sort, argsort, topk and softmax. */
+/* Functions that work along one axis: sort, argsort, topk, searchsorted and softmax. */
 #include "server/plan/language/functions/families.h"
-
-static struct value build_cumsum(struct graph *graph, const struct value *args, int variant) {
-    (void)variant;
-    const struct lazy *x = to_array(graph, args[0]);
-    uint32_t axis = to_axis_or_flatten(graph, args[1], &x);
-    gpuops_dtype own = x->type.dtype;
-    gpuops_dtype dtype = to_dtype(graph, args[2], dtype_is_float(own) ? own : dtype_class(own));
-    x = lazy_cast(graph, x, dtype);
-    if (!lazy_count(x))
-        return array_value(x);
-    x = lazy_cast(graph, x, dtype_size(dtype) < 4 ? dtype_class(dtype) : dtype);
-    struct step step = {STEP_SCAN, .scan = {.outer = lazy_span(x, 0, axis),
-                                            .length = x->type.shape[axis],
-                                            .inner = lazy_span(x, axis + 1, x->type.rank)}};
-    step_bind_input(graph, &step, &step.scan.input, x);
-    const struct lazy *sums = step_bind_output(graph, &step.scan.output, x->type);
-    step_emit(graph, &step);
-    return array_value(lazy_cast(graph, sums, dtype));
-}
 
 /* Completes `step`, which has its kind, k and direction. Gives each output that is asked for. */
 static void order(struct graph *graph, const struct lazy *x, uint32_t axis, struct step *step,
@@ -66,6 +47,39 @@ static struct value build_topk(struct graph *graph, const struct value *args, in
     return pair_value(graph, values, indices);
 }
 
+const struct lazy *lazy_searchsorted(struct graph *graph, const struct lazy *sorted,
+                                     const struct lazy *values, bool counts_equal) {
+    struct array_type type = values->type;
+    type.dtype = GPUOPS_I64;
+    if (!lazy_count(sorted) || !lazy_count(values))
+        return lazy_filled(graph, type, integer_value(0));
+    struct step step = {STEP_BISECT, .bisect = {.length = lazy_count(sorted),
+                                                .count = lazy_count(values),
+                                                .counts_equal = counts_equal}};
+    step_bind_input(graph, &step, &step.bisect.sorted, sorted);
+    step_bind_input(graph, &step, &step.bisect.values, values);
+    const struct lazy *places = step_bind_output(graph, &step.bisect.output, type);
+    step_emit(graph, &step);
+    return places;
+}
+
+static struct value build_searchsorted(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    static const char *const sides[] = {"left", "right", NULL};
+    const struct lazy *sorted = to_vector(graph, args[0], "a"), *values = to_array(graph, args[1]);
+    bool is_right = to_choice(graph, args[2], "side", sides);
+    if (args[3].kind != VALUE_NONE) {
+        const struct lazy *sorter = to_vector(graph, args[3], "sorter");
+        if (!dtype_is_integer(sorter->type.dtype) || lazy_count(sorter) != lazy_count(sorted))
+            refuse(graph, "sorter must be integers of shape %s, not %s", SHAPE_OF(sorted),
+                   describe(array_value(sorter)).text);
+        sorted = lazy_take(graph, sorted, 0, sorter);
+    }
+    gpuops_dtype dtype = dtype_promote(sorted->type.dtype, values->type.dtype);
+    return array_value(lazy_searchsorted(graph, lazy_cast(graph, sorted, dtype),
+                                         lazy_cast(graph, values, dtype), is_right));
+}
+
 /* Over any but the last axes, two reductions and a map move less data than transposing twice. */
 static const struct lazy *strided_softmax(struct graph *graph, const struct lazy *x,
                                           uint32_t axes) {
@@ -100,18 +114,24 @@ const struct lazy *lazy_softmax(struct graph *graph, const struct lazy *x) {
     return build_softmax(graph, (struct value[]){array_value(x), integer_value(-1)}, 0).array;
 }
 
+const struct lazy *lazy_sort(struct graph *graph, const struct lazy *x) {
+    return build_sort(graph, (struct value[]){array_value(x), integer_value(-1)}, false).array;
+}
+
 const struct lazy *lazy_argsort(struct graph *graph, const struct lazy *x) {
     return build_sort(graph, (struct value[]){array_value(x), integer_value(-1)}, true).array;
 }
 
 const struct function ordering_functions[] = {
-    FUNCTION("cumsum", "x, axis=None, dtype=None", "the running sum", .build = build_cumsum),
     FUNCTION("sort", "x, axis=-1, *, kind=None, stable=None", "ascending, with NaN last",
              .build = build_sort),
     FUNCTION("argsort", "x, axis=-1, *, kind=None, stable=None",
              "the indices that sort x; always stable", .build = build_sort, .variant = true),
     FUNCTION("topk", "x, k, axis=-1, largest=True", "(values, indices) of the best k, best first",
              .build = build_topk, .width = 2),
+    FUNCTION("searchsorted", "a, v, side=\"left\", sorter=None",
+             "where each of v belongs in the sorted vector a", .build = build_searchsorted,
+             .free_parameters = 02),
     FUNCTION("softmax", "x, axis=-1", "exp(x), scaled to a sum of 1", .build = build_softmax),
     {0},
 };

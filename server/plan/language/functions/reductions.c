@@ -34,12 +34,11 @@ static const struct lazy *reduce(struct graph *graph, const struct lazy *x, enum
     return lazy_filled(graph, type, truth_value(identity && *identity));
 }
 
-/* In the dtype that it accumulates in. */
-static const struct lazy *sum(struct graph *graph, const struct lazy *x, uint32_t axes) {
+const struct lazy *lazy_sum(struct graph *graph, const struct lazy *x, uint32_t axes) {
     return reduce(graph, x, REDUCE_SUM, axes, dtype_class(x->type.dtype), &(bool){false});
 }
 
-static const struct lazy *drop_axes(struct graph *graph, const struct lazy *x, uint32_t axes) {
+const struct lazy *drop_axes(struct graph *graph, const struct lazy *x, uint32_t axes) {
     int64_t shape[GPUOPS_MAX_RANK];
     uint32_t rank = 0;
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
@@ -55,7 +54,7 @@ static struct value finish(struct graph *graph, const struct lazy *kept, uint32_
 
 const struct lazy *lazy_total(struct graph *graph, const struct lazy *x) {
     uint32_t axes = (1U << x->type.rank) - 1;
-    return drop_axes(graph, sum(graph, x, axes), axes);
+    return drop_axes(graph, lazy_sum(graph, x, axes), axes);
 }
 
 /* Null if the function minds NaN, or if there can be none. */
@@ -135,13 +134,14 @@ static struct sample sample_of(struct graph *graph, const struct value *args, in
 /* The sum of `terms` over their count, less `ddof`. */
 static const struct lazy *average(struct graph *graph, const struct sample *sample,
                                   const struct lazy *terms, double ddof) {
-    const struct lazy *total = sum(graph, masked(graph, terms, sample->counted, 0), sample->axes);
+    const struct lazy *total =
+        lazy_sum(graph, masked(graph, terms, sample->counted, 0), sample->axes);
     if (!sample->counted) {
         double count = (double)reduced_count(terms, sample->axes);
         return lazy_apply_number(graph, OP_DIVIDE, total, real_value(fmax(count - ddof, 0)));
     }
     const struct lazy *count =
-        lazy_cast(graph, sum(graph, sample->counted, sample->axes), total->type.dtype);
+        lazy_cast(graph, lazy_sum(graph, sample->counted, sample->axes), total->type.dtype);
     count = lazy_apply_number(graph, OP_SUBTRACT, count, real_value(ddof));
     const struct lazy *is_defined = lazy_apply_number(graph, OP_GREATER, count, real_value(0));
     return masked(graph, lazy_apply(graph, OP_DIVIDE, total, count), is_defined, NAN);
@@ -178,7 +178,8 @@ static struct value build_norm(struct graph *graph, const struct value *args, in
     uint32_t axes = to_axes(graph, args[1], x);
     gpuops_dtype dtype = dtype_promote_weak(x->type.dtype, VALUE_REAL);
     x = lazy_cast(graph, x, dtype_intermediate(dtype));
-    x = lazy_apply(graph, OP_SQRT, sum(graph, lazy_apply(graph, OP_MULTIPLY, x, x), axes), NULL);
+    x = lazy_apply(graph, OP_SQRT, lazy_sum(graph, lazy_apply(graph, OP_MULTIPLY, x, x), axes),
+                   NULL);
     return finish(graph, lazy_cast(graph, x, dtype), axes, args[2]);
 }
 

@@ -109,6 +109,63 @@ static struct value build_join(struct graph *graph, const struct value *args, in
         lazy_join(graph, parts, items->count, checked_axis(graph, axis, parts[0], stacks), stacks));
 }
 
+static const struct lazy *rolled(struct graph *graph, const struct lazy *x, uint32_t axis,
+                                 int64_t shift) {
+    int64_t stay = x->type.shape[axis] - shift;
+    const struct lazy *parts[] = {lazy_slice(graph, x, axis, stay, shift),
+                                  lazy_slice(graph, x, axis, 0, stay)};
+    return shift ? lazy_join(graph, parts, 2, axis, false) : x;
+}
+
+static struct value build_roll(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *whole = to_array(graph, args[0]);
+    bool flattens = args[2].kind == VALUE_NONE;
+    int64_t axes[GPUOPS_MAX_RANK] = {0}, totals[GPUOPS_MAX_RANK] = {0};
+    size_t axis_count = flattens ? 1 : to_integers(graph, args[2], "axis", axes);
+    size_t shift_count = value_is_sequence(args[1]) ? args[1].sequence->count : 1;
+    if (shift_count != axis_count && shift_count != 1 && axis_count != 1)
+        refuse(graph, "%zu shifts do not match %zu axes", shift_count, axis_count);
+    const struct lazy *x = flattens ? lazy_flatten(graph, whole) : whole;
+    for (size_t i = 0; i < (axis_count == 1 ? shift_count : axis_count); i++) {
+        uint32_t axis = checked_axis(graph, axes[axis_count == 1 ? 0 : i], x, 0);
+        struct value shift = value_is_sequence(args[1])
+                                 ? args[1].sequence->items[shift_count == 1 ? 0 : i]
+                                 : args[1];
+        int64_t length = MAX(x->type.shape[axis], 1);
+        totals[axis] =
+            (totals[axis] + length + (int64_t)(to_wide_integer(graph, shift, "shift") % length)) %
+            length;
+    }
+    for (uint32_t axis = 0; axis < x->type.rank; axis++)
+        x = rolled(graph, x, axis, totals[axis]);
+    return array_value(lazy_reshape(graph, x, whole->type.rank, whole->type.shape));
+}
+
+const struct lazy *lazy_diagonal(struct graph *graph, const struct lazy *x, int64_t offset) {
+    struct array_type type = x->type;
+    uint32_t axis = type.rank - 2;
+    int64_t rows = type.shape[axis], columns = type.shape[axis + 1];
+    int64_t length = MAX(MIN(rows + MIN(offset, 0), columns - MAX(offset, 0)), 0);
+    int64_t start = !length ? 0 : offset < 0 ? -offset * columns : offset;
+    type.shape[axis] = rows * columns;
+    x = lazy_reshape(graph, x, axis + 1, type.shape);
+    return lazy_stepped_slice(graph, x, axis, start, length, columns + 1);
+}
+
+static struct value build_diagonal(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    int64_t offset = to_integer(graph, args[1], "offset");
+    uint32_t first = to_axis(graph, args[2], x), second = to_axis(graph, args[3], x),
+             last = x->type.rank - 1;
+    if (first == second)
+        refuse(graph, "axis %u of shape %s is named twice", first, SHAPE_OF(x));
+    x = lazy_move_axis(graph, x, first, last);
+    return array_value(
+        lazy_diagonal(graph, lazy_move_axis(graph, x, second - (second > first), last), offset));
+}
+
 static struct value build_diff(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     const struct lazy *x = to_array(graph, args[0]);
@@ -176,6 +233,10 @@ const struct function shaping_functions[] = {
              .variant = true),
     FUNCTION("moveaxis", "x, source, destination", "moves one axis", .build = build_move),
     FUNCTION("flip", "x, axis=None", "reverses the elements along axes", .build = build_flip),
+    FUNCTION("roll", "x, shift, axis=None",
+             "moves the elements along axes, from the end round to the start", .build = build_roll),
+    FUNCTION("diagonal", "x, offset=0, axis1=0, axis2=1",
+             "the elements [i, i + offset], as the last axis", .build = build_diagonal),
     FUNCTION("squeeze", "x, axis=None", "drops axes of length 1", .build = build_squeeze),
     FUNCTION("expand_dims", "x, axis", "adds an axis of length 1", .build = build_expand_dims),
     FUNCTION("broadcast_to", "x, shape", "repeats x to fill a shape", .build = build_broadcast_to),

@@ -11,6 +11,18 @@
 #define WIDE "astype(x, (x * f32(1)).dtype)"
 #define BELOW_PEAK "(" WIDE " - max(" WIDE ", axis, keepdims=True))"
 
+/* Each distinct value starts a run of the sorted elements. */
+#define ORDER "argsort(x, None)"
+#define ORDERED "ravel(x)[" ORDER "]"
+#define SORTED "sort(x, None)"
+#define DIFFERS(sorted) "(" sorted "[1:] != " sorted "[:-1])"
+#define IS_START(sorted, differs) "concatenate((ones_like(" sorted "[:1], bool), " differs "))"
+#define STARTS(sorted) "flatnonzero(" IS_START(sorted, DIFFERS(sorted)) ")"
+#define VALUES(sorted) sorted "[" STARTS(sorted) "]"
+#define COUNTS(sorted) "diff(concatenate((" STARTS(sorted) ", full(1, size(x)))))"
+#define INVERSE \
+    "reshape((cumsum(" IS_START(ORDERED, DIFFERS(ORDERED)) ") - 1)[argsort(" ORDER ")], shape(x))"
+
 const struct function stored_functions[] = {
     STORED("mul2", "x", "x * 2"),
     STORED("increment", "x", "x + 1"),
@@ -34,6 +46,18 @@ const struct function stored_functions[] = {
     FUNCTION("call", "function, ...", "the results of a named function", .text = NULL),
     STORED("tril", "x, k=0", "where(" DIAGONAL " <= k, x, zeros((), x.dtype))"),
     STORED("triu", "x, k=0", "where(" DIAGONAL " >= k, x, zeros((), x.dtype))"),
+
+    FUNCTION("unique", "x", "the distinct values in order, with at most one NaN",
+             .text = SORTED "[" IS_START(SORTED, DIFFERS(SORTED) " & ~isnan(" SORTED "[:-1])") "]"),
+    FUNCTION("unique_values", "x", "the distinct values in order; each NaN is one",
+             .text = VALUES(SORTED)),
+    FUNCTION("unique_counts", "x", "(unique_values, how often each occurs)",
+             .text = "(" VALUES(SORTED) ", " COUNTS(SORTED) ")"),
+    FUNCTION("unique_inverse", "x", "(unique_values, which of them each element is)",
+             .text = "(" VALUES(ORDERED) ", " INVERSE ")"),
+    FUNCTION("unique_all", "x", "(unique_values, the first index of each, inverse, counts)",
+             .text = "(" VALUES(ORDERED) ", " ORDER "[" STARTS(ORDERED) "], " INVERSE
+                                                                        ", " COUNTS(ORDERED) ")"),
 
     LAYER("gelu", "x", "x times the normal distribution function of x",
           WIDE " * 0.5 * (1 + erf(" WIDE " * 0.7071067811865476))"),
