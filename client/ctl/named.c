@@ -55,6 +55,7 @@ gpuops_store_options put_options(void) {
                                   .mode = option_text(OPTION_IF_ABSENT) ? GPUOPS_PUT_IF_ABSENT
                                                                         : GPUOPS_PUT,
                                   .take = true,
+                                  .temporary = option_text(OPTION_TEMPORARY),
                                   .if_generations = expected_generations(1)};
 }
 

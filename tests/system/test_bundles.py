@@ -97,6 +97,26 @@ def test_each_kind_of_file_by_each_way(daemon, gpu, tmp_path):
     assert "it has odd" in daemon.ctl("eval", "a", f"a={tmp_path}/w.npz[x]", check=False).stderr
 
 
+def test_a_file_that_is_put_as_temporary_is_not_saved(daemon, gpu, tmp_path):
+    for path in write_files(tmp_path):
+        daemon.ctl("put", "brief", path, "--temporary")
+        assert [each["state"] for each in gpu.ls() if each["name"] == "brief"] == ["temporary"]
+        gpu.remove("brief")
+
+
+def test_a_file_that_is_saved_again_stays_private(tmp_path):
+    path = tmp_path / "w.safetensors"
+    path.touch(0o600)
+    bundles.save(path, ARRAYS)
+    assert path.stat().st_mode & 0o777 == 0o600 and path.stat().st_size
+
+
+def test_a_member_may_have_any_key(gpu):
+    gpu.put("w", ARRAYS | {"\x01\b": X})
+    for key, array in (ARRAYS | {"\x01\b": X}).items():
+        assert_array_equal(gpu.named("w")[key].numpy(), array)
+
+
 def test_large_bundles_and_many_members(daemon, gpu, tmp_path):
     arrays = {f"k{i}": np.full(3, i, np.int32) for i in range(200)}
     text = " + ".join(f'w["{key}"]' for key in arrays)

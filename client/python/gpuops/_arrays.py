@@ -251,10 +251,9 @@ class Member(_OnDevice):
         return self._bundle, self._key
 
     def _evaluate(self, place: Place) -> Any:
-        import json
+        from .bundles import quote
 
-        text = f"w[{json.dumps(self._key, ensure_ascii=False)}]"
-        return self._connection.eval(text, w=self._bundle, place=place)
+        return self._connection.eval(f"w[{quote(self._key)}]", w=self._bundle, place=place)
 
     def _copy_on_device(self) -> DeviceArray:
         copy: DeviceArray = self._evaluate("device")

@@ -87,15 +87,21 @@ def save(
     arrays: Mapping[str, ArrayLike],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes a safetensors file. A failure leaves an earlier file as it was."""
+    """Writes a safetensors file. An earlier one passes on its owner and mode, or stays whole."""
     tensors = tensors_of(arrays)
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                old = target.stat()
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                os.fchmod(file.fileno(), old.st_mode & 0o777)
             file.write(header_of(tensors, metadata))
             for tensor in tensors.values():
                 file.write(tensor.data.data)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
