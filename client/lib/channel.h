@@ -17,7 +17,7 @@ typedef void reply_handler(gpuops_connection *, const struct pending *, Gpuops__
 struct pending {
     uint32_t id;
     bool in_lane;
-    uint16_t new_arrays;    /* a bit for each value of the reply that may be a new device array */
+    uint32_t new_arrays;    /* a bit for each value of the reply that may be a new device array */
     bool keep_reply;        /* the handler is to own the reply, and free it */
     reply_handler *handler; /* null once nobody wants the reply */
     void *owner;

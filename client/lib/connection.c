@@ -226,7 +226,7 @@ static void discard(gpuops_connection *connection, const struct pending *pending
         const Gpuops__Value *value = reply->values[i];
         if (value->place_case == GPUOPS__VALUE__PLACE_SNAPSHOT)
             connection_release(connection, value->snapshot);
-        else if (value->place_case == GPUOPS__VALUE__PLACE_ARRAY && i < MAX_RESULTS &&
+        else if (value->place_case == GPUOPS__VALUE__PLACE_ARRAY && i < MAX_COLUMNS &&
                  pending->new_arrays >> i & 1)
             connection_release(connection, value->array);
     }

@@ -198,8 +198,10 @@ static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, str
     struct pending *pending =
         channel_post(&job->connection->channel, job->request.message,
                      job->request.has_sockets ? job->request.sockets[1] : -1, error);
-    if (pending)
+    if (pending) {
         pending->keep_reply = true;
+        pending->new_arrays = UINT32_MAX; /* only a Run's reply can have the caller's own */
+    }
     return pending;
 }
 

@@ -36,7 +36,7 @@ static bool copy_back(const struct operand *operand, const Gpuops__Value *value,
     return true;
 }
 
-static bool take_results(gpuops_job *job, uint16_t new_arrays, const Gpuops__Reply *reply,
+static bool take_results(gpuops_job *job, uint32_t new_arrays, const Gpuops__Reply *reply,
                          struct error *error) {
     struct operand *results = job->operands + job->arg_count;
     if (reply->n_values != job->count - job->arg_count)

@@ -4,13 +4,13 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The variables of a search, named so as to leave the filter its own. */
-#define ROWS "search_rows"
-#define QUERIES "search_queries"
-#define MASK "search_mask"
-#define BIAS "search_bias"
-#define IDS "search_ids"
-#define SELECTED "search_selected_"
+/* The variables of a search, named so as to leave the filter its own. No column starts with __. */
+#define ROWS "__rows"
+#define QUERIES "__queries"
+#define MASK "__mask"
+#define BIAS "__bias"
+#define IDS "__ids"
+#define SELECTED "__selected_"
 
 /* For a collection: the columns that the results after the scores are taken from. */
 struct selection {
@@ -80,13 +80,12 @@ static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
     char columns[32] = "", *text;
     if (options->columns)
         snprintf(columns, sizeof columns, "[:, :%zu]", options->columns);
-    char takes[MAX_RESULTS * 64] = "", *end = selected ? stpcpy(takes, "; search_scores") : takes;
+    char takes[MAX_RESULTS * 64] = "", *end = selected ? stpcpy(takes, "; __scores") : takes;
     for (size_t i = 0; i < selected; i++)
-        end += sprintf(end, ", take(" SELECTED "%zu, search_found, 0, fill=False)", i);
+        end += sprintf(end, ", take(" SELECTED "%zu, __found, 0, fill=False)", i);
     if (asprintf(&text, "%s%s%ssearch(" ROWS "%s, " QUERIES ", %u, metric=\"%s\"%s%s%s)%s",
-                 where ? where : "", where ? "\n" : "",
-                 selected ? "search_scores, search_found = " : "", columns, k,
-                 metrics[options->metric], filter, options->bias ? ", bias=" BIAS : "",
+                 where ? where : "", where ? "\n" : "", selected ? "__scores, __found = " : "",
+                 columns, k, metrics[options->metric], filter, options->bias ? ", bias=" BIAS : "",
                  options->ids ? ", ids=" IDS : "", takes) < 0) {
         (void)fail_no_memory(&connection->error);
         return NULL;

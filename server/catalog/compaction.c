@@ -223,14 +223,17 @@ static enum job_state start_round(struct job *job) {
     return prepare_and_run(job->transaction, true, prepare_finding, stage_moves);
 }
 
+bool collection_is_due_for_compaction(const struct collection *collection) {
+    uint64_t dead = (uint64_t)dead_rows(collection);
+    return dead * LIVE_ROWS_FOR_EACH_DEAD > (uint64_t)collection_length(collection) &&
+           (dead >= LEAST_DEAD_ROWS || dead * collection_row_bytes(collection) >= LEAST_DEAD_BYTES);
+}
+
 enum job_state transaction_compact(struct transaction *transaction, job_stage *then) {
     const struct collection *collection = collection_of(transaction);
     struct account *owner = collection->head->owner->account;
-    uint64_t live = (uint64_t)collection_length(collection), dead = (uint64_t)dead_rows(collection);
+    uint64_t live = (uint64_t)collection_length(collection);
     uint64_t row_bytes = collection_row_bytes(collection);
-    if (dead * LIVE_ROWS_FOR_EACH_DEAD <= live ||
-        (dead < LEAST_DEAD_ROWS && dead * row_bytes < LEAST_DEAD_BYTES))
-        return then(transaction->job);
     transaction->after_change = then;
     /* With the rows' numbers and mask, and the rounding of slabs. An eighth stays free for others.
      */

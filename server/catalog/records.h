@@ -57,5 +57,8 @@ enum job_state transaction_match_keys(struct transaction *transaction, struct ke
 
 /* compaction.c */
 
-/* After a commit: gets rid of the dead rows, if there are enough. */
+/* Whether it has enough dead rows to be worth it. */
+bool collection_is_due_for_compaction(const struct collection *collection);
+/* With nothing left to commit: gets rid of the dead rows. A lack of memory leaves some, and is no
+ * error. */
 enum job_state transaction_compact(struct transaction *transaction, job_stage *then);

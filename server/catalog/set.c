@@ -66,6 +66,11 @@ static enum job_state apply_in_place(struct transaction *transaction) {
     return job_run(job, transaction->executable, transaction->buffers, commit_without_redo);
 }
 
+/* A new version, such as the head that a compaction puts beside its set, has no readers. */
+static bool needs_copy(const struct update *update) {
+    return update->next.version == update->entry->contents.version;
+}
+
 /* All or none, and a failure is no error: the readers may yet end. */
 static bool make_copies(struct transaction *transaction) {
     struct version *copies[MAX_ARGUMENTS] = {0};
@@ -74,12 +79,13 @@ static bool make_copies(struct transaction *transaction) {
     job_begin_allocating(transaction->job);
     for (size_t i = 0; made && i < transaction->count; i++)
         made =
+            !needs_copy(&transaction->updates[i]) ||
             version_new(transaction->catalog, transaction->job->queue->account,
                         array_type_bytes(&transaction->updates[i].next.type), &copies[i], &unused);
     job_end_allocating(transaction->job);
     for (size_t i = 0; i < transaction->count; i++) {
         struct contents *next = &transaction->updates[i].next;
-        if (!made) {
+        if (!made || !copies[i]) {
             version_discard(copies[i]);
             continue;
         }

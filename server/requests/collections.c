@@ -15,9 +15,11 @@ static const char *name_mistake(const Gpuops__OpenCollection *open, size_t index
     const char *name = open->columns[index]->name;
     if (!name_is_valid(name) || strpbrk(name, ".-:") || (name[0] >= '0' && name[0] <= '9'))
         return "needs a name of 1 to 64 letters, digits and '_', with no digit first";
+    bool is_reserved = !strncmp(name, "__", 2);
     for (size_t i = 0; i < COUNT_OF(reserved); i++)
-        if (!strcmp(name, reserved[i]))
-            return "has a name that means something else in a search";
+        is_reserved |= !strcmp(name, reserved[i]);
+    if (is_reserved)
+        return "has a name that means something else in a search";
     for (size_t i = 0; i < index; i++)
         if (!strcmp(name, open->columns[i]->name))
             return "is given twice";

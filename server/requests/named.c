@@ -6,12 +6,28 @@
 
 #include <string.h>
 
+/* A collection shows as its key column would with no dead rows, and with all its records' bytes. */
+static struct array_type shown_type(const struct entry *entry, uint64_t *bytes) {
+    const struct collection *collection = entry->collection;
+    if (!collection) {
+        *bytes = array_type_bytes(&entry->contents.type);
+        return entry->contents.type;
+    }
+    int64_t length = collection_length(collection);
+    *bytes = (uint64_t)length * collection_row_bytes(collection);
+    return (struct array_type){collection->columns[0]->contents.type.dtype, 1, {length}};
+}
+
 enum job_state handle_describe(struct job *job) {
     struct request *request = request_of(job);
     const struct entry *entry =
         catalog_find_readable(request->client->server->catalog, &request->client->who,
                               request->message->describe->named, &job->error);
-    Gpuops__Value *value = entry ? request_reply_value(request, &entry->contents.type) : NULL;
+    if (!entry)
+        return JOB_DONE;
+    uint64_t bytes;
+    struct array_type type = shown_type(entry, &bytes);
+    Gpuops__Value *value = request_reply_value(request, &type);
     if (value) {
         value->revision = entry->contents.revision;
         value->generation = entry_generation(entry);
@@ -68,6 +84,31 @@ static void free_lookup(struct task *task) {
     free(CONTAINER_OF(task, struct audience_lookup, task));
 }
 
+/* A search reads dead rows too, so a client that writes its own could see them. */
+static bool would_show_dead_rows(const struct entry *entry, const struct audience *wanted) {
+    const struct audience *now = &entry->contents.audience;
+    bool gains_readers = wanted->kind != AUDIENCE_NONE && now->kind != AUDIENCE_ALL &&
+                         (wanted->kind != now->kind || wanted->group != now->group);
+    return gains_readers && entry->collection && dead_row_count(&entry->contents.type);
+}
+
+static enum job_state commit_audience(struct job *job) {
+    struct transaction *transaction = job->transaction;
+    const struct audience_lookup *lookup = request_of(job)->state;
+    if (would_show_dead_rows(transaction->updates[0].entry, &lookup->audience)) {
+        job->committed = false; /* a part of a compaction shows to nobody */
+        return job_fail(job, GPUOPS_NO_MEMORY,
+                        "@%s must lose its deleted records before it is shared, and there is no "
+                        "memory for that now",
+                        transaction->targets[0].key.name);
+    }
+    transaction->updates[0].next.audience = lookup->audience;
+    const struct replica *replica = transaction->updates[0].entry->replica;
+    bool withdraws = lookup->audience.kind != AUDIENCE_ALL && replica->may_be_shared;
+    transaction_commit(transaction);
+    return withdraws ? transaction_await_disk(transaction, job_succeed) : JOB_DONE;
+}
+
 static enum job_state share(struct job *job) {
     struct transaction *transaction = job->transaction;
     const struct audience_lookup *lookup = request_of(job)->state;
@@ -76,11 +117,12 @@ static enum job_state share(struct job *job) {
     job->error = lookup->error;
     if (job->error.status)
         return JOB_DONE;
-    transaction->updates[0].next.audience = lookup->audience;
-    const struct replica *replica = transaction->updates[0].entry->replica;
-    bool withdraws = lookup->audience.kind != AUDIENCE_ALL && replica->may_be_shared;
-    transaction_commit(transaction);
-    return withdraws ? transaction_await_disk(transaction, job_succeed) : JOB_DONE;
+    const struct entry *entry = transaction->updates[0].entry;
+    if (!would_show_dead_rows(entry, &lookup->audience))
+        return commit_audience(job);
+    return transaction_find_columns(transaction, entry->collection->schema.column_count, false)
+               ? transaction_compact(transaction, commit_audience)
+               : JOB_DONE;
 }
 
 static enum job_state lock_and_share(struct job *job) {
@@ -161,18 +203,6 @@ static const char *const kind_names[LAST_NAME_KIND + 1] = {
     [GPUOPS_NAME_FUNCTION] = "function",     [GPUOPS_NAME_COLUMN] = "column",
     [GPUOPS_NAME_COLLECTION] = "collection", [GPUOPS_NAME_SHARED] = "shared",
 };
-
-/* A collection shows as its key column would with no dead rows, and with all its records' bytes. */
-static struct array_type shown_type(const struct entry *entry, uint64_t *bytes) {
-    const struct collection *collection = entry->collection;
-    if (!collection) {
-        *bytes = array_type_bytes(&entry->contents.type);
-        return entry->contents.type;
-    }
-    int64_t length = collection_length(collection);
-    *bytes = (uint64_t)length * collection_row_bytes(collection);
-    return (struct array_type){collection->columns[0]->contents.type.dtype, 1, {length}};
-}
 
 static json_t *describe_entry(const struct entry *entry) {
     const struct contents *contents = &entry->contents;

@@ -48,7 +48,9 @@ static enum job_state await_disk(struct job *job) {
 
 static enum job_state after_change(struct job *job) {
     request_of(job)->reply.record_count = records_of(job)->match.killed;
-    return transaction_compact(job->transaction, await_disk);
+    return collection_is_due_for_compaction(records_of(job)->collection)
+               ? transaction_compact(job->transaction, await_disk)
+               : await_disk(job);
 }
 
 /* Upsert */

@@ -194,6 +194,22 @@ def test_what_a_filter_may_not_do(docs):
     refusal(Status.INVALID, "cannot be searched", docs.search, "lang", [1, 1, 1, 1], 1)
 
 
+def test_a_column_cannot_be_taken_for_a_variable_of_the_search(gpu):
+    own = gpu.collection("own", "id", {"id": "i32", "v": ("f32", 1), "search_mask": "i32"})
+    own.upsert(id=[1, 2], v=[[1], [2]], search_mask=[0, 1])
+    assert own.search("v", [1], 2, where="search_mask == 1")["id"].tolist() == [2]
+    refusal(Status.INVALID, "something else", gpu.collection, "c", "__mask", {"__mask": "i32"})
+
+
+def test_keys_that_were_found_can_filter_the_next_search(docs):
+    def among(keys):
+        return docs.search("vector", [1, 0], 5, where="isin(id, k)", variables={"k": keys})["id"]
+
+    assert among(among({"a": 1}.keys())).tolist() == ["a"]
+    assert among(among(["nobody"])).tolist() == among(np.array([], str)).tolist() == []
+    assert docs.shape == (3,)
+
+
 def test_search_gives_selected_columns(gpu, docs):
     first, second = docs.search("vector", [[0, 2], [3, 4]], 2, "l2", select=["lang", "vector"])
     assert first["lang"].tolist() == ["fr", "en"] and first["vector"].tolist() == [[0, 2], [1, 0]]
@@ -260,6 +276,47 @@ def test_sharing(daemon, gpu):
             refusal(Status.NOT_FOUND, "shared with you", read)
         gpu.remove(name)
         assert alice.ls() == []
+
+
+@pytest.mark.root
+def test_sharing_does_not_show_what_was_deleted_before(daemon, gpu, docs):
+    with acting_as(BOB):
+        bob = daemon.connect()
+    gpu.share("docs", "all")
+    with bob:
+        assert bob.eval("x", x=bob.named("0/docs:year")).tolist() == [2001, 2002, 2000]
+    assert docs.get(["a"])["year"] == 2000 and docs.delete(["é", "gone"]) == 1
+
+
+def test_a_compaction_in_place_that_meets_a_reader_leaves_nothing(start_daemon):
+    """There is no room to spare for a copy of the live rows, but just enough."""
+    daemon = start_daemon(
+        device_memory="158M", idle_slab_seconds=0, tier="interpreter", state_folder=""
+    )
+    with daemon.leaving_nothing(), daemon.connect() as gpu, Wire(daemon.socket) as reader:
+        full = gpu.collection("full", "id", {"id": "i32", "v": ("uint8", 1 << 20)})
+        for key in range(76):
+            full.upsert(id=key, v=np.ones(1 << 20, np.uint8))
+        (snapshot,) = reader.call(snapshot={"names": ["full:0"]}).values
+        assert full.delete(np.arange(60, 76)) == 16
+        reader.call(copy={"source": {"snapshot": snapshot.snapshot}, "size": 76 * 4})
+        assert gpu.eval("x", x=gpu.named("full:id")).tolist() == list(range(60))
+        gpu.remove("full")
+
+
+def test_a_get_that_is_given_up_leaves_nothing(start_daemon):
+    daemon = start_daemon(idle_slab_seconds=0, tier="interpreter")
+    names = [f"c{i}" for i in range(32)]
+    with daemon.connect(timeout=1) as gpu:
+        wide = gpu.collection("wide", "c0", dict.fromkeys(names, "i32"), temporary=True)
+        wide.upsert(**dict.fromkeys(names, 1))
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            refusal(Status.TIMEOUT, "timed out", wide.get, [1])
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        assert len(wide) == 1
+        assert [client["device_bytes"] for client in gpu.query("clients")["clients"]] == [0]
 
 
 def test_large_changes_and_room_that_comes_back(start_daemon):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,13 +68,14 @@ def _decode(rows: NDArray[np.uint8]) -> NDArray[Any]:
 
 
 def _variable(name: str, value: Any) -> Any:
-    if isinstance(value, (set, frozenset)):
+    if isinstance(value, Set):
         value = list(value)
     first = value
     if isinstance(value, np.ndarray):
         if value.dtype == np.uint8 and value.ndim:
             return value.astype(np.uint16)  # The daemon would take it for text.
-        first = value.flat[0] if value.size else None
+        no_element = "" if value.dtype.kind in "OUT" else None
+        first = value.flat[0] if value.size else no_element
     elif isinstance(value, (list, tuple)) and value:
         first = value[0]
     return _encode(value, f"the variable '{name}'") if isinstance(first, str) else value
@@ -126,7 +127,7 @@ class Collection(Named):
             return values
         if column in self._widths:
             return _encode(values, f"the column '{column}'", self._widths[column])
-        array = plain(list(values) if isinstance(values, (set, frozenset)) else values)
+        array = plain(list(values) if isinstance(values, Set) else values)
         return array.reshape(0, *self._shapes.get(column, ())) if array.shape == (0,) else array
 
     def _keys(self, keys: Any) -> NDArray[Any]:
