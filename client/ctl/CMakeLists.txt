@@ -11,7 +11,9 @@ add_library(gpuops_bundle_file STATIC
     "${PROJECT_SOURCE_DIR}/proto/bundle_file.c" "${PROJECT_SOURCE_DIR}/proto/zip.c")
 target_link_libraries(gpuops_bundle_file PUBLIC gpuops_npy gpuops_safetensors PkgConfig::ZLIB)
 
-add_library(gpuops_table STATIC cell.c columns.c layout.c number.c records.c sheet.c table.c)
+add_library(gpuops_table STATIC
+    cell.c columns.c layout.c number.c records.c sheet.c table.c table_cells.c table_rows.c
+    table_total.c)
 target_link_libraries(gpuops_table PUBLIC gpuops_common PkgConfig::JANSSON m)
 
 pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)

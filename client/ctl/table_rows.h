@@ -1,4 +1,4 @@
-/* The passes over a table's rows, for table.c, columns.c and records.c. */
+/* The passes over a table's rows. */
 #pragma once
 
 #include "client/ctl/layout.h"

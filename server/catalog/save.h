@@ -40,7 +40,7 @@ struct save {
     /* Called once, when the job and all of its writing have ended. */
     void (*on_end)(struct save *save, enum save_outcome outcome);
     struct error failure;
-    bool is_compaction, is_large, has_begun, keeps_locks, waits_for_locks, job_has_ended;
+    bool is_compaction, is_large, has_begun, keeps_locks, waits_for_locks;
     uint64_t bytes;
     size_t locks_granted;
 
@@ -53,6 +53,7 @@ struct save {
     int fd;
     uint32_t task_count;
     struct wait_queue task_ended;
+    void (*after_tasks)(struct save *save); /* set once the job has ended */
 
     size_t count;
     struct part parts[];

@@ -96,14 +96,16 @@ void loans_close(struct server *server);
 bool run_may_start_early(const Gpuops__Request *message);
 
 /* The handlers. Each finds its message in request_of(job)->message. */
-job_stage handle_hello, handle_open_lane, handle_release_request;     /* session.c */
-job_stage handle_new_array, handle_copy, handle_add_region;           /* arrays.c */
-job_stage handle_prepare, handle_run;                                 /* run.c */
-job_stage handle_query;                                               /* query.c */
-job_stage handle_store, handle_share, handle_remove, handle_describe; /* named.h */
-job_stage handle_open_collection, handle_put_collection;              /* collections.c */
-job_stage handle_upsert, handle_delete_records, handle_get_records;   /* records.c */
-job_stage handle_sync;                                                /* sync.c */
-job_stage handle_borrow, handle_open_shared;                          /* loans.c */
-job_stage handle_snapshot;                                            /* snapshots.c */
+job_stage handle_hello, handle_open_lane, handle_release_request;   /* session.c */
+job_stage handle_new_array, handle_copy, handle_add_region;         /* arrays.c */
+job_stage handle_prepare, handle_run;                               /* run.c */
+job_stage handle_query;                                             /* query.c */
+job_stage handle_store;                                             /* store.c */
+job_stage handle_share, handle_remove;                              /* named.c */
+job_stage handle_describe;                                          /* listing.c */
+job_stage handle_open_collection, handle_put_collection;            /* collections.c */
+job_stage handle_upsert, handle_delete_records, handle_get_records; /* records.c */
+job_stage handle_sync;                                              /* sync.c */
+job_stage handle_borrow, handle_open_shared;                        /* loans.c */
+job_stage handle_snapshot;                                          /* snapshots.c */
 job_stage handle_load_kernel, handle_launch, handle_compile;
