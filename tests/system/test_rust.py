@@ -8,8 +8,15 @@ import subprocess
 import pytest
 from harness import BACKEND, PREFIX, ROOT
 
+
+def has_cargo():
+    wanted = re.search(r'rust-version = "1\.(\d+)"', (ROOT / "client/rust/Cargo.toml").read_text())
+    found = re.match(r"cargo 1\.(\d+)", subprocess.getoutput("cargo --version"))
+    return found and int(found[1]) >= int(wanted[1])
+
+
 pytestmark = [
-    pytest.mark.skipif(not shutil.which("cargo"), reason="needs cargo"),
+    pytest.mark.skipif(not has_cargo(), reason="needs a cargo of the crate's rust-version"),
     pytest.mark.skipif(bool(os.environ.get("GPUOPS_SANITIZE")), reason="links no sanitizer"),
 ]
 DOUBLED = str(list(range(0, 200, 2)))

@@ -421,7 +421,7 @@ impl<'c, 'a> RecordSearch<'c, 'a> {
             filter_arg_count: args.len(),
             job: &self.options,
             mask: null(),
-            bias: bias.as_ref().map_or(null(), std::ptr::from_ref),
+            bias: bias.as_ref().map_or(null(), |value| value),
             ids: null(),
             columns: self.columns,
         };

@@ -131,9 +131,9 @@ impl<'a> Search<'a> {
             filter_args: args.as_ptr(),
             filter_arg_count: args.len(),
             job: &self.options,
-            mask: mask.as_ref().map_or(null(), std::ptr::from_ref),
-            bias: bias.as_ref().map_or(null(), std::ptr::from_ref),
-            ids: ids.as_ref().map_or(null(), std::ptr::from_ref),
+            mask: mask.as_ref().map_or(null(), |value| value),
+            bias: bias.as_ref().map_or(null(), |value| value),
+            ids: ids.as_ref().map_or(null(), |value| value),
             columns: self.columns,
         };
         // SAFETY: the values borrow their memory until `finish` has returned.
@@ -196,7 +196,7 @@ impl Connection {
         let values = arrays.into_iter().map(|(name, value)| lowering.argument(Some(name), value));
         let values = values.collect::<Result<Vec<_>>>()?;
         let rows = rows.map(|rows| lowering.argument(None, rows)).transpose()?;
-        let rows = rows.as_ref().map_or(null(), std::ptr::from_ref);
+        let rows = rows.as_ref().map_or(null(), |value| value);
         let options = ffi::StoreOptions {
             size: size_of::<ffi::StoreOptions>(),
             mode,
