@@ -1,0 +1,88 @@
+"""Runs functions beside the daemons of a Dask cluster's nodes.
+
+for daemon in gpuops.dask.daemons(client):
+    future = daemon.submit(lambda gpu, x: gpu.eval("sum(x)", x=x), x)
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import os
+import stat
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distributed import Client, Future
+from distributed.comm.addressing import get_address_host
+
+from ._connection import Connection, connect
+from ._errors import Error, Status
+
+__all__ = ["Daemon", "connection", "daemons"]
+
+_Result = TypeVar("_Result")
+_Identity = tuple[str, int, int]
+
+_thread = threading.local()
+
+
+def connection(socket: str) -> Connection:
+    """The calling thread's own, so that a worker's threads need not take turns at one."""
+    connections: dict[str, Connection] = vars(_thread)
+    if socket not in connections:
+        connections[socket] = connect(socket, label="dask")
+    return connections[socket]
+
+
+def _call(function: Callable[..., _Result], socket: str, /, *args: Any) -> _Result:
+    return function(connection(socket), *args)
+
+
+@dataclasses.dataclass(frozen=True)
+class Daemon:
+    """Made by `daemons`. The workers on `hosts` reach it at `socket`."""
+
+    client: Client = dataclasses.field(repr=False)
+    socket: str
+    hosts: tuple[str, ...]
+
+    def submit(self, function: Callable[..., _Result], /, *args: Any) -> Future[_Result]:
+        """Runs `function(connection, *args)` on one of those workers.
+
+        If that worker dies before the result is fetched, Dask runs the function again on another,
+        and waits for one if there is none.
+        """
+        future: Future[_Result] = self.client.submit(
+            _call, function, self.socket, *args, workers=list(self.hosts), pure=False
+        )
+        return future
+
+
+def _find_sockets(pattern: str) -> dict[_Identity, str]:
+    """A socket has the same identity in every container of its node."""
+    node = Path("/proc/sys/kernel/random/boot_id").read_text()
+    found = {os.path.abspath(path): os.stat(path) for path in sorted(glob.glob(pattern))}
+    return {
+        (node, file.st_dev, file.st_ino): path
+        for path, file in found.items()
+        if stat.S_ISSOCK(file.st_mode)
+    }
+
+
+def daemons(client: Client, sockets: str | os.PathLike[str] = "/run/gpuops/*.sock") -> list[Daemon]:
+    """Each daemon that a present worker reaches, once. `sockets` is a glob pattern on the nodes."""
+    pattern = os.fspath(sockets)
+    by_worker = client.run(_find_sockets, pattern)
+    paths: dict[_Identity, str] = {}
+    hosts: dict[_Identity, set[str]] = {}
+    for worker, found in sorted(by_worker.items()):
+        for identity, path in found.items():
+            if paths.setdefault(identity, path) == path:
+                hosts.setdefault(identity, set()).add(get_address_host(worker))
+    if not paths:
+        count = len(by_worker)
+        raise Error(Status.NO_DAEMON, f"none of {count} Dask workers has a socket at {pattern}")
+    return [Daemon(client, path, tuple(sorted(hosts[key]))) for key, path in paths.items()]
