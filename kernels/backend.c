@@ -29,8 +29,9 @@ bool backend_open(const char *name, const char *device, bool bare, struct backen
                     file);
     /* Else OpenBLAS starts spinning threads as it loads; the CPU backend has its own. */
     setenv("OPENBLAS_NUM_THREADS", "1", 1);
-    /* Never closed: the libraries behind a backend keep threads and exit handlers. */
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    /* Never closed: the libraries behind a backend keep threads and exit handlers. Lazy, so that
+     * a backend can check their versions before it needs a function that an old one lacks. */
+    void *module = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
     const struct backend_ops *ops = module ? dlsym(module, "gpuops_backend") : NULL;
     if (!ops)
         return fail(error, GPUOPS_UNSUPPORTED, "the %s backend does not load: %s", name, dlerror());

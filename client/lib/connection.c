@@ -170,7 +170,8 @@ void connection_grow_staging(gpuops_connection *connection, size_t size) {
     if (staging->wanted <= staging->size || staging->refused || staging->offered || staging->head ||
         !connection_can_post(connection))
         return;
-    for (size = MIN_STAGING_BYTES; size < staging->wanted;)
+    /* A region is whole pages, and some machines' are larger. */
+    for (size = MAX((size_t)MIN_STAGING_BYTES, (size_t)getpagesize()); size < staging->wanted;)
         size *= 2;
     Gpuops__AddRegion add_region = GPUOPS__ADD_REGION__INIT;
     staging->offered_size = size;

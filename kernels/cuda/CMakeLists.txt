@@ -15,7 +15,9 @@ add_custom_command(
 add_library(gpuops-cuda MODULE ${sources} "${skeleton}")
 target_link_libraries(gpuops-cuda PRIVATE
     gpuops_kernels CUDA::cudart_static CUDA::cuda_driver CUDA::cublasLt Threads::Threads)
-target_link_options(gpuops-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+# Bound lazily, so that it loads beside a driver that lacks some calls, and can say that it is too old.
+target_link_options(gpuops-cuda PRIVATE
+    LINKER:--no-undefined LINKER:--exclude-libs,ALL LINKER:-z,lazy)
 
 # No contraction, so that every tier rounds after each operation.
 set(cuda_flags --fmad=false -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
@@ -30,5 +32,6 @@ set_target_properties(gpuops-cuda PROPERTIES
     CUDA_RUNTIME_LIBRARY Static
     CUDA_VISIBILITY_PRESET hidden
     LIBRARY_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}"
+    BUILD_RPATH "${CUDAToolkit_LIBRARY_DIR}"
     INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
 install(TARGETS gpuops-cuda DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)

@@ -1,5 +1,8 @@
 # NVRTC, for gpuops-compiler. It is loaded at run time, from wherever the toolkit then is.
-get_filename_component(toolkit_root "${CUDAToolkit_BIN_DIR}" DIRECTORY)
+# In conda's layout, CMake's folder of programs has nvcc alone.
+get_filename_component(compiler_folder "${CMAKE_CUDA_COMPILER}" DIRECTORY)
+find_path(GPUOPS_PTXAS_FOLDER ptxas HINTS "${CUDAToolkit_BIN_DIR}" "${compiler_folder}" REQUIRED)
+get_filename_component(toolkit_root "${GPUOPS_PTXAS_FOLDER}" DIRECTORY)
 file(RELATIVE_PATH library_folder "${toolkit_root}" "${CUDAToolkit_LIBRARY_DIR}")
 
 add_library(gpuops_toolkit STATIC toolkit.c)

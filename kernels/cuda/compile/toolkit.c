@@ -25,6 +25,7 @@ static struct {
 } library;
 
 static char root[PATH_MAX], version[64];
+static bool has_cache;
 
 const char *toolkit_root(void) {
     return root;
@@ -65,7 +66,8 @@ static nvrtcResult compile_program(nvrtcProgram program, const struct nvrtc_job 
     if (job->exact)
         add_option(&options, "--fmad=false");
     /* Otherwise it opens the driver, for the driver's cache. */
-    add_option(&options, "--no-cache");
+    if (has_cache)
+        add_option(&options, "--no-cache");
     for (size_t i = 0; i < job->define_count; i++) {
         const char *define = job->defines[i];
         if (*define != '-')
@@ -131,6 +133,7 @@ static bool load_from(const char *folder, const char *library_folder) {
 #undef FIND
     int major_version, minor_version;
     library.nvrtcVersion(&major_version, &minor_version);
+    has_cache = major_version > 12 || minor_version >= 9;
     /* NVRTC gives no patch number, so the library's size stands in for it. */
     snprintf(version, sizeof version, "%d.%d+%lld", major_version, minor_version,
              (long long)status.st_size);

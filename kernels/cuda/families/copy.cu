@@ -39,23 +39,36 @@ void launch_copy_kernel(char *target, const char *source, uint64_t size, cudaStr
     kernel<<<blocks, THREADS, 0, stream>>>(target, source, size);
 }
 
-/* A transfer cannot span two registered pieces. In a batch, the bus does not idle between them. */
+/* In a batch, the bus does not idle between the pieces. The first drivers for CUDA 12 have none. */
+CUresult copy_pieces(CUdeviceptr *targets, CUdeviceptr *sources, size_t *lengths, size_t count,
+                     cudaStream_t stream) {
+#if CUDA_VERSION >= 13000
+    CUmemcpyAttributes in_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+    size_t first = 0;
+    return cuMemcpyBatchAsync(targets, sources, lengths, count, &in_order, &first, 1, stream);
+#else
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < count && result == CUDA_SUCCESS; i++)
+        result = cuMemcpyAsync(targets[i], sources[i], lengths[i], stream);
+    return result;
+#endif
+}
+
+/* A copy cannot span two registered pieces. */
 bool transfer(char *target, const char *source, uint64_t size, bool upload, cudaStream_t stream,
               error *error) {
     constexpr size_t BATCH = 16;
-    CUmemcpyAttributes in_order = {.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
     for (uint64_t done = 0; done < size;) {
         CUdeviceptr targets[BATCH], sources[BATCH];
-        size_t lengths[BATCH], count = 0, first = 0;
+        size_t lengths[BATCH], count = 0;
         for (; count < BATCH && done < size; done += lengths[count++]) {
             targets[count] = (CUdeviceptr)target + done;
             sources[count] = (CUdeviceptr)source + done;
             CUdeviceptr host = upload ? sources[count] : targets[count];
             lengths[count] = MIN(size - done, HOST_PIECE_BYTES - host % HOST_PIECE_BYTES);
         }
-        if (!driver_ok(
-                cuMemcpyBatchAsync(targets, sources, lengths, count, &in_order, &first, 1, stream),
-                upload ? "copy to the device" : "copy from the device", error))
+        if (!driver_ok(copy_pieces(targets, sources, lengths, count, stream),
+                       upload ? "copy to the device" : "copy from the device", error))
             return false;
     }
     return true;

@@ -7,7 +7,7 @@
 
 extern "C" {
 #include "kernels/group.h"
-extern const family biased_matmul_family;
+extern const family biased_matmul_family, plain_matmul_family;
 }
 
 constexpr int TILE = 32, THREADS = 256, ROWS_EACH = TILE * TILE / THREADS;
@@ -277,7 +277,8 @@ static void multiply_by_tiles(Phases &phases, const matmul_step &step, int64_t d
                   View<T>(phases, step.b), all, depth, phases.pointer<T>(step.output), sums);
 }
 
-template <typename T> static void multiply(Phases &phases, const matmul_step &step) {
+template <typename T>
+static void multiply(Phases &phases, const matmul_step &step, bool may_use_library) {
     Extent all = {step.batch, step.m, step.n, step.k};
     uint64_t count = all.batch * all.m * all.n;
     if (is_tiny(step))
@@ -285,7 +286,8 @@ template <typename T> static void multiply(Phases &phases, const matmul_step &st
                              phases.device_ns(count * (16 + all.k * sizeof(T))),
                              View<T>(phases, step.a), View<T>(phases, step.b), all,
                              phases.pointer<T>(step.output));
-    bool by_library = dtype_is_float(step.output.dtype) && suits_library(phases, step);
+    bool by_library =
+        may_use_library && dtype_is_float(step.output.dtype) && suits_library(phases, step);
     Extent piece = by_library ? piece_for_a_slice(phases, step.output.dtype, all)
                               : Extent{.k = tile_depth(phases, all)};
     /* Where k is split, 16-bit floats are summed in f32 and rounded once. */
@@ -304,12 +306,13 @@ template <typename T> static void multiply(Phases &phases, const matmul_step &st
                           phases.pointer<T>(step.output), count);
 }
 
-static void matmul(const step &whole, Phases &phases) {
+template <bool MAY_USE_LIBRARY> static void matmul(const step &whole, Phases &phases) {
     const matmul_step &step = whole.matmul;
     if (step.output.dtype == GPUOPS_I64)
-        multiply<unsigned long long>(phases, step);
+        multiply<unsigned long long>(phases, step, false);
     else
-        with_float(step.output.dtype, [&](auto zero) { multiply<decltype(zero)>(phases, step); });
+        with_float(step.output.dtype,
+                   [&](auto zero) { multiply<decltype(zero)>(phases, step, MAY_USE_LIBRARY); });
 }
 
 /* A product and the step after it, which adds a bias: see kernels/group.h. */
@@ -337,6 +340,7 @@ static bool warm_up(cuda_backend *cuda, error *failure) {
            blas_open(cuda, failure);
 }
 
-const family matmul_family = phased_family<matmul>(warm_up, blas_close, sizeof(Algorithms));
+const family matmul_family = phased_family<matmul<true>>(warm_up, blas_close, sizeof(Algorithms));
+const family plain_matmul_family = phased_family<matmul<false>>(nullptr);
 const family biased_matmul_family =
     phased_family<biased_matmul>(nullptr, nullptr, sizeof(Algorithms));

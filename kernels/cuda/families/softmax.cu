@@ -147,7 +147,7 @@ template <typename T> static void softmax_as(const softmax_step &step, Phases &p
     uint64_t write_ns = phases.elements_ns(step.output, rows * length);
     /* Each reading takes an exp, which in f64 costs more than the memory does. */
     if (sizeof(T) == 8)
-        read_ns += phases.device_ns(2 * rows * length * sizeof(T));
+        read_ns += phases.device_ns(2 * phases.cuda.f64_cost / 3 * rows * length * sizeof(T));
 
     if (length <= MAX_THREADS * HELD<T>) {
         unsigned width = softmax_row_threads(&step);

@@ -61,7 +61,8 @@ uint32_t input_bytes(const struct elements *elements) {
 }
 
 /* Roughly the machine instructions that each of a formula's takes. */
-static uint32_t instruction_cost(const struct instruction *instruction) {
+static uint32_t instruction_cost(const struct cuda_backend *cuda,
+                                 const struct instruction *instruction) {
     static const unsigned char typings[OPCODE_COUNT] = {
 #define OPERATION(code, name, arity, typing, ...) [OP_##code] = TYPING_##typing,
 #include "kernels/operations.def"
@@ -72,7 +73,7 @@ static uint32_t instruction_cost(const struct instruction *instruction) {
                     : typing == TYPING_FLOAT                          ? 20
                     : typing == TYPING_QUOTIENT                       ? 10
                                                                       : 1;
-    return instruction->dtype == GPUOPS_F64 ? 3 * cost : cost;
+    return instruction->dtype == GPUOPS_F64 ? cuda->f64_cost * cost : cost;
 }
 
 /* What a broadcast repeats comes from the cache; a wide stride wastes most of each sector. */
@@ -96,7 +97,7 @@ uint64_t formula_ns(const struct cuda_backend *cuda, const struct elements *elem
     for (uint32_t i = 0; i < elements->formula.input_count; i++)
         bytes[elements->inputs[i].at.on_host] += bytes_read(elements, &elements->inputs[i]);
     for (uint32_t i = 0; i < elements->formula.length; i++)
-        cost += instruction_cost(&elements->formula.code[i]);
+        cost += instruction_cost(cuda, &elements->formula.code[i]);
     double computing =
         cost * (double)element_count(elements, 0, elements->rank) / instructions_per_ns;
     uint64_t moving =

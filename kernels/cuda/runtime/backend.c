@@ -1,9 +1,5 @@
-/* The CUDA backend's table: opening the device, and handing each step to its family. */
+/* The CUDA backend's table: starting the families, and handing each step to its own. */
 #include "kernels/cuda/formula/formulas.h"
-
-#include <stdio.h>
-#include <string.h>
-#include <strings.h>
 
 static const struct family *const families[] = {
 #define STEP(kind, name, ...) [STEP_##kind] = &name##_family,
@@ -14,75 +10,12 @@ static const struct family *const families[] = {
 
 extern __attribute__((visibility("default"))) const struct backend_ops gpuops_backend;
 
-extern const struct family biased_matmul_family;
-
-/* As nvidia-smi prints it. */
-static void format_uuid(CUdevice device, char *text) {
-    CUuuid uuid = {0};
-    cuDeviceGetUuid(&uuid, device);
-    text += sprintf(text, "GPU");
-    for (int i = 0; i < 16; i++) {
-        bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-        text += sprintf(text, "%s%02x", starts_group ? "-" : "", (unsigned char)uuid.bytes[i]);
-    }
-}
-
-static bool device_matches(int number, const char *uuid, const char *wanted) {
-    char digits[16];
-    snprintf(digits, sizeof digits, "%d", number);
-    const size_t prefix = strlen("GPU-");
-    bool has_prefix = !strncasecmp(wanted, "GPU-", prefix) || !strncasecmp(wanted, "MIG-", prefix);
-    return !strcmp(wanted, digits) ||
-           !strcasecmp(has_prefix ? wanted + prefix : wanted, uuid + prefix);
-}
-
-static bool find_device(struct cuda_backend *cuda, const char *wanted, struct error *error) {
-    /* nvidia-smi counts along the bus, where CUDA would put the fastest first. */
-    setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
-    int count;
-    if (!driver_ok(cuInit(0), "start CUDA", error) ||
-        !driver_ok(cuDeviceGetCount(&count), "list the GPUs", error))
-        return false;
-    for (int number = 0; number < count; number++) {
-        if (!driver_ok(cuDeviceGet(&cuda->device, number), "list the GPUs", error))
-            return false;
-        format_uuid(cuda->device, cuda->base.device.uuid);
-        if (device_matches(number, cuda->base.device.uuid, wanted))
-            return runtime_ok(cudaSetDevice(number), "open the GPU", error) &&
-                   runtime_ok(cudaGetDeviceProperties(&cuda->properties, number),
-                              "read the GPU's properties", error);
-    }
-    return fail(error, GPUOPS_NOT_FOUND,
-                "there is no GPU '%.64s' among the %d that CUDA sees: give a number or a UUID from "
-                "nvidia-smi -L",
-                wanted, count);
-}
-
-static int attribute(const struct cuda_backend *cuda, CUdevice_attribute which) {
-    int value = 0;
-    cuDeviceGetAttribute(&value, which, cuda->device);
-    return value;
-}
-
-static bool describe_device(struct cuda_backend *cuda, struct error *error) {
-    struct device_info *info = &cuda->base.device;
-    snprintf(info->name, sizeof info->name, "%.95s", cuda->properties.name);
-    snprintf(info->arch, sizeof info->arch, "sm_%d%d", cuda->properties.major,
-             cuda->properties.minor);
-    info->memory_bytes = cuda->properties.totalGlobalMem;
-
-    /* Two transfers in each cycle, of which a kernel gets nine in ten. */
-    double gigahertz = attribute(cuda, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e6;
-    cuda->device_bytes_per_ns = MAX(0.9 * 2 * gigahertz * cuda->properties.memoryBusWidth / 8, 100);
-
-    if (!attribute(cuda, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) ||
-        !cuda->properties.canUseHostPointerForRegisteredMem)
-        return fail(error, GPUOPS_UNSUPPORTED,
-                    "%s cannot export its memory, or reach host memory in place", info->name);
-    return true;
-}
+extern const struct family biased_matmul_family, plain_matmul_family;
 
 static bool warm_up(struct cuda_backend *cuda, struct error *error) {
+    if (!queues_try_marks(cuda, error))
+        return false;
+    card_measure_bus(cuda);
     for (size_t i = 0; i < COUNT_OF(families); i++)
         if (families[i] && families[i]->warm_up && !families[i]->warm_up(cuda, error))
             return false;
@@ -109,17 +42,30 @@ static bool cuda_open(const char *device, bool bare, struct backend **backend,
         return fail_no_memory(error);
     cuda->base.ops = &gpuops_backend;
     cuda->bare = bare;
-    if (!find_device(cuda, device && *device ? device : "0", error)) {
+    if (!card_open(cuda, device && *device ? device : "0", error)) {
         free(cuda);
         return false;
     }
-    if (!describe_device(cuda, error) || !queues_open(cuda, error) ||
-        !(bare || warm_up(cuda, error))) {
+    if (!queues_open(cuda, error) || !(bare || warm_up(cuda, error))) {
         cuda_close(&cuda->base);
         return false;
     }
     *backend = &cuda->base;
     return true;
+}
+
+static struct prepared *prepare_as(struct cuda_backend *cuda, const struct family *family,
+                                   const struct step *step, struct error *error) {
+    struct cuda_prepared *made = calloc(1, family->prepared_size);
+    if (!made) {
+        (void)fail_no_memory(error);
+        return NULL;
+    }
+    *made = (struct cuda_prepared){.base.step = step, .family = family};
+    if (family->prepare(cuda, &made->base, error))
+        return &made->base;
+    free(made);
+    return NULL;
 }
 
 static bool cuda_prepare(struct backend *backend, const struct step *step,
@@ -131,30 +77,19 @@ static bool cuda_prepare(struct backend *backend, const struct step *step,
 
     if (step->kind == STEP_MAP && transpose_claims(&step->map))
         family = &transpose_family;
-    struct cuda_prepared *made = calloc(1, family->prepared_size);
-    if (!made)
-        return fail_no_memory(error);
-    made->base.step = step;
-    made->family = family;
-    if (!family->prepare(cuda, &made->base, error)) {
-        free(made);
-        return false;
-    }
-    *prepared = &made->base;
-    return true;
+    struct prepared *made = prepare_as(cuda, family, step, error);
+    /* Which products the library has an algorithm for depends on its version and on the card. */
+    if (!made && step->kind == STEP_MATMUL && error->status == GPUOPS_UNSUPPORTED)
+        made = prepare_as(cuda, &plain_matmul_family, step, error);
+    if (made)
+        *prepared = made;
+    return made;
 }
 
 /* It needs the scratch of the product alone. Null if the library cannot add the bias. */
 static struct prepared *prepare_biased_matmul(struct cuda_backend *cuda, const struct step *step) {
-    struct cuda_prepared *made = calloc(1, biased_matmul_family.prepared_size);
-    if (!made)
-        return NULL;
-    *made = (struct cuda_prepared){.base.step = step, .family = &biased_matmul_family};
     struct error unused;
-    if (made->family->prepare(cuda, &made->base, &unused))
-        return &made->base;
-    free(made);
-    return NULL;
+    return prepare_as(cuda, &biased_matmul_family, step, &unused);
 }
 
 static void cuda_prepare_group(struct backend *backend, struct prepared *const *steps) {

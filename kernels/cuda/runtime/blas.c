@@ -25,7 +25,9 @@ static bool blas_ok(cublasStatus_t status, const char *action, struct error *err
     if (status == CUBLAS_STATUS_SUCCESS)
         return true;
     return fail(error,
-                status == CUBLAS_STATUS_ALLOC_FAILED ? GPUOPS_NO_MEMORY : GPUOPS_DEVICE_FAILED,
+                status == CUBLAS_STATUS_ALLOC_FAILED    ? GPUOPS_NO_MEMORY
+                : status == CUBLAS_STATUS_NOT_SUPPORTED ? GPUOPS_UNSUPPORTED
+                                                        : GPUOPS_DEVICE_FAILED,
                 "cannot %s: cuBLASLt says %s", action, cublasLtGetStatusString(status));
 }
 

@@ -7,7 +7,14 @@
 extern "C" {
 #endif
 
+/* card.c */
+/* Makes the GPU's context current, and fills in all that describes the GPU. */
+bool card_open(struct cuda_backend *cuda, const char *wanted, struct error *error);
+/* Corrects host_bytes_per_ns. It needs the queues, and waits for the device. */
+void card_measure_bus(struct cuda_backend *cuda);
+
 /* memory.c */
+bool memory_check_grain(struct backend *backend, struct error *error);
 uint64_t memory_free_bytes(struct backend *backend);
 bool memory_reserve(struct backend *backend, uint64_t size, uint64_t *address, struct error *error);
 void memory_unreserve(struct backend *backend, uint64_t address, uint64_t size);
@@ -34,6 +41,7 @@ enum urgency {
 };
 bool stream_create(enum urgency urgency, cudaStream_t *stream, struct error *error);
 bool queues_open(struct cuda_backend *cuda, struct error *error);
+bool queues_try_marks(struct cuda_backend *cuda, struct error *error);
 void queues_close(struct cuda_backend *cuda);
 uint64_t queues_mark(struct backend *backend, enum queue queue);
 uint64_t queues_passed(struct backend *backend, enum queue queue);

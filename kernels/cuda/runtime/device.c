@@ -3,8 +3,6 @@
 
 enum {
     LAUNCH_NS = 3000,
-    /* PCIe 4 gives half of this. */
-    HOST_BYTES_PER_NS = 50,
 };
 
 bool runtime_ok(cudaError_t result, const char *action, struct error *error) {
@@ -47,7 +45,7 @@ bool load_kernels_beside(const void *kernel, struct error *error) {
 
 uint64_t estimate_ns(const struct cuda_backend *cuda, uint64_t device_bytes, uint64_t host_bytes) {
     return LAUNCH_NS + (uint64_t)((double)device_bytes / cuda->device_bytes_per_ns) +
-           host_bytes / HOST_BYTES_PER_NS;
+           host_bytes / cuda->host_bytes_per_ns;
 }
 
 uint64_t operand_ns(const struct cuda_backend *cuda, const struct operand *operand,

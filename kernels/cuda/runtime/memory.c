@@ -5,6 +5,26 @@ static CUmemLocation location_of(struct backend *backend) {
     return (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = cuda_of(backend)->device};
 }
 
+static CUmemAllocationProp slab_properties(struct backend *backend) {
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = location_of(backend),
+    };
+}
+
+bool memory_check_grain(struct backend *backend, struct error *error) {
+    CUmemAllocationProp properties = slab_properties(backend);
+    size_t grain;
+    return driver_ok(
+               cuMemGetAllocationGranularity(&grain, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+               "ask how the GPU allocates memory", error) &&
+           (SLAB_GRAIN % grain == 0 ||
+            fail(error, GPUOPS_UNSUPPORTED,
+                 "the GPU allocates multiples of %zu bytes, and gpuops needs multiples of %d",
+                 grain, SLAB_GRAIN));
+}
+
 uint64_t memory_free_bytes(struct backend *backend) {
     (void)backend;
     size_t available, total;
@@ -29,11 +49,7 @@ void memory_unreserve(struct backend *backend, uint64_t address, uint64_t size) 
 
 bool memory_slab_create(struct backend *backend, uint64_t size, uint64_t *slab,
                         struct error *error) {
-    CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-        .location = location_of(backend),
-    };
+    CUmemAllocationProp properties = slab_properties(backend);
     CUmemGenericAllocationHandle handle;
     if (!driver_ok(cuMemCreate(&handle, size, &properties, 0), "allocate device memory", error))
         return false;

@@ -36,6 +36,14 @@ bool queues_open(struct cuda_backend *cuda, struct error *error) {
     return stream_create(URGENCY_QUICK, &cuda->clearing, error);
 }
 
+/* Before the first mark, so that a card without stream memory operations is refused at the start.
+ */
+bool queues_try_marks(struct cuda_backend *cuda, struct error *error) {
+    return driver_ok(cuStreamWriteValue64(cuda->streams[0], (CUdeviceptr)&cuda->marks->of[0].passed,
+                                          0, CU_STREAM_WRITE_VALUE_DEFAULT),
+                     "use the GPU's 64-bit stream memory operations", error);
+}
+
 void queues_close(struct cuda_backend *cuda) {
     for (int queue = 0; queue < QUEUE_COUNT; queue++)
         if (cuda->streams[queue])
