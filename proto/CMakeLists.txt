@@ -1,6 +1,7 @@
 find_program(PROTOC_C protoc-c REQUIRED)
-# Static, so that libgpuops needs libc alone.
-find_library(PROTOBUF_C_LIBRARY libprotobuf-c.a REQUIRED)
+# Static where the system has that, so that libgpuops needs libc alone.
+find_library(PROTOBUF_C_LIBRARY NAMES libprotobuf-c.a protobuf-c REQUIRED)
+message(STATUS "protobuf-c: ${PROTOBUF_C_LIBRARY}")
 
 set(generated "${CMAKE_CURRENT_BINARY_DIR}/gpuops.pb-c")
 add_custom_command(

@@ -5,6 +5,8 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import zipfile
 
 import pytest
 from harness import PREFIX, ROOT
@@ -123,6 +125,28 @@ def test_the_packages_set_up_the_service(prefix):
     assert "libjansson" in client and not re.search("^Depends:.*(cuda|nvidia|blas)", client, re.M)
     assert "gpuopsd" not in dpkg(prefix.parent, "--listfiles", "gpuops-client")
     assert "Conffiles:\n /etc/gpuops/" in dpkg(prefix.parent, "--status", "gpuops-daemon")
+
+
+def test_the_licences_of_what_is_linked_in_are_installed(prefix):
+    for file, holder in [
+        ("client/protobuf-c", "Dave Benson"),
+        ("daemon/protobuf-c", "Dave Benson"),
+        ("daemon/xxhash", "Yann Collet"),
+    ]:
+        text = (prefix / f"share/doc/gpuops-{file}.txt").read_text()
+        assert holder in text and "Redistributions in binary form" in text and "DAMAGE." in text
+
+
+def test_a_wheel_builds_from_the_sdist(daemon, tmp_path):
+    pytest.importorskip("build.env")
+    need("protoc-c")
+    options = ["--no-isolation", "-Ccmake.build-type=None", "--outdir", tmp_path]
+    run(sys.executable, "-m", "build", *options, ROOT / "client/python", cwd=tmp_path)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = "import gpuops; print(gpuops.connect().eval('x * 2', x=[21]), gpuops.__file__)"
+    env = {"GPUOPS_SOCKET": daemon.socket, "PYTHONPATH": str(tmp_path / "site")}
+    assert run(sys.executable, "-c", code, env=env) == f"[42] {tmp_path}/site/gpuops/__init__.py\n"
+    assert "Dave Benson" in next(tmp_path.glob("site/*/licenses/protobuf-c.txt")).read_text()
 
 
 def test_the_config_and_its_reference_show_every_key_with_its_default(tmp_path):
