@@ -29,6 +29,7 @@ function(gpuops_install_file component source destination)
 endfunction()
 
 gpuops_install_file(daemon systemd/gpuops-devices.service ${unit_dir}/gpuops-devices.service)
+gpuops_install_file(daemon systemd/gpuopsd-tenant@.socket ${unit_dir}/gpuopsd-tenant@.socket)
 gpuops_install_file(daemon systemd/gpuops.sysusers lib/sysusers.d/gpuops.conf)
 gpuops_install_file(daemon gpuopsd.conf share/gpuops/gpuopsd.conf)
 gpuops_install_file(daemon man/gpuopsd.8 share/man/man8/gpuopsd.8)

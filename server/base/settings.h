@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/types.h>
 
 enum resource {
@@ -28,7 +29,8 @@ enum tier {
 };
 
 enum {
-    MAX_CONFIG_SECTIONS = 256
+    MAX_CONFIG_SECTIONS = 256,
+    MAX_TENANT_GROUPS = 8192, /* of all tenants together */
 };
 
 /* A [user NAME] section. */
@@ -45,6 +47,14 @@ struct preload {
     char file[1024];
     uid_t owner;
     char share[80];
+};
+
+/* A [socket PATH] section: whoever connects there is this user. */
+struct tenant {
+    char socket[108];
+    uid_t uid;
+    uint64_t socket_mode;
+    size_t first_group, group_count; /* in tenant_groups */
 };
 
 struct settings {
@@ -73,6 +83,9 @@ struct settings {
     uint64_t quota[QUOTA_COUNT];
     struct user_settings users[MAX_CONFIG_SECTIONS];
     size_t user_count;
+    struct tenant tenants[MAX_CONFIG_SECTIONS];
+    size_t tenant_count;
+    gid_t tenant_groups[MAX_TENANT_GROUPS];
 
     bool user_kernels;
     uint64_t max_sandboxes;
@@ -88,5 +101,14 @@ static inline const struct user_settings *settings_user(const struct settings *s
     for (size_t i = 0; i < settings->user_count; i++)
         if (settings->users[i].uid == uid)
             return &settings->users[i];
+    return NULL;
+}
+
+/* Null for a socket without a section. */
+static inline const struct tenant *settings_tenant(const struct settings *settings,
+                                                   const char *socket) {
+    for (size_t i = 0; i < settings->tenant_count; i++)
+        if (!strcmp(settings->tenants[i].socket, socket))
+            return &settings->tenants[i];
     return NULL;
 }

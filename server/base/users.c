@@ -149,3 +149,14 @@ bool group_find(const char *name, gid_t *gid) {
         *gid = group->gr_gid;
     return group;
 }
+
+bool user_groups(uid_t uid, gid_t *groups, size_t *count) {
+    struct passwd record, *user = NULL;
+    char strings[USER_RECORD_BYTES];
+    getpwuid_r(uid, &record, strings, sizeof strings, &user);
+    int found = user ? (int)*count : 0;
+    if (user && getgrouplist(user->pw_name, user->pw_gid, groups, &found) < 0)
+        return false;
+    *count = (size_t)found;
+    return true;
+}

@@ -31,3 +31,5 @@ struct user_name user_name(uid_t uid);
 /* Takes a login name or a number. */
 bool user_parse(const char *text, uid_t *uid);
 bool group_find(const char *name, gid_t *gid);
+/* The primary group and the others; none for a uid with no name. False if they are over *count. */
+bool user_groups(uid_t uid, gid_t *groups, size_t *count);

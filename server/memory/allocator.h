@@ -11,7 +11,7 @@
 
 struct span;
 
-/* Who a client is, by SO_PEERCRED and SO_PEERGROUPS. */
+/* Who a client is, by SO_PEERCRED and SO_PEERGROUPS, or by the config for a tenant's socket. */
 struct identity {
     uid_t uid;
     gid_t gid;

@@ -5,6 +5,7 @@
 #include "server/base/closer.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
+#include "server/net/identity.h"
 
 #include <errno.h>
 #include <string.h>
@@ -28,7 +29,7 @@ void connection_activate(struct connection *connection) {
         list_append(&connection->net->active, &connection->in_active);
 }
 
-static void attend_soon(struct connection *connection) {
+void connection_attend_soon(struct connection *connection) {
     connection->must_attend = true;
     connection_activate(connection);
 }
@@ -69,7 +70,7 @@ static void flush(struct connection *connection) {
     } else if (!connection->doomed && event_add(connection->writable, NULL)) {
         connection->doomed = true;
     }
-    attend_soon(connection);
+    connection_attend_soon(connection);
 }
 
 void connection_send(struct connection *connection, const struct frame_header *header,
@@ -81,7 +82,7 @@ void connection_send(struct connection *connection, const struct frame_header *h
                          !outbox_add(&connection->outbox, message, header->size);
     if (was_empty && !connection->doomed)
         flush(connection);
-    attend_soon(connection);
+    connection_attend_soon(connection);
 }
 
 static void send_reply(struct transport *transport, uint32_t id, int route, const uint8_t *reply,
@@ -91,7 +92,7 @@ static void send_reply(struct transport *transport, uint32_t id, int route, cons
     if (route != ROUTE_LANE || !lane_reply(connection, id, reply, size))
         connection_send(connection, &(struct frame_header){(uint32_t)size, id, 0}, reply);
     if (!connection->reading)
-        attend_soon(connection);
+        connection_attend_soon(connection);
 }
 
 static void send_farewell(int fd, const struct error *why) {
@@ -188,7 +189,7 @@ static bool take_requests(struct connection *connection) {
         if (result == FRAME_NONE)
             break;
         if (taken == REQUESTS_EACH_TURN) {
-            attend_soon(connection);
+            connection_attend_soon(connection);
             break;
         }
         bool lane_first = frame.header.id != connection->next_id && lane_has_request(connection);
@@ -284,20 +285,12 @@ static void on_writable(evutil_socket_t fd, short what, void *context) {
         flush(connection);
 }
 
-static bool identify(int fd, struct identity *who, struct error *error) {
-    struct ucred credentials;
-    socklen_t size = sizeof credentials, group_bytes = 0;
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size))
-        return fail(error, GPUOPS_DENIED, "cannot tell who connects: %s", strerror(errno));
-    *who =
-        (struct identity){.uid = credentials.uid, .gid = credentials.gid, .pid = credentials.pid};
-    if (!getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &group_bytes) || errno != ERANGE)
-        return true;
-    if (!(who->groups = malloc(group_bytes)))
-        return fail_no_memory(error);
-    if (!getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, who->groups, &group_bytes))
-        who->group_count = group_bytes / sizeof(gid_t);
-    return true;
+void socket_refuse(int fd, const struct error *why) {
+    counters.connections_refused++;
+    if (why)
+        send_farewell(fd, why);
+    shutdown(fd, SHUT_RDWR);
+    close_later(&fd);
 }
 
 struct connection *connection_open(struct net *net, int fd) {
@@ -305,16 +298,18 @@ struct connection *connection_open(struct net *net, int fd) {
     struct connection *connection = malloc(sizeof *connection);
     if (!connection) {
         (void)fail_no_memory(&why);
-        send_farewell(fd, &why);
-        close_later(&fd);
+        socket_refuse(fd, &why);
         return NULL;
     }
     struct event_base *events = net->server->events;
+    const struct settings *settings = net->server->settings;
+    const struct tenant *tenant = tenant_of(settings, fd);
     *connection = (struct connection){
         .next_id = 1,
         .transport = {.send = send_reply, .open_lane = lane_attach},
         .net = net,
         .fd = fd,
+        .is_tenant = tenant,
         .reader = {.close = close_later},
         .readable = event_new(events, fd, EV_READ | EV_PERSIST, on_readable, connection),
         .writable = event_new(events, fd, EV_WRITE, on_writable, connection),
@@ -323,7 +318,7 @@ struct connection *connection_open(struct net *net, int fd) {
     list_init(&connection->in_waking);
     list_append(&net->connections, &connection->link);
     struct identity who = {0};
-    if (!(connection->readable && connection->writable ? identify(fd, &who, &why)
+    if (!(connection->readable && connection->writable ? identify(settings, tenant, fd, &who, &why)
                                                        : fail_no_memory(&why)) ||
         !client_open(net->server, &who, &connection->transport, &connection->client, &why)) {
         counters.connections_refused++;
@@ -341,21 +336,35 @@ void net_adopt(struct net *net, int fd) {
         on_readable(fd, EV_READ, connection);
 }
 
-void net_pause(struct net *net, bool paused) {
-    net->paused = paused;
-    if (paused)
-        event_del(net->listening);
-    else
-        event_add(net->listening, NULL);
-    LIST_FOR_EACH (struct connection, connection, &net->connections, link)
-        attend_soon(connection);
-}
-
 bool net_has_unsent(const struct net *net) {
     LIST_FOR_EACH (struct connection, connection, &net->connections, link)
         if (unsent(connection))
             return true;
     return false;
+}
+
+bool socket_keeps_its_user(const struct net *net, int fd, bool was_tenant, uid_t uid,
+                           struct error *why) {
+    const struct tenant *tenant = tenant_of(net->server->settings, fd);
+    return (tenant ? was_tenant && tenant->uid == uid : !was_tenant) ||
+           fail(why, GPUOPS_DENIED, "the operator has changed whose socket this is");
+}
+
+void net_review_tenants(struct net *net) {
+    const struct settings *settings = net->server->settings;
+    LIST_FOR_EACH (struct connection, connection, &net->connections, link) {
+        struct identity *who = &connection->client->who, fresh = {0};
+        int fd = connection->fd;
+        struct error why;
+        if (!socket_keeps_its_user(net, fd, connection->is_tenant, who->uid, &why) ||
+            (connection->is_tenant &&
+             !identify(settings, tenant_of(settings, fd), fd, &fresh, &why))) {
+            connection_close(connection, &why);
+        } else if (connection->is_tenant) {
+            free(who->groups);
+            *who = fresh;
+        }
+    }
 }
 
 void net_dismiss(struct net *net, const char *why) {

@@ -30,6 +30,7 @@ struct connection {
     uint32_t charged_descriptors; /* of the reader's */
     int fd;
     int lane_fd;       /* with a lane: kept for a handover */
+    bool is_tenant;    /* its user is the config's for the socket, and not the peer's own */
     bool had_long_job; /* while a handover waited */
     struct event *readable, *writable;
     struct frame_reader reader;
@@ -38,11 +39,17 @@ struct connection {
 };
 
 /* connection.c */
+/* Closes a socket that has no connection, and tells its client `why` unless that is null. */
+void socket_refuse(int fd, const struct error *why);
+/* Whether the config in force gives a connected socket the user that an earlier one gave it. */
+bool socket_keeps_its_user(const struct net *net, int fd, bool was_tenant, uid_t uid,
+                           struct error *why);
 /* Takes the socket. Null if the connection is refused. */
 struct connection *connection_open(struct net *net, int fd);
 /* Lets its jobs start, or keeps them from it. */
 void connection_update_hold(struct connection *connection);
 void connection_activate(struct connection *connection);
+void connection_attend_soon(struct connection *connection);
 void connection_send(struct connection *connection, const struct frame_header *header,
                      const uint8_t *message);
 /* Closes it. Unless `why` is null the client is told, if the socket takes that at once. */

@@ -1,4 +1,4 @@
-/* The transport: a listening socket, its connections, and their lanes. */
+/* The transport: listening sockets, their connections, and their lanes. */
 #pragma once
 
 #include "server/requests/saved.h"
@@ -12,7 +12,8 @@ enum holding {
 
 struct net {
     struct server *server;
-    struct event *listening, *backoff;
+    struct link listeners;
+    struct event *backoff;
     struct link connections;
     struct link active; /* looked at every turn: those with an awake lane, or with work left */
     struct link waking; /* those with a reply in the lane, whose clients may be asleep */
@@ -26,11 +27,20 @@ struct net {
 bool listener_create(const char *path, mode_t mode, int *fd, struct error *error);
 /* While the socket is still open: removes its files, unless they are another daemon's by now. */
 void listener_remove(const char *path);
-/* If the socket's file is gone, listens on a new one, under the same descriptor. */
-void listener_renew(struct net *net);
+/* Whether the path leads to a socket that this process listens on. */
+bool listener_is_at(const char *path);
+bool listener_set_mode(const char *path, mode_t mode, struct error *error);
 
 /* Borrows `listener`, which may be -1. */
 bool net_open(struct net *net, struct server *server, int listener, struct error *error);
+/* Borrows `fd`. One that is for a tenant refuses everyone while the config names none for it. */
+bool net_add_listener(struct net *net, int fd, bool is_for_tenant, struct error *error);
+void net_remove_listener(struct net *net, int fd);
+/* Makes `fd` a copy of `fresh`. */
+void net_replace_listener(struct net *net, int fd, int fresh);
+/* After a reload: closes the connections whose socket is now another user's, or nobody's, and gives
+ * the others their tenant's groups. */
+void net_review_tenants(struct net *net);
 /* Serves a connected socket, which it takes. */
 void net_adopt(struct net *net, int fd);
 /* True if something happened. */

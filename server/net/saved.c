@@ -49,6 +49,8 @@ static bool save(struct connection *connection, struct saving *saving,
     const struct outbox *outbox = &connection->outbox;
     gpuops__saved_connection__init(saved);
     saved->socket = connection->fd;
+    saved->is_tenant = connection->is_tenant;
+    saved->uid = connection->client->who.uid;
     saved->lane = connection->lane ? connection->lane_fd : -1;
     saved->lane_layout = LANE_LAYOUT;
     saved->next_id = connection->next_id;
@@ -132,6 +134,10 @@ void net_restore(struct net *net, const Gpuops__SavedConnection *saved,
     int fd;
     if (!restoring_take_descriptor(restoring, saved->socket, &fd)) {
         log_message(LOG_WARNING, "the handover lost a connection: %s", restoring->error.message);
+        return;
+    }
+    if (!socket_keeps_its_user(net, fd, saved->is_tenant, saved->uid, &restoring->error)) {
+        socket_refuse(fd, saved->unsent.len ? NULL : &restoring->error);
         return;
     }
     struct connection *connection = connection_open(net, fd);

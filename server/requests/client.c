@@ -1,7 +1,6 @@
 /* A client's life, and its table of handles. */
 #include "server/requests/client.h"
 
-#include "server/base/users.h"
 #include "server/memory/span.h"
 #include "server/requests/kernel.h"
 
@@ -42,21 +41,8 @@ static void refund_connection(struct account *account) {
     account_refund(account, RESOURCE_DESCRIPTORS, CONNECTION_DESCRIPTORS);
 }
 
-static void forget_unmapped_groups(struct identity *who) {
-    if (gid_is_ambiguous(who->gid))
-        who->gid = (gid_t)-1;
-    for (size_t i = 0; i < who->group_count; i++)
-        if (gid_is_ambiguous(who->groups[i]))
-            who->groups[i] = (gid_t)-1;
-}
-
 bool client_open(struct server *server, const struct identity *who, struct transport *transport,
                  struct client **client, struct error *error) {
-    if (uid_is_ambiguous(who->uid))
-        return fail(error, GPUOPS_DENIED,
-                    "the daemon runs in a user namespace, where uid %u stands for every user that "
-                    "is not mapped: map your uid there, or run the daemon outside it",
-                    who->uid);
     struct account *account = allocator_account(&server->allocator, who->uid);
     if (!account)
         return fail_no_memory(error);
@@ -72,7 +58,6 @@ bool client_open(struct server *server, const struct identity *who, struct trans
     made->transport = transport;
     made->id = ++server->last_client_id;
     made->who = *who;
-    forget_unmapped_groups(&made->who);
     made->account = account;
     list_append(&server->clients, &made->link);
     *client = made;

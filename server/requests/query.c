@@ -49,15 +49,14 @@ static json_t *status(const struct client *client) {
     struct backend *backend = server->backend;
     char health[sizeof(struct error)];
     bool healthy = engine_health(&server->engine, health, sizeof health);
-    if (healthy && server->catalog->trouble.status) {
-        healthy = false;
-        snprintf(health, sizeof health, "%s", server->catalog->trouble.message);
-    }
     const struct parked *parked = &server->parked;
-    if (healthy && parked->wake_failure.status) {
-        healthy = false;
-        snprintf(health, sizeof health, "%s", parked->wake_failure.message);
-    }
+    const struct error *troubles[] = {&server->catalog->trouble, &parked->wake_failure,
+                                      &server->socket_trouble};
+    for (size_t i = 0; healthy && i < COUNT_OF(troubles); i++)
+        if (troubles[i]->status) {
+            healthy = false;
+            snprintf(health, sizeof health, "%s", troubles[i]->message);
+        }
     struct disk_summary disk = saver_summary(server->catalog);
     if (healthy && disk.trouble[0]) {
         healthy = false;

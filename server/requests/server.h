@@ -10,6 +10,7 @@ struct server {
     struct backend *backend;
     char backend_reason[600];
     char socket[108];
+    struct error socket_trouble; /* has a status while a tenant's socket could not be made */
     uint64_t started_ns;
     struct parked parked;
 

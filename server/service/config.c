@@ -89,6 +89,12 @@ static const struct key array_keys[] = {
     {0},
 };
 
+static const struct key socket_keys[] = {
+    {"user", USER, FIELD(tenant, uid), NULL, NULL},
+    {"socket_mode", MODE, FIELD(tenant, socket_mode), NULL, NULL},
+    {0},
+};
+
 /* The position of `word` among the space-separated `choices`, or -1. */
 static int choose(const char *choices, const char *word) {
     for (int position = 0; *choices; position++) {
@@ -190,7 +196,7 @@ struct reading {
     const struct key *keys; /* of the current section */
     void *section;          /* where their values go */
     int line;
-    int preload_lines[MAX_CONFIG_SECTIONS];
+    int preload_lines[MAX_CONFIG_SECTIONS], tenant_lines[MAX_CONFIG_SECTIONS];
 };
 
 static bool start_user(struct reading *reading, const char *who, struct error *error) {
@@ -221,6 +227,30 @@ static bool start_array(struct reading *reading, const char *name, struct error 
     memcpy(preload->name, name, strlen(name));
     reading->keys = array_keys;
     reading->section = preload;
+    return true;
+}
+
+static bool start_socket(struct reading *reading, const char *path, struct error *error) {
+    struct settings *settings = reading->settings;
+    if (settings->tenant_count == MAX_CONFIG_SECTIONS)
+        return fail(error, GPUOPS_LIMIT, "more than %d sockets", MAX_CONFIG_SECTIONS);
+    struct tenant *tenant = &settings->tenants[settings->tenant_count];
+    size_t length = strlen(path);
+    if (path[0] != '/' || path[length - 1] == '/' || isspace((unsigned char)path[length - 1]))
+        return fail(error, GPUOPS_INVALID, "'%.200s' is not the absolute path of a file", path);
+    if (length >= sizeof tenant->socket)
+        return fail(error, GPUOPS_LIMIT, "a socket's path may have %zu bytes, not %zu",
+                    sizeof tenant->socket - 1, length);
+    const struct tenant *twin = settings_tenant(settings, path);
+    if (twin)
+        return fail(error, GPUOPS_INVALID, "[socket %s] is on line %d already", path,
+                    reading->tenant_lines[twin - settings->tenants]);
+    reading->tenant_lines[settings->tenant_count++] = reading->line;
+    /* Not the main socket's mode: all who may connect as themselves could then be this user. */
+    *tenant = (struct tenant){.uid = (uid_t)-1, .socket_mode = 0600};
+    memcpy(tenant->socket, path, length);
+    reading->keys = socket_keys;
+    reading->section = tenant;
     return true;
 }
 
@@ -283,9 +313,11 @@ static bool take_line(struct reading *reading, const char *text, struct error *e
         return start_user(reading, line.section + 5, error);
     if (!strncmp(line.section, "array ", 6))
         return start_array(reading, line.section + 6, error);
+    if (!strncmp(line.section, "socket ", 7))
+        return start_socket(reading, line.section + 7, error);
     if (*line.section)
-        return fail(error, GPUOPS_INVALID, "[%s] is neither [user NAME] nor [array NAME]",
-                    line.section);
+        return fail(error, GPUOPS_INVALID,
+                    "[%s] is neither [user NAME] nor [array NAME] nor [socket PATH]", line.section);
     if (!*line.name)
         return true;
     const struct key *key = find_key(reading->keys, line.name, error);
@@ -336,6 +368,23 @@ static bool check_arrays(struct reading *reading, struct error *error) {
     return true;
 }
 
+static bool find_tenants_groups(struct reading *reading, struct error *error) {
+    struct settings *settings = reading->settings;
+    for (size_t i = 0, used = 0; i < settings->tenant_count; i++) {
+        struct tenant *tenant = &settings->tenants[i];
+        reading->line = reading->tenant_lines[i];
+        if (tenant->uid == (uid_t)-1)
+            return fail(error, GPUOPS_INVALID, "[socket %s] needs a `user`", tenant->socket);
+        tenant->first_group = used;
+        tenant->group_count = MAX_TENANT_GROUPS - used;
+        if (!user_groups(tenant->uid, settings->tenant_groups + used, &tenant->group_count))
+            return fail(error, GPUOPS_LIMIT, "the sockets' users have more than %d groups in all",
+                        MAX_TENANT_GROUPS);
+        used += tenant->group_count;
+    }
+    return true;
+}
+
 bool config_load(const char *path, struct settings *settings, struct error *error) {
     memset(settings, 0, sizeof *settings);
     for (const struct key *key = top_keys; key->name; key++)
@@ -356,7 +405,8 @@ bool config_load(const char *path, struct settings *settings, struct error *erro
     struct reading reading = {
         .settings = settings, .keys = top_keys, .section = settings, .line = 1};
     struct error mistake;
-    bool is_right = take_lines(&reading, file, &mistake) && check_arrays(&reading, &mistake);
+    bool is_right = take_lines(&reading, file, &mistake) && check_arrays(&reading, &mistake) &&
+                    find_tenants_groups(&reading, &mistake);
     int read_error = ferror(file) ? errno : 0;
     fclose(file);
     if (read_error)

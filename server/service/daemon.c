@@ -59,6 +59,7 @@ struct daemon {
     enum wish wish;
     struct reload *reload;
     bool hands_over_once_awake;
+    bool is_leaving; /* a reload that ends now finds parts closed */
 };
 
 /* The config is read on a worker, since it may name users. */
@@ -93,6 +94,12 @@ static void read_config(struct task *task) {
     config_load(reload->path, &reload->fresh, &reload->error);
 }
 
+static void follow_config(struct daemon *daemon) {
+    sockets_follow_config(&daemon->handover.sockets, &daemon->net);
+    net_review_tenants(&daemon->net);
+    parking_review(&daemon->parking);
+}
+
 static void start_reload(struct daemon *daemon, bool hands_over);
 
 static void end_reload(struct task *task) {
@@ -107,7 +114,8 @@ static void end_reload(struct task *task) {
         config_reload(&daemon->settings, &reload->fresh);
         handover_keep_config(&daemon->handover, reload->path);
         log_set_level(daemon->settings.log_level);
-        parking_review(&daemon->parking);
+        if (!daemon->is_leaving)
+            follow_config(daemon);
         log_message(LOG_INFO, "reloaded the config");
         announce_ready(daemon);
         if (reload->hands_over)
@@ -149,8 +157,8 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     (void)what;
     struct daemon *daemon = context;
     struct error error;
-    if (number == SIGHUP && daemon->handover.owns_socket)
-        listener_renew(&daemon->net);
+    if (number == SIGHUP)
+        sockets_renew_main(&daemon->handover.sockets, &daemon->net);
     if (number == SIGHUP)
         start_reload(daemon, false);
     else if (number == SIGINT && handover_has_store())
@@ -230,13 +238,14 @@ static bool read_settings(struct daemon *daemon, struct error *error) {
 /* All that can fail for want of the device. It changes nothing that was passed in. */
 static bool open_parts(struct daemon *daemon, struct error *error) {
     struct server *server = &daemon->server;
-    struct handover *handover = &daemon->handover;
+    struct sockets *sockets = &daemon->handover.sockets;
+    int listener;
     return read_settings(daemon, error) && startup_process(&server->events, error) &&
-           startup_listener(&daemon->settings, handover, server, error) &&
+           sockets_find_main(sockets, server, &listener, error) &&
            (daemon->parking.record ? parking_open_backend(&daemon->parking, server, error)
                                    : startup_backend(&daemon->settings, server, error)) &&
-           server_open(server, error) &&
-           net_open(&daemon->net, server, handover->listener, error) &&
+           server_open(server, error) && net_open(&daemon->net, server, listener, error) &&
+           sockets_watch_tenants(sockets, &daemon->net, error) &&
            loop_open(&daemon->loop, server, &daemon->net, error);
 }
 
@@ -260,6 +269,7 @@ static bool start(struct daemon *daemon, struct error *error) {
     if (!handover_restore(handover, server, !parking->record, error) ||
         !watch_events(daemon, error) || !parking_watch(parking, error))
         return false;
+    sockets_follow_config(&handover->sockets, &daemon->net);
     handover_restore_connections(handover, &daemon->net);
     if (parking->record)
         parking_resume(parking);
@@ -475,8 +485,7 @@ static bool finish(struct daemon *daemon) {
 }
 
 static void stop_listening(struct daemon *daemon) {
-    if (daemon->handover.owns_socket)
-        listener_remove(daemon->server.socket);
+    sockets_remove_files(&daemon->handover.sockets);
 }
 
 /* Frees no connection, since that would close it for the next daemon too. */
@@ -519,6 +528,7 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
 
     if (daemon->wish != WISH_STOP)
         prepare_handover(daemon);
+    daemon->is_leaving = true;
     if (daemon->wish == WISH_RESTART)
         exit_at_once(leave_for_restart(daemon, error), error);
     if (daemon->wish != WISH_STOP) {

@@ -18,7 +18,6 @@
 /* "NAME=FD NAME=FD ...". Unlike $LISTEN_FDS it lets descriptors stay where they are, so an `exec`
  * that fails has overwritten none. */
 static const char VARIABLE[] = "GPUOPS_HANDOVER";
-static const char OWN_LISTENER[] = "own-listener";
 static const char CONFIG[] = "config";
 static const char CONNECTIONS[] = "connections";
 static const char PARKING[] = "parking";
@@ -46,9 +45,8 @@ static bool inherit(struct handover *handover, const char *name, int fd, struct 
         handover->connections = fd;
     } else if (handover->parking < 0 && !strcmp(name, PARKING)) {
         handover->parking = fd;
-    } else if (handover->listener < 0 && sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
-        handover->listener = fd;
-        handover->owns_socket = !strcmp(name, OWN_LISTENER);
+    } else if (sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) > 0) {
+        return sockets_inherit(&handover->sockets, name, fd, error);
     } else {
         log_message(LOG_WARNING, "ignoring the descriptor '%s' that was passed in", name);
         close(fd);
@@ -83,8 +81,7 @@ static bool inherit_across_exec(struct handover *handover, struct error *error) 
 }
 
 bool handover_receive(struct handover *handover, struct error *error) {
-    *handover = (struct handover){.listener = -1,
-                                  .config = -1,
+    *handover = (struct handover){.config = -1,
                                   .connections = -1,
                                   .parking = -1,
                                   .inheritance = calloc(1, sizeof(struct inheritance))};
@@ -185,9 +182,9 @@ static bool list_in_environment(const struct handover *handover, const struct st
     FILE *list = open_memstream(&text, &size);
     if (!list)
         return false;
-    if (handover->listener >= 0)
-        fprintf(list, "%s=%d ", handover->owns_socket ? OWN_LISTENER : "listener",
-                handover->listener);
+    for (size_t i = 0; i < handover->sockets.count; i++)
+        fprintf(list, "%s=%d ", sockets_name(&handover->sockets.each[i]),
+                handover->sockets.each[i].fd);
     if (handover->config >= 0)
         fprintf(list, "%s=%d ", CONFIG, handover->config);
     if (handover->connections >= 0)
@@ -202,7 +199,8 @@ static bool list_in_environment(const struct handover *handover, const struct st
 
 static void set_descriptor_flags(const struct handover *handover, const struct stored_fd *kept,
                                  size_t count, int flags) {
-    fcntl(handover->listener, F_SETFD, flags);
+    for (size_t i = 0; i < handover->sockets.count; i++)
+        fcntl(handover->sockets.each[i].fd, F_SETFD, flags);
     fcntl(handover->config, F_SETFD, flags);
     fcntl(handover->connections, F_SETFD, flags);
     fcntl(handover->parking, F_SETFD, flags);
@@ -243,6 +241,7 @@ void handover_free(struct handover *handover) {
     struct inheritance *inheritance = handover->inheritance;
     if (!inheritance)
         return;
+    sockets_free(&handover->sockets);
     close_fd(&handover->config);
     close_fd(&handover->connections);
     for (size_t i = 0; i < inheritance->count; i++)

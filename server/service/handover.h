@@ -1,16 +1,15 @@
-/* What one daemon leaves to the next: the listening socket, the named arrays and the connections.
+/* What one daemon leaves to the next: the listening sockets, the named arrays and the connections.
  * They come from systemd (socket activation, the descriptor store) or across the daemon's own
  * `exec`. */
 #pragma once
 
-#include "server/net/net.h"
+#include "server/service/sockets.h"
 
 struct handover {
-    int listener;     /* -1 if none was passed */
-    bool owns_socket; /* the daemon made the socket's file, and removes it when it stops */
-    int config;       /* a copy of the last good config file, or -1 */
-    int connections;  /* packed (see handover_connections.h), or -1 */
-    int parking;      /* a parking record (see parking_record.h), or -1 */
+    struct sockets sockets;
+    int config;      /* a copy of the last good config file, or -1 */
+    int connections; /* packed (see handover_connections.h), or -1 */
+    int parking;     /* a parking record (see parking_record.h), or -1 */
     struct inheritance *inheritance;
 };
 

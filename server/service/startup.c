@@ -3,7 +3,6 @@
 
 #include "server/base/log.h"
 #include "server/base/users.h"
-#include "server/net/net.h"
 #include "server/service/config.h"
 
 #include <fcntl.h>
@@ -13,11 +12,6 @@
 #include <strings.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
-
-#define SYSTEM_FOLDER "/run/gpuops"
 
 bool startup_settings(const struct daemon_options *options, struct settings *settings,
                       struct error *error) {
@@ -51,48 +45,6 @@ bool startup_process(struct event_base **events, struct error *error) {
         event_config_free(config);
     }
     return *events || fail(error, GPUOPS_NO_MEMORY, "out of memory or descriptors");
-}
-
-/* Where a client with the same flags and environment will look. */
-static bool choose_path(const struct settings *settings, char *path, size_t size,
-                        struct error *error) {
-    const char *given = settings->socket[0] ? settings->socket : getenv("GPUOPS_SOCKET");
-    const char *device = settings->device, *runtime = getenv("XDG_RUNTIME_DIR");
-    bool numbered = *device && !device[strspn(device, "0123456789")];
-    int length;
-    if (given && *given) {
-        length = snprintf(path, size, "%s", given);
-    } else if (!geteuid() || !access(SYSTEM_FOLDER, W_OK)) {
-        mkdir(SYSTEM_FOLDER, 0755);
-        length = snprintf(path, size, SYSTEM_FOLDER "/%s.sock", numbered ? device : "gpuops");
-    } else if (runtime) {
-        length = snprintf(path, size, "%s/gpuops.sock", runtime);
-    } else {
-        return fail(error, GPUOPS_INVALID,
-                    "cannot write to " SYSTEM_FOLDER ", and XDG_RUNTIME_DIR is not set: "
-                    "give --socket PATH");
-    }
-    return (size_t)length < size ||
-           fail(error, GPUOPS_LIMIT, "a socket's path may have %zu bytes, not %d", size - 1,
-                length);
-}
-
-bool startup_listener(const struct settings *settings, struct handover *handover,
-                      struct server *server, struct error *error) {
-    if (handover->listener < 0) {
-        handover->owns_socket =
-            choose_path(settings, server->socket, sizeof server->socket, error) &&
-            listener_create(server->socket, (mode_t)settings->socket_mode, &handover->listener,
-                            error);
-        return handover->owns_socket;
-    }
-    struct sockaddr_un address = {0};
-    socklen_t size = sizeof address;
-    if (getsockname(handover->listener, (struct sockaddr *)&address, &size) ||
-        address.sun_family != AF_UNIX)
-        return fail(error, GPUOPS_INVALID, "the socket that was passed in is no Unix socket");
-    memcpy(server->socket, address.sun_path, sizeof server->socket - 1);
-    return true;
 }
 
 bool startup_backend(const struct settings *settings, struct server *server, struct error *error) {

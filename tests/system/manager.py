@@ -27,11 +27,13 @@ mount --bind /mnt/lib /usr/local/lib
 for folder in /run /tmp /var; do mount -t tmpfs tmpfs $folder; done
 chmod 755 /run /var
 mkdir -m 1777 /var/tmp
+# Linux refuses to mount cgroup2 directly over itself.
+mount -t tmpfs tmpfs /sys/fs/cgroup
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount --make-rshared /
 systemd-sysusers /usr/local/lib/sysusers.d/gpuops.conf
 export container=test SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none
-export SYSTEMD_UNIT_PATH=/mnt/units:/usr/local/lib/systemd/system
+export SYSTEMD_UNIT_PATH=/etc/systemd/system:/mnt/units:/usr/local/lib/systemd/system
 exec "$2" --system --unit=test.target
 """
 

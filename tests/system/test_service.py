@@ -73,6 +73,29 @@ def test_the_template_serves_one_gpu(manager):
     assert manager.show("ActiveState") == "inactive"
 
 
+def test_a_tenants_socket_unit_is_added_to_a_running_service(manager):
+    path = "/run/gpuops/shop/gpuops.sock"
+    shop = ["gpuopsctl", "--socket", path]
+    manager.output("gpuopsctl", "put", "kept", "-", "--temporary", input=VALUES)
+    manager.config.write_text(f"[socket {path}]\nuser = nobody\n")
+    manager.output("systemctl", "enable", "gpuopsd-tenant@shop.socket")
+    manager.output("systemctl", "restart", "gpuopsd")
+    manager.output(*shop, "put", "kept", "7")
+    assert status(manager)["healthy"]
+    assert manager.output("gpuopsctl", "get", "kept") == VALUES
+    stranger = ["setpriv", "--reuid=60001", "--regid=60001", "--groups=gpuops"]
+    assert "no permission" in manager.run(*stranger, *shop, "ls").stderr
+
+    manager.output("systemctl", "stop", "gpuopsd.service")
+    assert manager.output(*shop, "get", "nobody/kept") == "7\n"
+    manager.config.write_text("")
+    for command in ("reload", "restart"):
+        manager.output("systemctl", command, "gpuopsd")
+        wait_until(lambda: "no [socket" in manager.run(*shop, "ls").stderr)
+    manager.output("systemctl", "disable", "--now", "gpuopsd-tenant@shop.socket")
+    assert manager.show("ActiveState") == "active"
+
+
 @pytest.mark.toolkit
 def test_the_compiler_works_inside_the_unit(manager):
     for name in ("mul2.cu", "increment.cu"):
@@ -168,7 +191,9 @@ def test_the_units_verify_and_are_hardened(manager, unit):
     folder = "/usr/local/lib/systemd/system"
     units = [f"{folder}/{unit}.service", f"{folder}/{unit}.socket"]
     verify = ["systemd-analyze", "verify", "--recursive-errors=no", "--man=no"]
-    done = manager.run(*verify, *units, f"{folder}/gpuops-devices.service")
+    done = manager.run(
+        *verify, *units, f"{folder}/gpuops-devices.service", f"{folder}/gpuopsd-tenant@a.socket"
+    )
     assert (done.returncode, done.stderr) == (0, "")
     report = manager.output("systemd-analyze", "security", "--offline=true", units[0])
     assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.5
