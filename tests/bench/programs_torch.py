@@ -1,7 +1,8 @@
 """The baseline for small programs: PyTorch processes that replay CUDA graphs, host to host.
 
-Arguments: processes, seconds. Prints a line once PyTorch is imported, touches the GPU only after a
-line of input, and then prints JSON: each program's rate with all processes, and its median alone.
+Arguments, as JSON: seconds, the programs' names, and numbers of processes. Prints a line once
+PyTorch is imported, touches the GPU only after a line of input, and then prints JSON: for each
+program, the rate and the median time with each number of processes.
 """
 
 import json
@@ -39,40 +40,43 @@ def times(ask, seconds):
 
 
 @torch.no_grad()
-def work(is_first, barrier, outcomes, seconds):
+def work(number, barrier, outcomes, seconds, names, counts):
     torch.set_num_threads(1)
     figures = {}
-    for name, (_, program) in PROGRAMS.items():
-        ask = graphed(program)
+    for name in names:
+        ask = graphed(PROGRAMS[name][1])
         ask()
+        for count in counts:
+            barrier.wait(120)
+            if number < count:
+                spent = times(ask, seconds)
+                figures[name, count] = len(spent) / sum(spent), statistics.median(spent)
         barrier.wait(120)
-        spent = times(ask, seconds)
-        barrier.wait(120)
-        alone = statistics.median(times(ask, seconds / 4)) if is_first else 0
-        barrier.wait(120)
-        figures[name] = len(spent) / sum(spent), alone
     outcomes.put(figures)
 
 
 def main():
-    count, seconds = int(sys.argv[1]), float(sys.argv[2])
+    seconds, names, counts = map(json.loads, sys.argv[1:])
     print("ready", flush=True)
     if not sys.stdin.readline():
         return
     context = multiprocessing.get_context("fork")
     outcomes = context.Queue()
-    args = context.Barrier(count), outcomes, seconds
-    workers = [context.Process(target=work, args=(not i, *args), daemon=True) for i in range(count)]
+    args = context.Barrier(max(counts)), outcomes, seconds, names, counts
+    workers = [
+        context.Process(target=work, args=(i, *args), daemon=True) for i in range(max(counts))
+    ]
     for worker in workers:
         worker.start()
     each = [outcomes.get(timeout=120) for _ in workers]
     for worker in workers:
         worker.join()
-    summary = {}
-    for name in PROGRAMS:
-        rates, alone = zip(*(figures[name] for figures in each), strict=True)
-        summary[name] = {"rate": sum(rates), "alone_us": max(alone) * 1e6}
-    print(json.dumps(summary))
+
+    def summary(key):
+        rates, medians = zip(*(figures[key] for figures in each if key in figures), strict=True)
+        return {"rate": sum(rates), "p50_us": statistics.median(medians) * 1e6}
+
+    print(json.dumps({name: [summary((name, count)) for count in counts] for name in names}))
 
 
 if __name__ == "__main__":
