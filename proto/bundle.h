@@ -1,5 +1,5 @@
 /* A bundle's bytes: a safetensors file, in which each tensor has been moved up to a boundary.
- * docs/functions.md gives the format. */
+ * docs/formats.md gives the format. */
 #pragma once
 
 #include "proto/util.h"

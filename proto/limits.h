@@ -8,8 +8,8 @@ enum {
     MAX_INLINE_BYTES = 4 << 20,
     /* Results that the daemon puts in a reply unasked. Sending more would keep others waiting. */
     MAX_REPLIED_RESULT_BYTES = 1 << 20,
-    /* The daemon reads no further request of a connection while this many are unanswered. */
     MAX_ARRAY_SLABS = 96,
+    /* The daemon reads no further request of a connection while this many are unanswered. */
     MAX_JOBS_IN_FLIGHT = 64,
     MAX_HANDLES = 1 << 16,
     MAX_PROGRAMS = 1024,

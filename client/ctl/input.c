@@ -325,7 +325,7 @@ void input_note_read(const char *name) {
 }
 
 /* An expression that is true where an element of x, of dtype `from`, does not fit `to`. */
-static const char *misfit_test(gpuops_dtype from, gpuops_dtype to) {
+static const char *out_of_range_test(gpuops_dtype from, gpuops_dtype to) {
     const char *cast = text_of("astype(x, %s)", dtype_name(to));
     if (dtype_is_float(to))
         return text_of("isinf(%s) & isfinite(astype(x, f64))", cast);
@@ -343,11 +343,11 @@ static gpuops_value read_named(const char *name, gpuops_dtype dtype) {
     gpuops_value named = gpuops_named("x", name);
     gpuops_value results[] = {{.kind = GPUOPS_NEW_DEVICE}, {.kind = GPUOPS_NEW_DEVICE}};
     const char *expression = text_of("astype(x, %s), any(%s)", dtype_name(dtype),
-                                     misfit_test(input_named_dtype(name), dtype));
+                                     out_of_range_test(input_named_dtype(name), dtype));
     check(gpuops_eval(connection(), expression, &named, 1, results, 2, NULL));
-    bool any_misfit;
-    check(gpuops_array_read(results[1].as.array, 0, &any_misfit, sizeof any_misfit));
-    if (any_misfit)
+    bool is_out_of_range;
+    check(gpuops_array_read(results[1].as.array, 0, &is_out_of_range, sizeof is_out_of_range));
+    if (is_out_of_range)
         die(EXIT_FAILURE, "a value of @%s does not fit %s: to cast regardless, use astype in eval",
             name, dtype_name(dtype));
     return results[0];

@@ -29,10 +29,10 @@ gpuops_array *array_new_on_host(gpuops_connection *connection, const struct arra
 /* The daemon learns of it when a job needs it. */
 gpuops_array *array_new_shared(gpuops_connection *connection, const struct array_type *type,
                                struct error *error);
-/* Its type is not known yet. */
 /* Of memory that the daemon made. Takes *memfd on success. */
 gpuops_array *array_map_shared(gpuops_connection *connection, const struct array_type *type,
                                int *memfd, struct error *error);
+/* Its type is not known yet. */
 gpuops_array *array_new_named(gpuops_connection *connection, const char *name, struct error *error);
 gpuops_array *array_adopt(gpuops_connection *connection, const struct array_type *type,
                           uint64_t handle, struct error *error);

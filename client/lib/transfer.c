@@ -2,7 +2,7 @@
  * slowest part, never waits for the daemon's. */
 #include "client/lib/transfer.h"
 
-#include "client/lib/stream.h"
+#include "client/lib/nontemporal.h"
 
 #include <string.h>
 
@@ -13,12 +13,12 @@ enum {
     /* Bounds the replies that pile up in the daemon when there is no ring. */
     MAX_CHUNKS = 8,
     /* Less than this may well be in a cache, or be wanted there. */
-    WORTH_STREAMING_BYTES = 8 << 20,
+    WORTH_NONTEMPORAL_BYTES = 8 << 20,
 };
 
 static void copy_chunk(void *to, const void *from, size_t size, uint64_t total) {
-    if (total >= WORTH_STREAMING_BYTES)
-        stream_copy(to, from, size);
+    if (total >= WORTH_NONTEMPORAL_BYTES)
+        copy_nontemporal(to, from, size);
     else
         memcpy(to, from, size);
 }

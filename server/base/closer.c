@@ -28,11 +28,11 @@ static bool interrupter_new(timer_t *timer) {
 
 /* A socket with SO_LINGER would hold up every later close, but a signal ends its wait. */
 static void close_without_lingering(struct task *task) {
-    const struct timespec patience = {.tv_nsec = MILLISECOND};
+    const struct timespec interval = {.tv_nsec = MILLISECOND};
     timer_t interrupter;
     bool can_interrupt = interrupter_new(&interrupter);
     if (can_interrupt)
-        timer_settime(interrupter, 0, &(struct itimerspec){patience, patience}, NULL);
+        timer_settime(interrupter, 0, &(struct itimerspec){interval, interval}, NULL);
     close(CONTAINER_OF(task, struct closing, task)->fd);
     if (can_interrupt)
         timer_delete(interrupter);

@@ -124,10 +124,6 @@ bool entry_is_shared_with(const struct entry *entry, const struct identity *who)
            (audience->kind == AUDIENCE_GROUP && is_in_group(who, audience->group));
 }
 
-bool entry_is_readable(const struct entry *entry, const struct identity *who) {
-    return entry->contents.version && entry_is_shared_with(entry, who);
-}
-
 static struct entry *refuse_unavailable(const struct entry *entry, struct error *error) {
     *error = *entry->unavailable;
     return NULL;
@@ -140,7 +136,7 @@ const struct entry *catalog_find_readable(const struct catalog *catalog, const s
     if (!parse_key(catalog, who, name, &key, error))
         return NULL;
     const struct entry *entry = catalog_look_up(catalog, &key);
-    if (entry && entry_is_readable(entry, who))
+    if (entry && entry->contents.version && entry_is_shared_with(entry, who))
         return entry;
     if (entry && entry->unavailable && entry_is_shared_with(entry, who))
         return refuse_unavailable(entry, error);
@@ -257,7 +253,7 @@ static struct slab_record slab_record(const struct version *version, size_t slab
     return (struct slab_record){version->ids[slab], version->buffer.span->slabs[slab].size};
 }
 
-static void fill_record(struct record *record, const struct name_key *key,
+static void fill_record(struct slot_record *record, const struct name_key *key,
                         const struct contents *contents) {
     record->owner = key->uid;
     if (!contents->version) {
@@ -273,7 +269,7 @@ static void fill_record(struct record *record, const struct name_key *key,
     record->dtype = contents->type.dtype;
     record->rank = contents->type.rank;
     memcpy(record->shape, contents->type.shape, sizeof record->shape);
-    record->slab_count = contents->version->settled;
+    record->slab_count = contents->version->slabs_in_store;
     for (size_t i = 0; i < record->slab_count; i++)
         record->slabs[i] = slab_record(contents->version, i);
     if (contents->redo) {
@@ -294,7 +290,7 @@ static struct contents numbered(struct contents contents, uint64_t commit) {
 void catalog_commit(struct catalog *catalog, const struct update *updates, size_t count) {
     uint64_t commit = catalog->file.image->committed + 1;
     for (const struct update *update = updates; update < updates + count; update++) {
-        struct record *record = catalog_file_write(&catalog->file, update->entry->slot);
+        struct slot_record *record = catalog_file_write(&catalog->file, update->entry->slot);
         struct contents next = numbered(update->next, commit);
         fill_record(record, &update->entry->key, &next);
     }

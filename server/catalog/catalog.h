@@ -67,7 +67,6 @@ void catalog_close(struct catalog *catalog);
 /* Null, with the error set, unless the array exists and `who` may read it. */
 const struct entry *catalog_find_readable(const struct catalog *catalog, const struct identity *who,
                                           const char *name, struct error *error);
-bool entry_is_readable(const struct entry *entry, const struct identity *who);
 bool entry_is_shared_with(const struct entry *entry, const struct identity *who);
 
 /* Changing, for transactions. */
@@ -106,7 +105,7 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
 /* The step that applies a redo, with the array as buffer 0 and the redo as buffer 1. */
 struct step redo_step(const struct array_type *type, uint64_t rows);
 
-/* Handover (catalog_restore.c) */
+/* Handover (restore.c) */
 
 /* Restores the catalog among `kept`, or starts one if there is none, and removes the orphans. It
  * then closes the descriptors. On failure it sets `trouble`, and leaves all that as it was. */
@@ -114,7 +113,7 @@ bool catalog_restore(struct catalog *catalog, struct stored_fd *kept, size_t cou
 /* All that catalog_restore needs. The descriptors stay the catalog's; the caller frees the list. */
 struct stored_fd *catalog_descriptors(const struct catalog *catalog, size_t *count);
 
-/* For catalog_restore.c: adds an empty entry, whatever the quota, or removes all and their memory.
+/* For restore.c: adds an empty entry, whatever the quota, or removes all and their memory.
  */
 struct entry *catalog_add(struct catalog *catalog, const struct name_key *key, uint32_t slot,
                           struct error *error);

@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-_Static_assert(sizeof(struct record) == 2048 && sizeof(struct catalog_image) == 96,
+_Static_assert(sizeof(struct slot_record) == 2048 && sizeof(struct catalog_image) == 96,
                "a change of layout needs a new CATALOG_FORMAT");
 
 static const char MAGIC[8] = "GPUOPSCT";
@@ -34,7 +34,7 @@ bool name_is_valid(const char *name) {
 }
 
 static size_t image_bytes(uint32_t slots) {
-    return sizeof(struct catalog_image) + 2 * sizeof(struct record) * slots;
+    return sizeof(struct catalog_image) + 2 * sizeof(struct slot_record) * slots;
 }
 
 static bool fail_with_errno(struct error *error) {
@@ -77,21 +77,21 @@ static int newer_record(const struct catalog_image *image, uint32_t slot) {
     return first > image->committed || (second > first && second <= image->committed);
 }
 
-const struct record *catalog_file_read(const struct catalog_file *file, uint32_t slot) {
-    const struct record *record = &file->image->slots[slot][newer_record(file->image, slot)];
+const struct slot_record *catalog_file_read(const struct catalog_file *file, uint32_t slot) {
+    const struct slot_record *record = &file->image->slots[slot][newer_record(file->image, slot)];
     return record->stamp && record->stamp <= file->image->committed && record->name[0] ? record
                                                                                        : NULL;
 }
 
 uint64_t catalog_file_removal(const struct catalog_file *file, uint32_t slot,
                               struct name_key *key) {
-    const struct record *record = &file->image->slots[slot][newer_record(file->image, slot)];
+    const struct slot_record *record = &file->image->slots[slot][newer_record(file->image, slot)];
     key->uid = record->owner;
     memcpy(key->name, record->removed, sizeof key->name);
     return record->removed[0] ? record->stamp : 0;
 }
 
-struct array_type record_type(const struct record *record) {
+struct array_type record_type(const struct slot_record *record) {
     struct array_type type = {.dtype = (gpuops_dtype)record->dtype, .rank = record->rank};
     memcpy(type.shape, record->shape, record->rank * sizeof type.shape[0]);
     return type;
@@ -102,7 +102,7 @@ static bool slab_is_sound(const struct catalog_image *image, struct slab_record 
            slab.size % SLAB_GRAIN == 0;
 }
 
-static bool redo_is_sound(const struct catalog_image *image, const struct record *record,
+static bool redo_is_sound(const struct catalog_image *image, const struct slot_record *record,
                           const struct array_type *type) {
     uint64_t rows = record->redo_rows, size = record->redo.size;
     return type->rank > 0 && array_type_bytes(type) > 0 && slab_is_sound(image, record->redo) &&
@@ -110,7 +110,7 @@ static bool redo_is_sound(const struct catalog_image *image, const struct record
            rows <= (size - redo_data_offset(rows)) / bytes_per_row(type);
 }
 
-static bool record_is_sound(const struct catalog_image *image, const struct record *record) {
+static bool record_is_sound(const struct catalog_image *image, const struct slot_record *record) {
     struct array_type type;
     struct error unused;
     if (!IS_TEXT(record->name) || !name_is_valid(record->name) || !IS_TEXT(record->audience.text) ||
@@ -148,7 +148,7 @@ static bool check_image(const struct catalog_file *file, size_t size, const stru
                     "the catalog is of the %s backend on %s, and this is the %s backend on %s",
                     image->backend, image->device, backend->ops->name, backend->device.uuid);
     for (uint32_t slot = 0; slot < image->slot_count; slot++) {
-        const struct record *record = catalog_file_read(file, slot);
+        const struct slot_record *record = catalog_file_read(file, slot);
         if (record && !record_is_sound(image, record))
             return fail(error, GPUOPS_INVALID, "slot %u of the catalog is damaged", slot);
     }
@@ -199,8 +199,8 @@ bool catalog_file_extend(struct catalog_file *file, struct error *error) {
     return true;
 }
 
-struct record *catalog_file_write(struct catalog_file *file, uint32_t slot) {
-    struct record *record = &file->image->slots[slot][!newer_record(file->image, slot)];
+struct slot_record *catalog_file_write(struct catalog_file *file, uint32_t slot) {
+    struct slot_record *record = &file->image->slots[slot][!newer_record(file->image, slot)];
     *(volatile uint64_t *)&record->stamp = file->image->committed + 1;
     keep_order();
     memset((char *)record + sizeof record->stamp, 0, sizeof *record - sizeof record->stamp);

@@ -1,5 +1,5 @@
 /* The catalog as it is stored: a memfd that is consistent at every instruction, so that a daemon
- * may die at any. docs/named-arrays.md gives the format.
+ * may die at any. docs/formats.md gives the format.
  *
  * A name has a slot of two records. A commit overwrites the older record of each slot that it
  * changes, stamped with its own number, and then publishes that number with one store. */
@@ -43,7 +43,7 @@ struct slab_record {
     uint64_t id, size;
 };
 
-struct record {
+struct slot_record {
     uint64_t stamp; /* 0: never written */
     uint32_t owner;
     char name[MAX_NAME_LENGTH + 4]; /* empty: removed */
@@ -68,7 +68,7 @@ struct catalog_image {
     uint64_t last_slab_id;
     char backend[16];
     char device[48];
-    struct record slots[][2];
+    struct slot_record slots[][2];
 };
 
 struct catalog_file {
@@ -101,13 +101,13 @@ void catalog_file_recover(struct catalog_file *file);
 void catalog_file_detach(struct catalog_file *file);
 
 /* What the slot holds, or null if it is free. */
-const struct record *catalog_file_read(const struct catalog_file *file, uint32_t slot);
+const struct slot_record *catalog_file_read(const struct catalog_file *file, uint32_t slot);
 /* The commit that freed the slot by removing a name, or 0. */
 uint64_t catalog_file_removal(const struct catalog_file *file, uint32_t slot, struct name_key *key);
-struct array_type record_type(const struct record *record);
+struct array_type record_type(const struct slot_record *record);
 
 /* Adds a slot, with its memory, so that no commit can fail. */
 bool catalog_file_extend(struct catalog_file *file, struct error *error);
 /* Gives a blank record to fill in. It counts from the next commit on. */
-struct record *catalog_file_write(struct catalog_file *file, uint32_t slot);
+struct slot_record *catalog_file_write(struct catalog_file *file, uint32_t slot);
 void catalog_file_commit(struct catalog_file *file);

@@ -3,7 +3,7 @@
  * Its own name is the head: an i64 array that holds the schema, and after it the numbers of the
  * dead rows, which were replaced or deleted. Column i is the hidden name "NAME:i". All of them only
  * grow, until a compaction puts them anew. So nobody waits for a reader, and the disk gets only
- * tails. docs/collections.md gives the format.
+ * tails. docs/formats.md gives the format.
  *
  * Everything in this struct follows from those arrays, and is never saved. */
 #pragma once

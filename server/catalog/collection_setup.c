@@ -65,13 +65,13 @@ bool transaction_update_mask(struct transaction *transaction, struct collection 
     if (from.dead == dead)
         return true;
     struct array log = {.buffer = &head->version->buffer, .type = head->type};
-    struct scatter_step *kill = &transaction_step(transaction, STEP_SCATTER)->scatter;
-    kill->table = kill->source = mask_operand(transaction, GPUOPS_U8);
-    kill->source.offset = kill->length = transaction->mask_capacity;
-    kill->indices = transaction_operand(transaction, &log);
-    kill->indices.offset = SCHEMA_BYTES + from.dead * (int64_t)sizeof(int64_t);
-    kill->row_bytes = 1;
-    kill->count = dead - from.dead;
+    struct scatter_step *clear = &transaction_step(transaction, STEP_SCATTER)->scatter;
+    clear->table = clear->source = mask_operand(transaction, GPUOPS_U8);
+    clear->source.offset = clear->length = transaction->mask_capacity;
+    clear->indices = transaction_operand(transaction, &log);
+    clear->indices.offset = SCHEMA_BYTES + from.dead * (int64_t)sizeof(int64_t);
+    clear->row_bytes = 1;
+    clear->count = dead - from.dead;
     return true;
 }
 

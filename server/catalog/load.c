@@ -10,7 +10,7 @@
 enum {
     COPIES_AT_ONCE = 64,
     /* How often the service manager is asked for more time. */
-    REASSURE_WINDOWS = 64,
+    WINDOWS_PER_NOTICE = 64,
 };
 
 static struct load *load_of(struct job *job) {
@@ -82,7 +82,7 @@ static enum job_state next_window(struct job *job) {
         transaction_commit(job->transaction);
         return JOB_DONE;
     }
-    if (load->ended % REASSURE_WINDOWS == REASSURE_WINDOWS - 1)
+    if (load->ended % WINDOWS_PER_NOTICE == WINDOWS_PER_NOTICE - 1)
         sd_notify(false, "EXTEND_TIMEOUT_USEC=90000000\nWATCHDOG=1");
     while (load->started < MIN(count, load->ended + WINDOWS_AT_ONCE))
         if (!start_window(load))

@@ -125,7 +125,7 @@ static enum job_state take_results(struct job *job) {
         return JOB_DONE;
     transaction_copy(transaction, &match->piece, head->version, end,
                      (uint64_t)count * sizeof(int64_t));
-    match->killed += count;
+    match->dead_count += count;
     return next_piece(job);
 }
 
@@ -223,7 +223,7 @@ static enum job_state commit_records(struct job *job) {
     if (action == KEYS_PUT && !transaction_attach_collection(transaction))
         return JOB_DONE;
     struct collection *collection = transaction->updates[0].entry->collection;
-    if (action == KEYS_PUT || action == KEYS_UPSERT || matching->match->killed) {
+    if (action == KEYS_PUT || action == KEYS_UPSERT || matching->match->dead_count) {
         transaction_commit(transaction);
         transaction_publish_mask(transaction, collection);
     }

@@ -46,7 +46,7 @@ struct key_match {
     gpuops_dtype dtype;
     int64_t *rows;      /* to find: gets each key's row, or -1 */
     struct array piece; /* in staging, of key_match_piece_type */
-    int64_t killed;     /* gets the number of rows that were replaced or deleted */
+    int64_t dead_count; /* gets the number of rows that were replaced or deleted */
     job_stage *then;    /* runs after the commit, with the lock still held */
 };
 

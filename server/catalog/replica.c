@@ -5,13 +5,11 @@
 #include "server/catalog/catalog.h"
 
 void disk_init(struct disk *disk, struct allocator *allocator) {
-    *disk = (struct disk){.folder = {.fd = -1, .lock = -1, .manifest = -1},
-                          .account = {.allocator = allocator, .uid = (uid_t)-1}};
-    struct link *lists[] = {&disk->unsaved, &disk->saves, &disk->to_commit,
-                            &disk->account.pooled[PURPOSE_ARRAY],
-                            &disk->account.pooled[PURPOSE_SCRATCH]};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_init(lists[i]);
+    *disk = (struct disk){.folder = {.fd = -1, .lock = -1, .manifest = -1}};
+    account_init(&disk->account, allocator, (uid_t)-1);
+    list_init(&disk->unsaved);
+    list_init(&disk->saves);
+    list_init(&disk->to_commit);
 }
 
 struct replica *replica_find(const struct disk *disk, const struct name_key *key) {
@@ -54,12 +52,12 @@ static void free_replica(struct replica *replica) {
     replica->catalog->slot_is_taken[replica->slot] = false;
     replica_charge(replica, 0);
     free(replica->copy.dirty.bits);
-    free(replica->compacted.dirty.bits);
+    free(replica->new_copy.dirty.bits);
     free(replica);
 }
 
 void replica_release(struct replica *replica) {
-    if (replica->entry || replica->first_unsaved || replica->save || replica->compaction)
+    if (replica->entry || replica->first_unsaved || replica->save || replica->rewrite)
         return;
     HASH_DEL(replica->catalog->disk.names, replica);
     free_replica(replica);
@@ -103,10 +101,11 @@ void disk_wake_by(struct disk *disk, uint64_t time_ns) {
 /* Groups */
 
 static void leave_group(struct replica *replica) {
-    struct replica *heir = replica->leader == replica ? replica_next_in_group(replica) : NULL;
+    struct replica *next_leader =
+        replica->leader == replica ? replica_next_in_group(replica) : NULL;
     list_remove(&replica->in_group);
-    for (struct replica *member = heir; member; member = replica_next_in_group(member))
-        member->leader = heir;
+    for (struct replica *member = next_leader; member; member = replica_next_in_group(member))
+        member->leader = next_leader;
     replica->leader = replica;
 }
 
@@ -156,9 +155,9 @@ static void stop(struct job *job) {
 
 static void mark_tail(struct replica *replica, uint64_t offset) {
     dirty_mark_tail(&replica->copy.dirty, offset);
-    dirty_mark_tail(&replica->compacted.dirty, offset);
+    dirty_mark_tail(&replica->new_copy.dirty, offset);
     if (!offset)
-        stop(replica->compaction);
+        stop(replica->rewrite);
 }
 
 static void mark_rows(struct replica *replica, const struct update *update) {
@@ -167,7 +166,7 @@ static void mark_rows(struct replica *replica, const struct update *update) {
         if ((uint64_t)update->rows[i] >= (uint64_t)update->next.type.shape[0])
             continue;
         dirty_mark(&replica->copy.dirty, (uint64_t)update->rows[i] * row_bytes, row_bytes);
-        dirty_mark(&replica->compacted.dirty, (uint64_t)update->rows[i] * row_bytes, row_bytes);
+        dirty_mark(&replica->new_copy.dirty, (uint64_t)update->rows[i] * row_bytes, row_bytes);
     }
 }
 

@@ -28,8 +28,8 @@ struct replica {
     uint64_t charged_bytes;
 
     struct file_copy copy;
-    struct file_copy compacted; /* takes its place once it is written; no file if there is none */
-    uint64_t stored_file;       /* the one that the manifest lists */
+    struct file_copy new_copy; /* takes its place once it is written; no file if there is none */
+    uint64_t stored_file;      /* the one that the manifest lists */
     bool may_be_stored, may_be_shared; /* on disk, counting commits whose outcome is unknown */
     bool is_damaged;
 
@@ -42,11 +42,11 @@ struct replica {
     struct link in_group, in_unsaved;
 
     struct save *save;
-    struct job *large_save, *compaction; /* to stop them */
-    bool is_read_in_place;               /* the save's memory is still the name's */
-    bool was_overwritten;                /* there, since the last save began */
-    bool was_removed;                    /* since the last save began */
-    bool was_reclaimed;                  /* the last save had to give its memory back */
+    struct job *large_save, *rewrite; /* to stop them */
+    bool is_read_in_place;            /* the save's memory is still the name's */
+    bool was_overwritten;             /* there, since the last save began */
+    bool was_removed;                 /* since the last save began */
+    bool was_reclaimed;               /* the last save had to give its memory back */
     UT_hash_handle hh;
 };
 
@@ -65,7 +65,7 @@ struct disk {
     struct link saves, to_commit;
     uint32_t job_count, large_count;
     bool is_committing, needs_checkpoint;
-    bool hurries, starts_nothing_large, is_halted;
+    bool is_flushing, starts_nothing_large, is_halted;
     struct wait_queue progress;
 
     struct error last_failure;
@@ -75,7 +75,7 @@ struct disk {
 
 /* How long a change waits for others to share its save. */
 #define SAVE_DELAY_NS (200 * MILLISECOND)
-/* The manifest vouches for this many commits to come, and is renewed when half are left. */
+/* The manifest reserves this many commit numbers, and is renewed when half are left. */
 #define STAMPS_AHEAD (1ULL << 32)
 
 void disk_init(struct disk *disk, struct allocator *allocator);

@@ -24,7 +24,7 @@ static int find_fd(struct inherited inherited, uint64_t id) {
 }
 
 /* The record's descriptors, with the redo's last. False if the descriptor store has lost one. */
-static bool find_fds(struct inherited inherited, const struct record *record,
+static bool find_fds(struct inherited inherited, const struct slot_record *record,
                      int fds[MAX_VERSION_SLABS + 1]) {
     for (size_t i = 0; i < record->slab_count + (record->redo_rows > 0); i++) {
         fds[i] = find_fd(inherited, i < record->slab_count ? record->slabs[i].id : record->redo.id);
@@ -34,7 +34,7 @@ static bool find_fds(struct inherited inherited, const struct record *record,
     return true;
 }
 
-static bool restore_record(struct catalog *catalog, uint32_t slot, const struct record *record,
+static bool restore_record(struct catalog *catalog, uint32_t slot, const struct slot_record *record,
                            const int *fds, struct error *error) {
     struct name_key key = {.uid = record->owner};
     memcpy(key.name, record->name, strlen(record->name));
@@ -65,7 +65,7 @@ static bool restore_record(struct catalog *catalog, uint32_t slot, const struct 
 static void remove_lost_names(struct catalog *catalog) {
     catalog_file_recover(&catalog->file);
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
-        const struct record *record = catalog_file_read(&catalog->file, slot);
+        const struct slot_record *record = catalog_file_read(&catalog->file, slot);
         if (!record || catalog->slot_is_taken[slot])
             continue;
         log_message(LOG_ERR,
@@ -81,10 +81,10 @@ static void remove_lost_names(struct catalog *catalog) {
 /* A collection is restored whole or not at all, since the disk's copy of a part may be older. Its
  * columns are NAME:0 and so on. */
 static bool lacks_a_part(const struct catalog_file *file, const bool *is_lost,
-                         const struct record *record) {
+                         const struct slot_record *record) {
     size_t length = strcspn(record->name, ":");
     for (uint32_t slot = 0; slot < file->image->slot_count; slot++) {
-        const struct record *lost = is_lost[slot] ? catalog_file_read(file, slot) : NULL;
+        const struct slot_record *lost = is_lost[slot] ? catalog_file_read(file, slot) : NULL;
         if (lost && lost->owner == record->owner && strcspn(lost->name, ":") == length &&
             !memcmp(lost->name, record->name, length))
             return true;
@@ -99,12 +99,12 @@ static bool restore_file(struct catalog *catalog, struct inherited inherited, st
     bool is_lost[MAX_NAMES], any_is_lost = false;
     int fds[MAX_VERSION_SLABS + 1];
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
-        const struct record *record = catalog_file_read(&catalog->file, slot);
+        const struct slot_record *record = catalog_file_read(&catalog->file, slot);
         is_lost[slot] = record && !find_fds(inherited, record, fds);
         any_is_lost |= is_lost[slot];
     }
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
-        const struct record *record = catalog_file_read(&catalog->file, slot);
+        const struct slot_record *record = catalog_file_read(&catalog->file, slot);
         if (record && !(any_is_lost && lacks_a_part(&catalog->file, is_lost, record)) &&
             find_fds(inherited, record, fds) && !restore_record(catalog, slot, record, fds, error))
             return false;

@@ -12,7 +12,7 @@ enum {
     /* A data file is written anew once it is half as long again as its array, plus this. */
     SLACK_BYTES = 16 << 10,
     /* Up to this size, that is not worth doing in the background. */
-    LARGEST_REWRITTEN_AT_ONCE = 1 << 20,
+    LARGEST_WRITTEN_ANEW_AT_ONCE = 1 << 20,
 };
 
 static void unlock(struct save *save) {
@@ -90,7 +90,8 @@ static enum job_state read_at_once(struct job *job) {
 }
 
 /* With no room for a copy, writers wait for the disk only if somebody waits for it already. */
-static void protect(struct save *save, struct part *part, bool is_wanted, uint64_t *staged) {
+static void guard_against_overwrite(struct save *save, struct part *part, bool is_wanted,
+                                    uint64_t *staged) {
     uint64_t bytes = selection_bytes(&part->selection),
              numbers = selection_index_bytes(&part->selection, bytes);
     if (part->was_overwritten && !part->replica->was_reclaimed && bytes &&
@@ -104,39 +105,39 @@ static void protect(struct save *save, struct part *part, bool is_wanted, uint64
     part->was_overwritten = false;
 }
 
-static void abandon_copy(struct replica *replica, struct file_copy *copy) {
+static void discard_copy(struct replica *replica, struct file_copy *copy) {
     if (copy->length && copy->file != replica->stored_file)
         data_file_discard(&replica->catalog->disk, copy->file, false);
     copy->file = copy->length = 0;
     dirty_mark_tail(&copy->dirty, 0);
 }
 
-static void start_compaction(struct save *parent, struct replica *replica);
+static void start_rewrite(struct save *parent, struct replica *replica);
 
 /* Not at a stop, and not again and again on a disk that has no room for it. */
-static bool may_compact(const struct disk *disk) {
-    return !disk->hurries && (!disk->failed_ns || now_ns() - disk->failed_ns > 30 * SECOND);
+static bool may_rewrite(const struct disk *disk) {
+    return !disk->is_flushing && (!disk->failed_ns || now_ns() - disk->failed_ns > 30 * SECOND);
 }
 
 static void choose_file(struct save *save, struct replica *replica, uint64_t bytes) {
     struct file_copy *copy = &replica->copy;
-    if (replica->compacted.file && !replica->compaction) {
-        abandon_copy(replica, copy);
+    if (replica->new_copy.file && !replica->rewrite) {
+        discard_copy(replica, copy);
         struct file_copy spare = *copy;
-        *copy = replica->compacted;
-        replica->compacted = spare;
+        *copy = replica->new_copy;
+        replica->new_copy = spare;
     }
     uint64_t dirty = dirty_bytes(&copy->dirty, bytes);
     bool is_too_long = copy->length + dirty > bytes + bytes / 2 + SLACK_BYTES;
     if (dirty == bytes ||
-        (is_too_long && (bytes <= LARGEST_REWRITTEN_AT_ONCE || dirty > bytes / 4)))
-        abandon_copy(replica, copy);
-    else if (is_too_long && !replica->compaction && may_compact(&save->catalog->disk))
-        start_compaction(save, replica);
+        (is_too_long && (bytes <= LARGEST_WRITTEN_ANEW_AT_ONCE || dirty > bytes / 4)))
+        discard_copy(replica, copy);
+    else if (is_too_long && !replica->rewrite && may_rewrite(&save->catalog->disk))
+        start_rewrite(save, replica);
     if (!copy->file && replica_is_live(replica))
         copy->file = ++save->catalog->disk.last_file;
-    if (!copy->length && replica->compaction)
-        job_stop(replica->compaction, GPUOPS_CANCELLED);
+    if (!copy->length && replica->rewrite)
+        job_stop(replica->rewrite, GPUOPS_CANCELLED);
 }
 
 static void take_part(struct save *save, struct part *part) {
@@ -178,7 +179,7 @@ static bool has_whole_groups(const struct save *save) {
     return true;
 }
 
-static enum job_state give_up(struct job *job) {
+static enum job_state cancel(struct job *job) {
     return job_fail(job, GPUOPS_CANCELLED, "the staging was full");
 }
 
@@ -187,7 +188,7 @@ static enum job_state begin(struct job *job) {
     struct disk *disk = &save->catalog->disk;
     if (!has_whole_groups(save) || disk->needs_checkpoint)
         return JOB_DONE;
-    bool is_wanted = disk->hurries;
+    bool is_wanted = disk->is_flushing;
     /* From the last, since a group that loses its leader has to find another. */
     for (struct part *part = save->parts + save->count; part-- > save->parts;) {
         struct replica *replica = part->replica;
@@ -205,19 +206,19 @@ static enum job_state begin(struct job *job) {
     for (struct part *part = save->parts; part < save->parts + save->count; part++)
         if (save->is_large) {
             part->replica->large_save = job;
-            protect(save, part, is_wanted, &staged);
+            guard_against_overwrite(save, part, is_wanted, &staged);
         } else {
             part->replica->is_read_in_place = part->was_overwritten = false;
             staged += staged_bytes(save, part);
         }
     if (save->is_large && disk->starts_nothing_large)
-        return give_up(job);
+        return cancel(job);
     if (!staging_alloc(job->queue->account, staged, &save->staging, &job->error))
         return JOB_DONE;
     if (save->staging)
         return read_at_once(job);
     unlock(save);
-    return job_wait(job, staging_queue(save->catalog->allocator), "staging", give_up);
+    return job_wait(job, staging_queue(save->catalog->allocator), "staging", cancel);
 }
 
 static void stop_waiting_for_locks(struct job *job) {
@@ -271,17 +272,17 @@ static void conclude(struct save *save) {
             return;
     }
     close_fd(&save->fd);
-    bool was_outrun = false;
+    bool was_overwritten = false;
     for (struct part *part = save->parts; part < save->parts + save->count; part++) {
         save_copy_of(save, part)->length = part->change.stored.length;
         counters.disk_bytes_written += is_undone ? 0 : part->change.stored.length - part->start;
-        was_outrun |= part->was_overwritten;
-        if (!save->is_compaction)
+        was_overwritten |= part->was_overwritten;
+        if (!save->is_rewrite)
             part->replica->large_save = NULL;
     }
     if (is_undone)
         save_put_back(save);
-    save->on_end(save, is_undone ? SAVE_UNDONE : was_outrun ? SAVE_OUTRUN : SAVE_WRITTEN);
+    save->on_end(save, is_undone ? SAVE_UNDONE : was_overwritten ? SAVE_OVERWRITTEN : SAVE_WRITTEN);
 }
 
 static void finish(struct job *job) {
@@ -348,18 +349,18 @@ static void submit(struct save *save, job_stage *first) {
     job_submit(&save->queue, &save->job, 0, first, finish);
 }
 
-/* A compaction copies the array to a new file, while saves go on adding to the old one. It needs no
+/* A rewrite copies the array to a new file, while saves go on adding to the old one. It needs no
  * single moment, since whatever changes from here on is dirty for both files. */
-static void start_compaction(struct save *parent, struct replica *replica) {
+static void start_rewrite(struct save *parent, struct replica *replica) {
     struct disk *disk = &parent->catalog->disk;
     struct save *save = save_new(parent->catalog, 1, parent->on_end);
     if (!save)
         return;
-    save->is_compaction = save->is_large = save->has_begun = save->parts[0].is_safe = true;
+    save->is_rewrite = save->is_large = save->has_begun = save->parts[0].is_safe = true;
     disk->large_count++;
     save->parts[0].replica = replica;
-    replica->compaction = &save->job;
-    replica->compacted.file = ++disk->last_file;
+    replica->rewrite = &save->job;
+    replica->new_copy.file = ++disk->last_file;
     take_part(save, save->parts);
     submit(save, save_stream_parts);
 }

@@ -27,9 +27,9 @@ struct part {
 
 enum save_outcome {
     SAVE_NOT_BEGUN,
-    SAVE_UNDONE,  /* it failed or was stopped, and the files are as before */
-    SAVE_OUTRUN,  /* the files have gained, but a name was overwritten meanwhile */
-    SAVE_WRITTEN, /* and ready for its commit */
+    SAVE_UNDONE,      /* it failed or was stopped, and the files are as before */
+    SAVE_OVERWRITTEN, /* the files have gained, but a name was overwritten meanwhile */
+    SAVE_WRITTEN,     /* and ready for its commit */
 };
 
 struct save {
@@ -40,7 +40,7 @@ struct save {
     /* Called once, when the job and all of its writing have ended. */
     void (*on_end)(struct save *save, enum save_outcome outcome);
     struct error failure;
-    bool is_compaction, is_large, has_begun, keeps_locks, waits_for_locks;
+    bool is_rewrite, is_large, has_begun, keeps_locks, waits_for_locks;
     uint64_t bytes;
     size_t locks_granted;
 

@@ -14,7 +14,7 @@ static inline struct save *save_of(struct job *job) {
 }
 
 static inline struct file_copy *save_copy_of(const struct save *save, const struct part *part) {
-    return save->is_compaction ? &part->replica->compacted : &part->replica->copy;
+    return save->is_rewrite ? &part->replica->new_copy : &part->replica->copy;
 }
 
 /* save_writes.c. Each starts a task, and is false if memory ran out. A task that fails sets

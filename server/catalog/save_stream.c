@@ -12,7 +12,7 @@ static enum job_state await_task(struct save *save, job_stage *then) {
 
 static job_stage read_piece;
 
-static enum job_state hand_piece_over(struct job *job) {
+static enum job_state write_staged_piece(struct job *job) {
     struct save *save = save_of(job);
     struct part *part = &save->parts[save->current];
     uint64_t start = save->done, position = part->change.stored.length;
@@ -37,7 +37,7 @@ static enum job_state end_part(struct job *job) {
 
 /* Once its bytes are read, nothing that happens to a name matters to the save. */
 static void end_reading(struct save *save, struct part *part) {
-    if (!save->is_compaction) {
+    if (!save->is_rewrite) {
         part->was_overwritten = part->replica->was_overwritten && !part->is_safe;
         part->replica->is_read_in_place = false;
     }
@@ -70,7 +70,7 @@ static enum job_state read_piece(struct job *job) {
         save_add_copy(save, part->set_aside, save->done, save->staging, 0, size);
     else
         save_add_read(save, part, save->done, size, save->staging, 0, numbers);
-    return save_run_steps(save, hand_piece_over);
+    return save_run_steps(save, write_staged_piece);
 }
 
 enum job_state save_stream_parts(struct job *job) {

@@ -89,25 +89,25 @@ static void end_save(struct save *save, bool is_committed) {
     disk_wake_by(disk, now);
 }
 
-/* The next save takes up the new file. After a failure, it tries another compaction. */
-static void end_compaction(struct save *save, bool is_written) {
+/* The next save takes up the new file. After a failure, it tries another rewrite. */
+static void end_rewrite(struct save *save, bool is_written) {
     struct replica *replica = save->parts[0].replica;
     struct disk *disk = &save->catalog->disk;
     if (save->failure.status)
         note_failure(disk, &save->failure);
-    replica->compaction = NULL;
+    replica->rewrite = NULL;
     if (is_written)
         replica_note(replica, last_commit(save->catalog), NULL);
     else
-        replica->compacted.file = 0;
+        replica->new_copy.file = 0;
     replica_release(replica);
     save_free(save);
     disk_wake_by(disk, 0);
 }
 
 static void on_save_end(struct save *save, enum save_outcome outcome) {
-    if (save->is_compaction) {
-        end_compaction(save, outcome == SAVE_WRITTEN);
+    if (save->is_rewrite) {
+        end_rewrite(save, outcome == SAVE_WRITTEN);
         return;
     }
     if (outcome != SAVE_WRITTEN) {
@@ -203,15 +203,15 @@ static bool has_folder(const struct disk *disk) {
 
 /* UINT64_MAX if it has to wait for another save to end. */
 static uint64_t group_due_ns(const struct disk *disk, const struct replica *leader) {
-    uint64_t first_change = UINT64_MAX, rested = 0, bytes = 0;
+    uint64_t first_change = UINT64_MAX, earliest = 0, bytes = 0;
     bool wanted = false, failed = false;
     for (const struct replica *member = leader; member; member = replica_next_in_group(member)) {
         if (member->save)
             return UINT64_MAX;
         uint64_t dirty = replica_dirty_bytes(member);
-        uint64_t rest_ns =
+        uint64_t pause_ns =
             MIN(dirty, member->last_saved_bytes) / BYTES_EACH_MILLISECOND * MILLISECOND;
-        rested = MAX(rested, member->saved_ns + MAX(rest_ns, member->failure ? RETRY_NS : 0));
+        earliest = MAX(earliest, member->saved_ns + MAX(pause_ns, member->failure ? RETRY_NS : 0));
         first_change = MIN(first_change, member->changed_ns);
         bytes += dirty;
         wanted |= is_wanted(member);
@@ -220,7 +220,8 @@ static uint64_t group_due_ns(const struct disk *disk, const struct replica *lead
     if (bytes > SMALL_SAVE_BYTES &&
         (disk->starts_nothing_large || disk->large_count >= MAX_LARGE_SAVES))
         return UINT64_MAX;
-    return wanted || (disk->hurries && !failed) ? 0 : MAX(first_change + SAVE_DELAY_NS, rested);
+    return wanted || (disk->is_flushing && !failed) ? 0
+                                                    : MAX(first_change + SAVE_DELAY_NS, earliest);
 }
 
 static bool may_start(const struct disk *disk) {
@@ -240,7 +241,8 @@ static bool start_one(struct disk *disk, uint64_t now) {
             start_save(disk, replica);
             return true;
         }
-        /* A name that rests may meanwhile get a change that leaves less to save. */
+        /* A name that must wait for its turn may meanwhile get a change that leaves less to save.
+         */
         if (due != UINT64_MAX)
             disk_wake_by(disk, MIN(due, now + 2 * SAVE_DELAY_NS));
     }
@@ -354,11 +356,11 @@ void saver_hurry(struct catalog *catalog, bool only_small) {
     struct disk *disk = &catalog->disk;
     if (!disk->is_enabled)
         return;
-    disk->hurries = true;
+    disk->is_flushing = true;
     disk->is_halted = false;
     disk->starts_nothing_large = only_small;
     LIST_FOR_EACH (struct save, save, &disk->saves, link)
-        if (save->is_large && (only_small || save->is_compaction))
+        if (save->is_large && (only_small || save->is_rewrite))
             job_stop(&save->job, GPUOPS_CANCELLED);
     /* What has failed gets one more try. */
     for (struct replica *replica = disk->names; replica; replica = replica->hh.next)

@@ -98,7 +98,7 @@ static bool make_copies(struct transaction *transaction) {
     return made;
 }
 
-static void lose_patience(evutil_socket_t unused, short what, void *readers_gone) {
+static void on_timer(evutil_socket_t unused, short what, void *readers_gone) {
     (void)unused, (void)what;
     wait_queue_wake(readers_gone);
 }
@@ -130,12 +130,11 @@ static enum job_state await_readers(struct job *job) {
             "a job has been reading @%s for %d s, and there is no room to set the rows in "
             "a copy: nothing was changed",
             transaction->targets[busy].key.name, GIVE_UP_AFTER_MS / 1000);
-    transaction->patience =
-        evtimer_new(transaction->events, lose_patience, &transaction->readers_gone);
-    if (!transaction->patience)
+    transaction->timer = evtimer_new(transaction->events, on_timer, &transaction->readers_gone);
+    if (!transaction->timer)
         return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
     uint64_t due_ms = transaction->may_copy ? COPY_AFTER_MS : GIVE_UP_AFTER_MS;
-    timer_set(transaction->patience, (due_ms - waited_ms) * MILLISECOND);
+    timer_set(transaction->timer, (due_ms - waited_ms) * MILLISECOND);
     transaction->watched = transaction->updates[busy].next.version;
     version_watch(transaction->watched, &transaction->readers_gone);
     return job_wait(job, &transaction->readers_gone, "readers", await_readers);

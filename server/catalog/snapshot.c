@@ -1,7 +1,7 @@
 /* Snapshots of named arrays. */
 #include "server/catalog/snapshot.h"
 
-#include "server/memory/borrower.h"
+#include "server/memory/reader_charge.h"
 
 #include <string.h>
 
@@ -85,7 +85,7 @@ struct snapshot *snapshot_restore(struct catalog *catalog, const struct snapshot
     }
     struct snapshot *snapshot = snapshot_new(catalog, wanted, reader);
     if (is_old)
-        borrowers_take_over(wanted.version->buffer.span);
+        reader_charges_begin(wanted.version->buffer.span);
     version_close(imported);
     if (!snapshot)
         (void)fail_no_memory(error);

@@ -182,13 +182,13 @@ void transaction_copy(struct transaction *transaction, const struct array *sourc
 
 /* The descriptor store */
 
-static bool is_settled(const struct version *version) {
-    return !version || version->settled == version->buffer.span->slab_count;
+static bool is_in_store(const struct version *version) {
+    return !version || version->slabs_in_store == version->buffer.span->slab_count;
 }
 
-static void settle(struct version *version) {
+static void note_in_store(struct version *version) {
     if (version)
-        version->settled = version->buffer.span->slab_count;
+        version->slabs_in_store = version->buffer.span->slab_count;
 }
 
 static void end_barrier(struct transaction *transaction) {
@@ -202,8 +202,8 @@ static enum job_state after_barrier(struct job *job) {
     struct transaction *transaction = job->transaction;
     end_barrier(transaction);
     for (size_t i = 0; i < transaction->count; i++) {
-        settle(transaction->updates[i].next.version);
-        settle(transaction->updates[i].next.redo);
+        note_in_store(transaction->updates[i].next.version);
+        note_in_store(transaction->updates[i].next.redo);
     }
     transaction->step_count = transaction->buffer_count = 0;
     return transaction->then(job);
@@ -226,10 +226,10 @@ static enum job_state await_barrier(struct job *job) {
     struct transaction *transaction = job->transaction;
     if (transaction->barrier < 0)
         return after_barrier(job);
-    struct timeval patience = {.tv_sec = BARRIER_SECONDS};
+    struct timeval timeout = {.tv_sec = BARRIER_SECONDS};
     transaction->barrier_event =
         event_new(transaction->events, transaction->barrier, EV_READ, on_barrier, job);
-    if (!transaction->barrier_event || event_add(transaction->barrier_event, &patience))
+    if (!transaction->barrier_event || event_add(transaction->barrier_event, &timeout))
         return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
     return job_park(job, "the descriptor store", stop_waiting_for_barrier, after_barrier);
 }
@@ -243,7 +243,7 @@ static bool reserve_disk(struct transaction *transaction) {
                              ? array_type_bytes(&update->next.type)
                              : 0;
         uint64_t more = bytes - MIN(bytes, replica->charged_bytes + update->reserved_bytes);
-        /* A head grows by the rows that die, and a delete must work at the quota. */
+        /* A head grows by the rows that are deleted, and a delete must work at the quota. */
         if (update->next.kind == GPUOPS_NAME_COLLECTION)
             account_force(replica->account, RESOURCE_DISK, more);
         else if (more &&
@@ -268,12 +268,12 @@ enum job_state transaction_run(struct transaction *transaction, job_stage *then)
         const struct update *update = &transaction->updates[i];
         /* A new name may have no slab, but the catalog itself must have reached the store. */
         needs_barrier |= (!update->entry->contents.version && !transaction->then) ||
-                         !is_settled(update->next.version) || !is_settled(update->next.redo);
+                         !is_in_store(update->next.version) || !is_in_store(update->next.redo);
     }
     if (needs_barrier && !descriptor_store_barrier(&transaction->barrier, &job->error))
         return JOB_DONE;
     transaction->then = then;
-    bool has_work = transaction->step_count || !list_is_empty(&job->dirty_spans);
+    bool has_work = transaction->step_count || !list_is_empty(&job->uncleared_spans);
     return has_work ? job_run_steps(job, transaction->steps, transaction->step_count,
                                     transaction->buffers, await_barrier)
                     : await_barrier(job);
@@ -306,13 +306,13 @@ static void hand_over_if_torn(struct transaction *transaction, const struct entr
 void transaction_stop_watching(struct transaction *transaction) {
     if (transaction->watched)
         version_unwatch(transaction->watched);
-    if (transaction->patience)
-        event_free(transaction->patience);
+    if (transaction->timer)
+        event_free(transaction->timer);
     transaction->watched = NULL;
-    transaction->patience = NULL;
+    transaction->timer = NULL;
 }
 
-static void let_go(struct transaction *transaction) {
+static void release_all(struct transaction *transaction) {
     end_barrier(transaction);
     transaction_stop_watching(transaction);
     executable_free(transaction->executable);
@@ -356,16 +356,16 @@ static enum job_state await_disk(struct job *job) {
 }
 
 enum job_state transaction_await_disk(struct transaction *transaction, job_stage *then) {
-    let_go(transaction);
-    transaction->has_let_go = true;
+    release_all(transaction);
+    transaction->is_released = true;
     transaction->waiter = saver_waiter(transaction->catalog);
     transaction->then = then;
     return await_disk(transaction->job);
 }
 
 void transaction_end(struct job *job) {
-    if (job->transaction && !job->transaction->has_let_go)
-        let_go(job->transaction);
+    if (job->transaction && !job->transaction->is_released)
+        release_all(job->transaction);
     free(job->transaction);
     job->transaction = NULL;
 }

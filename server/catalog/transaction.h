@@ -50,7 +50,7 @@ struct transaction {
     job_stage *after_set;
     struct version *watched;
     struct wait_queue readers_gone;
-    struct event *patience;
+    struct event *timer;
     uint64_t held_ns;
     bool may_copy;
 
@@ -63,7 +63,7 @@ struct transaction {
     job_stage *after_change;
 
     bool written_in_place; /* by a kernel, so the generations rise however the job ends */
-    bool has_let_go;       /* of its names, and only waits for the disk */
+    bool is_released;      /* it holds no name any more, and only waits for the disk */
     struct disk_waiter waiter;
 };
 
@@ -76,7 +76,7 @@ void transaction_end(struct job *job);
 /* Adds the next target. With `anyones`, another user's name is allowed. */
 bool transaction_add_write(struct transaction *transaction, const char *name, bool anyones);
 /* For a name that the job reads, after all that it writes. Another user's is not locked, as its
- * owner would then wait for a stranger. */
+ * owner would then wait for that user. */
 void transaction_add_read(struct transaction *transaction, const char *name);
 /* For an argument that a kernel may write. Another user's is read-only, and left out. */
 void transaction_add_write_in_place(struct transaction *transaction, const char *name);

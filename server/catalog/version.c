@@ -2,8 +2,8 @@
 #include "server/catalog/version.h"
 
 #include "server/catalog/catalog.h"
-#include "server/memory/borrower.h"
 #include "server/memory/pool.h"
+#include "server/memory/reader_charge.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -44,7 +44,7 @@ static void destroy(struct buffer *buffer) {
     /* version_move took this charge away, so that the slabs were not paid for twice. */
     if (next) {
         account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
-        borrowers_take_over(buffer->span);
+        reader_charges_begin(buffer->span);
         span_drop(buffer->span);
     } else {
         pool_retire(buffer->span);
@@ -77,7 +77,7 @@ static bool wrap_span(struct catalog *catalog, struct span *span, struct version
 static bool store_slabs(struct version *version, struct error *error) {
     struct catalog *catalog = version->catalog;
     struct span *span = version->buffer.span;
-    for (size_t i = version->settled; i < span->slab_count; i++) {
+    for (size_t i = version->slabs_in_store; i < span->slab_count; i++) {
         if (version->ids[i])
             continue;
         if (!account_charge(span->owner, RESOURCE_STORED_SLABS, 1, error))
@@ -159,7 +159,7 @@ bool version_import(struct catalog *catalog, struct account *owner, const struct
     if (!import_all(catalog, owner, addresses_for(catalog, bytes), slabs, fds, count, version,
                     error))
         return false;
-    (*version)->settled = count;
+    (*version)->slabs_in_store = count;
     account_force(owner, RESOURCE_STORED_SLABS, (*version)->ids[0] ? count : 0);
     return true;
 }
@@ -190,7 +190,7 @@ bool version_import_shared(struct catalog *catalog, struct account *owner, struc
         !wrap_span(catalog, span, version, error))
         return false;
     (*version)->ids[0] = slab.id;
-    (*version)->settled = 1;
+    (*version)->slabs_in_store = 1;
     account_force(owner, RESOURCE_STORED_SLABS, 1);
     return true;
 }
@@ -209,12 +209,12 @@ static bool version_move(struct version **version, uint64_t reserved, struct err
     if (!import_all(old->catalog, span->owner, reserved, slabs, fds, span->slab_count, version,
                     error))
         return false;
-    if (!borrowers_extend(span, (*version)->buffer.span)) {
+    if (!reader_charges_extend(span, (*version)->buffer.span)) {
         buffer_drop(&(*version)->buffer);
         *version = old;
         return fail_no_memory(error);
     }
-    (*version)->settled = old->settled;
+    (*version)->slabs_in_store = old->slabs_in_store;
     old->successor = *version;
     buffer_hold(&old->successor->buffer);
     account_refund(span->owner, RESOURCE_DEVICE, span->size);
@@ -253,7 +253,7 @@ void version_close(struct version *version) {
         return;
     for (size_t i = 0; i < MAX_VERSION_SLABS && version->ids[i]; i++)
         account_refund(version->buffer.span->owner, RESOURCE_STORED_SLABS, 1);
-    borrowers_take_over(version->buffer.span);
+    reader_charges_begin(version->buffer.span);
     buffer_drop(&version->buffer);
 }
 
@@ -264,31 +264,31 @@ void version_discard(struct version *version) {
 }
 
 /* Another uid's reference to a version. */
-struct borrowed {
+struct foreign_reference {
     struct buffer buffer;
     struct version *version;
-    struct borrower *borrower;
+    struct reader_charge *charge;
 };
 
-static void end_borrowing(struct buffer *buffer) {
-    struct borrowed *borrowed = CONTAINER_OF(buffer, struct borrowed, buffer);
-    borrower_drop(borrowed->borrower);
-    buffer_drop(&borrowed->version->buffer);
-    free(borrowed);
+static void drop_foreign_reference(struct buffer *buffer) {
+    struct foreign_reference *reference = CONTAINER_OF(buffer, struct foreign_reference, buffer);
+    reader_charge_drop(reference->charge);
+    buffer_drop(&reference->version->buffer);
+    free(reference);
 }
 
 struct buffer *version_read(struct version *version, struct account *reader, bool lasts) {
     struct span *span = version->buffer.span;
     if (reader == span->owner)
         return buffer_hold(&version->buffer);
-    struct borrowed *borrowed = malloc(sizeof *borrowed);
-    struct borrower *borrower = borrowed ? borrower_hold(span, reader, lasts) : NULL;
-    if (!borrower) {
-        free(borrowed);
+    struct foreign_reference *reference = malloc(sizeof *reference);
+    struct reader_charge *charge = reference ? reader_charge_hold(span, reader, lasts) : NULL;
+    if (!charge) {
+        free(reference);
         return NULL;
     }
-    *borrowed = (struct borrowed){*buffer_hold(&version->buffer), version, borrower};
-    borrowed->buffer.references = 1;
-    borrowed->buffer.destroy = end_borrowing;
-    return &borrowed->buffer;
+    *reference = (struct foreign_reference){*buffer_hold(&version->buffer), version, charge};
+    reference->buffer.references = 1;
+    reference->buffer.destroy = drop_foreign_reference;
+    return &reference->buffer;
 }

@@ -17,8 +17,7 @@ struct version {
     uint64_t serial; /* of all this process's versions */
     /* The same slabs at another address. It is held, so that its count includes these readers. */
     struct version *successor;
-    size_t settled; /* the slabs known to be with the descriptor store, which alone a record may
-                       list */
+    size_t slabs_in_store;           /* known to be there, and so fit to be listed in a record */
     struct wait_queue *readers_gone; /* see version_watch */
     uint64_t ids[MAX_VERSION_SLABS];
 };
@@ -48,7 +47,7 @@ void version_discard(struct version *version);
 /* Takes a version, or null, and leaves its slabs with the descriptor store. */
 void version_close(struct version *version);
 
-/* A reference for a reader, or null if memory ran out. For `lasts`, see borrower_hold. */
+/* A reference for a reader, or null if memory ran out. For `lasts`, see reader_charge_hold. */
 struct buffer *version_read(struct version *version, struct account *reader, bool lasts);
 
 static inline bool version_has_readers(const struct version *version) {

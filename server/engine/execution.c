@@ -45,15 +45,15 @@ static enum job_state go_on(struct job *job) {
 static job_stage clear_new_memory;
 
 static enum job_state after_clearing(struct job *job) {
-    return span_end_clearing(LIST_FIRST(&job->dirty_spans, struct span, link), &job->error)
+    return span_end_clearing(LIST_FIRST(&job->uncleared_spans, struct span, link), &job->error)
                ? clear_new_memory(job)
                : JOB_DONE;
 }
 
 static enum job_state clear_new_memory(struct job *job) {
-    if (list_is_empty(&job->dirty_spans))
+    if (list_is_empty(&job->uncleared_spans))
         return go_on(job);
-    struct span *span = LIST_FIRST(&job->dirty_spans, struct span, link);
+    struct span *span = LIST_FIRST(&job->uncleared_spans, struct span, link);
     if (!span_start_clearing(span, &job->error))
         return JOB_DONE;
     return job_await_task(job, &span->clearing->task, "clearing", after_clearing);

@@ -223,7 +223,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     job->execution.executable = NULL;
     list_init(&job->link);
     list_init(&job->in_deadlines);
-    list_init(&job->dirty_spans);
+    list_init(&job->uncleared_spans);
     list_append(&queue->jobs, &job->in_queue);
     job_wait_in(job, NULL, "", first);
     if (deadline_ns)

@@ -74,7 +74,7 @@ struct job {
     bool may_start_early, lets_next_start, has_ended;
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
-    struct link dirty_spans; /* its new memory, which is cleared before its next steps run */
+    struct link uncleared_spans; /* its new memory, which is cleared before its next steps run */
     struct execution execution;
     struct error error;
 };
@@ -123,11 +123,11 @@ bool job_expects_memory(const struct job *job);
 /* Between these two calls, the clearing of large new slabs is left to a worker, and the job waits
  * for that in its next job_run. Nothing else may touch or publish the memory before then. */
 static inline void job_begin_allocating(struct job *job) {
-    job->queue->account->allocator->dirty_spans = &job->dirty_spans;
+    job->queue->account->allocator->uncleared_spans = &job->uncleared_spans;
 }
 
 static inline void job_end_allocating(struct job *job) {
-    job->queue->account->allocator->dirty_spans = NULL;
+    job->queue->account->allocator->uncleared_spans = NULL;
 }
 
 /* pool_alloc for the job's account, between those. */

@@ -22,7 +22,7 @@ static const char *const resource_names[RESOURCE_COUNT] = {
     "device memory",           "pinned memory",         "names", "connections", "disk space",
     "descriptors (ulimit -n)", "slabs for named arrays"};
 
-static void account_init(struct account *account, struct allocator *allocator, uid_t uid) {
+void account_init(struct account *account, struct allocator *allocator, uid_t uid) {
     account->allocator = allocator;
     account->uid = uid;
     for (int purpose = 0; purpose < PURPOSE_COUNT; purpose++)

@@ -37,9 +37,9 @@ struct account {
     uint64_t saved_variable_bytes; /* of its kernels' variables, in the daemon's memory */
     uint64_t gpu_ns;
     uint32_t region_count;
-    uint32_t returning; /* spans that nothing uses any more, but that are still charged */
-    uint32_t borrowed;  /* old versions of others' arrays, which it pays for while it reads them */
-    uint32_t borrowed_for_jobs; /* those that go without its clients doing anything */
+    uint32_t returning;    /* spans that nothing uses any more, but that are still charged */
+    uint32_t old_versions; /* of others' arrays, which it pays for while it reads them */
+    uint32_t old_versions_of_jobs; /* those that go without its clients doing anything */
     struct link pooled[PURPOSE_COUNT];
     UT_hash_handle hh;
 };
@@ -67,7 +67,7 @@ struct allocator {
     bool device_was_full;    /* that refused the last allocation, though those bytes would do */
     struct wait_queue memory_returned;
     /* While set, a large new span is not cleared, but joins this list: see span_start_clearing. */
-    struct link *dirty_spans;
+    struct link *uncleared_spans;
 
     /* Set by whoever borrows spans: asks for span_return, now or later, once for each loan. */
     void (*recall)(void *context, struct span *span);
@@ -83,6 +83,8 @@ bool allocator_open(struct allocator *allocator, const struct settings *settings
 /* With the device drained and every buffer dropped. False if anything is still charged. */
 bool allocator_close(struct allocator *allocator);
 
+/* For a zeroed account that is no uid's, and that the allocator does not list. */
+void account_init(struct account *account, struct allocator *allocator, uid_t uid);
 /* Null if memory ran out. */
 struct account *allocator_account(struct allocator *allocator, uid_t uid);
 /* Checks the quota, and that some of what all uids share stays free for the others. For device

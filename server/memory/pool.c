@@ -106,7 +106,7 @@ static void give_back(struct buffer *buffer) {
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->detached || slab->span->is_dirty || (slab->span->was_lent && !slab->used_bytes))
+    if (slab->detached || slab->span->is_uncleared || (slab->span->was_lent && !slab->used_bytes))
         free_slab(allocator, slab);
     else if (!slab->used_bytes)
         start_idling(allocator, slab);
@@ -134,7 +134,7 @@ static struct pool_slab *find_whole(struct link *slabs, enum purpose purpose, ui
     return best;
 }
 
-static struct span *revive(struct account *owner, uint64_t size) {
+static struct span *take_retired(struct account *owner, uint64_t size) {
     LIST_FOR_EACH (struct pool_slab, slab, &owner->allocator->idle_slabs, in_idle) {
         struct span *span = slab->span;
         if (slab->retired && span->owner == owner && span->size == size) {
@@ -148,7 +148,7 @@ static struct span *revive(struct account *owner, uint64_t size) {
 
 bool pool_span(struct account *owner, enum purpose purpose, uint64_t size, uint64_t reserved,
                struct span **result, struct error *error) {
-    struct span *span = revive(owner, size);
+    struct span *span = take_retired(owner, size);
     if (!span) {
         while (is_too_much_idle(owner->allocator))
             pool_trim_one(owner->allocator, NULL);
@@ -254,7 +254,7 @@ void pool_detach(struct buffer *buffer) {
 
 void pool_retire(struct span *span) {
     bool is_reusable =
-        span->references == 1 && span->slab_count == 1 && !span->exposed && !span->is_dirty;
+        span->references == 1 && span->slab_count == 1 && !span->exposed && !span->is_uncleared;
     struct pool_slab *slab = is_reusable ? calloc(1, sizeof *slab) : NULL;
     if (!slab) {
         span_drop(span);

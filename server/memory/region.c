@@ -60,7 +60,7 @@ void *map_in_pieces(int fd, uint64_t size) {
     return start;
 }
 
-static void abandon(struct buffer *buffer) {
+static void drop_span(struct buffer *buffer) {
     span_drop(buffer->span);
 }
 
@@ -95,7 +95,7 @@ bool region_open(struct account *owner, int *fd, struct buffer **buffer, struct 
     struct stat status = {0};
     fstat(*fd, &status);
     *region = (struct region){
-        .buffer = {1, true, address, size, &region->span, abandon},
+        .buffer = {1, true, address, size, &region->span, drop_span},
         .span = {.owner = owner,
                  .id = ++owner->allocator->last_span_id,
                  .inode = status.st_ino,

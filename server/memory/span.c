@@ -106,14 +106,14 @@ static bool charge(struct span *span, enum resource resource, uint64_t amount,
 /* The driver takes tens of milliseconds over a large slab while it frees another, so the worker
  * that clears it also makes it. Near the end of the memory it is made at once, where it can be
  * refused. */
-static bool add_slab(struct span *span, uint64_t size, bool stays_dirty, struct error *error) {
+static bool add_slab(struct span *span, uint64_t size, bool stays_uncleared, struct error *error) {
     struct allocator *allocator = span->owner->allocator;
     struct backend *backend = allocator->backend;
     uint64_t handle = 0;
-    if (!stays_dirty ||
+    if (!stays_uncleared ||
         allocator->promised_bytes + size + PLENTY_BYTES > backend->ops->free_bytes(backend))
         return create_slab(allocator, size, &handle, error) &&
-               attach(span, handle, size, !stays_dirty, error);
+               attach(span, handle, size, !stays_uncleared, error);
     if (!make_room_for_slab(span, error))
         return false;
     span->slabs[span->slab_count++] = (struct slab){.size = size, .fd = -1, .is_promised = true};
@@ -148,12 +148,12 @@ bool span_grow(struct span *span, uint64_t size, struct error *error) {
         return false;
     struct allocator *allocator = span->owner->allocator;
     /* Others may read a span that has slabs already, so its next one is cleared at once. */
-    bool stays_dirty = allocator->dirty_spans && size >= LARGE_BYTES && !span->slab_count;
+    bool stays_uncleared = allocator->uncleared_spans && size >= LARGE_BYTES && !span->slab_count;
     if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
-        if (add_slab(span, size, stays_dirty, error)) {
-            span->is_dirty = stays_dirty;
-            if (stays_dirty)
-                list_append(allocator->dirty_spans, &span->link);
+        if (add_slab(span, size, stays_uncleared, error)) {
+            span->is_uncleared = stays_uncleared;
+            if (stays_uncleared)
+                list_append(allocator->uncleared_spans, &span->link);
             return true;
         }
         account_refund(span->owner, RESOURCE_DESCRIPTORS, slab_descriptors(span));
@@ -197,13 +197,13 @@ static void release_clearing(struct span *span) {
 
 bool span_end_clearing(struct span *span, struct error *error) {
     end_promise(span);
-    span->is_dirty = span->clearing->error.status;
-    if (span->is_dirty)
+    span->is_uncleared = span->clearing->error.status;
+    if (span->is_uncleared)
         *error = span->clearing->error;
     else
         list_remove(&span->link);
     release_clearing(span);
-    return !span->is_dirty;
+    return !span->is_uncleared;
 }
 
 bool span_import(struct span *span, int fd, uint64_t size, struct error *error) {
@@ -310,16 +310,16 @@ void span_drop(struct span *span) {
     if (!span || --span->references)
         return;
     struct allocator *allocator = span->owner->allocator;
-    if (span->is_dirty)
+    if (span->is_uncleared)
         list_remove(&span->link);
     span->owner->returning++;
     if (!span->loans) {
         destroy(span);
         return;
     }
-    /* The extra loan keeps the span alive while the borrower returns the real ones. */
+    /* The extra loan keeps the span alive while the real ones are returned. */
     span->loans++;
-    if (span->is_dirty)
+    if (span->is_uncleared)
         release_clearing(span);
     else
         allocator->recall(allocator->recall_context, span);

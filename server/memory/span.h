@@ -23,31 +23,31 @@ struct span {
     uint64_t id;    /* never reused */
     uint64_t inode; /* of the memfd, on the host */
     bool on_host;
-    bool exposed;     /* a sandbox may have had its slabs, and may have kept a descriptor */
-    bool is_scratch;  /* set before it grows, and then it is never exported */
-    bool is_recycled; /* it may hold its owner's earlier bytes */
-    bool is_dirty;    /* may hold other uids' bytes, so it ends with the job that made it */
-    bool was_lent;    /* a client may have it mapped, so no buffer is cut from it again */
-    bool is_file;     /* one memfd that only clients map */
+    bool exposed;      /* a sandbox may have had its slabs, and may have kept a descriptor */
+    bool is_scratch;   /* set before it grows, and then it is never exported */
+    bool is_recycled;  /* it may hold its owner's earlier bytes */
+    bool is_uncleared; /* may hold other uids' bytes, so it ends with the job that made it */
+    bool was_lent;     /* a client may have it mapped, so no buffer is cut from it again */
+    bool is_file;      /* one memfd that only clients map */
     uint32_t references, loans;
-    struct borrower *borrowers;
-    bool borrowers_pay;
+    struct reader_charge *reader_charges;
+    bool readers_pay;
     uint64_t address, reserved;
     uint64_t size;           /* of its slabs; on the host, how much is registered */
     uint64_t promised_bytes; /* its part of the allocator's */
     struct slab *slabs;
     size_t slab_count;
-    struct link link; /* among the dying regions, or a job's dirty spans */
+    struct link link; /* among the dying regions, or a job's uncleared spans */
     struct clearing *clearing;
     struct task freeing;
 };
 
 /* Sizes are multiples of SLAB_GRAIN. The span starts with no slab and one reference. */
 bool span_new(struct account *owner, uint64_t reserved, struct span **span, struct error *error);
-/* Adds a slab at the end, charged to the owner. It is zeroed, but see allocator.dirty_spans. */
+/* Adds a slab at the end, charged to the owner. It is zeroed, but see allocator.uncleared_spans. */
 bool span_grow(struct span *span, uint64_t size, struct error *error);
-/* Starts span->clearing, for a dirty span. Once that task has ended, span_end_clearing says whether
- * it worked. The span may be dropped meanwhile. */
+/* Starts span->clearing, for an uncleared span. Once that task has ended, span_end_clearing says
+ * whether it worked. The span may be dropped meanwhile. */
 bool span_start_clearing(struct span *span, struct error *error);
 bool span_end_clearing(struct span *span, struct error *error);
 /* Adds an existing slab at the end, whatever the quota. Leaves `fd` open. */

@@ -208,10 +208,10 @@ static enum job_state put_columns(struct job *job, const Gpuops__OpenCollection 
 static enum job_state create(struct job *job) {
     const Gpuops__OpenCollection *open = request_of(job)->message->open_collection;
     struct target *head = &job->transaction->targets[0];
-    const struct entry *rival =
+    const struct entry *existing =
         catalog_find(job->transaction->catalog, &head->key, &(struct error){0});
-    if (rival)
-        return open_existing(job, rival);
+    if (existing)
+        return open_existing(job, existing);
     for (size_t i = 0; i < open->n_columns; i++)
         if (!column_type(open->columns[i], &head[i + 1].source.type, &job->error))
             return JOB_DONE;

@@ -47,7 +47,7 @@ static enum job_state await_disk(struct job *job) {
 }
 
 static enum job_state after_change(struct job *job) {
-    request_of(job)->reply.record_count = records_of(job)->match.killed;
+    request_of(job)->reply.record_count = records_of(job)->match.dead_count;
     return collection_is_due_for_compaction(records_of(job)->collection)
                ? transaction_compact(job->transaction, await_disk)
                : await_disk(job);
@@ -258,7 +258,7 @@ enum job_state handle_get_records(struct job *job) {
     if (message->n_columns > MAX_COLUMNS)
         return job_fail(job, GPUOPS_LIMIT, "a get gives at most %d columns, not %zu", MAX_COLUMNS,
                         message->n_columns);
-    /* Before the lock too, so that a stranger cannot take it. */
+    /* Before the lock too, so that only those who may read it can take it. */
     return request_collection(request, message->named)
                ? named_lock(job, message->named, true, start_get)
                : request_restart_or_fail(request);

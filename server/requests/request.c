@@ -54,7 +54,7 @@ bool request_keep(struct request *request, struct buffer *buffer) {
     return request_add_cleanup(request, drop_buffer, buffer);
 }
 
-void request_let_go(struct request *request) {
+void request_drop_buffers(struct request *request) {
     while (request->cleanups && request->cleanups->undo == drop_buffer)
         pop_cleanup(request);
 }
@@ -79,7 +79,7 @@ bool request_block(struct request *request, struct wait_queue *queue, const char
 /* Old versions that the uid's jobs read count too, since a request that starts over holds none. */
 bool request_block_on_memory(struct request *request) {
     struct account *account = request->client->account;
-    return (job_expects_memory(&request->job) || account->borrowed_for_jobs) &&
+    return (job_expects_memory(&request->job) || account->old_versions_of_jobs) &&
            request_block(request, &account->allocator->memory_returned, "freed memory");
 }
 
@@ -213,7 +213,7 @@ const struct entry *request_readable_name(struct request *request, const char *n
         return NULL;
     }
     /* A uid that old versions have put over its quota takes on no more until it lets them go. */
-    if (entry->key.uid != client->who.uid && client->account->borrowed &&
+    if (entry->key.uid != client->who.uid && client->account->old_versions &&
         !(account_charge(client->account, RESOURCE_DEVICE, 0, error) &&
           account_charge(client->account, RESOURCE_DESCRIPTORS, 0, error))) {
         request_block_on_memory(request);

@@ -47,7 +47,7 @@ bool request_add_cleanup(struct request *request, void (*undo)(void *object), vo
 /* Pushes the drop of the caller's reference. */
 bool request_keep(struct request *request, struct buffer *buffer);
 /* Drops the buffers that were kept since the last other cleanup was pushed. */
-void request_let_go(struct request *request);
+void request_drop_buffers(struct request *request);
 /* Pushes the release of a task, and starts it. */
 bool request_start_task(struct request *request, enum task_kind kind, struct task *task);
 /* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.

@@ -173,7 +173,7 @@ static enum job_state apply_set(struct job *job) {
     if (!transaction_rows_fitted(job->transaction))
         return JOB_DONE;
     /* The rows may have come from these very arrays. */
-    request_let_go(request_of(job));
+    request_drop_buffers(request_of(job));
     return transaction_apply_set(job->transaction, release_taken);
 }
 

@@ -22,10 +22,10 @@ struct loan *loans_add(struct loans *loans, struct span *span, struct account *a
         return NULL;
     *loan = (struct loan){.id = span->id, .span = span};
     if (!foreign_name || ((loan->name = strdup(foreign_name)) &&
-                          (loan->borrower = borrower_hold(span, account, false))))
+                          (loan->charge = reader_charge_hold(span, account, false))))
         HASH_ADD(hh, loans->by_id, id, sizeof loan->id, loan);
     if (!loan->hh.tbl) {
-        borrower_drop(loan->borrower);
+        reader_charge_drop(loan->charge);
         free(loan->name);
         free(loan);
         return NULL;
@@ -49,7 +49,7 @@ bool loans_withdraw(struct loans *loans, uint64_t id) {
 
 void loan_return(struct loan *loan) {
     list_remove(&loan->link);
-    borrower_drop(loan->borrower);
+    reader_charge_drop(loan->charge);
     span_return(loan->span);
     free(loan->name);
     free(loan);

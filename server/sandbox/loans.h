@@ -1,13 +1,13 @@
 /* The daemon's record of the spans that one sandbox maps. */
 #pragma once
 
-#include "server/memory/borrower.h"
+#include "server/memory/reader_charge.h"
 
 struct loan {
     uint64_t id;
     struct span *span;
-    struct borrower *borrower; /* if the span is another uid's */
-    size_t slab_count;         /* that the sandbox has been sent */
+    struct reader_charge *charge; /* if the span is another uid's */
+    size_t slab_count;            /* that the sandbox has been sent */
     char *name;       /* by which another uid's array was reached; null for the uid's own */
     struct link link; /* among the foreign, or the withdrawn */
     UT_hash_handle hh;

@@ -10,7 +10,7 @@
 static const struct backend_ops ops = {.name = "cpu"};
 static const struct backend backend = {.ops = &ops, .device.uuid = "cpu"};
 
-static void check_record(const struct record *record) {
+static void check_record(const struct slot_record *record) {
     struct array_type type = record_type(record);
     uint64_t capacity = 0;
     for (size_t i = 0; i < record->slab_count; i++)
@@ -21,7 +21,7 @@ static void check_record(const struct record *record) {
 }
 
 static void remove_name(struct catalog_file *file, uint32_t slot) {
-    const struct record *before = catalog_file_read(file, slot);
+    const struct slot_record *before = catalog_file_read(file, slot);
     catalog_file_write(file, slot);
     REQUIRE(catalog_file_read(file, slot) == before);
     catalog_file_recover(file);
@@ -42,7 +42,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(!memcmp(file.image, data, size));
     catalog_file_recover(&file);
     for (uint32_t slot = 0; slot < file.image->slot_count; slot++) {
-        const struct record *record = catalog_file_read(&file, slot);
+        const struct slot_record *record = catalog_file_read(&file, slot);
         if (record)
             check_record(record);
         remove_name(&file, slot);

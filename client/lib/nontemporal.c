@@ -1,7 +1,7 @@
-/* One core's copy is bound by the cache misses that it can have in flight. Streaming stores need no
- * miss for the target, and each page that is read in turn keeps a prefetcher busy. memcpy does this
- * only for far more than a chunk. */
-#include "client/lib/stream.h"
+/* One core's copy is bound by the cache misses that it can have in flight. Non-temporal stores need
+ * no miss for the target, and each page that is read in turn keeps a prefetcher busy. memcpy does
+ * this only for far more than a chunk. */
+#include "client/lib/nontemporal.h"
 
 #include "proto/lane.h"
 #include "proto/util.h"
@@ -16,12 +16,12 @@ enum {
     STRIDE_BYTES = 4 * PAGE_BYTES,
 };
 
-static void stream_line(char *target, const char *source) {
+static void copy_line(char *target, const char *source) {
     for (size_t i = 0; i < CACHE_LINE / sizeof(__m128i); i++)
         _mm_stream_si128((__m128i *)target + i, _mm_loadu_si128((const __m128i_u *)source + i));
 }
 
-void stream_copy(void *target, const void *source, size_t size) {
+void copy_nontemporal(void *target, const void *source, size_t size) {
     char *to = target;
     const char *from = source;
     size_t done = MIN(size, -(uintptr_t)to % CACHE_LINE);
@@ -30,14 +30,14 @@ void stream_copy(void *target, const void *source, size_t size) {
         for (size_t line = done; line < done + PAGE_BYTES; line += CACHE_LINE)
             for (size_t at = line; at < done + STRIDE_BYTES; at += PAGE_BYTES) {
                 _mm_prefetch(from + MIN(at + STRIDE_BYTES, size), _MM_HINT_T1);
-                stream_line(to + at, from + at);
+                copy_line(to + at, from + at);
             }
-    /* Not even a release store orders streaming ones. */
+    /* Not even a release store orders non-temporal ones. */
     _mm_sfence();
     memcpy(to + done, from + done, size - done);
 }
 #else
-void stream_copy(void *target, const void *source, size_t size) {
+void copy_nontemporal(void *target, const void *source, size_t size) {
     memcpy(target, source, size);
 }
 #endif

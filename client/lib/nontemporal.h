@@ -4,4 +4,4 @@
 #include <stddef.h>
 
 /* Like memcpy. On return the bytes are visible to whoever is told of them afterwards. */
-void stream_copy(void *target, const void *source, size_t size);
+void copy_nontemporal(void *target, const void *source, size_t size);
