@@ -32,6 +32,7 @@ void channel_close(struct channel *channel) {
     if (channel->lane)
         munmap(channel->lane, LANE_MAPPED_BYTES);
     channel->lane = NULL;
+    channel->backs_off = false;
     frame_reader_free(&channel->reader);
     free(channel->outbox);
     channel->outbox = NULL;
@@ -45,8 +46,9 @@ static void flush(struct channel *channel) {
         ssize_t sent =
             frame_send(channel->socket, channel->outbox + channel->outbox_start,
                        channel->outbox_end - channel->outbox_start, channel->outbox_descriptor);
+        channel->backs_off = sent < 0 && errno == ETOOMANYREFS;
         if (sent < 0) {
-            if (errno != EAGAIN && errno != EINTR)
+            if (errno != EAGAIN && errno != EINTR && !channel->backs_off)
                 channel->broken = channel->readable = true;
             return;
         }
@@ -298,9 +300,10 @@ bool channel_expect_on_socket(struct channel *channel) {
 static bool sleep_on_socket(struct channel *channel, uint64_t nanoseconds) {
     if (channel->socket >= 0 && !channel_expect_on_socket(channel))
         return true;
-    struct pollfd entry = {channel->socket, channel_is_flushed(channel) ? POLLIN : POLLIN | POLLOUT,
-                           0};
-    struct timespec timeout = timespec_of(nanoseconds);
+    struct pollfd entry = {channel->socket,
+                           channel_awaits_room(channel) ? POLLIN | POLLOUT : POLLIN, 0};
+    struct timespec timeout =
+        timespec_of(channel->backs_off ? MIN(nanoseconds, BACK_OFF_NS) : nanoseconds);
     int ready = ppoll(&entry, 1, &timeout, NULL);
     channel->readable = entry.revents & ~POLLOUT;
     return ready >= 0;

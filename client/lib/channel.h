@@ -10,6 +10,9 @@
 
 #define LANE_MAPPED_BYTES round_up(sizeof(struct lane), 4096)
 
+/* Between attempts to send a descriptor while the user has too many on their way. */
+#define BACK_OFF_NS (10 * MILLISECOND)
+
 struct pending;
 typedef void reply_handler(gpuops_connection *, const struct pending *, Gpuops__Reply *);
 
@@ -42,9 +45,10 @@ struct channel {
     uint32_t last_id;
     uint32_t busy_slots;
     uint32_t socket_writes;
-    bool readable; /* the socket or the reader may hold more */
-    bool broken;   /* nothing more can be sent */
-    bool orderly;  /* the daemon said that no unanswered request has run */
+    bool readable;  /* the socket or the reader may hold more */
+    bool broken;    /* nothing more can be sent */
+    bool backs_off; /* the last send may work later, and no event will say when */
+    bool orderly;   /* the daemon said that no unanswered request has run */
     size_t cancels;
     size_t first, count;
     struct pending pending[MAX_JOBS_IN_FLIGHT];
@@ -83,6 +87,10 @@ static inline bool channel_has_room(const struct channel *channel) {
 
 static inline bool channel_is_flushed(const struct channel *channel) {
     return channel->outbox_start == channel->outbox_end;
+}
+
+static inline bool channel_awaits_room(const struct channel *channel) {
+    return !channel_is_flushed(channel) && !channel->backs_off;
 }
 
 static inline struct pending *channel_pending(struct channel *channel, size_t index) {

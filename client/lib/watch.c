@@ -45,7 +45,7 @@ void watch_forget_socket(struct watch *watch, const struct channel *channel) {
 /* False if the loop must not count on the socket to wake it. */
 static bool watch_socket(struct watch *watch, struct channel *channel) {
     struct epoll_event entry = {.events =
-                                    channel_is_flushed(channel) ? EPOLLIN : EPOLLIN | EPOLLOUT};
+                                    channel_awaits_room(channel) ? EPOLLIN | EPOLLOUT : EPOLLIN};
     if (watch->events != entry.events &&
         epoll_ctl(watch->epoll, watch->events ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, channel->socket,
                   &entry))
@@ -63,6 +63,8 @@ void watch_update(struct watch *watch, struct channel *channel, uint64_t wake_at
         eventfd_read(watch->event, &count);
     watch->raised = has_work;
 
+    if (channel->backs_off)
+        wake_at = MIN(wake_at ? wake_at : UINT64_MAX, now_ns() + BACK_OFF_NS);
     /* Setting the timer also clears an expiry. */
     if (wake_at != watch->timer_at)
         timerfd_settime(watch->timer, TFD_TIMER_ABSTIME,

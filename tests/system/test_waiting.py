@@ -1,18 +1,23 @@
 """A job that has to wait, for a worker, for staging or for memory, holds up nobody else."""
 
+import asyncio
 import contextlib
 import os
+import resource
 import select
 import signal
+import socket
+import threading
 import time
 from pathlib import Path
 
+import gpuops.aio
 import numpy as np
 import pytest
 from harness import BACKEND, wait_until
 from slow_calls import SlowDaemon
 from wire import Wire, inline, status_name, to_numpy
-from workloads import LONG, LONG_INPUT, check_served
+from workloads import LONG, LONG_INPUT, check_served, exit_status, fork
 
 LARGE = {"dtype": "U8", "shape": [32 << 20]}
 
@@ -209,3 +214,31 @@ def test_a_waiting_job_costs_no_time(slow):
             return status.read_text().partition("voluntary_ctxt_switches")[2]
 
         wait_until(lambda: sleeps() == sleeps(), what="a loop that stays asleep")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("awaits", [False, True])
+def test_a_client_waits_while_its_user_has_too_many_descriptors_in_flight(start_daemon, awaits):
+    """Linux then refuses to pass another, with ETOOMANYREFS."""
+    daemon = start_daemon()
+    x = np.ones(1 << 20)
+
+    async def add_up():
+        async with await gpuops.aio.connect(daemon.socket) as gpu:
+            return await gpu.eval("sum(x)", x=x)
+
+    def client():
+        sender, receiver = socket.socketpair()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        with open(os.devnull) as file:
+            socket.send_fds(sender, [b"x"], [file.fileno()] * 250)
+            with pytest.raises(OSError, match="Too many references"):
+                socket.send_fds(sender, [b"x"], [file.fileno()])
+        threading.Timer(0.3, receiver.close).start()
+        total = asyncio.run(add_up()) if awaits else daemon.connect().eval("sum(x)", x=x)
+        assert total == x.size
+
+    connections = daemon.counter("connections")
+    assert exit_status(fork(client, 60011)) == 0
+    assert daemon.counter("connections") == connections + 2, "the client's, and this query's"
+    assert daemon.counter("host_registrations") > 0
