@@ -133,17 +133,17 @@ static void print_metric_heading(const char *name, const json_t *metric, const c
            type);
 }
 
-static void print_values(json_t *metrics, const char *type, const char *suffix) {
+static void print_values(json_t *metrics, const char *label, const char *type, const char *suffix) {
     const char *key;
     json_t *metric;
     json_object_foreach (metrics, key, metric) {
         const char *name = text_of("gpuops_%s%s", key, suffix);
         print_metric_heading(name, metric, type);
-        printf("%s %.15g\n", name, json_number_value(json_object_get(metric, "value")));
+        printf("%s{%s} %.15g\n", name, label, json_number_value(json_object_get(metric, "value")));
     }
 }
 
-static void print_histogram(const char *name, const json_t *histogram) {
+static void print_histogram(const char *name, const char *label, const json_t *histogram) {
     print_metric_heading(name, histogram, "histogram");
     const json_t *counts = json_object_get(histogram, "counts"), *count;
     json_int_t total = 0;
@@ -151,20 +151,22 @@ static void print_histogram(const char *name, const json_t *histogram) {
     json_array_foreach (counts, index, count) {
         const json_t *bound = json_array_get(json_object_get(histogram, "bounds"), index);
         total += (json_int_t)json_number_value(count);
-        printf("%s_bucket{le=\"%s\"} %lld\n", name,
+        printf("%s_bucket{%s,le=\"%s\"} %lld\n", name, label,
                bound ? text_of("%.12g", json_number_value(bound)) : "+Inf", total);
     }
-    printf("%s_sum %.15g\n%s_count %lld\n", name,
-           json_number_value(json_object_get(histogram, "sum")), name, total);
+    printf("%s_sum{%s} %.15g\n%s_count{%s} %lld\n", name, label,
+           json_number_value(json_object_get(histogram, "sum")), name, label, total);
 }
 
 static void print_metrics(const json_t *metrics) {
-    print_values(json_object_get(metrics, "counters"), "counter", "_total");
-    print_values(json_object_get(metrics, "gauges"), "gauge", "");
+    /* So that several daemons' metrics can go to one collector. */
+    const char *label = text_of("device=\"%s\"", field_text(metrics, "device", STYLE_TEXT).text);
+    print_values(json_object_get(metrics, "counters"), label, "counter", "_total");
+    print_values(json_object_get(metrics, "gauges"), label, "gauge", "");
     const char *key;
     json_t *histograms = json_object_get(metrics, "histograms"), *histogram;
     json_object_foreach (histograms, key, histogram)
-        print_histogram(text_of("gpuops_%s", key), histogram);
+        print_histogram(text_of("gpuops_%s", key), label, histogram);
 }
 
 void verb_metrics(struct words operands) {

@@ -205,7 +205,8 @@ static json_t *metrics(const struct client *client) {
     histograms = with(histograms, #name, describe_histogram(&counters.name, scale, help));
     COUNTERS(ADD_COUNTER)
     HISTOGRAMS(ADD_HISTOGRAM)
-    json_t *all = with(json_object(), "counters", counted);
+    json_t *all = with(json_object(), "device", json_string(client->server->backend->device.uuid));
+    all = with(all, "counters", counted);
     return with(with(all, "gauges", gauges(client->server)), "histograms", histograms);
 }
 

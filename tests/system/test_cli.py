@@ -328,10 +328,12 @@ def test_metrics(daemon):
     daemon.ctl("run", "mul2", "1")
     text = daemon.ctl("metrics").stdout
     samples = dict(line.split() for line in text.splitlines() if not line.startswith("#"))
+    label = f'{{device="{daemon.query("status")["uuid"]}"}}'
     buckets = [int(n) for name, n in samples.items() if "gpuops_request_seconds_bucket" in name]
     assert buckets == sorted(buckets)
-    assert buckets[-1] == int(samples["gpuops_request_seconds_count"]) > 0
-    assert int(samples["gpuops_requests_total"]) > 0
+    assert buckets[-1] == int(samples["gpuops_request_seconds_count" + label]) > 0
+    assert int(samples["gpuops_requests_total" + label]) > 0
+    assert all(label[:-1] in name for name in samples)
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
