@@ -302,13 +302,20 @@ static void serve_while(struct daemon *daemon, bool (*condition)(const struct da
     }
 }
 
+/* Asks the service manager for that time first, and for more to go on in. */
+static void serve_patiently(struct daemon *daemon, bool (*condition)(const struct daemon *daemon),
+                            uint64_t limit_ns) {
+    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%llu", (limit_ns + 90 * SECOND) / MICROSECOND);
+    serve_while(daemon, condition, limit_ns);
+}
+
 /* Lets accepted jobs finish, for a time, and then closes every connection. */
 static void drain(struct daemon *daemon, const char *why) {
     struct server *server = &daemon->server;
     net_pause(&daemon->net, true);
     net_hold_jobs(&daemon->net, HOLDING_NONE);
     if (!server->engine.fatal_error.status)
-        serve_while(daemon, has_jobs, daemon->settings.drain_seconds * SECOND);
+        serve_patiently(daemon, has_jobs, daemon->settings.drain_seconds * SECOND);
     LIST_FOR_EACH (struct client, client, &server->clients, link)
         client_stop_jobs(client);
     serve_while(daemon, has_jobs, GRACE_NS);
@@ -330,13 +337,6 @@ static bool awaits_workers(const struct daemon *daemon) {
 
 static bool awaits_long_jobs(const struct daemon *daemon) {
     return may_keep_connections(daemon) && net_has_long_jobs(&daemon->net);
-}
-
-/* Asks the service manager for time first. */
-static void serve_patiently(struct daemon *daemon, bool (*condition)(const struct daemon *daemon),
-                            uint64_t limit_ns) {
-    sd_notify(0, "EXTEND_TIMEOUT_USEC=90000000");
-    serve_while(daemon, condition, limit_ns);
 }
 
 /* A connection whose job has ended goes on while a longer one still runs. */

@@ -160,6 +160,50 @@ def test_named_arrays_survive_ten_failed_starts(serving):
     assert serving.output("gpuopsctl", "get", "kept") == VALUES
 
 
+def drop_in(manager, unit, text):
+    folder = manager.folder / f"units/{unit}.d"
+    (folder / "z.conf").write_text(f"[Service]\n{text}\n")
+    manager.output("systemctl", "daemon-reload")
+
+
+def test_a_drain_may_outlast_the_stop_timeout(manager):
+    drop_in(manager, "gpuopsd.service", "TimeoutStopSec=500ms")
+    manager.config.write_text("drain_seconds = 1\n")
+    endless = "x = arange(1e6); sum(sin(sin(sin(sin(x[:, None] * x)))))"
+    manager.output("sh", "-c", f"gpuopsctl eval '{endless}' >/dev/null 2>&1 &")
+    wait_until(lambda: re.search(r" 1 +device ", manager.output("gpuopsctl", "clients")))
+    manager.output("systemctl", "stop", "gpuopsd.socket", "gpuopsd.service")
+    assert manager.show("Result") == "success"
+    assert manager.show("OOMPolicy") == "continue"
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="must never reach a real driver")
+def test_making_the_device_nodes_is_tried_until_it_works(manager):
+    (manager.folder / "units/gpuops-devices.service.d/test.conf").unlink()
+    # In place of the unit's look at the nodes.
+    (manager.folder / "bin/test").write_text("#!/bin/sh\ntest -e /run/driver\n")
+    (manager.folder / "bin/test").chmod(0o755)
+    drop_in(manager, "gpuopsd.service", "ExecStartPre=/usr/bin/test -e /run/driver")
+    manager.run("systemctl", "start", "gpuopsd")
+    wait_until(lambda: int(manager.show("NRestarts")) > 6)
+    assert manager.show("ActiveState", "gpuops-devices.service") != "active"
+    manager.output("touch", "/run/driver")
+    manager.output("systemctl", "restart", "gpuopsd")
+    assert manager.show("ActiveState", "gpuops-devices.service") == "active"
+
+
+def test_the_daemon_sees_the_pipes_of_roots_mps_and_nobody_elses(manager):
+    def sees_pipes():
+        manager.output("systemctl", "restart", "gpuopsd")
+        tmp = f"/proc/{manager.show('MainPID')}/root/tmp"
+        return manager.output("find", tmp, "-name", "control") != ""
+
+    manager.output("sh", "-c", "mkdir /tmp/nvidia-mps && mkfifo /tmp/nvidia-mps/control")
+    assert sees_pipes()
+    manager.output("chown", "nobody", "/tmp/nvidia-mps")
+    assert not sees_pipes()
+
+
 def test_a_reload_takes_a_good_config_and_refuses_a_bad_one(serving):
     pid = serving.show("MainPID")
     serving.config.write_text("names = 1\n")
