@@ -1,6 +1,7 @@
 /* The header of a .npy file is a Python dict; its elements may be in any order and byte order. */
 #include "proto/npy.h"
 
+#include "proto/read_exactly.h"
 #include "proto/util.h"
 
 #include <ctype.h>
@@ -136,13 +137,6 @@ static bool find_dtype(const char *description, gpuops_dtype *found, struct erro
     return fail(error, GPUOPS_UNSUPPORTED,
                 "the dtype %s ('%.32s') is not supported: save it as bool, integers or floats",
                 unsupported_name(code), description);
-}
-
-static bool read_exactly(FILE *file, void *buffer, size_t bytes, struct error *error) {
-    if (fread(buffer, 1, bytes, file) == bytes)
-        return true;
-    return fail(error, GPUOPS_INVALID, "%s",
-                ferror(file) ? strerror(errno) : "the file is cut short: copy or save it again");
 }
 
 static bool read_header_length(FILE *file, uint32_t *length, struct error *error) {

@@ -3,6 +3,7 @@
 
 #include "proto/json_text.h"
 #include "proto/limits.h"
+#include "proto/read_exactly.h"
 #include "proto/util.h"
 
 #include <errno.h>
@@ -127,12 +128,6 @@ bool safetensors_parse(const void *header, size_t bytes, struct safetensors *par
             return fail(error, cause.status, "the array '%.200s': %s", key, cause.message);
     }
     return check_places(parsed, error);
-}
-
-static bool read_exactly(FILE *file, void *buffer, size_t bytes, struct error *error) {
-    return fread(buffer, 1, bytes, file) == bytes ||
-           fail(error, GPUOPS_INVALID, "%s",
-                ferror(file) ? strerror(errno) : "the file is cut short: copy or save it again");
 }
 
 bool safetensors_read_header(FILE *file, struct safetensors *parsed, struct error *error) {
