@@ -23,7 +23,7 @@ TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 # A GPU takes most of a second for each start.
 KILLS = int(os.environ.get("GPUOPS_KILLS", 200 if BACKEND == "cpu" else 6))
 
-# The catalog's format, as docs/named-arrays.md gives it.
+# The catalog's format, as docs/formats.md gives it.
 HEADER = struct.Struct("<8sIIQQ16s48s")
 RECORD = struct.Struct("<QI68s56xQQII128xQQQQ")
 RECORD_BYTES = 2048
