@@ -6,7 +6,7 @@
 /* Which connections start no job, while a handover waits for those that run. */
 enum holding {
     HOLDING_NONE,
-    HOLDING_LONG, /* those that had a job running whenever this was chosen */
+    HOLDING_LONG, /* those that had a job of over 1 ms running whenever this was chosen */
     HOLDING_ALL,
 };
 

@@ -1,13 +1,23 @@
 /* Connections in a handover: holding their jobs back, saving them, and restoring them. */
 #include "server/base/log.h"
 #include "server/net/connection.h"
+#include "server/requests/request.h"
 
 #include <string.h>
+
+static const uint64_t LONG_JOB_NS = MILLISECOND;
+
+static bool has_long_job(const struct client *client) {
+    return client->queue.running &&
+           request_of(LIST_FIRST(&client->queue.jobs, struct job, in_queue))->arrived_ns +
+                   LONG_JOB_NS <=
+               now_ns();
+}
 
 void net_hold_jobs(struct net *net, enum holding holding) {
     net->holding = holding;
     LIST_FOR_EACH (struct connection, connection, &net->connections, link) {
-        connection->had_long_job |= holding == HOLDING_LONG && connection->client->queue.running;
+        connection->had_long_job |= holding == HOLDING_LONG && has_long_job(connection->client);
         connection_update_hold(connection);
     }
 }

@@ -22,7 +22,7 @@
 static const uint64_t GRACE_NS = 2 * SECOND;
 static const uint64_t UNSENT_GRACE_NS = 200 * MILLISECOND;
 
-/* A job that a handover has to wait longer for is a long one, and others go on meanwhile. The bound
+/* How long a handover holds everyone back for jobs to end, before it lets others go on. The bound
  * rises with each attempt, so that clients who keep bringing long jobs cannot put it off for ever.
  */
 static const uint64_t FIRST_PAUSE_NS = MILLISECOND;
@@ -351,14 +351,13 @@ static void await_long_jobs(struct daemon *daemon, uint64_t period_ns) {
  * their queues. */
 static void await_running_jobs(struct daemon *daemon) {
     struct net *net = &daemon->net;
-    net_hold_jobs(net, HOLDING_ALL);
     for (uint64_t pause_ns = FIRST_PAUSE_NS; pause_ns < LAST_PAUSE_NS; pause_ns *= 4) {
-        serve_while(daemon, awaits_jobs, pause_ns);
-        if (!awaits_jobs(daemon))
-            return;
         net_hold_jobs(net, HOLDING_LONG);
         await_long_jobs(daemon, pause_ns);
         net_hold_jobs(net, HOLDING_ALL);
+        serve_while(daemon, awaits_jobs, pause_ns);
+        if (!awaits_jobs(daemon))
+            return;
     }
     while (awaits_jobs(daemon))
         serve_patiently(daemon, awaits_jobs, SECOND);

@@ -108,7 +108,7 @@ def bystander_rows(name, felt):
     yield row("  maximum", "us", felt["max_us"], target=("<=", 10_000))
 
 
-def felt_during_handover(daemon, gpu):
+def felt_beside_long_job(daemon, gpu, hands_over):
     """The long job outlasts the bystander, so the handover's last moment is not measured."""
     x = np.linspace(0, 1, 1 << 21, dtype=np.float32)
 
@@ -120,7 +120,8 @@ def felt_during_handover(daemon, gpu):
     job.start()
     bystander = start_bystander(daemon, SMALL_JOBS)
     time.sleep(WARM_UP_SECONDS + 0.05)
-    daemon.process.send_signal(signal.SIGUSR2)
+    if hands_over:
+        daemon.process.send_signal(signal.SIGUSR2)
     felt = outcome(bystander)
     assert job.is_alive(), "the long job ended too early"
     job.join()
@@ -144,5 +145,6 @@ def rows(options):
                 longest = felt_beside(daemon, LARGE_JOBS, stall)["max_us"]
                 yield row("  maximum for large jobs", "us", longest, target=("<=", 10_000))
         if is_wanted(options, "handover"):
-            felt = felt_during_handover(daemon, gpu)
-            yield from bystander_rows("a handover that waits for a long job", felt)
+            yield from bystander_rows("a long job", felt_beside_long_job(daemon, gpu, False))
+            felt = felt_beside_long_job(daemon, gpu, True)
+            yield from bystander_rows("a handover that waits for that job", felt)
