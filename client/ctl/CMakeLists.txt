@@ -20,7 +20,7 @@ pkg_check_modules(NCURSES REQUIRED IMPORTED_TARGET ncursesw)
 add_executable(gpuopsctl
     main.c arguments.c session.c input.c output.c progress.c replace.c evaluate.c named.c kernel.c
     bundles.c source.c listing.c report.c top.c bench.c workload_arithmetic.c workload_search.c
-    backup.c collections.c csv.c variables.c workload_records.c workload_eval.c)
+    backup.c backup_file.c collections.c csv.c variables.c workload_records.c workload_eval.c)
 target_link_libraries(gpuopsctl PRIVATE
     gpuops gpuops_bundle_file gpuops_table PkgConfig::NCURSES)
 install(TARGETS gpuopsctl COMPONENT client)

@@ -1,35 +1,21 @@
 /* backup and restore: names to a safetensors file and back. docs/formats.md describes the file. */
+#include "client/ctl/backup_file.h"
 #include "client/ctl/input.h"
 #include "client/ctl/progress.h"
 #include "client/ctl/replace.h"
 #include "client/ctl/session.h"
 #include "client/ctl/verbs.h"
 #include "proto/json_text.h"
-#include "proto/limits.h"
-#include "proto/safetensors.h"
 
 #include <errno.h>
 #include <inttypes.h>
 
-enum {
-    BACKUP_FORMAT = 1
-};
-
-static const char METADATA_KEY[] = "gpuops.backup";
-
-static const char *const kinds[] = {
-    [GPUOPS_NAME_ARRAY] = "array",
-    [GPUOPS_NAME_BUNDLE] = "bundle",
-    [GPUOPS_NAME_FUNCTION] = "function",
-};
-
-static const char *text_in(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
 static bool is_collection(const json_t *name) {
     return !strcmp(text_in(name, "kind"), "collection");
+}
+
+static bool is_shared_array(const json_t *name) {
+    return !strcmp(text_in(name, "kind"), "shared");
 }
 
 static uint64_t row_bytes(const struct array_type *type) {
@@ -82,7 +68,7 @@ static json_t *add_name(struct backup *backup, const char *word, const json_t *l
         json_pack("{ss ss ss}", "name", name, "kind", text_in(listed, "kind"), "sharing",
                   strchr(word, '/') ? "none" : text_in(listed, "sharing"));
     if (!is_collection(listed)) {
-        add_piece(backup, word, name, false);
+        add_piece(backup, word, backup_key(name), false);
         return described;
     }
     gpuops_collection_info info;
@@ -160,7 +146,7 @@ static void write_header(FILE *file, struct backup *backup, gpuops_array **array
         count++;
     }
     json_auto_t *described = json_pack("{si sO}", "format", BACKUP_FORMAT, "names", names);
-    json_auto_t *metadata = json_pack("{ss}", METADATA_KEY, keep(json_text(described)));
+    json_auto_t *metadata = json_pack("{ss}", BACKUP_METADATA_KEY, keep(json_text(described)));
     struct error error = {.message = "out of memory"};
     char *header;
     if (!metadata || !safetensors_make_header(tensors, count, metadata, &header, &bytes, &error))
@@ -186,7 +172,7 @@ void verb_backup(struct words operands) {
         if (!listed)
             die(EXIT_FAILURE, "there is no array @%s", word);
         /* A shared array is its clients' own memory, of which the daemon can take no snapshot. */
-        if (operands.count == 1 && !strcmp(text_in(listed, "kind"), "shared"))
+        if (operands.count == 1 && is_shared_array(listed))
             continue;
         if (json_array_append_new(names, add_name(&backup, word, listed)))
             die(EXIT_FAILURE, "out of memory");
@@ -212,52 +198,13 @@ void verb_backup(struct words operands) {
 static struct {
     const char *path;
     FILE *file;
-    struct safetensors header;
 } source;
-
-static const struct tensor *find_tensor(const char *key) {
-    for (size_t i = 0; i < source.header.count; i++)
-        if (!strcmp(source.header.tensors[i].key, key))
-            return &source.header.tensors[i];
-    die(EXIT_FAILURE, "%s lacks the array '%s' that it lists", source.path, key);
-}
 
 static void read_tensor(const struct tensor *tensor, uint64_t offset, void *bytes, size_t size) {
     if (fseeko(source.file, (off_t)(tensor->offset + offset), SEEK_SET) ||
         fread(bytes, 1, size, source.file) != size)
         die(EXIT_FAILURE, "cannot read %s: %s", source.path,
             feof(source.file) ? "it is cut short" : strerror(errno));
-}
-
-static gpuops_name_kind kind_of(const json_t *name) {
-    for (size_t kind = 0; kind < COUNT_OF(kinds); kind++)
-        if (!strcmp(text_in(name, "kind"), kinds[kind]))
-            return (gpuops_name_kind)kind;
-    die(EXIT_FAILURE, "%s has a name of the unknown kind '%s'", source.path, text_in(name, "kind"));
-}
-
-struct columns {
-    size_t count;
-    const char *names[MAX_COLUMNS];
-    const struct tensor *tensors[MAX_COLUMNS];
-    bool is_text[MAX_COLUMNS];
-};
-
-static struct columns columns_of(const json_t *name) {
-    const json_t *listed = json_object_get(name, "columns");
-    struct columns columns = {.count = json_array_size(listed)};
-    if (!columns.count || columns.count > MAX_COLUMNS)
-        die(EXIT_FAILURE, "%s has a collection of %zu columns", source.path, columns.count);
-    for (size_t i = 0; i < columns.count; i++) {
-        const json_t *column = json_array_get(listed, i);
-        columns.names[i] = text_in(column, "name");
-        columns.is_text[i] = json_is_true(json_object_get(column, "is_text"));
-        const struct tensor *tensor = columns.tensors[i] =
-            find_tensor(text_of("%s:%s", text_in(name, "name"), columns.names[i]));
-        if (!tensor->type.rank || tensor->type.shape[0] != columns.tensors[0]->type.shape[0])
-            die(EXIT_FAILURE, "in %s, '%s' has no row for each key", source.path, tensor->key);
-    }
-    return columns;
 }
 
 static gpuops_array *upload(const struct tensor *tensor, char *buffer) {
@@ -276,35 +223,33 @@ static gpuops_array *upload(const struct tensor *tensor, char *buffer) {
 }
 
 /* A put keeps a name's sharing, so any other than the backup's ends before it. */
-static void end_other_sharing(const json_t *described, const json_t *existing) {
-    const char *name = text_in(described, "name");
-    const json_t *listed = find_listed(existing, name);
-    if (listed && strcmp(text_in(listed, "sharing"), text_in(described, "sharing")) != 0)
-        check(gpuops_share(connection(), name, "none"));
+static void end_other_sharing(const struct backup_name *name, const json_t *existing) {
+    const json_t *listed = find_listed(existing, name->name);
+    if (listed && strcmp(text_in(listed, "sharing"), name->sharing) != 0)
+        check(gpuops_share(connection(), name->name, "none"));
 }
 
-static void restore_collection(const json_t *described, const json_t *existing, char *buffer) {
-    struct columns columns = columns_of(described);
+static void restore_collection(const struct backup_name *name, const json_t *existing,
+                               char *buffer) {
     gpuops_value values[MAX_COLUMNS];
-    for (size_t i = 0; i < columns.count; i++)
-        values[i] = gpuops_use(columns.names[i], upload(columns.tensors[i], buffer));
-    end_other_sharing(described, existing);
+    for (size_t i = 0; i < name->count; i++)
+        values[i] = gpuops_use(name->columns[i], upload(name->tensors[i], buffer));
+    end_other_sharing(name, existing);
     gpuops_collection_options options = {.size = sizeof options, .no_sync = true};
-    check(gpuops_collection_put(connection(), text_in(described, "name"), values, columns.is_text,
-                                columns.count, &options));
-    for (size_t i = 0; i < columns.count; i++)
+    check(gpuops_collection_put(connection(), name->name, values, name->is_text, name->count,
+                                &options));
+    for (size_t i = 0; i < name->count; i++)
         gpuops_array_free(values[i].as.array);
 }
 
 /* In one transaction. */
-static void restore_arrays(const json_t *const *names, size_t count, const json_t *existing,
-                           char *buffer) {
+static void restore_arrays(const struct backup_name *const *names, size_t count,
+                           const json_t *existing, char *buffer) {
     gpuops_value values[MAX_ARGUMENTS];
     gpuops_name_kind their_kinds[MAX_ARGUMENTS];
     for (size_t i = 0; i < count; i++) {
-        const char *name = text_in(names[i], "name");
-        values[i] = gpuops_use(name, upload(find_tensor(name), buffer));
-        their_kinds[i] = kind_of(names[i]);
+        values[i] = gpuops_use(names[i]->name, upload(names[i]->tensors[0], buffer));
+        their_kinds[i] = names[i]->kind;
     }
     for (size_t i = 0; i < count; i++)
         end_other_sharing(names[i], existing);
@@ -314,66 +259,48 @@ static void restore_arrays(const json_t *const *names, size_t count, const json_
         gpuops_array_free(values[i].as.array);
 }
 
-static json_t *open_backup(const char *path) {
-    struct error error;
-    source.path = path;
-    if (!(source.file = fopen(path, "rbe")))
-        die(EXIT_FAILURE, "cannot read %s: %s", path, strerror(errno));
-    if (!safetensors_read_header(source.file, &source.header, &error))
-        die(EXIT_FAILURE, "%s: %s", path, error.message);
-    const char *text = text_in(source.header.metadata, METADATA_KEY);
-    json_t *described = json_parse(text, strlen(text), "its list of names", &error);
-    if (*text && !described)
-        die(EXIT_FAILURE, "%s: %s", path, error.message);
-    json_int_t format = json_integer_value(json_object_get(described, "format"));
-    if (!format)
-        die(EXIT_FAILURE, "%s is no backup: to keep it as a bundle, use put", path);
-    if (format != BACKUP_FORMAT)
-        die(EXIT_FAILURE, "%s is a backup of format %lld, and this release reads %d", path, format,
-            BACKUP_FORMAT);
-    return described;
-}
-
 /* Finds what would stop the restore halfway. */
-static void check_name(const json_t *described, const json_t *existing) {
-    const char *name = text_in(described, "name");
-    const json_t *listed = find_listed(existing, name);
-    if (is_collection(described)) {
-        columns_of(described);
-    } else {
-        find_tensor(name);
-        kind_of(described);
-    }
+static void check_name(const struct backup_name *name, const json_t *existing) {
+    const json_t *listed = find_listed(existing, name->name);
     const char *state = text_in(listed, "state");
-    if (listed && (is_collection(described) != is_collection(listed) || !strcmp(state, "damaged") ||
-                   !strcmp(state, "not loaded")))
+    if (listed &&
+        ((name->kind == GPUOPS_NAME_COLLECTION) != is_collection(listed) ||
+         is_shared_array(listed) || !strcmp(state, "damaged") || !strcmp(state, "not loaded")))
         die(EXIT_FAILURE,
-            "@%s exists, and cannot be replaced: remove it first. Nothing was restored", name);
+            "@%s exists, and cannot be replaced: remove it first. Nothing was restored",
+            name->name);
 }
 
 void verb_restore(struct words operands) {
-    json_auto_t *described = open_backup(operands.items[0]), *existing = query("arrays");
-    const json_t *names = json_object_get(described, "names"), *name, *batch[MAX_ARGUMENTS];
-    size_t index, count = 0;
-    json_array_foreach (names, index, name)
+    static struct backup_file backup;
+    struct error error;
+    source.path = operands.items[0];
+    if (!(source.file = fopen(source.path, "rbe")))
+        die(EXIT_FAILURE, "cannot read %s: %s", source.path, strerror(errno));
+    if (!backup_file_read(source.file, &backup, &error))
+        die(EXIT_FAILURE, "%s: %s", source.path, error.message);
+    json_auto_t *existing = query("arrays");
+    const struct backup_name *end = backup.names + backup.count, *batch[MAX_ARGUMENTS];
+    size_t count = 0;
+    for (const struct backup_name *name = backup.names; name < end; name++)
         check_name(name, existing);
     char *buffer = allocate(PIECE_BYTES, 1);
-    json_array_foreach (names, index, name) {
-        if (is_collection(name))
+    for (const struct backup_name *name = backup.names; name < end; name++) {
+        if (name->kind == GPUOPS_NAME_COLLECTION)
             restore_collection(name, existing, buffer);
         else
             batch[count++] = name;
-        if (count == MAX_ARGUMENTS || (count && index + 1 == json_array_size(names))) {
+        if (count == MAX_ARGUMENTS || (count && name + 1 == end)) {
             restore_arrays(batch, count, existing, buffer);
             count = 0;
         }
     }
-    json_array_foreach (names, index, name)
-        if (strcmp(text_in(name, "sharing"), "none") != 0)
-            check(gpuops_share(connection(), text_in(name, "name"), text_in(name, "sharing")));
+    for (const struct backup_name *name = backup.names; name < end; name++)
+        if (strcmp(name->sharing, "none") != 0)
+            check(gpuops_share(connection(), name->name, name->sharing));
     /* A daemon that saves nothing has done all that it can. */
     gpuops_status status = gpuops_sync(connection());
     check(status == GPUOPS_UNSUPPORTED ? GPUOPS_OK : status);
-    safetensors_free(&source.header);
+    backup_file_free(&backup);
     fclose(source.file);
 }

@@ -63,6 +63,16 @@ def test_every_kind_comes_back_with_its_sharing(start_daemon, file):
     assert gpu.collection("docs").get(["a", "é"])["vector"].tolist() == [[7, 7], [16, 17]]
 
 
+def test_a_name_may_be_the_key_that_safetensors_keeps(start_daemon, file):
+    daemon = start_daemon()
+    gpu = daemon.connect()
+    gpu.put("__metadata__", [1, 2])
+    daemon.ctl("backup", file)
+    gpu.remove("__metadata__")
+    daemon.ctl("restore", file)
+    assert list(listing(daemon)) == ["__metadata__"] and gpu.get("__metadata__").tolist() == [1, 2]
+
+
 def test_a_backup_is_of_one_moment(daemon, file):
     gpu, done = daemon.connect(), threading.Event()
     gpu.put_all({"left": np.zeros(1 << 20, np.int32), "right": np.zeros(1 << 20, np.int32)})
