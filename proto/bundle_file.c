@@ -124,15 +124,18 @@ static bool list_shard(struct bundle_file *bundle, const char *index, const json
 static bool list_shards(struct bundle_file *bundle, const char *index, struct error *error) {
     if (!open_file(bundle, index, error))
         return false;
-    CLEANUP(free_pointer) char *text = malloc(MAX_INDEX_BYTES + 1);
-    if (!text)
-        return fail_no_memory(error);
-    size_t size = fread(text, 1, MAX_INDEX_BYTES + 1, bundle->file);
-    if (ferror(bundle->file))
-        return fail(error, GPUOPS_INVALID, "%s", strerror(errno));
-    if (size > MAX_INDEX_BYTES)
+    struct stat info;
+    if (fstat(fileno(bundle->file), &info) || !S_ISREG(info.st_mode))
+        return fail(error, GPUOPS_INVALID, "an index of shards must be a regular file");
+    if (info.st_size > MAX_INDEX_BYTES)
         return fail(error, GPUOPS_LIMIT, "an index of shards has at most %s",
                     size_text(MAX_INDEX_BYTES).text);
+    CLEANUP(free_pointer) char *text = malloc((size_t)info.st_size + 1);
+    if (!text)
+        return fail_no_memory(error);
+    size_t size = fread(text, 1, (size_t)info.st_size, bundle->file);
+    if (ferror(bundle->file))
+        return fail(error, GPUOPS_INVALID, "%s", strerror(errno));
     json_auto_t *json = json_parse(text, size, "the index", error);
     if (!json)
         return false;

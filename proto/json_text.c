@@ -4,16 +4,25 @@
 
 #include "proto/util.h"
 
+enum {
+    /* "{}," takes eighty times its size once it is parsed, so a text is allowed only so much. */
+    ALLOWED_BYTES = 64 << 20,
+    ALLOWED_FOR_EACH_BYTE = 8,
+};
+
 struct reading {
     const char *next, *end;
     void *reserve; /* null once an allocation has failed */
     size_t reserve_size;
+    int64_t allowance;
 };
 
 static _Thread_local struct reading *current;
 
 static void *allocate(size_t size) {
     void *block = malloc(size);
+    if (current)
+        current->allowance -= (int64_t)size;
     if (block || !current)
         return block;
     if (size <= current->reserve_size)
@@ -32,7 +41,7 @@ __attribute__((constructor)) static void set_allocator(void) {
 static size_t read_byte(void *buffer, size_t room, void *context) {
     (void)room;
     struct reading *reading = context;
-    if (reading->next == reading->end || !reading->reserve)
+    if (reading->next == reading->end || !reading->reserve || reading->allowance < 0)
         return 0;
     *(char *)buffer = *reading->next++;
     return 1;
@@ -41,7 +50,8 @@ static size_t read_byte(void *buffer, size_t room, void *context) {
 json_t *json_parse(const char *text, size_t size, const char *what, struct error *error) {
     /* The token's buffer starts small, and doubles. */
     size_t reserve_size = 2 * size + 64;
-    struct reading reading = {text, text + size, malloc(reserve_size), reserve_size};
+    struct reading reading = {text, text + size, malloc(reserve_size), reserve_size,
+                              ALLOWED_BYTES + ALLOWED_FOR_EACH_BYTE * (int64_t)size};
     json_error_t mistake;
     current = &reading;
     json_t *json = json_load_callback(read_byte, &reading, JSON_REJECT_DUPLICATES, &mistake);
@@ -52,7 +62,9 @@ json_t *json_parse(const char *text, size_t size, const char *what, struct error
         return NULL;
     }
     free(reading.reserve);
-    if (!json)
+    if (!json && reading.allowance < 0)
+        error_format(error, GPUOPS_LIMIT, "%s has too many parts", what);
+    else if (!json)
         error_format(error, GPUOPS_INVALID, "%s is not JSON: line %d: %s", what, mistake.line,
                      mistake.text);
     return json;

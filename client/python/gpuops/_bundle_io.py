@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 _ALIGNMENT = 256
 _PIECE_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 100_000_000
+# The daemon's limits, which it could check only after the whole upload.
+_MAX_BUNDLE_ARRAYS = 16384
+_MAX_BUNDLE_HEADER_BYTES = 4 << 20
 _MALFORMED = (
     ValueError,
     TypeError,
@@ -54,8 +57,14 @@ def _offsets(header_bytes: int, sizes: Iterable[int]) -> tuple[list[int], int]:
 def upload(connection: Connection, arrays: Mapping[str, Any]) -> NDArray[np.uint8] | DeviceArray:
     """The bundle's aligned bytes. A large one is put together on the device."""
     connection._follow_writers(arrays.values(), copying=True)
+    if len(arrays) > _MAX_BUNDLE_ARRAYS:
+        limit = f"at most {_MAX_BUNDLE_ARRAYS} arrays, not {len(arrays)}"
+        raise Error(Status.LIMIT, f"a bundle has {limit}")
     tensors = tensors_of(arrays)
     header = header_of(tensors, getattr(arrays, "metadata", None))
+    if len(header) > _MAX_BUNDLE_HEADER_BYTES:
+        limit = f"at most {_MAX_BUNDLE_HEADER_BYTES} bytes, not {len(header)}"
+        raise Error(Status.LIMIT, f"a bundle's header has {limit}")
     offsets, size = _offsets(len(header), (tensor.data.size for tensor in tensors.values()))
     parts = [np.frombuffer(header, np.uint8), *(tensor.data for tensor in tensors.values())]
     whole = np.zeros(size, np.uint8) if size <= _PIECE_BYTES else connection.zeros(size, np.uint8)

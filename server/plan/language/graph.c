@@ -88,9 +88,11 @@ struct node *node_intern(struct graph *graph, const struct node *node) {
         hash = hash_word(hash, word);
     }
     struct node **bucket = &graph->buckets[hash % graph->bucket_count];
-    for (struct node *known = *bucket; known; known = known->next_in_bucket, graph->work++)
+    for (struct node *known = *bucket; known; known = known->next_in_bucket) {
         if (!memcmp(known, node, key_bytes))
             return known;
+        charge_work(graph, 1);
+    }
     struct node *added = memcpy(workspace_alloc(&graph->space, sizeof *added), node, key_bytes);
     summarise(added);
     added->next_in_bucket = *bucket;
