@@ -257,9 +257,8 @@ static void free_slabs(struct task *task) {
     struct backend *backend = span->owner->allocator->backend;
     uint64_t address = span->address;
     backend_enter_thread(backend);
-    for (struct slab *slab = span->slabs; slab < span->slabs + span->slab_count; slab++) {
-        if (slab->is_promised)
-            break;
+    for (size_t i = 0; i < span->slab_count && !span->slabs[i].is_promised; i++) {
+        struct slab *slab = &span->slabs[i];
         backend->ops->unmap(backend, address, slab->size);
         backend->ops->slab_destroy(backend, slab->handle);
         close_fd(&slab->fd);

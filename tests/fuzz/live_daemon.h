@@ -15,7 +15,13 @@ uint32_t live_connect(void);
 struct lane *live_open_lane(void);
 void live_send(const void *bytes, size_t size);
 void live_send_request(uint32_t id, const uint8_t *message, size_t size, int descriptor);
+/* Messages, each after a byte that gives its length, and numbered from `id`. After a length of 255
+ * the rest goes to the socket as it is. A request for a loan gets a socket for it. */
+void live_send_requests(uint32_t id, const uint8_t *data, size_t size);
 /* Turns the daemon until it has nothing to do, or has been at it for a good while. */
 void live_settle(void);
-/* Hangs up, and requires that the daemon gives back all that the connection held. */
+/* Hangs up, and requires that the daemon gives back all that the connection held, and that
+ * its names come back from disk as they were. It is then left with none. */
 void live_disconnect(void);
+/* With no client: loads the state folder that `fill` makes from an empty one. */
+void live_load(void (*fill)(const char *folder, void *context), void *context);

@@ -1,13 +1,18 @@
-/* Any bytes as a manifest, and as a window of a data file. The checksums are put right first, or no
- * input would get past them. What is accepted must describe only bytes that are there. */
+/* Any bytes as a manifest, whose patches are the data files. The checksums are put right first, or
+ * no input would get past them. What is accepted must describe only bytes that are there. A daemon
+ * then loads it, and gets the rest of the input as requests. */
 #include "server/catalog/state_folder.h"
 
 #include "proto/util.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/live_daemon.h"
+
+#include <fcntl.h>
 
 enum {
     HEADER_BYTES = 64,
     LARGEST_READ = 1 << 16,
+    MOST_NAMES = 8,
 };
 
 static uint64_t word(const uint8_t *bytes, size_t at) {
@@ -62,14 +67,44 @@ static void check_name(const struct stored_name *name) {
                 range->size <= bytes - range->offset);
 }
 
+/* Gives each name a data file of its own, in place of its patches. */
+static void fill_folder(const char *path, void *context) {
+    const struct state_folder *parsed = context;
+    struct state_folder folder;
+    struct error error;
+    REQUIRE(state_folder_open(&folder, path, &error) == FOLDER_OPEN);
+    uint64_t file = 0;
+    for (const struct stored_name *name = parsed->names; name; name = name->hh.next) {
+        static uint8_t window[LARGEST_READ];
+        struct stored_change change = {.stored = name->stored};
+        if (change.stored.length > sizeof window || file == MOST_NAMES)
+            continue;
+        /* Other users would be looked up. */
+        change.stored.key.uid = getuid();
+        change.stored.file = ++file;
+        REQUIRE(stored_read(name, -1, window, change.stored.length, 0));
+        mend_window(window, change.stored.length, file);
+        CLEANUP(close_fd)
+        int fd = openat(folder.fd, data_file_name(file).text, O_WRONLY | O_CREAT, 0600);
+        REQUIRE(write_at(fd, window, change.stored.length, 0));
+        REQUIRE(state_folder_commit(&folder, &change, 0, &error));
+    }
+    state_folder_close(&folder);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    uint8_t *manifest = memcpy(malloc(size + !size), data, size);
-    mend_manifest(manifest, size);
+    size_t manifest_size = size < HEADER_BYTES ? size : MIN(word(data, 24), size);
+    uint8_t *manifest = memcpy(malloc(manifest_size + !manifest_size), data, manifest_size);
+    mend_manifest(manifest, manifest_size);
     struct state_folder folder = {.fd = -1, .lock = -1, .manifest = -1};
     struct error error;
-    if (state_folder_parse(&folder, manifest, size, &error))
+    if (state_folder_parse(&folder, manifest, manifest_size, &error)) {
         for (const struct stored_name *name = folder.names; name; name = name->hh.next)
             check_name(name);
+        live_load(fill_folder, &folder);
+        live_send_requests(live_connect(), data + manifest_size, size - manifest_size);
+        live_disconnect();
+    }
     state_folder_close(&folder);
     free(manifest);
     return 0;

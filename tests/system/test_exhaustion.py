@@ -127,6 +127,10 @@ def collections(wire, _):
     assert evaluate(wire, "sum(v['size'])", {"name": "v", "named": "v"}) == 6
     assert evaluate(wire, "size > 3", collection="v") == [True, False, True, False]
     ask(wire, snapshot={"names": ["v:dead", "v:1"]})
+    ask(wire, share={"named": "v", "audience": "all"})
+    values = [inline([1, 2, 3, 4], "id"), inline(X, "size")]
+    ask(wire, put_collection={"named": "v", "values": values, "is_text": [False, False]})
+    assert evaluate(wire, "sum(v['size'])", {"name": "v", "named": "v"}) == 12
 
 
 def is_refused(allocations, number, daemon, work):
