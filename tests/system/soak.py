@@ -1,122 +1,133 @@
 #!/usr/bin/env python3
-"""Mixed, checked work from several uids, while clients are killed and stopped at random and the
-daemon is handed over now and then. Fails on a wrong value, a hang, or memory that stays taken."""
+"""Mixed, checked work from several uids, while clients are killed and paused at random, and the
+daemon is now and then handed over, parked, or stopped and started. Fails on a wrong value, a hang,
+a lost change, or memory or disk space that stays taken."""
 
 import argparse
-import mmap
+import itertools
 import os
 import random
 import signal
 import time
+from collections import Counter
 
 from harness import BACKEND, Daemon, at_rest, wait_until
 
 # isort: split
 import gpuops
-import numpy as np
-from numpy.random import default_rng  # Now, since another uid may not be able to read it.
-from workloads import LONG, LONG_INPUT, exit_status, fork
+from numpy.random import default_rng
+from soak_tasks import DOUBLE, TASKS, Ledger, kernel, loans, shared_integers
+from test_batching import shared_batches
+from test_parking import park
+from workloads import exit_status, fork
 
 UIDS = (60001, 60002, 60003) if os.geteuid() == 0 else (None,)
 HANG_SECONDS = 90
 # What a daemon may keep: its two caches of 16 MiB, and 32 MiB of staging memory.
 KEPT_HOST_MIB = 64
-WIDTH = 32
-DOUBLE = "__global__ void twice(int *x, int n) { if (threadIdx.x < n) x[threadIdx.x] *= 2; }"
+# What a call may get from a stop. A handover and parking excuse nothing.
+STOP_STATUSES = (gpuops.Status.NO_DAEMON, gpuops.Status.OUTCOME_UNKNOWN, gpuops.Status.GONE)
 
 
-def small(gpu, random):
-    for _ in range(100):
-        x = random.integers(0, 1000, 1024, np.int32)
-        assert np.array_equal(gpu.eval("x + 1", x=x), x + 1)
+def new_ledgers(place):
+    return {kind: Ledger(f"{kind}-{place}") for kind in ("rows", "records")}
 
 
-def large(gpu, random):
-    x = random.integers(-1000, 1000, random.integers(1, 3_000_000))
-    t = int(random.integers(100))
-    kept, total = gpu.eval("x[x > t] * 3, sum(x * t)", x=x, t=t)
-    assert np.array_equal(kept, x[x > t] * 3) and total == x.sum() * t
+class Clients:
+    """A process in each place, with what it shares with the soak and with its successors."""
+
+    def __init__(self, daemon, count, dice):
+        self.daemon, self.dice = daemon, dice
+        self.done = shared_integers(count, len(TASKS))
+        self.ledgers = [new_ledgers(place) for place in range(count)]
+        # Counts the starts and ends of stops, so it is odd during one.
+        self.stop_edges = shared_integers(1)
+        self.should_rest, self.resting = shared_integers(1), shared_integers(count)
+        self.pids = [None] * count
+        for place in range(count):
+            self.start(place)
+
+    def start(self, place):
+        seed, uid = self.dice.getrandbits(60), UIDS[place % len(UIDS)]
+        self.pids[place] = fork(lambda: self.work(place, default_rng(seed)), uid)
+
+    def kill(self, place):
+        """Gives whether it had not failed."""
+        pid, self.pids[place] = self.pids[place], None
+        os.kill(pid, signal.SIGKILL)
+        return exit_status(pid) == -signal.SIGKILL
+
+    def replace(self, place):
+        """A ledger's name has one writer, so the successor waits for the last job to end."""
+        pid = self.pids[place]
+        assert self.kill(place), "a client failed"
+        wait_until(
+            lambda: all(each["pid"] != pid for each in self.daemon.query("clients")["clients"]),
+            HANG_SECONDS,
+            "the end of a killed client's jobs",
+        )
+        self.start(place)
+
+    def work(self, place, random):
+        gpu = None
+        while True:
+            while self.should_rest[0]:
+                self.resting[place] = True
+                time.sleep(0.01)
+            self.resting[place] = False
+            edges, which = self.stop_edges[0], random.integers(len(TASKS))
+            try:
+                gpu = gpu or self.daemon.connect(timeout=HANG_SECONDS)
+                TASKS[which](gpu, random, self.ledgers[place])
+                self.done[place, which] += 1
+            except gpuops.Error as error:
+                met_a_stop = edges % 2 or edges != self.stop_edges[0]
+                if not (met_a_stop and error.status in STOP_STATUSES):
+                    raise
+
+    def await_progress(self):
+        before = self.done.sum(axis=1)
+
+        def all_have_gone_on():
+            flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+            assert not any(os.waitid(os.P_PID, pid, flags) for pid in self.pids), "a client failed"
+            return (self.done.sum(axis=1) > before).all()
+
+        wait_until(all_have_gone_on, HANG_SECONDS, "every client's work")
 
 
-def shared(gpu, random):
-    x = gpu.shared(random.integers(1, 1_000_000), "f32")
-    x[:] = values = random.random(x.size, np.float32)
-    gpu.eval("sort(x)", x=x, out=x)
-    assert np.array_equal(x, np.sort(values))
+def handovers(daemon, _):
+    daemon.process.send_signal(signal.SIGUSR2)
 
 
-def pipelined(gpu, random):
-    values = random.integers(0, 9, (random.integers(1, 200), 100)).astype(np.float32)
-    x, step = gpu.device(values), gpu.prepare("x + 1")
-    for job in [step.submit(x=x, out=x) for _ in range(20)]:
-        job.wait()
-    assert np.array_equal(gpu.eval("x @ x.T", x=x), (values + 20) @ (values + 20).T)
+def stops(daemon, clients):
+    clients.stop_edges += 1
+    daemon.stop()
+    daemon.start()
+    clients.stop_edges += 1
 
 
-def cancelled(gpu, _):
-    job = gpu.prepare(LONG).submit(x=LONG_INPUT, deadline=0.01)
-    try:
-        job.wait()
-    except gpuops.Error as error:
-        if error.status == gpuops.Status.DEADLINE:
-            return
-        raise
-    raise AssertionError("a long job met its deadline")
-
-
-def names(gpu, random):
-    """Each row of `rows` holds its `tags` entry throughout, whatever the uid's others are doing."""
-    tags = random.integers(1, 1000, random.integers(1, 3000))
-    both = {"rows": np.repeat(tags[:, None], WIDTH, 1).astype(np.float32), "tags": tags}
-    rows, stored = gpu.named("rows"), gpu.named("tags")
-    try:
-        gpu.put_all(both, if_absent=random.random() < 0.9)
-    except gpuops.Error as error:
-        if error.status != gpuops.Status.EXISTS:
-            raise
-        gpu.append(both)
-    query = np.ones(WIDTH, np.float32)
-    text = "all(r == t[:, None]), search(r, q, 1)[0], max(t)"
-    whole, best, largest = gpu.eval(text, r=rows, t=stored, q=query)
-    assert whole and best[0] == WIDTH * largest
-
-
-def overwritten(gpu, random):
-    """Every change leaves all of `even` with one value."""
-    values = np.full((500, WIDTH), random.integers(1000))
-    try:
-        gpu.set("even", random.permutation(500), values)
-    except gpuops.Error as error:
-        if error.status != gpuops.Status.NOT_FOUND:
-            raise
-        gpu.put("even", values)
-    assert gpu.eval("min(x) == max(x)", x=gpu.named("even"))
-
-
-def kernel(gpu, random):
-    x = random.integers(0, 1000, 100, np.int32)
-    doubled = x.copy()
-    gpu.kernel(DOUBLE, "twice")(doubled, np.int32(100), grid=1, block=128)
-    assert np.array_equal(doubled, x * 2)
-
-
-TASKS = [small, large, shared, pipelined, cancelled, names, overwritten]
-TASKS += [kernel] if BACKEND == "cuda" else []
-
-
-def work(daemon, seed, done):
-    random = default_rng(seed)
-    gpu = daemon.connect(timeout=HANG_SECONDS)
-    while True:
-        which = random.integers(len(TASKS))
-        TASKS[which](gpu, random)
-        done[which] += 1
+def parks(daemon, clients):
+    clients.should_rest[0] = True
+    wait_until(clients.resting.all, HANG_SECONDS, "every client's rest")
+    park(daemon)
+    clients.should_rest[0] = False
 
 
 def remove_names(daemon):
     with daemon.connect() as gpu:
         for array in gpu.ls(all=True):
             gpu.remove(f"{array['uid']}/{array['name']}")
+
+
+def warm_up(daemon):
+    """Imports what the tasks need, which another uid may not be able to read. A loan would start
+    CUDA, which a forked child could then not use."""
+    with daemon.connect() as gpu:
+        for task in TASKS:
+            if task not in (loans, kernel):
+                task(gpu, default_rng(0), new_ledgers("warm-up"))
+    remove_names(daemon)
 
 
 def start_compiler(daemon):
@@ -136,59 +147,59 @@ def resting_mib(daemon):
     return at_rest(look)
 
 
-def soak(daemon, seconds, clients, seed, handover_seconds):
-    dice = random.Random(seed)
-    done = np.frombuffer(mmap.mmap(-1, 8 * clients * len(TASKS)), np.int64).reshape(clients, -1)
-    tally = {"kills": 0, "stops": 0, "handovers": 0}
-
-    def start(place):
-        own_seed = dice.getrandbits(60)
-        return fork(lambda: work(daemon, own_seed, done[place]), UIDS[place % len(UIDS)])
-
-    def kill(pid):
-        os.kill(pid, signal.SIGKILL)
-        return exit_status(pid) == -signal.SIGKILL
-
-    workers = [start(place) for place in range(clients)]
-    try:
-        end, handover_due = time.monotonic() + seconds, time.monotonic() + handover_seconds
-        # A handover frees all host memory, so the last third has none, and would show a leak.
-        last_handover = end - seconds / 3
+def disturb(daemon, clients, seconds, restarts):
+    """Spreads that many restarts over the time, and kills or pauses a client every moment."""
+    dice, tally = clients.dice, Counter()
+    for restart in [*itertools.islice(itertools.cycle([stops, parks, handovers]), restarts), None]:
+        end = time.monotonic() + seconds / (restarts + 1)
         while time.monotonic() < end:
             time.sleep(dice.random() * 0.4)
-            place = dice.randrange(clients)
-            if handover_due < min(time.monotonic(), last_handover):
-                daemon.process.send_signal(signal.SIGUSR2)
-                handover_due = time.monotonic() + handover_seconds * dice.uniform(0.5, 1.5)
-                tally["handovers"] += 1
-            elif dice.random() < 0.5:
-                victim, workers[place] = workers[place], start(place)
-                assert kill(victim), "a client failed"
+            place = dice.randrange(len(clients.pids))
+            if dice.random() < 0.5:
+                clients.replace(place)
                 tally["kills"] += 1
             else:
-                os.kill(workers[place], signal.SIGSTOP)
+                os.kill(clients.pids[place], signal.SIGSTOP)
                 time.sleep(dice.random() * 0.2)
-                os.kill(workers[place], signal.SIGCONT)
-                tally["stops"] += 1
+                os.kill(clients.pids[place], signal.SIGCONT)
+                tally["pauses"] += 1
             assert daemon.process.poll() is None, daemon.log()
-        before = done.sum(axis=1)
-        wait_until(lambda: (done.sum(axis=1) > before).all(), HANG_SECONDS, "every client's work")
+        if restart:
+            restart(daemon, clients)
+            tally[restart.__name__] += 1
+    return tally
+
+
+def soak(daemon, seconds, count, seed, restart_seconds):
+    warm_up(daemon)
+    clients = Clients(daemon, count, random.Random(seed))
+    try:
+        # A restart frees all host memory, so the last third has none, and would show a leak.
+        tally = disturb(daemon, clients, seconds * 2 / 3, round(seconds * 2 / 3 / restart_seconds))
+        tally += disturb(daemon, clients, seconds / 3, 0)
+        clients.await_progress()
     finally:
-        survived = [kill(pid) for pid in workers]
+        survived = [clients.kill(place) for place, pid in enumerate(clients.pids) if pid]
     assert all(survived), "a client failed"
     wait_until(lambda: daemon.query("status")["clients"] == 1)
+    status = daemon.query("status")
+    assert status["healthy"], status["health"]
     remove_names(daemon)
-    return tally | {task.__name__: int(n) for task, n in zip(TASKS, done.sum(axis=0), strict=True)}
+    done = {task.__name__: int(n) for task, n in zip(TASKS, clients.done.sum(axis=0), strict=True)}
+    return {**tally, **done, "shared batches since the last restart": shared_batches(daemon)}
 
 
-def run(seconds, clients=6, seed=1, handover_seconds=20):
+def run(seconds, clients=6, seed=1, restart_seconds=10):
     with Daemon(idle_slab_seconds=1, sandbox_idle_seconds=1, cache_folder="") as daemon:
         start_compiler(daemon)
         before = resting_mib(daemon)
         with daemon.leaving_nothing():
-            tally = soak(daemon, seconds, clients, seed, handover_seconds)
+            tally = soak(daemon, seconds, clients, seed, restart_seconds)
             start_compiler(daemon)
-        assert "fatal CUDA error" not in daemon.log(), daemon.log()
+        for trouble in "fatal CUDA error", "not being saved", "not loaded", "disconnected":
+            assert trouble not in daemon.log(), daemon.log()
+        wait_until(lambda: sorted(os.listdir(daemon.state)) == ["lock", "manifest"], what="no data")
+        assert daemon.query("status")["disk"]["used"] == 0
         after = resting_mib(daemon)
         # A sanitizer holds freed memory back, and looks for leaks itself.
         if "GPUOPS_SANITIZE" not in os.environ:
@@ -201,5 +212,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--handover-seconds", type=float, default=20)
+    parser.add_argument("--restart-seconds", type=float, default=10)
     print(f"passed on the {BACKEND} backend:", run(**vars(parser.parse_args())))

@@ -4,5 +4,5 @@ import soak
 
 
 def test_a_short_soak():
-    tally = soak.run(seconds=6, clients=4, handover_seconds=2)
-    assert tally["handovers"] and tally["kills"] and tally["small"] and tally["names"]
+    tally = soak.run(seconds=6, clients=4, restart_seconds=1.3)
+    assert tally["stops"] and tally["parks"] and tally["handovers"]
