@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,4 +37,23 @@ bool backend_open(const char *name, const char *device, bool bare, struct backen
     if (!ops)
         return fail(error, GPUOPS_UNSUPPORTED, "the %s backend does not load: %s", name, dlerror());
     return ops->open(device, bare, backend, error);
+}
+
+const void *module_symbol(const char *name, const char *symbol, struct error *error) {
+    char file[64], path[PATH_MAX] = "";
+    snprintf(file, sizeof file, "gpuops-%s.so", name);
+    void *module =
+        dlopen(private_path(file, path, sizeof path) ? path : file, RTLD_NOW | RTLD_LOCAL);
+    const void *address = module ? dlsym(module, symbol) : NULL;
+    if (!address)
+        error_format(error, GPUOPS_UNSUPPORTED, "the %s module does not load: %s", name, dlerror());
+    return address;
+}
+
+bool check_library_call(double ns, struct error *error) {
+    return ns / 1e9 <= MAX_LIBRARY_CALL_SECONDS ||
+           fail(error, GPUOPS_LIMIT,
+                "one transform or matrix would take about %.0f s on this device, and the limit is "
+                "%d s",
+                ceil(ns / 1e9), MAX_LIBRARY_CALL_SECONDS);
 }

@@ -14,6 +14,8 @@ enum {
     HOST_PIECE_BYTES = 4 << 20,
     /* What a slice of a large step should take on the device. */
     SLICE_NS = 2000000,
+    /* A step that blocks is refused if one of its calls is estimated at more. */
+    MAX_LIBRARY_CALL_SECONDS = 30,
 };
 
 /* A queue runs its launches in order. */
@@ -21,7 +23,8 @@ enum queue {
     QUEUE_QUICK, /* short jobs, which overtake the others on the device */
     QUEUE_BULK,
     QUEUE_SEARCH,
-    QUEUE_BATCH, /* the first of several, since a batch of small steps does not fill the device */
+    QUEUE_LIBRARY, /* for the steps that block, and no others */
+    QUEUE_BATCH,   /* the first of several, since a batch of small steps does not fill the device */
     QUEUE_COUNT = QUEUE_BATCH + 4,
 };
 
@@ -177,6 +180,12 @@ static inline void backend_enter_thread(struct backend *backend) {
  * So the daemon starts on a machine with no driver, and a sandbox loads no BLAS. */
 bool backend_open(const char *name, const char *device, bool bare, struct backend **backend,
                   struct error *error);
+
+/* A symbol of the module gpuops-NAME.so, which is loaded at the first call and stays. A backend
+ * keeps each library that few programs need behind such a module. Any thread may call this. */
+const void *module_symbol(const char *name, const char *symbol, struct error *error);
+/* Refuses a call that is estimated at more than MAX_LIBRARY_CALL_SECONDS. */
+bool check_library_call(double ns, struct error *error);
 
 /* Where gpuops keeps `file` (a module or a helper program), found from this program's own path. */
 bool private_path(const char *file, char *path, size_t size);

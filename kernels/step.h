@@ -184,6 +184,60 @@ struct attention_step {
     bool is_causal; /* query i sees keys 0 to i */
 };
 
+enum {
+    FFT_MAX_RANK = 3
+};
+
+enum fft_kind {
+    FFT_FORWARD,
+    FFT_INVERSE,
+    FFT_FROM_REAL, /* forward; of the last axis, the output has length / 2 + 1 values */
+    FFT_TO_REAL,   /* the inverse of that, at rank 1, of values that a real signal can have */
+};
+
+/* Unscaled Fourier transforms of (batch, lengths...), where every length is at least 2. Both
+ * operands are f32 or f64, start at a multiple of 16 bytes, and hold a complex value as two. */
+struct fft_step {
+    struct operand input, output;
+    enum fft_kind kind;
+    uint32_t rank;
+    int64_t batch, lengths[FFT_MAX_RANK];
+};
+
+/* The values of one transform, on its complex side if `halved` and there is a real side. */
+static inline int64_t fft_count(const struct fft_step *fft, bool halved) {
+    int64_t count = fft->lengths[fft->rank - 1];
+    if (halved && fft->kind >= FFT_FROM_REAL)
+        count = count / 2 + 1;
+    for (uint32_t axis = 0; axis + 1 < fft->rank; axis++)
+        count *= fft->lengths[axis];
+    return count;
+}
+
+enum linalg_routine {
+    LINALG_SOLVE,    /* a @ left = b */
+    LINALG_LU,       /* both factors in `left`, and `pivots`, as from LAPACK's getrf */
+    LINALG_CHOLESKY, /* of the lower triangle of a, in that of `left` */
+    LINALG_QR,       /* Q in `left`, and R in the upper triangle of `right`, which is (m, n) */
+    LINALG_EIGH,     /* of the lower triangle: ascending `values`, and perhaps vectors in `left` */
+    LINALG_SVD, /* for m >= n: descending `values`, and perhaps U in `left` and (n, n) Vh in `right`
+                 */
+};
+
+enum {
+    LINALG_MAX_ELEMENTS = 1 << 29 /* of one matrix: the libraries count in 32 bits */
+};
+
+/* A routine for each of `batch` matrices. All are column-major and f32 or f64: `a` is (m, n) and
+ * finite, and `b` and `left` are (m, k). There are n real values and n pivots. Only QR and SVD
+ * take a matrix that is not square. A routine's other operands are absent. */
+struct linalg_step {
+    struct operand a, b, left, right, values, pivots /* i64 */;
+    enum linalg_routine routine;
+    bool is_complex; /* then an element of a matrix is two numbers */
+    int64_t batch, m, n, k;
+};
+
 /* A hash set, laid out as keys.h says. */
 struct set_operand {
     struct operand table; /* u64 */
@@ -279,6 +333,8 @@ struct step {
         struct set_step set;
         struct bisect_step bisect;
         struct attention_step attention;
+        struct fft_step fft;
+        struct linalg_step linalg;
         struct search_step search;
         const struct kernel_launch *launch; /* a trusted kernel: see user_kernel.h */
     };
@@ -287,6 +343,8 @@ struct step {
 enum step_trait {
     STEP_CAN_FAIL = 1,     /* may write a step_report */
     STEP_USES_LIBRARY = 2, /* so `prepare` may be slow, and may load a kernel */
+    /* Its library calls cannot be cut and may take seconds, so it runs on QUEUE_LIBRARY. */
+    STEP_BLOCKS = 4,
 };
 
 enum operand_trait {
@@ -321,8 +379,26 @@ struct step_operands step_operands(const struct step *step);
     "comes from a search's padding, which stands for no row, or is negative like it; " \
     "use take(x, rows, axis=0, fill=...)"
 
-/* How a step says that an index was out of range. In host memory that only the daemon maps. */
+enum step_failure {
+    /* For these three, the index is the matrix's place in its batch. */
+    FAILURE_SINGULAR = -1,
+    FAILURE_NOT_POSITIVE = -2,
+    FAILURE_NO_CONVERGENCE = -3,
+    FAILURE_NO_MEMORY = -4,
+    FAILURE_OF_LIBRARY = -5, /* the index is the library's status */
+};
+
+/* How a step says that an index was out of range, or, with a step_failure in place of the length,
+ * what else went wrong. In host memory that only the daemon maps. */
 struct step_report {
     int64_t index;
     int64_t length; /* 0 while nothing is wrong */
 };
+
+/* For host threads. The first report stays. */
+static inline void step_report_once(struct step_report *report, int64_t index, int64_t length) {
+    int64_t nothing_wrong = 0;
+    if (__atomic_compare_exchange_n(&report->length, &nothing_wrong, length, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        report->index = index;
+}

@@ -113,12 +113,16 @@ static bool cpu_prepare(struct backend *backend, const struct step *step, struct
                         struct error *error) {
     if (!recipes[step->kind])
         return fail(error, GPUOPS_UNSUPPORTED, "the CPU backend cannot run CUDA kernels");
+    if (step->kind == STEP_FFT && !fft_load_library(error))
+        return false;
     struct cpu_prepared draft = {.operands = step_operands(step),
                                  .recipe = recipes[step->kind](step)};
     uint32_t workers = cpu_worker_count(backend);
     uint64_t total_ns = 0;
     for (size_t i = 0; i < draft.recipe.phase_count; i++) {
         const struct phase *phase = &draft.recipe.phases[i];
+        if (step_has_trait(step, STEP_BLOCKS) && !check_library_call(phase->unit_ns, error))
+            return false;
         int64_t units_per_part = (int64_t)MAX(1, PART_NS / phase->unit_ns);
         int64_t parts = MAX(piece_count(phase->units, units_per_part), 1);
         double ns = (double)phase->rounds * (double)phase->units * phase->unit_ns /

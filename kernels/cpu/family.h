@@ -47,6 +47,13 @@ static inline void add_phase(struct recipe *recipe, unit_function *function, int
     add_rounds(recipe, function, 1, units, unit_ns);
 }
 
+/* A unit of a step that blocks needs `bytes` of memory. Where a worker's own will not do, or units
+ * are so long that they would keep every worker from others' jobs, each is a round that has the
+ * scratch. */
+static inline bool units_take_turns(uint64_t bytes, double unit_ns) {
+    return bytes > WORKSPACE_BYTES || unit_ns > 5 * SLICE_NS;
+}
+
 static inline int64_t piece_count(int64_t length, int64_t piece_length) {
     return (length + piece_length - 1) / piece_length;
 }
@@ -58,3 +65,6 @@ static inline int64_t piece_size(int64_t length, int64_t piece_length, int64_t p
 
 #define STEP(kind, name, ...) struct recipe name##_recipe(const struct step *step);
 #include "kernels/steps.def"
+
+/* Before the first fft_recipe. Any thread may call it. */
+bool fft_load_library(struct error *error);

@@ -17,13 +17,6 @@ static int64_t read_index(const struct run *run, gpuops_dtype dtype, int64_t pos
     return index;
 }
 
-static void report_index(struct step_report *report, int64_t index, int64_t length) {
-    int64_t nothing_wrong = 0;
-    if (__atomic_compare_exchange_n(&report->length, &nothing_wrong, length, false,
-                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-        report->index = index;
-}
-
 /* The usual sizes become one move each. */
 static inline void copy_bytes(char *to, const char *from, int64_t size) {
     if (size == 4)
@@ -50,7 +43,7 @@ static void gather_elements(const struct run *run, int64_t first, int64_t end, v
             copy_bytes(to, (const char *)run->at[SOURCE] + element * size, count * size);
         } else {
             memset(to, 0, (size_t)(count * size));
-            report_index(run->report, index, gather->length);
+            step_report_once(run->report, index, gather->length);
         }
         if (++position == gather->count) {
             position = 0;

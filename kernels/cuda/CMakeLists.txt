@@ -35,3 +35,17 @@ set_target_properties(gpuops-cuda PROPERTIES
     BUILD_RPATH "${CUDAToolkit_LIBRARY_DIR}"
     INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
 install(TARGETS gpuops-cuda DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)
+
+# Each is loaded at the first step that needs its library.
+foreach(library cufft cusolver)
+    add_library(gpuops-${library} MODULE libraries/${library}.c)
+    target_link_libraries(gpuops-${library} PRIVATE
+        gpuops_kernels CUDA::${library} CUDA::cuda_driver Threads::Threads)
+    target_link_options(gpuops-${library} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+    set_target_properties(gpuops-${library} PROPERTIES
+        PREFIX ""
+        LIBRARY_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}"
+        BUILD_RPATH "${CUDAToolkit_LIBRARY_DIR}"
+        INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+    install(TARGETS gpuops-${library} DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)
+endforeach()

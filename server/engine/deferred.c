@@ -25,10 +25,19 @@ bool deferred_calls_are_waiting(const struct engine *engine) {
     return !list_is_empty(&engine->deferred) || wants_drain(engine);
 }
 
+bool engine_awaits_drain(const struct engine *engine) {
+    return engine->drain_wanted_ns && wants_drain(engine);
+}
+
 /* Small jobs are held back last, and only for the microseconds that they take to end. */
 static bool drain(struct engine *engine) {
     if (!engine->drain_wanted_ns)
         engine->drain_wanted_ns = engine->now_ns;
+    /* That may take seconds, so only the next such call is held back meanwhile. */
+    if (engine_is_in_library_call(engine)) {
+        engine->hold = HOLD_NOTHING;
+        return false;
+    }
     if (engine_has_marks_ahead(engine)) {
         if (engine->now_ns - engine->drain_wanted_ns > PATIENCE_NS)
             engine->hold = HOLD_QUEUES;

@@ -63,6 +63,8 @@ bool engine_is_urgent(const struct engine *engine);
 /* Reads the marks, and looks for a fault if they have stopped. */
 void engine_watch_device(struct engine *engine);
 bool engine_has_marks_ahead(const struct engine *engine);
+bool engine_is_in_library_call(const struct engine *engine);
+bool engine_awaits_drain(const struct engine *engine);
 /* Also tells a resident kernel to leave. */
 bool engine_is_drained(struct engine *engine);
 /* Says how the device is doing. False if it had a fatal error or has long finished nothing. */

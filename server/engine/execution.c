@@ -9,10 +9,27 @@
 /* A bad index makes its whole batch run again, so that connection's jobs stay out for a while. */
 static const uint64_t ALONE_AFTER_ERROR_NS = SECOND;
 
+static enum job_state fail_as_reported(struct job *job, const struct step_report *report) {
+    static const char *const faults[] = {[-FAILURE_SINGULAR] = "is singular",
+                                         [-FAILURE_NOT_POSITIVE] = "is not positive definite",
+                                         [-FAILURE_NO_CONVERGENCE] = "did not converge"};
+    if (report->length == FAILURE_NO_MEMORY)
+        return job_fail(job, GPUOPS_NO_MEMORY, "a numerical library ran out of memory");
+    if (report->length < FAILURE_NO_CONVERGENCE)
+        return job_fail(job, GPUOPS_UNSUPPORTED, "a numerical library failed with status %" PRId64,
+                        report->index);
+    if (report->index)
+        return job_fail(job, GPUOPS_INVALID, "matrix %" PRId64 " of the batch %s", report->index,
+                        faults[-report->length]);
+    return job_fail(job, GPUOPS_INVALID, "a matrix %s", faults[-report->length]);
+}
+
 static enum job_state conclude(struct job *job) {
     struct execution *execution = &job->execution;
     if (execution->report) {
         const struct step_report *report = (void *)(uintptr_t)execution->report->address;
+        if (report->length < 0)
+            return fail_as_reported(job, report);
         if (report->length)
             job->queue->alone_until_ns = job->queue->engine->now_ns + ALONE_AFTER_ERROR_NS;
         if (report->length && report->index < 0 && report->index >= -report->length)

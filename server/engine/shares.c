@@ -291,18 +291,33 @@ static void drop_idle_contenders(struct shares *shares) {
     }
 }
 
+/* Whether all its jobs wait behind another uid's library call, so that it has no use for a turn. */
+static bool is_blocked(const struct share *share) {
+    uint32_t blocked = 0;
+    LIST_FOR_EACH (struct job, job, &share->queued, link) {
+        const struct run_queue *queue = job->execution.run_queue;
+        if (queue->class != JOBS_BLOCKING || !queue->slice_count || queue->last_share == share)
+            return false;
+        blocked++;
+    }
+    return blocked && blocked == share->large_jobs && !share->held_jobs && !share->saturates;
+}
+
 /* The contender with the lowest clock, other than the holder; or null. */
 static struct share *next_holder(struct shares *shares) {
     struct share *next = NULL;
     LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders)
-        if (share != shares->holder && (!next || share->clock_ns < next->clock_ns))
+        if (is_blocked(share))
+            limit_credit(&share->clock_ns, shares->floor_ns);
+        else if (share != shares->holder && (!next || share->clock_ns < next->clock_ns))
             next = share;
     return next;
 }
 
 static void choose_holder(struct shares *shares) {
     struct share *next = next_holder(shares);
-    if (next && (!shares->holder || shares->holder->clock_ns > next->clock_ns + QUANTUM_NS)) {
+    if (next && (!shares->holder || is_blocked(shares->holder) ||
+                 shares->holder->clock_ns > next->clock_ns + QUANTUM_NS)) {
         shares->holder = next;
         shares->may_launch = false;
         next = next_holder(shares);

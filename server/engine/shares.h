@@ -10,6 +10,7 @@ enum job_class {
     /* Launched only during their uid's turn, and never queued behind another uid's work. */
     JOBS_LARGE,
     /* Large, in a context of the uid's own, which the driver can preempt. */
+    JOBS_BLOCKING, /* large, and a slice may keep its queue for seconds */
     JOBS_ISOLATED,
 };
 

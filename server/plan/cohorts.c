@@ -48,6 +48,9 @@ const char *cohort_obstacle(const struct cohort_request *request) {
         return "it is a search, which shares its pass with other searches instead";
     if (executable->express)
         return "it is express, which needs no launch";
+    for (size_t i = 0; i < plan->step_count; i++)
+        if (step_has_trait(&plan->steps[i], STEP_BLOCKS))
+            return "it has an FFT or a matrix factorisation";
     if (executable->estimate_ns > MIN(executable->count * MAX_MEAN_STEP_NS, MAX_BATCH_NS))
         return "its steps are large enough to fill the device by themselves";
     uint64_t bytes = 0;

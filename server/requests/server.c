@@ -11,8 +11,9 @@
 
 static bool add_executors(struct engine *engine, struct error *error) {
     /* A step goes to the first that takes it. */
-    static const struct executor_ops *const executors[] = {
-        &batch_executor, &express_executor, &quick_executor, &bulk_executor, &search_executor};
+    static const struct executor_ops *const executors[] = {&batch_executor,   &express_executor,
+                                                           &quick_executor,   &bulk_executor,
+                                                           &library_executor, &search_executor};
     for (size_t i = 0; i < COUNT_OF(executors); i++)
         if (!executor_add(engine, executors[i]))
             return fail_no_memory(error);

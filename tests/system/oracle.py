@@ -121,6 +121,11 @@ def values(rng, shape, dtype, tame=False):
     return np.where(rng.random(shape) < (0 if tame else 0.15), rare, np.asarray(plain, dtype))
 
 
+def pairs(x):
+    """A complex array as the language holds it, and any other as it is."""
+    return np.stack([x.real, x.imag], -1) if np.iscomplexobj(x) else x
+
+
 def ulp_errors(got, exact):
     """In units of the last place of `got`'s dtype; infinite where a NaN or an infinity differs."""
     with np.errstate(all="ignore"):

@@ -41,7 +41,7 @@ def gpu(daemon):
         ("q.astype('f8')", "write 'float64'"),
         ("q.astype('<u2')", "write 'uint16'"),
         ("q.astype(i4)", "write 'int32'"),
-        ("np.linalg.svd(x)", "NumPy's 'svd' is not supported"),
+        ("np.linalg.eig(x)", "NumPy's 'eig' is not supported"),
         ("q.trace()", "NumPy's 'trace' is not supported"),
         ("np.random.rand(3)", "NumPy's 'random' is not supported"),
         ("[0] * 3", "full(n, a)"),

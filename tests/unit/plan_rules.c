@@ -180,6 +180,39 @@ static void check_attention(struct audit *audit, const struct attention_step *st
     note_write(audit, output, (uint64_t)(output.end - output.first));
 }
 
+static void check_fft(struct audit *audit, const struct fft_step *fft) {
+    RULE(fft->rank >= 1 && fft->rank <= (fft->kind == FFT_TO_REAL ? 1 : FFT_MAX_RANK));
+    RULE(fft->input.dtype >= GPUOPS_F32 && fft->input.dtype == fft->output.dtype);
+    RULE(fft->input.offset % 16 == 0 && fft->output.offset % 16 == 0);
+    for (uint32_t axis = 0; axis < fft->rank; axis++)
+        RULE(fft->lengths[axis] > 1);
+    int64_t reals = fft->batch * fft_count(fft, false),
+            parts = 2 * fft->batch * fft_count(fft, true);
+    rereads(audit, &fft->input, fft->kind == FFT_FROM_REAL ? reals : parts);
+    writes(audit, &fft->output, fft->kind == FFT_TO_REAL ? reals : parts);
+}
+
+static void check_linalg(struct audit *audit, const struct linalg_step *step) {
+    enum linalg_routine routine = step->routine;
+    int64_t m = step->m, n = step->n, k = step->k, numbers = step->batch << step->is_complex;
+    bool has_values = routine == LINALG_EIGH || routine == LINALG_SVD;
+    RULE(step->a.dtype >= GPUOPS_F32 && m * MAX(n, k) <= LINALG_MAX_ELEMENTS);
+    RULE(routine == LINALG_QR || (routine == LINALG_SVD ? m >= n : m == n));
+    RULE(routine == LINALG_SOLVE || k == m || k == MIN(m, n) || (has_values && !k));
+    RULE(step->b.dtype == (routine == LINALG_SOLVE ? step->a.dtype : 0));
+    RULE(step->left.dtype == (k ? step->a.dtype : 0));
+    RULE(step->right.dtype ==
+         (routine == LINALG_QR || routine == LINALG_SVD ? step->left.dtype : 0));
+    RULE(step->values.dtype == (has_values ? step->a.dtype : 0));
+    RULE(step->pivots.dtype == (routine == LINALG_LU ? GPUOPS_I64 : 0));
+    rereads(audit, &step->a, numbers * m * n);
+    rereads(audit, &step->b, numbers * m * k);
+    writes(audit, &step->left, numbers * m * k);
+    writes(audit, &step->right, numbers * (routine == LINALG_QR ? m : n) * n);
+    writes(audit, &step->values, step->batch * n);
+    writes(audit, &step->pivots, step->batch * n);
+}
+
 static void check_step(struct audit *audit, const struct step *step) {
     audit->read_count = audit->operand_count = 0;
     switch (step->kind) {
@@ -236,6 +269,12 @@ static void check_step(struct audit *audit, const struct step *step) {
     }
     case STEP_ATTENTION:
         check_attention(audit, &step->attention);
+        break;
+    case STEP_FFT:
+        check_fft(audit, &step->fft);
+        break;
+    case STEP_LINALG:
+        check_linalg(audit, &step->linalg);
         break;
     case STEP_NONZERO:
         reads(audit, &step->nonzero.mask, step->nonzero.length);

@@ -1,5 +1,6 @@
 /* A stream for each queue, and marks: numbers that the stream itself writes to host memory. */
 #include "kernels/cuda/runtime/core.h"
+#include "kernels/cuda/runtime/library_queue.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -57,7 +58,9 @@ uint64_t queues_mark(struct backend *backend, enum queue queue) {
     struct cuda_backend *cuda = cuda_of(backend);
     uint64_t mark = ++cuda->marks->of[queue].made;
     /* The default includes a fence, so the queue's writes arrive before the mark does. */
-    if (!cuda->lost)
+    if (queue == QUEUE_LIBRARY)
+        library_queue_mark(mark, &cuda->marks->of[queue].passed);
+    else if (!cuda->lost)
         cuda->lost =
             cuStreamWriteValue64(cuda->streams[queue], (CUdeviceptr)&cuda->marks->of[queue].passed,
                                  mark, CU_STREAM_WRITE_VALUE_DEFAULT);

@@ -1,5 +1,6 @@
 /* Steps as launches on a stream: short jobs whole on the quick queue, and the rest on the bulk
- * queue, in slices whose length follows the time that the job's earlier slices took. */
+ * queue, in slices whose length follows the time that the job's earlier slices took. Steps that
+ * block have a third queue, so that no other kind of work waits behind them. */
 #include "server/base/counters.h"
 #include "server/engine/executors/builtin.h"
 
@@ -45,8 +46,13 @@ static struct slice *slice_at(struct stream *stream, uint32_t position) {
     return &stream->ring[(stream->first + position) % MAX_SLICES];
 }
 
-static bool has_more(const struct job *job) {
-    return execution_prepared(&job->execution) && !job->error.status;
+static bool next_step_suits(const struct job *job, enum queue queue) {
+    const struct prepared *next = execution_prepared(&job->execution);
+    return next && step_has_trait(next->step, STEP_BLOCKS) == (queue == QUEUE_LIBRARY);
+}
+
+static bool has_more(const struct stream *stream, const struct job *job) {
+    return next_step_suits(job, stream->queue) && !job->error.status;
 }
 
 /* The current step, or its whole group if that has a kernel. A group overwrites none of its inputs,
@@ -93,7 +99,7 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
     uint64_t first_ns =
         execution->executable->kept_to_estimate ? FIRST_SLICE_NS : WARY_FIRST_SLICE_NS;
     uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: first_ns;
-    for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(job); launches++) {
+    for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(stream, job); launches++) {
         const struct prepared *work = choose_work(execution);
         /* A short remainder is not worth a slice of its own. */
         uint64_t rest_ns = work->estimate_ns - execution->position_ns;
@@ -126,7 +132,7 @@ static struct job *retire_slice(struct stream *stream) {
     const struct slice *slice = slice_at(stream, 0);
     struct job *job = slice->job;
     uint64_t now = stream->base.engine->now_ns;
-    if (stream->queue == QUEUE_BULK) {
+    if (stream->queue != QUEUE_QUICK) {
         uint64_t took_ns = now - MAX(slice->launched_ns, stream->completed_ns);
         measure(slice, took_ns);
         shares_completed(job, slice->expected_ns);
@@ -171,7 +177,7 @@ static void open_quick(struct executor *executor) {
 }
 
 static bool quick_takes(const struct job *job) {
-    return execution_prepared(&job->execution) && !job->batch &&
+    return next_step_suits(job, QUEUE_QUICK) && !job->batch &&
            job->execution.executable->estimate_ns <= QUICK_JOB_NS;
 }
 
@@ -212,23 +218,30 @@ static void open_bulk(struct executor *executor) {
 }
 
 static bool bulk_takes(const struct job *job) {
-    return execution_prepared(&job->execution);
+    return next_step_suits(job, QUEUE_BULK);
 }
 
-static bool dispatch_bulk(struct executor *executor) {
+static bool dispatch_slices(struct executor *executor, uint32_t most) {
     struct stream *stream = stream_of(executor);
     bool any = false;
     struct job *job;
-    while (engine_may_launch(executor->engine) && stream->count < BULK_SLICES &&
+    while (engine_may_launch(executor->engine) && stream->count < most &&
            (job = shares_next(&executor->queue))) {
         struct slice *slice = launch_slice(stream, job);
-        slice->mark = engine_mark(executor->engine, QUEUE_BULK);
+        slice->mark = engine_mark(executor->engine, stream->queue);
+        /* Else a long call would keep its uid's other jobs from their turns. */
+        if (stream->queue == QUEUE_LIBRARY)
+            slice->expected_ns = 0;
         shares_launched(job, slice->expected_ns);
-        if (!has_more(job))
+        if (!has_more(stream, job))
             executor_dequeue(job);
         any = true;
     }
     return any;
+}
+
+static bool dispatch_bulk(struct executor *executor) {
+    return dispatch_slices(executor, BULK_SLICES);
 }
 
 const struct executor_ops bulk_executor = {
@@ -240,4 +253,30 @@ const struct executor_ops bulk_executor = {
     .abandon = abandon,
     .poll = poll_stream,
     .dispatch = dispatch_bulk,
+};
+
+/* The library queue */
+
+static void open_library(struct executor *executor) {
+    stream_of(executor)->queue = QUEUE_LIBRARY;
+}
+
+static bool library_takes(const struct job *job) {
+    return next_step_suits(job, QUEUE_LIBRARY);
+}
+
+/* One slice at a time, so that a job that has not started can still be cancelled. */
+static bool dispatch_library(struct executor *executor) {
+    return !engine_awaits_drain(executor->engine) && dispatch_slices(executor, 1);
+}
+
+const struct executor_ops library_executor = {
+    .size = sizeof(struct stream),
+    .class = JOBS_BLOCKING,
+    .waiting_for = "device",
+    .open = open_library,
+    .takes = library_takes,
+    .abandon = abandon,
+    .poll = poll_stream,
+    .dispatch = dispatch_library,
 };

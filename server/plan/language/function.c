@@ -10,7 +10,7 @@ static const struct function *const families[] = {
     creation_functions,    stored_functions,    attention_functions,  window_functions,
     extending_functions,   einsum_functions,    scatter_functions,    interpolation_functions,
     assignment_functions,  running_functions,   statistics_functions, signal_functions,
-    random_functions,
+    random_functions,      fourier_functions,   linalg_functions,
 };
 
 static const char *const aliases[][2] = {

@@ -36,7 +36,7 @@ extern const struct function elementwise_functions[], reduction_functions[], ord
     shaping_functions[], creation_functions[], stored_functions[], attention_functions[],
     window_functions[], extending_functions[], einsum_functions[], scatter_functions[],
     interpolation_functions[], assignment_functions[], running_functions[], statistics_functions[],
-    signal_functions[], random_functions[];
+    signal_functions[], random_functions[], fourier_functions[], linalg_functions[];
 
 const struct function *function_find(struct word name);
 struct nearest_hint function_hint(struct word name);

@@ -158,7 +158,8 @@ struct value keyword_value(struct word name) {
 /* What follows "np.", where no variable can stand. */
 static const struct term *parse_numpy_name(struct parser *parser) {
     struct token name = take_name(parser);
-    if (word_is(name.word, "linalg") && lexer_accept(&parser->lexer, "."))
+    if ((word_is(name.word, "linalg") || word_is(name.word, "fft")) &&
+        lexer_accept(&parser->lexer, "."))
         name = take_name(parser);
     if (lexer_at(&parser->lexer, "("))
         return parse_call(parser, &name, NULL);

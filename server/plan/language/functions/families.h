@@ -100,6 +100,11 @@ const struct lazy *lazy_scatter(struct graph *graph, const struct lazy *x, uint3
                                 const struct lazy *indices, const struct lazy *values,
                                 struct value reduce);
 
+/* fourier.c: a complex array has a last axis of 2. Part 0 is real, and part 1 imaginary. */
+const struct lazy *complex_part(struct graph *graph, const struct lazy *z, int64_t part);
+const struct lazy *complex_from_parts(struct graph *graph, const struct lazy *real,
+                                      const struct lazy *imaginary);
+
 /* creation.c: `count` values from `start` to `stop`, which have rank 0 and one float dtype. */
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
                                  const struct lazy *stop, int64_t count, bool endpoint);
