@@ -9,7 +9,7 @@ endif()
 
 set(package "${GPUOPS_PRIVATE_OUTPUT}/python/gpuops")
 file(GLOB files CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/gpuops"
-    gpuops/*.py gpuops/onnx/*.py gpuops/*.pyi gpuops/py.typed)
+    gpuops/*.py gpuops/numpy/*.py gpuops/onnx/*.py gpuops/*.pyi gpuops/py.typed)
 foreach(file IN LISTS files)
     configure_file("gpuops/${file}" "${package}/${file}" COPYONLY)
 endforeach()
@@ -42,8 +42,8 @@ else()
         COMPONENT client)
     list(TRANSFORM files PREPEND gpuops/)
     install(TARGETS gpuops_python DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
-    install(DIRECTORY "${package}/onnx" DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops"
-        COMPONENT client)
-    list(FILTER files EXCLUDE REGEX "/onnx/")
+    install(DIRECTORY "${package}/numpy" "${package}/onnx"
+        DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
+    list(FILTER files EXCLUDE REGEX "/(numpy|onnx)/")
     install(FILES ${files} DESTINATION "${GPUOPS_PRIVATE_DIR}/python/gpuops" COMPONENT client)
 endif()

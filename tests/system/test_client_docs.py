@@ -69,7 +69,14 @@ def test_c_examples_are_also_cpp(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/python-and-rust.md", "docs/search.md", "docs/collections.md", KERNELS],
+    [
+        "README.md",
+        "docs/python-and-rust.md",
+        "docs/search.md",
+        "docs/collections.md",
+        "docs/numpy.md",
+        KERNELS,
+    ],
 )
 def test_python(run, page, flags=()):
     parts = examples(page, "python")

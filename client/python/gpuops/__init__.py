@@ -16,7 +16,7 @@ from ._programs import Job, Program
 
 def __getattr__(name: str) -> object:
     """The layers are imported when they are first used, as each needs other packages."""
-    if name not in ("aio", "dask", "onnx"):
+    if name not in ("aio", "dask", "numpy", "onnx"):
         raise AttributeError(f"module 'gpuops' has no attribute {name!r}")
     return __import__(f"gpuops.{name}", fromlist=[name])
 

@@ -1,0 +1,139 @@
+"""Sorting, searching and sets."""
+
+from __future__ import annotations
+
+import operator
+from typing import Literal, NamedTuple, overload
+
+from . import _arithmetic
+from ._array import Array, as_array, operand, value
+from ._dtypes import BOOL, FLOAT64, INT64
+from ._graph import make, several
+from ._manipulation import flip, take, take_along_axis
+from ._nodes import Node
+from ._requests import UNKNOWN, evaluate
+from ._shapes import as_axis
+from ._statistics import truth
+from ._values import Complex, promoted, real_only
+
+
+def argsort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    x = as_array(x)
+    axis = as_axis(axis, x.ndim)
+    if descending:  # flipped twice, so that equal elements keep their order
+        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+    return Array(make(f"argsort({{0}},{axis})", (real_only(value(x), "argsort"),), x.shape, INT64))
+
+
+def sort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    x = as_array(x)
+    axis = as_axis(axis, x.ndim)
+    if descending:
+        return flip(sort(flip(x, axis), axis), axis).copy()
+    return Array(make(f"sort({{0}},{axis})", (real_only(value(x), "sort"),), x.shape, x.dtype))
+
+
+def searchsorted(
+    x1: Array,
+    x2: Array | float,
+    /,
+    side: Literal["left", "right"] = "left",
+    sorter: Array | None = None,
+) -> Array:
+    if side not in ("left", "right"):
+        raise ValueError(f"side is 'left' or 'right', not {side!r}")
+    if (x1 := as_array(x1)).ndim != 1:
+        raise ValueError(f"searchsorted searches a vector, not shape {x1.shape}")
+    ordered = x1 if sorter is None else take_along_axis(x1, sorter)
+    edges, keys = (real_only(each, "searchsorted") for each in (value(ordered), value(x2)))
+    return Array(make(f"searchsorted({{0}},{{1}},'{side}')", (edges, keys), keys.shape, INT64))
+
+
+def _now(nodes: list[Node]) -> list[Array]:
+    evaluate(nodes)
+    return [*map(Array, nodes)]
+
+
+def nonzero(x: Array, /) -> tuple[Array, ...]:
+    if not (mask := truth(x)).shape:
+        raise ValueError("nonzero takes no array of zero axes")
+    return tuple(_now(several("nonzero({0})", (mask,), [(UNKNOWN, INT64)] * len(mask.shape))))
+
+
+@overload
+def where(condition: Array, /) -> tuple[Array, ...]: ...
+@overload
+def where(condition: Array, x1: Array | complex, x2: Array | complex, /) -> Array: ...
+def where(condition: Array, /, *choices: Array | complex) -> Array | tuple[Array, ...]:
+    """With no choices it is `nonzero`, as in NumPy."""
+    if not choices:
+        return nonzero(condition)
+    return Array(_arithmetic.where(value(condition), *map(operand, choices)))
+
+
+def isin(x1: Array, x2: Array, /, *, invert: bool = False) -> Array:
+    elements, among = (real_only(each, "isin") for each in promoted(value(x1), value(x2)))
+    text = f"isin({{0}},{{1}},invert={bool(invert)})"
+    return Array(make(text, (elements, among), elements.shape, BOOL))
+
+
+def bincount(x: Array, /, weights: Array | None = None, minlength: int = 0) -> Array:
+    bins, length = real_only(value(x), "bincount"), operator.index(minlength)
+    if bins.dtype.kind not in "biu":
+        raise TypeError(f"bincount takes integers, not {bins.dtype}")
+    if len(bins.shape) != 1 or length < 0:
+        raise ValueError(f"bincount takes a vector and a length, not {bins.shape} and {length}")
+    if weights is None:
+        return _now([make(f"bincount({{0}},None,{length})", (bins,), UNKNOWN, INT64)])[0]
+    if (amounts := real_only(value(weights), "bincount")).shape != bins.shape:
+        raise ValueError(f"weights of shape {amounts.shape} do not fit shape {bins.shape}")
+    return _now([make(f"bincount({{0}},{{1}},{length})", (bins, amounts), UNKNOWN, FLOAT64)])[0]
+
+
+class UniqueAllResult(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+def unique_all(x: Array, /) -> UniqueAllResult:
+    source = value(x)
+    if isinstance(source, Complex):  # by a number for each distinct pair of parts
+        real, imag = (unique_inverse(Array(part)) for part in (source.real, source.imag))
+        found = unique_all(real.inverse_indices * imag.values.size + imag.inverse_indices)
+        return found._replace(values=take(x, found.indices))
+    results = [(UNKNOWN, source.dtype), (UNKNOWN, INT64), (source.shape, INT64), (UNKNOWN, INT64)]
+    return UniqueAllResult(*_now(several("unique_all({0})", (source,), results)))
+
+
+def unique_counts(x: Array, /) -> UniqueCountsResult:
+    if isinstance(source := value(x), Complex):
+        found = unique_all(x)
+        return UniqueCountsResult(found.values, found.counts)
+    results = [(UNKNOWN, source.dtype), (UNKNOWN, INT64)]
+    return UniqueCountsResult(*_now(several("unique_counts({0})", (source,), results)))
+
+
+def unique_inverse(x: Array, /) -> UniqueInverseResult:
+    if isinstance(source := value(x), Complex):
+        found = unique_all(x)
+        return UniqueInverseResult(found.values, found.inverse_indices)
+    results = [(UNKNOWN, source.dtype), (source.shape, INT64)]
+    return UniqueInverseResult(*_now(several("unique_inverse({0})", (source,), results)))
+
+
+def unique_values(x: Array, /) -> Array:
+    if isinstance(source := value(x), Complex):
+        return unique_all(x).values
+    return _now([make("unique_values({0})", (source,), UNKNOWN, source.dtype)])[0]
