@@ -146,8 +146,8 @@ static void store_line(const struct run *run, const struct pass *pass, int64_t l
 }
 
 static double unit_ns(const struct pass *pass) {
-    double values = (double)pass->plan_length, line_ns = values * (4 + 1.5 * log2(values));
-    return 30 * values + line_ns * (double)(pass->plan_length > pass->length
+    double values = (double)pass->plan_length, line_ns = values * (4 + 5 * log2(values));
+    return 50 * values + line_ns * (double)(pass->plan_length > pass->length
                                                 ? 2 * pass->lines_per_unit + 1
                                                 : pass->lines_per_unit);
 }

@@ -197,6 +197,8 @@ ORDERED = [
     ("cumsum(x * s, 1), cumsum(x, 0)", (3, 1500)),
     ("take(x, argmax(x * s, 0), 0) + arange(49).reshape(7, 7), histogram(x, 4, (0, 1))[0]", (5, 7)),
     ("concatenate((astype(x, f16) * s, ones(3, f16))), sort(x)", (499,)),
+    ("assign(x, s_[1:-1, ::2], s), assign(base, s_[0], x[1]), cumprod(x, 1), median(x)", (5, 7)),
+    ("searchsorted(sort(base), x), searchsorted(sort(x), base), interp(x, sort(x), base)", (30,)),
 ]
 
 
