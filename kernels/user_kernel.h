@@ -1,5 +1,5 @@
-/* Users' kernels, as a backend sees them. A sandbox runs them with `run`; the daemon runs trusted
- * ones as a STEP_LAUNCH. */
+/* Users' kernels, as a backend sees them. A sandbox runs them with `start` and `wait`; the daemon
+ * runs trusted ones as a STEP_LAUNCH. */
 #pragma once
 
 #include "kernels/backend.h"
@@ -17,7 +17,7 @@ struct kernel_image {
     /* If not null, the kernel is found in this one's image instead, and shares its variables. It
      * cannot be launched once this one is unloaded. */
     struct user_kernel *owner;
-    const char *symbol;
+    const char *symbol;              /* empty to load only the image, for its variables */
     const uint32_t *parameter_sizes; /* `load` fails unless the driver agrees */
     uint32_t parameter_count;
     bool cooperative; /* it may synchronise the whole grid */
@@ -32,6 +32,7 @@ struct geometry {
 struct kernel_setting {
     const char *symbol;
     uint64_t address, size;
+    bool is_read; /* they are copied from the variable instead */
 };
 
 struct kernel_launch {
@@ -40,7 +41,16 @@ struct kernel_launch {
     const uint8_t *parameters; /* end to end, with no padding */
     const struct kernel_setting *settings;
     uint32_t setting_count;
+    bool settings_only; /* no kernel runs */
 };
+
+/* Says which launch of a sequence an error is about. */
+static inline void launch_error_number(struct error *error, uint32_t index, uint32_t count) {
+    if (count == 1)
+        return;
+    struct error cause = *error;
+    error_format(error, cause.status, "launch %u of %u: %.480s", index + 1, count, cause.message);
+}
 
 /* Part of a __constant__ or __device__ variable, and ordinary memory of the same size. */
 struct variable_copy {
@@ -57,10 +67,15 @@ struct user_kernel_ops {
     bool (*load)(struct backend *backend, const struct kernel_image *image,
                  struct user_kernel **kernel, struct error *error);
     void (*unload)(struct backend *backend, struct user_kernel *kernel);
-    /* Launches and waits, without sleeping for the first `spin_ns`. What the kernel prints goes to
-     * the standard streams. GPUOPS_KERNEL_FAULT is a fatal (sticky) error. */
-    bool (*run)(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
-                struct error *error);
+    /* Whether the device and the kernel allow the launch's geometry. */
+    bool (*check)(struct backend *backend, const struct kernel_launch *launch, struct error *error);
+    /* Queues the settings and then the kernel, behind earlier launches. Even one that fails may
+     * have queued something. */
+    bool (*start)(struct backend *backend, const struct kernel_launch *launch, struct error *error);
+    /* Waits for all that was started, without sleeping for the first `spin_ns`. What kernels print
+     * goes to the standard streams. It fails only with GPUOPS_KERNEL_FAULT, a fatal (sticky) error.
+     */
+    bool (*wait)(struct backend *backend, uint64_t spin_ns, struct error *error);
     /* Reads or writes a variable of the kernel's image, and waits for that. No kernel is queued. */
     bool (*copy_variable)(struct backend *backend, struct user_kernel *kernel,
                           const struct variable_copy *copy, struct error *error);

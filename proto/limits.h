@@ -17,6 +17,7 @@ enum {
     MAX_SNAPSHOTS = 4096,
     MAX_ARGUMENTS = 64,
     MAX_VARIABLES = 1024, /* of a kernel's source */
+    MAX_LAUNCHES = 64,    /* of a sequence */
     MAX_RESULTS = 16,
     MAX_COLUMNS = 32,    /* of a collection */
     SCHEMA_BYTES = 4096, /* before the numbers of its dead rows */

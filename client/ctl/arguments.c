@@ -18,6 +18,9 @@ static const struct {
 };
 
 static struct words given[OPTION_COUNT];
+/* All that were given, and how many operands came before each. */
+static struct words parsed[OPTION_COUNT];
+static size_t *positions[OPTION_COUNT];
 
 static bool is_long(const char *word) {
     return !strncmp(word, "--", 2);
@@ -55,9 +58,13 @@ const struct verb *arguments_parse(int count, char **arguments, const struct ver
         if (option >= 0) {
             if (specs[option].value ? !value && ++i == count : value != NULL)
                 option_refuse(option);
-            if (!given[option].items)
+            if (!given[option].items) {
                 given[option].items = allocate((size_t)count, sizeof(char *));
+                positions[option] = allocate((size_t)count, sizeof(size_t));
+            }
+            positions[option][given[option].count] = operands->count;
             given[option].items[given[option].count++] = value ? value : arguments[i];
+            parsed[option] = given[option];
         } else if (!only_operands && !strcmp(word, "--")) {
             only_operands = true;
         } else if (!only_operands && is_long(word)) {
@@ -77,6 +84,19 @@ void options_print(uint64_t options) {
         if (options >> option & 1)
             printf("  %s %-*s %s\n", specs[option].flag, 30 - (int)strlen(specs[option].flag),
                    specs[option].value ? specs[option].value : "", specs[option].help);
+}
+
+void options_narrow(uint64_t options, size_t first, size_t last) {
+    for (int option = 0; option < OPTION_COUNT; option++) {
+        if (!(options >> option & 1) || !parsed[option].count)
+            continue;
+        size_t start = 0, end = parsed[option].count;
+        while (start < end && positions[option][start] < first)
+            start++;
+        while (start < end && positions[option][end - 1] > last)
+            end--;
+        given[option] = (struct words){parsed[option].items + start, end - start};
+    }
 }
 
 struct words option_all(enum option option) {

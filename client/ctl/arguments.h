@@ -31,6 +31,8 @@
     X(BLOCK,     "--block",     "X[,Y,Z]", "threads in a block") \
     X(SHARED,    "--shared",    "BYTES",   "dynamic shared memory for each block") \
     X(SYMBOL,    "--symbol",    "NAME=INPUT", "set a __constant__ or __device__ variable") \
+    X(READ,      "--read",      "NAME=FILE", "write a variable to FILE after the last launch") \
+    X(ARRAY,     "--array",     "NAME=ARG", "an array that several launches take, as NAME") \
     X(TRUSTED,   "--trusted",   NULL,      "FILE is in the operator's folder of trusted kernels") \
     X(ARCH,      "--arch",      "sm_NN",   "the GPU to compile for (the daemon's)") \
     X(INCLUDE,   "-I",          "FOLDER",  "look there too for your own headers") \
@@ -90,6 +92,9 @@ void options_print(uint64_t options);
 
 /* These end the program if a value is wrong. Of a repeated option, the last counts. */
 struct words option_all(enum option option);
+/* From now on, these functions see only those of the options that have `first` to `last` operands
+ * before them. */
+void options_narrow(uint64_t options, size_t first, size_t last);
 /* Null if it was not given. */
 const char *option_text(enum option option);
 const char *option_required(enum option option);

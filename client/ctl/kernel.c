@@ -1,5 +1,6 @@
-/* The verbs for users' kernels: launch and compile. */
+/* The verbs for users' kernels: launch, module and compile. */
 #include "client/ctl/input.h"
+#include "client/ctl/listing.h"
 #include "client/ctl/output.h"
 #include "client/ctl/replace.h"
 #include "client/ctl/session.h"
@@ -9,6 +10,10 @@
 
 #include <ctype.h>
 #include <string.h>
+
+/* Ends one launch of a sequence. */
+#define THEN "then"
+#define OPTIONS_OF_ONE_LAUNCH (TAKES(GRID) | TAKES(BLOCK) | TAKES(SHARED) | TAKES(SYMBOL))
 
 struct outputs {
     gpuops_value *results;
@@ -114,6 +119,46 @@ static gpuops_value argument(char *word, gpuops_dtype expected, struct outputs *
     return inout_argument(input_array(rest, expected), result);
 }
 
+/* Each --array, under its name. */
+struct arrays {
+    gpuops_value *values;
+    size_t count;
+};
+
+static const gpuops_value *find_array(const struct arrays *arrays, const char *name) {
+    for (size_t i = 0; i < arrays->count; i++)
+        if (!strcmp(arrays->values[i].name, name))
+            return &arrays->values[i];
+    return NULL;
+}
+
+static gpuops_value common_array(char *spec, struct outputs *outputs) {
+    char *rest;
+    gpuops_value copy = {.kind = GPUOPS_NEW_DEVICE};
+    if ((rest = after(spec, "out:")) && !strchr(rest, '='))
+        return out_argument(rest, &copy);
+    /* A copy, since a launch may write it. */
+    if ((rest = after(spec, "in:")))
+        return inout_argument(input_array(rest, 0), &copy);
+    if (!after(spec, "out:") && !after(spec, "inout:"))
+        option_refuse(OPTION_ARRAY);
+    return argument(spec, 0, outputs);
+}
+
+static struct arrays common_arrays(struct outputs *outputs) {
+    struct words words = option_all(OPTION_ARRAY);
+    struct arrays arrays = {allocate(words.count, sizeof(gpuops_value)), 0};
+    for (; arrays.count < words.count; arrays.count++) {
+        char *name = text_of("%s", words.items[arrays.count]), *spec = input_split_variable(name);
+        if (!isalpha((unsigned char)*name) || strchr(name, ':') || !strcmp(name, THEN) ||
+            find_array(&arrays, name))
+            die(EXIT_USAGE, "\"%s\" cannot name an --array, or names two", name);
+        arrays.values[arrays.count] = common_array(spec, outputs);
+        arrays.values[arrays.count].name = name;
+    }
+    return arrays;
+}
+
 static gpuops_value symbol(char *word) {
     char *spec = input_split_variable(word), *path = after(spec, "bytes:");
     gpuops_value value = path ? bytes_argument(path) : read_only(input_array(spec, 0));
@@ -130,34 +175,144 @@ static void check_and_show_output(gpuops_status status, FILE *file) {
     check(status);
 }
 
+static gpuops_source source_of(const char *path) {
+    if (option_text(OPTION_TRUSTED))
+        return (gpuops_source){sizeof(gpuops_source), .code.name = path, .trusted = true};
+    return source_gather(path);
+}
+
+static gpuops_module *load_module(const char *path) {
+    gpuops_source source = source_of(path);
+    gpuops_module *module = NULL;
+    check_and_show_output(gpuops_module_load(connection(), &source, &module), stderr);
+    return module;
+}
+
+/* One launch of the command line. */
+struct part {
+    const char *kernel;
+    struct words args, symbols;
+};
+
+/* Fills in the parts, and the geometry of their launches. Gives their number. */
+static size_t split_launches(struct words operands, struct part *parts, gpuops_launch *launches) {
+    size_t count = 0;
+    for (size_t first = 1, end; first <= operands.count; first = end + 1, count++) {
+        if (first == operands.count)
+            die(EXIT_USAGE, "a kernel's name must follow `" THEN "`");
+        for (end = first + 1; end < operands.count && strcmp(operands.items[end], THEN) != 0;)
+            end++;
+        options_narrow(OPTIONS_OF_ONE_LAUNCH, count ? first : 0, end);
+        parse_extent(OPTION_GRID, launches[count].grid);
+        parse_extent(OPTION_BLOCK, launches[count].block);
+        launches[count].shared_bytes = (uint32_t)option_count(OPTION_SHARED, 0, UINT32_MAX, 0);
+        parts[count] = (struct part){operands.items[first],
+                                     {operands.items + first + 1, end - first - 1},
+                                     option_all(OPTION_SYMBOL)};
+    }
+    return count;
+}
+
+static void add_arguments(gpuops_launch *launch, const struct part *part,
+                          const struct arrays *arrays, struct outputs *outputs) {
+    gpuops_value *args = allocate(part->args.count + part->symbols.count, sizeof *args);
+    size_t count = 0;
+    for (; count < part->args.count; count++) {
+        const gpuops_value *common = find_array(arrays, part->args.items[count]);
+        args[count] = common ? gpuops_use(NULL, common->as.array)
+                             : argument(text_of("%s", part->args.items[count]),
+                                        gpuops_kernel_parameter(launch->kernel, count), outputs);
+    }
+    for (size_t i = 0; i < part->symbols.count; i++)
+        args[count++] = symbol(text_of("%s", part->symbols.items[i]));
+    launch->args = args;
+    launch->arg_count = count;
+}
+
+/* An array for a --read, under the variable's name. */
+static gpuops_value variable_output(gpuops_module *module, char *word, struct outputs *outputs) {
+    gpuops_value *result = add_output(outputs, word);
+    const gpuops_module_info *contents = gpuops_module_contents(module);
+    for (size_t i = 0; i < contents->variable_count; i++) {
+        const gpuops_variable *variable = &contents->variables[i];
+        if (strcmp(variable->name, word) != 0)
+            continue;
+        result->kind = GPUOPS_ARRAY;
+        check(gpuops_array_new(connection(), GPUOPS_DEVICE, variable->dtype, variable->rank,
+                               variable->shape, &result->as.array));
+        return gpuops_use(word, result->as.array);
+    }
+    die(EXIT_FAILURE, "the file has no variable '%s': see gpuopsctl module", word);
+}
+
 void verb_launch(struct words operands) {
     gpuops_job_options options = job_options();
-    parse_extent(OPTION_GRID, options.grid);
-    parse_extent(OPTION_BLOCK, options.block);
-    options.shared_bytes = (uint32_t)option_count(OPTION_SHARED, 0, UINT32_MAX, 0);
-    gpuops_source source = {sizeof source, .code.name = operands.items[0], .trusted = true};
-    if (!option_text(OPTION_TRUSTED))
-        source = source_gather(operands.items[0]);
-    gpuops_program *program = NULL;
-    check_and_show_output(gpuops_kernel_load(connection(), &source, operands.items[1], &program),
-                          stderr);
+    struct part *parts = allocate(operands.count, sizeof *parts);
+    gpuops_launch *launches = allocate(operands.count, sizeof *launches);
+    size_t count = split_launches(operands, parts, launches);
+    struct words reads = option_all(OPTION_READ);
 
-    struct words symbols = option_all(OPTION_SYMBOL);
-    gpuops_value *args = allocate(operands.count + symbols.count, sizeof *args);
-    struct outputs outputs = {allocate(operands.count, sizeof(gpuops_value)), 0};
-    size_t count = 0;
-    for (; count + 2 < operands.count; count++)
-        args[count] = argument(text_of("%s", operands.items[count + 2]),
-                               gpuops_kernel_parameter(program, count), &outputs);
-    for (size_t i = 0; i < symbols.count; i++)
-        args[count++] = symbol(text_of("%s", symbols.items[i]));
+    /* A kernel that is loaded alone may be a template that the source does not instantiate. */
+    gpuops_module *module = count > 1 || reads.count ? load_module(operands.items[0]) : NULL;
+    for (size_t i = 0; module && i < count; i++)
+        check(gpuops_module_kernel(module, parts[i].kernel, &launches[i].kernel));
+    if (!module) {
+        gpuops_source source = source_of(operands.items[0]);
+        check_and_show_output(
+            gpuops_kernel_load(connection(), &source, parts->kernel, &launches->kernel), stderr);
+    }
+
+    size_t most_outputs = operands.count + reads.count + option_all(OPTION_ARRAY).count;
+    struct outputs outputs = {allocate(most_outputs, sizeof(gpuops_value)), 0};
+    struct arrays arrays = common_arrays(&outputs);
+    for (size_t i = 0; i < count; i++)
+        add_arguments(&launches[i], &parts[i], &arrays, &outputs);
+    gpuops_value *variables = allocate(reads.count, sizeof *variables);
+    for (size_t i = 0; i < reads.count; i++)
+        variables[i] = variable_output(module, text_of("%s", reads.items[i]), &outputs);
 
     bool prints_results = option_text(OPTION_JSON);
     for (size_t i = 0; i < outputs.count; i++)
         prints_results |= !strcmp(outputs.results[i].name, "-");
-    check_and_show_output(gpuops_run(program, args, count, NULL, 0, &options),
+    check_and_show_output(gpuops_sequence_run(connection(), launches, count, &options),
                           prints_results ? stderr : stdout);
+    if (reads.count)
+        check(gpuops_module_get(module, variables, reads.count));
     output_deliver(outputs.results, outputs.count);
+}
+
+void verb_module(struct words operands) {
+    const gpuops_module_info *contents = gpuops_module_contents(load_module(operands.items[0]));
+    json_t *kernels = json_array(), *variables = json_array();
+    json_auto_t *both = json_pack("{soso}", "kernels", kernels, "variables", variables);
+    int failed = !both;
+    for (size_t i = 0; !failed && i < contents->kernel_count; i++)
+        failed = json_array_append_new(kernels, json_pack("{ss}", "name", contents->kernels[i]));
+    for (size_t i = 0; !failed && i < contents->variable_count; i++) {
+        const gpuops_variable *variable = &contents->variables[i];
+        json_t *shape = json_array();
+        for (uint32_t axis = 0; axis < variable->rank; axis++)
+            failed |= json_array_append_new(shape, json_integer(variable->shape[axis]));
+        failed |= json_array_append_new(variables,
+                                        json_pack("{ssssso}", "name", variable->name, "dtype",
+                                                  dtype_name(variable->dtype), "shape", shape));
+    }
+    if (failed)
+        die(EXIT_FAILURE, "cannot list the module: a name is not UTF-8, or memory ran out");
+    if (option_text(OPTION_JSON)) {
+        print_json(both);
+        return;
+    }
+    static const struct column of_kernels[] = {{"KERNEL", "name", STYLE_TEXT}, {0}};
+    static const struct column of_variables[] = {{"VARIABLE", "name", STYLE_TEXT},
+                                                 {"DTYPE", "dtype", STYLE_TEXT},
+                                                 {"SHAPE", "shape", STYLE_SHAPE},
+                                                 {0}};
+    listing_print(stdout, of_kernels, kernels);
+    if (contents->variable_count) {
+        putchar('\n');
+        listing_print(stdout, of_variables, variables);
+    }
 }
 
 void verb_compile(struct words operands) {

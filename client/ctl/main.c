@@ -14,7 +14,8 @@
 #define SEARCHES \
     (TAKES(K) | TAKES(METRIC) | TAKES(WHERE) | TAKES(BIAS) | TAKES(IDS) | TAKES(PREFIX))
 #define COMPILES (TAKES(INCLUDE) | TAKES(DEFINE) | TAKES(NVCC))
-#define LAUNCHES (TAKES(GRID) | TAKES(BLOCK) | TAKES(SHARED) | TAKES(SYMBOL) | TAKES(TRUSTED))
+#define LAUNCHES \
+    (TAKES(GRID) | TAKES(BLOCK) | TAKES(SHARED) | TAKES(SYMBOL) | TAKES(READ) | TAKES(ARRAY))
 #define LOADS                                                                       \
     (TAKES(CLIENTS) | TAKES(SIZE) | TAKES(DURATION) | TAKES(WARMUP) | TAKES(RATE) | \
      TAKES(NO_SPIN) | TAKES(PRIORITY))
@@ -57,9 +58,11 @@ static const struct verb verbs[] = {
      "keep an expression and its arrays as a function"},
     {"call", verb_call, 1, ANY, JOB | WRITES, "NAME [INPUT]... [PARAMETER=INPUT]... [-o FILE]...",
      "call a named function"},
-    {"launch", verb_launch, 2, ANY, JOB | COMPILES | LAUNCHES,
-     "FILE KERNEL --grid X[,Y,Z] --block X[,Y,Z] ARG...",
+    {"launch", verb_launch, 2, ANY, JOB | COMPILES | LAUNCHES | TAKES(TRUSTED),
+     "FILE KERNEL --grid X[,Y,Z] --block X[,Y,Z] ARG... [then KERNEL ...]...",
      "run your own kernel, from CUDA C, PTX or a cubin"},
+    {"module", verb_module, 1, 1, COMPILES | TAKES(TRUSTED), "FILE",
+     "list a file's kernels and variables"},
     {"compile", verb_compile, 1, 1, COMPILES | TAKES(ARCH) | TAKES(OUTPUT),
      "FILE [--arch sm_NN] -o OUT.ptx|OUT.cubin", "compile CUDA C or PTX"},
     {"clients", verb_clients, 0, 0, 0, "", "who uses what"},
@@ -81,7 +84,10 @@ static const char input_help[] =
 
 static const char launch_help[] =
     "\nAn ARG is a scalar (i32:100), in:INPUT, inout:INPUT=FILE, out:DTYPE:SHAPE=FILE\n"
-    "(out:f32:32x32=c.npy; =- prints it) or bytes:FILE for a struct.\n";
+    "(out:f32:32x32=c.npy; =- prints it) or bytes:FILE for a struct. After `then` comes another\n"
+    "kernel of the file, with its own --grid, --block, --shared, --symbol and ARGs: all run as "
+    "one\n"
+    "job. They share an --array, which may be out:DTYPE:SHAPE with no FILE.\n";
 
 static void print_help(void) {
     printf("usage: gpuopsctl [OPTION]... VERB ...\n\nVerbs:\n");

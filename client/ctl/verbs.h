@@ -36,6 +36,7 @@ void verb_upsert(struct words operands);
 void verb_delete(struct words operands);
 
 void verb_launch(struct words operands);
+void verb_module(struct words operands);
 void verb_compile(struct words operands);
 
 void verb_bench(struct words operands);

@@ -21,6 +21,7 @@ extern "C" {
 typedef struct gpuops_connection gpuops_connection;
 typedef struct gpuops_array gpuops_array;
 typedef struct gpuops_program gpuops_program;
+typedef struct gpuops_module gpuops_module;
 typedef struct gpuops_job gpuops_job;
 
 /* Numbers are never reused. gpuops_error_message gives the cause. */
@@ -93,7 +94,7 @@ typedef struct gpuops_connect_options {
 GPUOPS_API gpuops_status gpuops_connect(const gpuops_connect_options *options,
                                         gpuops_connection **connection);
 /* Waits for the submitted jobs that change a name or a shared array, freed or not, as a blocking
- * call would. Then frees the connection's arrays, programs and jobs. */
+ * call would. Then frees the connection's arrays, programs, modules and jobs. */
 GPUOPS_API void gpuops_close(gpuops_connection *connection);
 /* Waits and hangs up like gpuops_close, but frees nothing: host and shared arrays keep their
  * memory, and the next call connects anew. */
@@ -486,6 +487,59 @@ GPUOPS_API gpuops_dtype gpuops_kernel_parameter(const gpuops_program *program, s
 GPUOPS_API gpuops_status gpuops_compile(gpuops_connection *connection, const gpuops_source *source,
                                         gpuops_format format, const char *arch, const void **image,
                                         size_t *size);
+
+/* Modules: a source that is compiled once, with all of its kernels and variables */
+
+/* A __constant__ or __device__ variable. One of a type that is not known is described as bytes. */
+typedef struct gpuops_variable {
+    const char *name;
+    const int64_t *shape;
+    uint32_t rank;
+    gpuops_dtype dtype;
+} gpuops_variable;
+
+typedef struct gpuops_module_info {
+    const char *const *kernels;
+    size_t kernel_count;
+    const gpuops_variable *variables;
+    size_t variable_count;
+} gpuops_module_info;
+
+GPUOPS_API gpuops_status gpuops_module_load(gpuops_connection *connection,
+                                            const gpuops_source *source, gpuops_module **module);
+/* Valid until the module is freed. */
+GPUOPS_API const gpuops_module_info *gpuops_module_contents(const gpuops_module *module);
+/* Like gpuops_kernel_load, with no compilation. The program may outlive the module. */
+GPUOPS_API gpuops_status gpuops_module_kernel(gpuops_module *module, const char *kernel,
+                                              gpuops_program **program);
+/* Copies each value to the start of the variable of its name. */
+GPUOPS_API gpuops_status gpuops_module_set(gpuops_module *module, const gpuops_value *values,
+                                           size_t count);
+/* Fills each value, which is memory or an array, from the start of the variable of its name. */
+GPUOPS_API gpuops_status gpuops_module_get(gpuops_module *module, const gpuops_value *values,
+                                           size_t count);
+GPUOPS_API void gpuops_module_free(gpuops_module *module);
+
+/* Sequences: launches that run in order, as one job */
+
+typedef struct gpuops_launch {
+    gpuops_program *kernel;
+    const gpuops_value *args;
+    size_t arg_count;
+    uint32_t grid[3]; /* a y or z of 0 means 1 */
+    uint32_t block[3];
+    uint32_t shared_bytes;
+} gpuops_launch;
+
+/* Like gpuops_run and gpuops_submit, for 1 to 64 launches. Each sees what the earlier ones wrote.
+ * Of the options, only the priority and the deadline are read. */
+GPUOPS_API gpuops_status gpuops_sequence_run(gpuops_connection *connection,
+                                             const gpuops_launch *launches, size_t count,
+                                             const gpuops_job_options *options);
+GPUOPS_API gpuops_status gpuops_sequence_submit(gpuops_connection *connection,
+                                                const gpuops_launch *launches, size_t count,
+                                                const gpuops_job_options *options,
+                                                gpuops_job **job);
 
 #ifdef __cplusplus
 }

@@ -234,3 +234,77 @@ gpuops_job *call_program(gpuops_program *program, const gpuops_value *args, size
     job_destroy(job);
     return NULL;
 }
+
+gpuops_job *call_module(gpuops_program *module, const gpuops_value *values, size_t count,
+                        bool reads) {
+    if (count > MAX_ARGUMENTS) {
+        error_format(&module->connection->error, GPUOPS_LIMIT,
+                     "one call copies at most %d variables", MAX_ARGUMENTS);
+        return NULL;
+    }
+    gpuops_job *job = job_new(module->connection, JOB_LAUNCH, module, NULL, count);
+    if (!job)
+        return NULL;
+    job->send_names = true;
+    job->reads_variables = reads;
+    for (size_t i = 0; i < count; i++)
+        if (!job_add_argument(job, &values[i])) {
+            job_destroy(job);
+            return NULL;
+        }
+    return job;
+}
+
+static bool check_sequence(gpuops_connection *connection, const gpuops_launch *launches,
+                           size_t count, size_t *arg_count) {
+    struct error *error = &connection->error;
+    if (!count || count > MAX_LAUNCHES)
+        return fail(error, count ? GPUOPS_LIMIT : GPUOPS_INVALID,
+                    "a sequence has 1 to %d launches, not %zu", MAX_LAUNCHES, count);
+    for (size_t i = 0; i < count; i++) {
+        const gpuops_program *kernel = launches[i].kernel;
+        if (!kernel || kernel->connection != connection || !program_is_kernel(kernel))
+            return fail(error, GPUOPS_INVALID, "launch %zu of %zu has no kernel of this connection",
+                        i + 1, count);
+        if (launches[i].arg_count > MAX_ARGUMENTS)
+            return fail(error, GPUOPS_LIMIT, "a launch has at most %d arguments", MAX_ARGUMENTS);
+        *arg_count += launches[i].arg_count;
+    }
+    return true;
+}
+
+static bool add_launch(gpuops_job *job, const gpuops_launch *given) {
+    struct job_launch *launch = &job->launches[job->launch_count++];
+    *launch = (struct job_launch){.kernel = given->kernel,
+                                  .first = job->count,
+                                  .count = given->arg_count,
+                                  .shared_bytes = given->shared_bytes};
+    launch->kernel->references++;
+    memcpy(launch->grid, given->grid, sizeof launch->grid);
+    memcpy(launch->block, given->block, sizeof launch->block);
+    for (size_t i = 0; i < given->arg_count; i++)
+        if (!job_add_argument(job, &given->args[i]))
+            return false;
+    return job_link_launch(job);
+}
+
+gpuops_job *call_sequence(gpuops_connection *connection, const gpuops_launch *launches,
+                          size_t count, const gpuops_job_options *options) {
+    size_t arg_count = 0;
+    gpuops_job *job = check_sequence(connection, launches, count, &arg_count)
+                          ? job_new(connection, JOB_LAUNCH, NULL, NULL, arg_count)
+                          : NULL;
+    if (!job)
+        return NULL;
+    job->send_names = true;
+    job->launches = malloc(count * sizeof *job->launches);
+    bool good = job->launches
+                    ? options_read(connection, options, &job->options, sizeof job->options)
+                    : fail_no_memory(&connection->error);
+    for (size_t i = 0; good && i < count; i++)
+        good = add_launch(job, &launches[i]);
+    if (good)
+        return job;
+    job_destroy(job);
+    return NULL;
+}

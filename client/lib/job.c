@@ -78,6 +78,8 @@ void job_end(gpuops_job *job, gpuops_status status, const char *message) {
         program_drop(job->program);
         job->program = NULL;
     }
+    while (job->launch_count)
+        program_drop(job->launches[--job->launch_count].kernel);
 }
 
 void job_destroy(gpuops_job *job) {
@@ -98,6 +100,7 @@ void job_destroy(gpuops_job *job) {
     if (job->copies)
         arena_free(job->copies);
     free(job->copies);
+    free(job->launches);
     free(job->message);
     free(job->output);
     free(job);

@@ -24,8 +24,9 @@ struct operand {
     gpuops_array *array; /* held: the one given, or the shared one that the memory lies in */
     uint64_t size;       /* of the memory */
     bool read, written;
-    bool discarded; /* the job was freed, so what it writes here goes nowhere */
-    uint8_t alias;  /* unless 0: the kernel was given the same memory this many operands earlier */
+    bool discarded;  /* the job was freed, so what it writes here goes nowhere */
+    uint16_t alias;  /* unless 0: a kernel was given the same memory this many operands earlier */
+    bool is_version; /* a launch writes it, and later launches of the sequence may read that */
     enum route route;
     const uint8_t *staged;
     uint64_t room;
@@ -34,9 +35,16 @@ struct operand {
     gpuops_array *made;           /* a new result, until the caller has it */
 };
 
+/* One launch of a sequence. */
+struct job_launch {
+    gpuops_program *kernel; /* held */
+    size_t first, count;    /* of the job's operands */
+    uint32_t grid[3], block[3], shared_bytes;
+};
+
 enum job_kind {
     JOB_RUN,
-    JOB_LAUNCH,
+    JOB_LAUNCH, /* of `program`, or else a sequence */
     JOB_STORE,
     JOB_READ, /* a range of an array on the device */
     JOB_WRITE,
@@ -66,6 +74,7 @@ struct gpuops_job {
     bool cancelled;
     bool started; /* sending has begun, in this epoch */
     bool send_names;
+    bool reads_variables; /* of a module, into its arguments */
     int attempts;
     struct mark mark;
     size_t awaited; /* replies to chunks, and to requests that set the job up */
@@ -85,6 +94,8 @@ struct gpuops_job {
     const char *collection; /* that a store changes, or whose columns a filter reads */
     gpuops_job_options options;
     gpuops_value *results;
+    struct job_launch *launches; /* of a sequence */
+    size_t launch_count;
     struct arena *copies; /* of what a submitted job's values point to */
     union {
         struct {

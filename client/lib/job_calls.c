@@ -40,20 +40,38 @@ static bool hand_to_daemon(gpuops_job *job) {
     return job->state != JOB_ENDED || job->mark.id || call_finish(job);
 }
 
+/* `made` is null after a failure. */
+static bool submit(gpuops_job *made, gpuops_job **job) {
+    if (!made || !call_submit(made))
+        return false;
+    if (!made->connection->deferred && !hand_to_daemon(made)) {
+        job_destroy(made);
+        return false;
+    }
+    *job = made;
+    return true;
+}
+
 gpuops_status gpuops_submit(gpuops_program *program, const gpuops_value *args, size_t arg_count,
                             gpuops_value *results, size_t result_count,
                             const gpuops_job_options *options, gpuops_job **job) {
     gpuops_connection *connection = program->connection;
     call_begin(connection);
     gpuops_job *made = call_program(program, args, arg_count, results, result_count, options);
-    if (!made || !call_submit(made))
-        return call_end(connection, false);
-    if (!connection->deferred && !hand_to_daemon(made)) {
-        job_destroy(made);
-        return call_end(connection, false);
-    }
-    *job = made;
-    return call_end(connection, true);
+    return call_end(connection, submit(made, job));
+}
+
+gpuops_status gpuops_sequence_run(gpuops_connection *connection, const gpuops_launch *launches,
+                                  size_t count, const gpuops_job_options *options) {
+    call_begin(connection);
+    return call_end(connection, call_run(call_sequence(connection, launches, count, options)));
+}
+
+gpuops_status gpuops_sequence_submit(gpuops_connection *connection, const gpuops_launch *launches,
+                                     size_t count, const gpuops_job_options *options,
+                                     gpuops_job **job) {
+    call_begin(connection);
+    return call_end(connection, submit(call_sequence(connection, launches, count, options), job));
 }
 
 void gpuops_defer(gpuops_connection *connection, gpuops_job **job) {

@@ -66,9 +66,27 @@ static bool overlap(const struct operand *a, const struct operand *b) {
            a_start < b_start + b->size && b_start < a_start + a->size;
 }
 
+static bool is_same_memory(const struct operand *a, const struct operand *b) {
+    return operand_data(a) == operand_data(b) && a->size == b->size &&
+           a->value.as.memory.dtype == b->value.as.memory.dtype;
+}
+
+/* Kernels get one device array for both. */
+static void make_alias(struct operand *operand, struct operand *earlier) {
+    earlier->route = ROUTE_CHUNKS;
+    operand->alias = (uint16_t)(operand - earlier);
+    operand->route = ROUTE_NONE;
+    operand->read = operand->written = false;
+}
+
+/* The first operand of a sequence's latest launch, or else of the job. */
+static struct operand *first_of_launch(gpuops_job *job) {
+    return job->operands + (job->launch_count ? job->launches[job->launch_count - 1].first : 0);
+}
+
 /* Copying two versions of the same memory back would lose what was written to one. */
 static bool check_overlaps(gpuops_job *job, struct operand *operand) {
-    for (struct operand *other = job->operands; other < operand; other++) {
+    for (struct operand *other = first_of_launch(job); other < operand; other++) {
         if (!other->written || !overlap(operand, other))
             continue;
         if (job->kind == JOB_RUN)
@@ -77,18 +95,62 @@ static bool check_overlaps(gpuops_job *job, struct operand *operand) {
         if (operand->route == ROUTE_IN_PLACE && other->route == ROUTE_IN_PLACE)
             continue;
         if (operand->route == ROUTE_IN_PLACE || other->route == ROUTE_IN_PLACE ||
-            operand_data(operand) != operand_data(other) || operand->size != other->size ||
-            operand->value.as.memory.dtype != other->value.as.memory.dtype)
+            !is_same_memory(operand, other))
             return fail(&job->connection->error, GPUOPS_INVALID,
                         "two of the kernel's parameters overlap in memory, and it may write both: "
                         "mark one that it only reads as an input");
-        /* The kernel gets one device array for both. */
-        other->route = ROUTE_CHUNKS;
         other->read |= operand->read;
-        operand->alias = (uint8_t)(operand - other);
-        operand->route = ROUTE_NONE;
-        operand->read = operand->written = false;
+        make_alias(operand, other);
         break;
+    }
+    return true;
+}
+
+/* Sets *latest to the copy of this memory that an earlier launch wrote last, or to null. */
+static bool find_version(gpuops_job *job, const struct operand *operand, struct operand **latest) {
+    *latest = NULL;
+    for (struct operand *other = job->operands; other < first_of_launch(job); other++) {
+        if (!other->is_version || !overlap(operand, other) ||
+            (other->route == ROUTE_IN_PLACE && operand->route == ROUTE_IN_PLACE))
+            continue;
+        if (!is_same_memory(operand, other))
+            return fail(&job->connection->error, GPUOPS_INVALID,
+                        "launch %zu has memory that overlaps what an earlier one writes, and is "
+                        "not the same array: give both the whole array, or a device array",
+                        job->launch_count);
+        if (other->route != ROUTE_IN_PLACE)
+            *latest = other;
+    }
+    return true;
+}
+
+/* An output is a new, zeroed version of its memory, and only the last version comes back. */
+bool job_link_launch(gpuops_job *job) {
+    struct operand *linked[MAX_ARGUMENTS], *first = first_of_launch(job), *latest;
+    bool writes[MAX_ARGUMENTS];
+    size_t count = 0;
+    for (struct operand *operand = first; operand < job->operands + job->count; operand++) {
+        if (!operand->read && !operand->written)
+            continue;
+        if (!find_version(job, operand, &latest))
+            return false;
+        if (!latest || !operand->read) {
+            operand->is_version = operand->written;
+            if (latest) {
+                latest->route = ROUTE_CHUNKS;
+                latest->written = false;
+            }
+            continue;
+        }
+        for (size_t i = 0; i < count; i++)
+            if (linked[i] == latest && writes[i] != operand->written)
+                return fail(&job->connection->error, GPUOPS_INVALID,
+                            "launch %zu both only reads and writes memory that an earlier one "
+                            "writes: mark both parameters alike",
+                            job->launch_count);
+        linked[count] = latest;
+        writes[count++] = operand->written;
+        make_alias(operand, latest);
     }
     return true;
 }
@@ -119,7 +181,7 @@ bool job_add_argument(gpuops_job *job, const gpuops_value *value) {
     job->arg_count++;
     bool is_parameter = job->kind == JOB_LAUNCH && !(value->name && value->name[0]);
     if (!is_parameter)
-        operand->value.access = GPUOPS_IN;
+        operand->value.access = job->reads_variables ? GPUOPS_OUT : GPUOPS_IN;
     if (operand->value.access > GPUOPS_OUT)
         return fail(&job->connection->error, GPUOPS_INVALID, "unknown access number %d",
                     (int)value->access);
@@ -193,9 +255,9 @@ static bool is_callers_memory(const struct operand *operand) {
 }
 
 bool job_copy_inputs(gpuops_job *job) {
-    const void *kept[MAX_ARGUMENTS + MAX_RESULTS] = {0};
-    bool failed = false;
-    for (size_t i = 0; job->state <= JOB_SENT && i < job->count; i++) {
+    CLEANUP(free_pointer) const void **kept = calloc(job->count + 1, sizeof *kept);
+    bool failed = !kept;
+    for (size_t i = 0; kept && job->state <= JOB_SENT && i < job->count; i++) {
         struct operand *operand = &job->operands[i];
         if (operand->read && is_callers_memory(operand))
             kept[i] = copy(job, operand_data(operand), operand->size, &failed);

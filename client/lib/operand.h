@@ -6,6 +6,9 @@
 /* These set the connection's error. */
 bool job_add_argument(gpuops_job *job, const gpuops_value *value);
 bool job_add_result(gpuops_job *job, const gpuops_value *value);
+/* Once the arguments of a sequence's latest launch are added: gives it what earlier ones wrote to
+ * the same memory. */
+bool job_link_launch(gpuops_job *job);
 /* Copies the caller's structs, so that the job can outlive its call. */
 bool job_copy_values(gpuops_job *job);
 

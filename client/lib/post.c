@@ -48,6 +48,8 @@ static void set_value(const gpuops_job *job, size_t index, Gpuops__Value *messag
     value_init(message);
     if (job->send_names && value->name)
         message->name = (char *)value->name;
+    if (job->reads_variables)
+        message->access = GPUOPS__VALUE__ACCESS__OUT;
     switch (value->kind) {
     case GPUOPS_NEW_HOST:
         if (operand->staged) {
@@ -66,7 +68,9 @@ static void set_value(const gpuops_job *job, size_t index, Gpuops__Value *messag
         message->array = operand->array->handle;
         break;
     case GPUOPS_MEMORY:
-        set_memory(job, operand - operand->alias, index >= job->arg_count, message);
+        while (operand->alias)
+            operand -= operand->alias;
+        set_memory(job, operand, index >= job->arg_count, message);
         break;
     case GPUOPS_NAMED:
         message->place_case = GPUOPS__VALUE__PLACE_NAMED;
@@ -120,24 +124,51 @@ static struct pending *post_run(gpuops_job *job, Gpuops__Value **values, struct 
     return pending;
 }
 
-static struct pending *post_launch(gpuops_job *job, Gpuops__Value **values, struct error *error) {
-    gpuops_job_options *options = &job->options;
-    for (size_t axis = 1; axis < 3; axis++) {
-        options->grid[axis] = MAX(options->grid[axis], 1U);
-        options->block[axis] = MAX(options->block[axis], 1U);
-    }
-    Gpuops__Launch launch = GPUOPS__LAUNCH__INIT;
-    launch.program = job->program->handle;
-    launch.n_args = job->count;
-    launch.args = values;
-    launch.n_grid = launch.n_block = 3;
-    launch.grid = options->grid;
-    launch.block = options->block;
-    launch.shared_bytes = options->shared_bytes;
-    Gpuops__Request *request = REQUEST(LAUNCH, launch, &launch);
-    request->priority = (Gpuops__Request__Priority)options->priority;
-    request->deadline_ms = options->deadline_ms;
+/* The daemon takes a missing length, or one of 0, for 1. */
+static size_t count_axes(const uint32_t extent[3]) {
+    return extent[2] > 1 ? 3 : extent[1] > 1 ? 2 : 1;
+}
+
+static Gpuops__Launch launch_message(struct job_launch *launch, Gpuops__Value **values) {
+    Gpuops__Launch message = GPUOPS__LAUNCH__INIT;
+    message.program = launch->kernel->handle;
+    message.n_args = launch->count;
+    message.args = values + launch->first;
+    message.n_grid = count_axes(launch->grid);
+    message.grid = launch->grid;
+    message.n_block = count_axes(launch->block);
+    message.block = launch->block;
+    message.shared_bytes = launch->shared_bytes;
+    return message;
+}
+
+static struct pending *post_with_options(gpuops_job *job, Gpuops__Request *request,
+                                         struct error *error) {
+    request->priority = (Gpuops__Request__Priority)job->options.priority;
+    request->deadline_ms = job->options.deadline_ms;
     return channel_post(&job->connection->channel, request, -1, error);
+}
+
+static struct pending *post_launch(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    const gpuops_job_options *options = &job->options;
+    struct job_launch only = {
+        .kernel = job->program, .count = job->count, .shared_bytes = options->shared_bytes};
+    memcpy(only.grid, options->grid, sizeof only.grid);
+    memcpy(only.block, options->block, sizeof only.block);
+    Gpuops__Launch launch = launch_message(&only, values);
+    return post_with_options(job, REQUEST(LAUNCH, launch, &launch), error);
+}
+
+static struct pending *post_sequence(gpuops_job *job, Gpuops__Value **values, struct error *error) {
+    Gpuops__Launch messages[MAX_LAUNCHES], *launches[MAX_LAUNCHES];
+    for (size_t i = 0; i < job->launch_count; i++) {
+        messages[i] = launch_message(&job->launches[i], values);
+        launches[i] = &messages[i];
+    }
+    Gpuops__Sequence sequence = GPUOPS__SEQUENCE__INIT;
+    sequence.n_launches = job->launch_count;
+    sequence.launches = launches;
+    return post_with_options(job, REQUEST(SEQUENCE, sequence, &sequence), error);
 }
 
 static struct pending *post_store(gpuops_job *job, Gpuops__Value **values, struct error *error) {
@@ -190,7 +221,8 @@ static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, str
     if (job->kind == JOB_RUN)
         return post_run(job, values, error);
     if (job->kind == JOB_LAUNCH)
-        return post_launch(job, values, error);
+        return job->launch_count ? post_sequence(job, values, error)
+                                 : post_launch(job, values, error);
     if (job->kind == JOB_STORE && job->store.puts_collection)
         return post_collection(job, values, error);
     if (job->kind == JOB_STORE)
@@ -203,6 +235,22 @@ static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, str
         pending->new_arrays = UINT32_MAX; /* only a Run's reply can have the caller's own */
     }
     return pending;
+}
+
+static struct pending *post_values(gpuops_job *job, struct error *error) {
+    Gpuops__Value few_messages[MAX_OPERANDS], *few_values[MAX_OPERANDS];
+    Gpuops__Value *messages = few_messages, **values = few_values;
+    CLEANUP(free_pointer) void *many = NULL; /* for a long sequence */
+    if (job->count > MAX_OPERANDS) {
+        if (!(messages = many = malloc(job->count * (sizeof *messages + sizeof(void *))))) {
+            (void)fail_no_memory(error);
+            return NULL;
+        }
+        values = (Gpuops__Value **)(messages + job->count);
+    }
+    for (size_t i = 0; i < job->count; i++)
+        set_value(job, i, values[i] = &messages[i]);
+    return post_request(job, values, error);
 }
 
 /* Sets each operand's room in the ring, and returns their sum. */
@@ -259,11 +307,8 @@ void job_post(gpuops_job *job) {
         return;
     uint64_t staging_end = staged_bytes ? stage(job, staged_bytes) : 0;
 
-    Gpuops__Value messages[MAX_OPERANDS], *values[MAX_OPERANDS];
-    for (size_t i = 0; i < job->count; i++)
-        set_value(job, i, values[i] = &messages[i]);
     struct error error;
-    struct pending *pending = post_request(job, values, &error);
+    struct pending *pending = post_values(job, &error);
     if (!pending) {
         job_end(job, error.status, error.message);
         return;

@@ -13,12 +13,16 @@ void program_destroy(gpuops_program *program) {
     list_remove(&program->link);
     gpuops__request__free_unpacked(program->source, NULL);
     gpuops__reply__free_unpacked(program->description, NULL);
+    free(program->contents);
     free(program);
 }
 
 void program_drop(gpuops_program *program) {
-    if (program && !--program->references)
+    while (program && !--program->references) {
+        gpuops_program *module = program->module;
         program_destroy(program);
+        program = module;
+    }
 }
 
 gpuops_program *program_new(gpuops_connection *connection, const Gpuops__Request *source) {
@@ -32,6 +36,25 @@ gpuops_program *program_new(gpuops_connection *connection, const Gpuops__Request
     program->references = 1;
     list_append(&connection->programs, &program->link);
     return program;
+}
+
+bool program_describe(gpuops_program *program, Gpuops__Reply *reply) {
+    if (program_is_kernel(program) && program->source->load_kernel->as_module) {
+        gpuops_module_info *info = malloc(sizeof *info + reply->n_values * sizeof(gpuops_variable));
+        if (!info)
+            return false;
+        gpuops_variable *variables = (gpuops_variable *)(info + 1);
+        for (size_t i = 0; i < reply->n_values; i++) {
+            const Gpuops__Value *value = reply->values[i];
+            variables[i] = (gpuops_variable){value->name, value->shape, (uint32_t)value->n_shape,
+                                             (gpuops_dtype)value->dtype};
+        }
+        *info = (gpuops_module_info){(const char *const *)reply->kernels, reply->n_kernels,
+                                     variables, reply->n_values};
+        program->contents = info;
+    }
+    program->description = reply;
+    return true;
 }
 
 gpuops_program *program_new_expression(gpuops_connection *connection, const char *expression) {

@@ -1,4 +1,4 @@
-/* The public calls that prepare expressions, and that load and compile kernels. */
+/* The public calls that prepare expressions, and that load and compile kernels and modules. */
 #include "client/lib/call.h"
 #include "proto/dtype.h"
 
@@ -12,12 +12,12 @@ static void deliver_program(gpuops_job *job) {
 }
 
 /* Takes `made`, which is null after a failure, and gives it to the daemon and then the caller. */
-static bool set_up(gpuops_program *made, gpuops_program **program) {
+static bool set_up(gpuops_program *made, void (*deliver)(gpuops_job *job), void *output) {
     gpuops_job *job = made ? job_new(made->connection, JOB_SET_UP, made, NULL, 0) : NULL;
     program_drop(made);
     if (job) {
-        job->deliver = deliver_program;
-        job->outputs[0] = (void *)program;
+        job->deliver = deliver;
+        job->outputs[0] = output;
     }
     return call_run(job);
 }
@@ -25,7 +25,8 @@ static bool set_up(gpuops_program *made, gpuops_program **program) {
 gpuops_status gpuops_prepare(gpuops_connection *connection, const char *expression,
                              gpuops_program **program) {
     call_begin(connection);
-    return call_end(connection, set_up(program_new_expression(connection, expression), program));
+    return call_end(connection, set_up(program_new_expression(connection, expression),
+                                       deliver_program, (void *)program));
 }
 
 size_t gpuops_program_result_count(const gpuops_program *program) {
@@ -75,20 +76,26 @@ static bool source_message(gpuops_connection *connection, const gpuops_source *g
     return true;
 }
 
-gpuops_status gpuops_kernel_load(gpuops_connection *connection, const gpuops_source *source,
-                                 const char *kernel, gpuops_program **program) {
-    call_begin(connection);
+/* Null on failure. */
+static gpuops_program *new_of_source(gpuops_connection *connection, const gpuops_source *source,
+                                     Gpuops__LoadKernel load) {
     CLEANUP(arena_free) struct arena arena;
     arena_init(&arena, NULL, 0, SIZE_MAX);
     Gpuops__Source code;
-    Gpuops__LoadKernel load = GPUOPS__LOAD_KERNEL__INIT;
     load.source = &code;
-    load.kernel = (char *)kernel;
     connection_set_output(connection, NULL);
-    return call_end(
-        connection,
-        source_message(connection, source, &arena, &code) &&
-            set_up(program_new(connection, REQUEST(LOAD_KERNEL, load_kernel, &load)), program));
+    return source_message(connection, source, &arena, &code)
+               ? program_new(connection, REQUEST(LOAD_KERNEL, load_kernel, &load))
+               : NULL;
+}
+
+gpuops_status gpuops_kernel_load(gpuops_connection *connection, const gpuops_source *source,
+                                 const char *kernel, gpuops_program **program) {
+    call_begin(connection);
+    Gpuops__LoadKernel load = GPUOPS__LOAD_KERNEL__INIT;
+    load.kernel = (char *)kernel;
+    return call_end(connection, set_up(new_of_source(connection, source, load), deliver_program,
+                                       (void *)program));
 }
 
 gpuops_dtype gpuops_kernel_parameter(const gpuops_program *program, size_t index) {
@@ -127,4 +134,60 @@ gpuops_status gpuops_compile(gpuops_connection *connection, const gpuops_source 
         job->outputs[1] = size;
     }
     return call_end(connection, call_run(job));
+}
+
+/* Modules */
+
+static void deliver_module(gpuops_job *job) {
+    if (job->status != GPUOPS_OK)
+        return;
+    *(gpuops_module **)job->outputs[0] = CONTAINER_OF(job->program, gpuops_module, program);
+    job->program = NULL;
+}
+
+gpuops_status gpuops_module_load(gpuops_connection *connection, const gpuops_source *source,
+                                 gpuops_module **module) {
+    call_begin(connection);
+    Gpuops__LoadKernel load = GPUOPS__LOAD_KERNEL__INIT;
+    load.as_module = true;
+    return call_end(connection, set_up(new_of_source(connection, source, load), deliver_module,
+                                       (void *)module));
+}
+
+const gpuops_module_info *gpuops_module_contents(const gpuops_module *module) {
+    return module->program.contents;
+}
+
+gpuops_status gpuops_module_kernel(gpuops_module *module, const char *kernel,
+                                   gpuops_program **program) {
+    gpuops_connection *connection = module->program.connection;
+    call_begin(connection);
+    Gpuops__LoadKernel load = GPUOPS__LOAD_KERNEL__INIT;
+    load.kernel = (char *)kernel;
+    gpuops_program *made = program_new(connection, REQUEST(LOAD_KERNEL, load_kernel, &load));
+    if (made) {
+        made->module = &module->program;
+        made->module->references++;
+    }
+    return call_end(connection, set_up(made, deliver_program, (void *)program));
+}
+
+static gpuops_status copy_variables(gpuops_module *module, const gpuops_value *values, size_t count,
+                                    bool reads) {
+    gpuops_connection *connection = module->program.connection;
+    call_begin(connection);
+    return call_end(connection, call_run(call_module(&module->program, values, count, reads)));
+}
+
+gpuops_status gpuops_module_set(gpuops_module *module, const gpuops_value *values, size_t count) {
+    return copy_variables(module, values, count, false);
+}
+
+gpuops_status gpuops_module_get(gpuops_module *module, const gpuops_value *values, size_t count) {
+    return copy_variables(module, values, count, true);
+}
+
+void gpuops_module_free(gpuops_module *module) {
+    if (module)
+        gpuops_program_free(&module->program);
 }

@@ -73,18 +73,34 @@ static bool take_written_arguments(gpuops_job *job, const Gpuops__Reply *reply,
     return true;
 }
 
+/* Those of one launch come together. */
+static bool note_variables(gpuops_job *job, const Gpuops__Reply *reply, struct error *error) {
+    for (size_t first = 0, end; first < reply->n_variables; first = end) {
+        const gpuops_program *kernel = job->program;
+        end = reply->n_variables;
+        if (!kernel) {
+            const uint32_t *launches = reply->variable_launches;
+            if (reply->n_variable_launches != end || launches[first] >= job->launch_count)
+                return fail(error, GPUOPS_PROTOCOL, "gpuopsd named a variable of no launch");
+            kernel = job->launches[launches[first]].kernel;
+            for (end = first; end < reply->n_variables && launches[end] == launches[first];)
+                end++;
+        }
+        if (!variables_note(job->connection, program_origin(kernel), reply->variables + first,
+                            end - first))
+            return fail_no_memory(error);
+    }
+    return true;
+}
+
 static bool take_reply(gpuops_job *job, const struct pending *pending, const Gpuops__Reply *reply,
                        struct error *error) {
     if (job->kind == JOB_REQUEST)
         return !job->accept || job->accept(job, error);
     if (job->kind == JOB_RUN)
         return take_results(job, pending->new_arrays, reply, error);
-    if (job->kind == JOB_LAUNCH) {
-        if (reply->n_variables &&
-            !variables_note(job->connection, job->program->source->load_kernel, reply))
-            return fail_no_memory(error);
-        return take_written_arguments(job, reply, error);
-    }
+    if (job->kind == JOB_LAUNCH)
+        return note_variables(job, reply, error) && take_written_arguments(job, reply, error);
     job->store.first_row = reply->first_row;
     for (size_t i = 0; job->store.take && i < job->count - job->store.has_rows; i++)
         if (job->operands[i].value.kind == GPUOPS_ARRAY)

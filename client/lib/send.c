@@ -26,7 +26,8 @@ static bool ask(gpuops_job *job, const Gpuops__Request *request, int descriptor,
     pending->handler = handler;
     pending->owner = job;
     pending->subject = subject;
-    pending->keep_reply = subject == job->program;
+    pending->keep_reply = request->kind_case == GPUOPS__REQUEST__KIND_PREPARE ||
+                          request->kind_case == GPUOPS__REQUEST__KIND_LOAD_KERNEL;
     job->awaited++;
     return false;
 }
@@ -49,19 +50,23 @@ static void program_answered(gpuops_connection *connection, const struct pending
         program->handle = reply->handle;
         program->epoch = connection->epoch;
         if (!program->description) {
-            program->description = reply;
-            return;
+            if (program_describe(program, reply))
+                return;
+            job_end(pending->owner, GPUOPS_NO_MEMORY, "out of host memory");
         }
     }
     gpuops__reply__free_unpacked(reply, NULL);
 }
 
-static bool ask_for_program(gpuops_job *job) {
-    gpuops_program *program = job->program;
+static bool ask_for_program(gpuops_job *job, gpuops_program *program) {
+    if (program->module && program->module->epoch != job->connection->epoch)
+        program = program->module;
     if (!program_is_kernel(program))
         return ask(job, program->source, -1, program_answered, program);
     Gpuops__LoadKernel load = *program->source->load_kernel;
-    if (job->awaited || variables_recall(job->connection, &load))
+    if (program->module)
+        load.module = program->module->handle;
+    if (job->awaited || program->module || variables_recall(job->connection, &load))
         return ask(job, REQUEST(LOAD_KERNEL, load_kernel, &load), -1, program_answered, program);
     job_end(job, GPUOPS_NO_MEMORY, "out of host memory");
     return false;
@@ -78,7 +83,7 @@ static bool check_result_count(const gpuops_job *job, struct error *error) {
 static bool program_is_ready(gpuops_job *job) {
     gpuops_program *program = job->program;
     if (program->epoch != job->connection->epoch)
-        return ask_for_program(job);
+        return ask_for_program(job, program);
     struct error error;
     return (check_result_count(job, &error) && (!job->check || job->check(job, &error))) ||
            end_with(job, &error);
@@ -137,6 +142,9 @@ static bool argument_is_uploaded(gpuops_job *job, struct operand *operand) {
 static bool is_ready(gpuops_job *job) {
     if ((job->program && !program_is_ready(job)) || !array_is_ready(job, job->array))
         return false;
+    for (size_t i = 0; i < job->launch_count; i++)
+        if (job->launches[i].kernel->epoch != job->connection->epoch)
+            return ask_for_program(job, job->launches[i].kernel);
     for (size_t i = 0; i < job->count; i++)
         if (!array_is_ready(job, job->operands[i].array))
             return false;

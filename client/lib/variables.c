@@ -53,7 +53,7 @@ static bool add_name(struct changed_variables *changed, const char *name) {
 }
 
 bool variables_note(gpuops_connection *connection, const Gpuops__LoadKernel *load,
-                    const Gpuops__Reply *reply) {
+                    char *const *names, size_t count) {
     uint64_t hash;
     if (!hash_source(load->source, &hash))
         return false;
@@ -65,8 +65,8 @@ bool variables_note(gpuops_connection *connection, const Gpuops__LoadKernel *loa
             (struct changed_variables){.next = connection->changed_variables, .source_hash = hash};
         connection->changed_variables = changed;
     }
-    for (size_t i = 0; i < reply->n_variables; i++)
-        if (!add_name(changed, reply->variables[i]))
+    for (size_t i = 0; i < count; i++)
+        if (!add_name(changed, names[i]))
             return false;
     return true;
 }

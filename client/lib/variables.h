@@ -8,7 +8,7 @@
 
 /* Points the request at the names, which last as long as the connection. */
 bool variables_recall(gpuops_connection *connection, Gpuops__LoadKernel *load);
-/* Takes the names in a launch's reply. */
+/* Takes names from a launch's reply. */
 bool variables_note(gpuops_connection *connection, const Gpuops__LoadKernel *load,
-                    const Gpuops__Reply *reply);
+                    char *const *names, size_t count);
 void variables_forget_all(gpuops_connection *connection);

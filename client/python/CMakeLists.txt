@@ -16,8 +16,8 @@ endforeach()
 
 # The stable ABI and no NumPy C API: one binary serves every later Python and NumPy.
 add_library(gpuops_python MODULE
-    src/collections.c src/dlpack.c src/handle.c src/mapping.c src/module.c src/requests.c
-    src/session.c src/values.c)
+    src/collections.c src/dlpack.c src/handle.c src/kernels.c src/mapping.c src/module.c
+    src/requests.c src/session.c src/values.c)
 target_compile_definitions(gpuops_python PRIVATE Py_LIMITED_API=0x030B0000)
 if(GPUOPS_SANITIZE MATCHES address)
     # greenlet copies these files' frames while they wait, and would read their red zones.

@@ -1,4 +1,4 @@
-add_library(gpuops_module STATIC module.c)
+add_library(gpuops_module STATIC kernel_names.c module.c)
 gpuops_server_messages(gpuops_module compile)
 target_link_libraries(gpuops_module PUBLIC gpuops_process)
 

@@ -8,6 +8,7 @@
 #include "proto/list.h"
 #include "server/base/counters.h"
 #include "server/base/log.h"
+#include "server/compiler/kernel_names.h"
 #include "server/process/io.h"
 #include "server/process/process.h"
 
@@ -26,11 +27,10 @@ enum {
     MAX_RUNNING_FOR_USERS = 4,
     MAX_RUNNING_FOR_ONE = 2, /* of one uid, or of the daemon's own */
     MAX_HEADERS = 256,
-    MAX_WORD_BYTES = 4096, /* a define, or the name of a file or a kernel */
+    MAX_WORD_BYTES = 4096, /* a define, or the name of a file */
 };
 
 #define THE_DAEMON ((uid_t)-1)
-#define IDENTIFIER "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 struct compiler {
     struct event_base *events;
@@ -269,13 +269,6 @@ static bool check_source(const Gpuops__Source *source, struct error *error) {
     return true;
 }
 
-static bool check_kernel_name(const char *kernel, struct error *error) {
-    size_t length = strspn(kernel, IDENTIFIER "$:<>()[], *&-");
-    if (!length || kernel[length] || length > MAX_WORD_BYTES)
-        return fail(error, GPUOPS_INVALID, "a kernel's name is like add, ns::add or gemm<16>");
-    return true;
-}
-
 static bool write_request(const struct compile_request *request, int fd) {
     Gpuops__File code = GPUOPS__FILE__INIT;
     Gpuops__Source fused = GPUOPS__SOURCE__INIT;
@@ -291,7 +284,8 @@ static bool write_request(const struct compile_request *request, int fd) {
     } else {
         message.source = (Gpuops__Source *)request->source;
         message.kernel = (char *)request->kernel;
-        message.cubin = request->kernel || request->format == GPUOPS_CUBIN;
+        message.as_module = request->as_module;
+        message.cubin = request->kernel || request->as_module || request->format == GPUOPS_CUBIN;
         message.uid = request->uid;
         message.trusted_folder = request->source->trusted ? (char *)request->trusted_folder : NULL;
     }
@@ -303,7 +297,7 @@ struct compilation *compiler_start(struct compiler *compiler, const struct compi
     if ((compiler->socket < 0 && !start_program(compiler, error)) ||
         !check_arch(request->arch, error) ||
         (!request->fused_source && !check_source(request->source, error)) ||
-        (request->kernel && !check_kernel_name(request->kernel, error)))
+        (request->kernel && !kernel_name_check(request->kernel, error)))
         return NULL;
     struct compilation *compilation = malloc(sizeof *compilation);
     if (!compilation) {

@@ -34,6 +34,7 @@ struct compile_request {
     const Gpuops__Source *source;
     const char *trusted_folder; /* where the file is, if source->trusted */
     const char *kernel;         /* one to find and describe, which implies a cubin; or null */
+    bool as_module;             /* likewise for all kernels */
     gpuops_format format;
     uid_t uid;
 };

@@ -20,6 +20,7 @@ static enum job_state handle_cancel(struct job *job);
 static job_stage *const handlers[] = {
     [GPUOPS__REQUEST__KIND_RUN] = handle_run,
     [GPUOPS__REQUEST__KIND_LAUNCH] = handle_launch,
+    [GPUOPS__REQUEST__KIND_SEQUENCE] = handle_launch,
     [GPUOPS__REQUEST__KIND_COPY] = handle_copy,
     [GPUOPS__REQUEST__KIND_HELLO] = handle_hello,
     [GPUOPS__REQUEST__KIND_PREPARE] = handle_prepare,

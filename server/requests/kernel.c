@@ -70,7 +70,7 @@ static bool can_own(const struct kernel *owner, const struct kernel *kernel) {
     const struct module *theirs = &owner->base.module, *own = &kernel->base.module;
     return module_signature(theirs)->folder_changed_ns ==
                module_signature(own)->folder_changed_ns &&
-           module_symbol_in(own, theirs);
+           module_is_in(own, theirs);
 }
 
 bool kernel_new(struct client *client, ProtobufCBinaryData outcome, struct kernel **result,
@@ -107,10 +107,12 @@ bool kernel_become_owner(struct kernel *kernel, ProtobufCBinaryData source, stru
     struct client *client = kernel->client;
     const Gpuops__Signature *signature = module_signature(&kernel->base.module);
     struct kernel *copy = next_of_source(client->owners, source);
+    if (!kernel->base.module.outcome->image.len)
+        return fail(error, GPUOPS_INVALID, "the kernel has no image");
     if (!variables_init(&kernel->base.variables, signature, client->account,
                         copy ? &copy->base.variables : NULL, error))
         return false;
-    if (!signature->n_variables)
+    if (!signature->n_variables && !module_is_whole(&kernel->base.module))
         return true;
     if (!charge_pinned(kernel, source.len, error))
         return false;

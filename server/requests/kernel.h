@@ -6,7 +6,7 @@
 #include "server/sandbox/loaded.h"
 
 /* A client's kernels of one source share their variables, by running in the image of the first of
- * them: their owner. */
+ * them: their owner. A whole module is a kernel too, with nothing to launch. */
 struct kernel {
     struct sandbox_kernel base;
     struct client *client; /* charged for the image and the source, as pinned memory */
@@ -14,7 +14,7 @@ struct kernel {
     struct trusted *trusted; /* null for a kernel that runs in a sandbox */
     uint32_t references;     /* its handle, and the kernels that it owns */
 
-    /* Only of an owner that has variables. */
+    /* Only of an owner that has variables, or is a whole module. */
     struct kernel *next_owner;
     ProtobufCBinaryData source; /* packed */
 };

@@ -1,4 +1,5 @@
-/* Launch: moves the message's data to the device, runs the kernel, and brings results back. */
+/* Launch and Sequence: move the message's data to the device, run the kernels, and bring results
+ * back. */
 #include "server/base/counters.h"
 #include "server/memory/staging.h"
 #include "server/requests/kernel.h"
@@ -10,8 +11,9 @@
 
 struct launching {
     struct request *request;
-    struct kernel *kernel;
-    struct bound_launch bound;
+    struct bound_launches bound;
+    bool trusted;
+    uint32_t next_trusted; /* trusted kernels are launched one by one */
     /* Held only for a copy: a kernel may run for long, and staging is short and for everyone. */
     struct buffer *staging;
     uint64_t copy_ends[2];
@@ -69,51 +71,92 @@ static enum job_state download(struct job *job) {
     return copy(job, launching->bound.block, launching->staging, size, give_results);
 }
 
+static bool is_news(const struct variable *variable) {
+    return variable->changed_bytes && !variable->is_reported;
+}
+
 /* The client remembers them, for a daemon that no longer does. */
 static enum job_state report_changes(struct job *job) {
     struct request *request = request_of(job);
     Gpuops__Reply *reply = &request->reply;
-    struct variables *variables = &launching_of(job)->kernel->base.owner->variables;
-    size_t count = variables->signature->n_variables;
-    for (size_t i = 0; i < count; i++) {
-        struct variable *variable = &variables->each[i];
-        if (!variable->changed_bytes || variable->is_reported)
-            continue;
-        if (!reply->variables &&
-            !(reply->variables = request_alloc(request, count, sizeof(char *))))
-            return JOB_DONE;
-        reply->variables[reply->n_variables++] = variables->signature->variables[i]->spelling;
-        variable->is_reported = true;
+    const struct bound_launches *bound = &launching_of(job)->bound;
+    size_t most = 0;
+    for (uint32_t i = 0; i < bound->count; i++) {
+        const struct variables *variables = &bound->calls[i].kernel->owner->variables;
+        for (size_t j = 0; j < variables_count(variables); j++)
+            most += is_news(&variables->each[j]);
+    }
+    if (most && (!(reply->variables = request_alloc(request, most, sizeof(char *))) ||
+                 !(reply->variable_launches = request_alloc(request, most, sizeof(uint32_t)))))
+        return JOB_DONE;
+    for (uint32_t i = 0; most && i < bound->count; i++) {
+        struct variables *variables = &bound->calls[i].kernel->owner->variables;
+        for (size_t j = 0; j < variables_count(variables); j++) {
+            if (!is_news(&variables->each[j]))
+                continue;
+            reply->variables[reply->n_variables++] = variables->signature->variables[j]->spelling;
+            reply->variable_launches[reply->n_variable_launches++] = i;
+            variables->each[j].is_reported = true;
+        }
     }
     return download(job);
 }
 
-static enum job_state run_trusted(struct job *job) {
+static struct kernel_launch trusted_launch(const struct kernel_call *call) {
+    return (struct kernel_launch){
+        .kernel = CONTAINER_OF(call->kernel, struct kernel, base)->trusted->loaded,
+        .geometry = call->arguments.geometry,
+        .parameters = call->arguments.parameters,
+        .settings_only = call->arguments.settings_only};
+}
+
+static enum job_state run_next_trusted(struct job *job) {
     struct launching *launching = launching_of(job);
-    const struct arguments *arguments = &launching->bound.arguments;
-    struct variables *variables = &launching->kernel->base.owner->variables;
-    const Gpuops__Signature *signature = variables->signature;
+    if (launching->next_trusted == launching->bound.count)
+        return report_changes(job);
+    const struct kernel_call *call = &launching->bound.calls[launching->next_trusted++];
+    const struct arguments *arguments = &call->arguments;
+    struct variables *variables = &call->kernel->owner->variables;
     struct {
         struct step step;
         struct kernel_launch launch;
         struct kernel_setting settings[MAX_ARGUMENTS];
     } *run = request_alloc(launching->request, 1, sizeof *run);
-    if (!run || !variables_note_launch(variables, arguments, &job->error))
+    if (!run)
         return JOB_DONE;
-    run->launch = (struct kernel_launch){launching->kernel->trusted->loaded, arguments->geometry,
-                                         arguments->parameters, run->settings, 0};
+    variables_note_launch(variables, arguments);
+    run->launch = trusted_launch(call);
+    run->launch.settings = run->settings;
     for (uint32_t i = 0; i < arguments->binding_count; i++) {
         const struct binding *binding = &arguments->bindings[i];
         uint64_t address = binding->buffer->address + binding->offset;
         if (binding->is_setting)
-            run->settings[run->launch.setting_count++] = (struct kernel_setting){
-                signature->variables[binding->target]->symbol, address, binding->size};
+            run->settings[run->launch.setting_count++] =
+                (struct kernel_setting){variables->signature->variables[binding->target]->symbol,
+                                        address, binding->size, binding->is_read};
         else
             memcpy(arguments->parameters + binding->target, &address, sizeof address);
     }
     run->step.kind = STEP_LAUNCH;
     run->step.launch = &run->launch;
-    return job_run_steps(job, &run->step, 1, launching->copy_ends, report_changes);
+    return job_run_steps(job, &run->step, 1, launching->copy_ends, run_next_trusted);
+}
+
+static enum job_state run_trusted(struct job *job) {
+    const struct bound_launches *bound = &launching_of(job)->bound;
+    struct backend *backend = request_of(job)->client->server->backend;
+    if (!calls_check_variables(bound->calls, bound->count, &job->error))
+        return JOB_DONE;
+    /* A lone launch is checked as it starts. */
+    for (uint32_t i = 0; bound->count > 1 && i < bound->count; i++) {
+        struct kernel_launch launch = trusted_launch(&bound->calls[i]);
+        if (!launch.settings_only &&
+            !backend->ops->user_kernel->check(backend, &launch, &job->error)) {
+            launch_error_number(&job->error, i, bound->count);
+            return JOB_DONE;
+        }
+    }
+    return run_next_trusted(job);
 }
 
 static bool may_read(struct sandbox_launch *launch, const char *name, const struct span *span) {
@@ -128,8 +171,8 @@ static bool may_read(struct sandbox_launch *launch, const char *name, const stru
 static enum job_state run_in_sandbox(struct job *job) {
     struct launching *launching = launching_of(job);
     struct sandbox_launch *launch = &launching->in_sandbox.launch;
-    launch->kernel = &launching->kernel->base;
-    launch->arguments = &launching->bound.arguments;
+    launch->calls = launching->bound.calls;
+    launch->call_count = launching->bound.count;
     launch->may_read = may_read;
     launching->in_sandbox.text = &launching->request->reply.text;
     return job_run_in_sandbox(job, launching->request->client->server->kernels->executor,
@@ -140,13 +183,14 @@ static enum job_state run_kernel(struct job *job) {
     struct launching *launching = launching_of(job);
     buffer_drop(launching->staging);
     launching->staging = NULL;
-    counters.kernel_launches++;
-    return launching->kernel->trusted ? run_trusted(job) : run_in_sandbox(job);
+    for (uint32_t i = 0; i < launching->bound.count; i++)
+        counters.kernel_launches += !launching->bound.calls[i].arguments.settings_only;
+    return launching->trusted ? run_trusted(job) : run_in_sandbox(job);
 }
 
 static enum job_state upload(struct job *job) {
     struct launching *launching = launching_of(job);
-    const struct bound_launch *bound = &launching->bound;
+    const struct bound_launches *bound = &launching->bound;
     if (!staging_alloc(job->queue->account, bound->block_bytes, &launching->staging, &job->error))
         return JOB_DONE;
     if (!launching->staging)
@@ -163,50 +207,115 @@ static enum job_state upload(struct job *job) {
 
 static enum job_state bind_and_launch(struct job *job) {
     struct launching *launching = launching_of(job);
-    if (!launch_bind(launching->request, &launching->kernel->base, &launching->bound))
+    if (!launches_bind(launching->request, &launching->bound))
         return request_restart_or_fail(launching->request);
     if (job->transaction && !transaction_write_in_place(job->transaction))
         return JOB_DONE;
     return launching->bound.block ? upload(job) : run_kernel(job);
 }
 
+struct used_names {
+    const char *names[MAX_ARGUMENTS];
+    bool written[MAX_ARGUMENTS];
+    size_t count, written_count;
+};
+
 /* A kernel may write the named arrays that it is given, but for those that it takes as const. */
-static enum job_state lock_names(struct job *job, const Gpuops__Signature *signature) {
-    const Gpuops__Launch *launch = request_of(job)->message->launch;
-    for (size_t i = 0, number = 0; i < launch->n_args && number < signature->n_parameters; i++) {
+static bool add_names(struct used_names *used, const Gpuops__Launch *launch,
+                      const Gpuops__Signature *signature, struct error *error) {
+    for (size_t i = 0, number = 0; i < launch->n_args; i++) {
         const Gpuops__Value *value = launch->args[i];
-        if (*value->name)
+        bool is_parameter = !*value->name && number++ < signature->n_parameters;
+        if (value->place_case != GPUOPS__VALUE__PLACE_NAMED)
             continue;
-        const char *type = signature->parameters[number++]->spelling;
-        if (value->place_case != GPUOPS__VALUE__PLACE_NAMED || strstr(type, " const*"))
-            continue;
-        if (!job->transaction &&
-            !named_begin(request_of(job), signature->n_parameters, launch->n_args))
-            return request_restart_or_fail(request_of(job));
-        transaction_add_write_in_place(job->transaction, value->named);
+        size_t at = 0;
+        while (at < used->count && strcmp(used->names[at], value->named) != 0)
+            at++;
+        if (at == MAX_ARGUMENTS)
+            return fail(error, GPUOPS_LIMIT, "a sequence may use %d named arrays", MAX_ARGUMENTS);
+        if (at == used->count) {
+            used->names[used->count++] = value->named;
+            used->written[at] = false;
+        }
+        if (is_parameter && !used->written[at] &&
+            !strstr(signature->parameters[number - 1]->spelling, " const*")) {
+            used->written[at] = true;
+            used->written_count++;
+        }
     }
-    if (!job->transaction)
+    return true;
+}
+
+static enum job_state lock_names(struct job *job) {
+    const struct bound_launches *bound = &launching_of(job)->bound;
+    struct used_names used;
+    used.count = used.written_count = 0;
+    for (uint32_t i = 0; i < bound->count; i++)
+        if (!add_names(&used, bound->messages[i], module_signature(&bound->calls[i].kernel->module),
+                       &job->error))
+            return JOB_DONE;
+    if (!used.written_count)
         return bind_and_launch(job);
-    named_add_reads(request_of(job), launch->args, launch->n_args);
+    if (!named_begin(request_of(job), used.written_count, used.count))
+        return request_restart_or_fail(request_of(job));
+    /* The writes first, since one name can be spelt in two ways. */
+    for (size_t i = 0; i < used.count; i++)
+        if (used.written[i])
+            transaction_add_write_in_place(job->transaction, used.names[i]);
+    for (size_t i = 0; i < used.count; i++)
+        transaction_add_read(job->transaction, used.names[i]);
     return transaction_lock(job->transaction, bind_and_launch);
+}
+
+static bool find_kernel(struct launching *launching, uint32_t index, struct error *error) {
+    struct client *client = launching->request->client;
+    const Gpuops__Launch *launch = launching->bound.messages[index];
+    struct kernel *kernel = handle_find(client, HANDLE_KERNEL, launch->program, error);
+    if (!kernel || (!index && !kernel_is_permitted(client, kernel->trusted, error)))
+        return false;
+    if (index && launching->trusted != (kernel->trusted != NULL))
+        return fail(error, GPUOPS_INVALID, "a sequence's kernels must be all trusted, or none");
+    if (launch->n_args > MAX_ARGUMENTS)
+        return fail(error, GPUOPS_LIMIT, "a launch may have %d arguments and symbols, not %zu",
+                    MAX_ARGUMENTS, launch->n_args);
+    launching->trusted = kernel->trusted;
+    launching->bound.calls[index].kernel = &kernel->base;
+    return true;
+}
+
+static bool find_kernels(struct launching *launching, struct error *error) {
+    const Gpuops__Request *message = launching->request->message;
+    struct bound_launches *bound = &launching->bound;
+    bool is_sequence = message->kind_case == GPUOPS__REQUEST__KIND_SEQUENCE;
+    size_t count = is_sequence ? message->sequence->n_launches : 1;
+    if (!count || count > MAX_LAUNCHES)
+        return fail(error, count ? GPUOPS_LIMIT : GPUOPS_INVALID,
+                    "a sequence has 1 to %d launches, not %zu", MAX_LAUNCHES, count);
+    bound->messages = is_sequence ? message->sequence->launches : &message->launch;
+    bound->count = (uint32_t)count;
+    if (!(bound->calls = request_alloc(launching->request, count, sizeof *bound->calls)))
+        return false;
+    for (uint32_t i = 0; i < bound->count; i++)
+        if (!find_kernel(launching, i, error)) {
+            launch_error_number(error, i, bound->count);
+            return false;
+        }
+    return true;
 }
 
 enum job_state handle_launch(struct job *job) {
     struct request *request = request_of(job);
-    struct client *client = request->client;
-    const struct settings *settings = client->server->settings;
-    struct kernel *kernel =
-        handle_find(client, HANDLE_KERNEL, request->message->launch->program, &job->error);
-    if (!kernel || !kernel_is_permitted(client, kernel->trusted, &job->error))
-        return JOB_DONE;
+    const struct server *server = request->client->server;
+    const struct settings *settings = server->settings;
     struct launching *launching = request->state = request_alloc(request, 1, sizeof *launching);
     if (!launching || !request_add_cleanup(request, clean_up, launching))
         return JOB_DONE;
     launching->request = request;
-    launching->kernel = kernel;
+    if (!find_kernels(launching, &job->error))
+        return JOB_DONE;
     uint64_t asked_ms = request->message->deadline_ms ?: settings->kernel_deadline_ms;
     uint64_t deadline_ms = MIN(MIN(asked_ms, settings->max_kernel_deadline_ms), UINT32_MAX);
     launching->in_sandbox.deadline_ms = deadline_ms;
-    job_limit(job, client->server->engine.now_ns + deadline_ms * MILLISECOND);
-    return lock_names(job, module_signature(&kernel->base.module));
+    job_limit(job, server->engine.now_ns + deadline_ms * MILLISECOND);
+    return lock_names(job);
 }

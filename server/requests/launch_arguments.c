@@ -17,9 +17,11 @@ enum {
 /* One argument on its way to a parameter or a variable. */
 struct argument {
     struct request *request;
-    struct bound_launch *bound;
+    struct bound_launches *bound;
+    struct arguments *arguments;
     const Gpuops__Value *value;
     const Gpuops__Slot *slot;
+    bool is_read;    /* the variable is copied to the value */
     uint32_t number; /* of a parameter, from 1; 0 for a symbol */
     uint32_t target; /* as in a binding */
 };
@@ -58,6 +60,9 @@ static bool check_contents(const struct argument *argument, gpuops_dtype given, 
         return false;
     if (slot->form == GPUOPS__SLOT__FORM__INTEGER && dtype_is_float(given))
         return refuse(argument, "takes an integer, not %s", dtype_name(given));
+    if (argument->is_read && given && slot->element && given != (gpuops_dtype)slot->element)
+        return refuse(argument, "is %s, not %s", dtype_name((gpuops_dtype)slot->element),
+                      dtype_name(given));
     bool may_be_short = !argument->number && (slot->form == GPUOPS__SLOT__FORM__BYTES ||
                                               slot->form == GPUOPS__SLOT__FORM__OPAQUE);
     if (size > slot->size || (size < slot->size && !may_be_short))
@@ -72,20 +77,25 @@ static bool may_be_address(const Gpuops__Slot *slot) {
 
 static void add_binding(const struct argument *argument, struct buffer *buffer, uint64_t offset,
                         uint64_t size) {
-    struct arguments *arguments = &argument->bound->arguments;
+    struct arguments *arguments = argument->arguments;
     bool is_named = argument->value->place_case == GPUOPS__VALUE__PLACE_NAMED;
     /* So an empty array is a null pointer. */
     if (size)
-        arguments->bindings[arguments->binding_count++] = (struct binding){
-            buffer,           offset,           size, is_named ? argument->value->named : NULL,
-            argument->target, !argument->number};
+        arguments->bindings[arguments->binding_count++] =
+            (struct binding){buffer,
+                             offset,
+                             size,
+                             is_named ? argument->value->named : NULL,
+                             argument->target,
+                             !argument->number,
+                             argument->is_read};
 }
 
 /* Its binding gets the block once that exists. */
 static bool add_part(const struct argument *argument, const void *data, uint64_t size,
                      Gpuops__Value *reply) {
     struct request *request = argument->request;
-    struct bound_launch *bound = argument->bound;
+    struct bound_launches *bound = argument->bound;
     request->inline_bytes += size;
     if (request->inline_bytes > MAX_INLINE_BYTES)
         return fail(&request->job.error, GPUOPS_LIMIT,
@@ -102,6 +112,9 @@ static bool add_part(const struct argument *argument, const void *data, uint64_t
 }
 
 static bool check_array(const struct argument *argument, const struct array_type *type) {
+    /* Any variable can be read as bytes. */
+    if (argument->is_read && type->dtype == GPUOPS_U8)
+        return check_contents(argument, 0, array_type_bytes(type));
     if (!argument->number)
         return check_contents(argument, type->dtype, array_type_bytes(type));
     if (!may_be_address(argument->slot))
@@ -119,17 +132,17 @@ static bool bind_data(const struct argument *argument) {
     if ((unsigned)value->access > GPUOPS_OUT)
         return refuse(argument, "has the unknown access %d", value->access);
     uint64_t size = array_type_bytes(&type);
-    bool is_read = value->access != GPUOPS__VALUE__ACCESS__OUT;
-    if (is_read && value->data.len != size)
+    bool has_data = value->access != GPUOPS__VALUE__ACCESS__OUT;
+    if (has_data && value->data.len != size)
         return refuse(argument, "has %zu bytes of data, but its shape takes %" PRIu64,
                       value->data.len, size);
     Gpuops__Value *reply = NULL;
-    if (argument->number && value->access != GPUOPS__VALUE__ACCESS__IN) {
+    if (argument->is_read || (argument->number && value->access != GPUOPS__VALUE__ACCESS__IN)) {
         if (!(reply = request_reply_value(argument->request, &type)))
             return false;
         reply->place_case = GPUOPS__VALUE__PLACE_DATA;
     }
-    return add_part(argument, is_read ? value->data.data : NULL, size, reply);
+    return add_part(argument, has_data ? value->data.data : NULL, size, reply);
 }
 
 static bool bind_array(const struct argument *argument) {
@@ -145,7 +158,7 @@ static bool place_bytes(const struct argument *argument, const void *bytes, uint
     if (!argument->number)
         return add_part(argument, bytes, size, NULL);
     if (size)
-        memcpy(argument->bound->arguments.parameters + argument->target, bytes, size);
+        memcpy(argument->arguments->parameters + argument->target, bytes, size);
     return true;
 }
 
@@ -209,7 +222,11 @@ static bool bind_number(const struct argument *argument) {
 }
 
 static bool bind_argument(const struct argument *argument) {
-    switch (argument->value->place_case) {
+    Gpuops__Value__PlaceCase place = argument->value->place_case;
+    if (argument->is_read && place != GPUOPS__VALUE__PLACE_DATA &&
+        place != GPUOPS__VALUE__PLACE_ARRAY && place != GPUOPS__VALUE__PLACE_REGION)
+        return refuse(argument, "can be read only into memory or a device array");
+    switch (place) {
     case GPUOPS__VALUE__PLACE_DATA:
         return bind_data(argument);
     case GPUOPS__VALUE__PLACE_PARAMETER:
@@ -228,17 +245,24 @@ static bool bind_argument(const struct argument *argument) {
 static bool find_variable(const Gpuops__Signature *signature, struct argument *argument) {
     const char *name = argument->value->name;
     size_t matches = 0;
+    uint32_t listed = UINT32_MAX;
     for (uint32_t i = 0; i < signature->n_variables; i++) {
         const Gpuops__Slot *slot = signature->variables[i];
         const char *colon = strrchr(slot->spelling, ':');
         bool is_whole = !strcmp(slot->spelling, name) || !strcmp(slot->symbol, name);
-        if (!is_whole && (!colon || strcmp(colon + 1, name) != 0))
+        if (!is_whole && !strcmp(slot->name, name))
+            listed = i;
+        if (!is_whole && listed != i && (!colon || strcmp(colon + 1, name) != 0))
             continue;
         argument->slot = slot;
         argument->target = i;
         if (is_whole)
             return true;
         matches++;
+    }
+    if (listed != UINT32_MAX) {
+        argument->slot = signature->variables[argument->target = listed];
+        return true;
     }
     struct error *error = &argument->request->job.error;
     if (matches > 1)
@@ -258,53 +282,47 @@ static bool read_extent(const char *what, const uint32_t *given, size_t count, u
     return true;
 }
 
-static bool check_counts(const Gpuops__Launch *launch, const Gpuops__Signature *signature,
-                         struct error *error) {
-    if (launch->n_args > MAX_ARGUMENTS)
-        return fail(error, GPUOPS_LIMIT, "a launch may have %d arguments and symbols, not %zu",
-                    MAX_ARGUMENTS, launch->n_args);
-    size_t count = 0;
+static bool check_count(const Gpuops__Launch *launch, const struct module *module,
+                        struct error *error) {
+    size_t count = 0, wanted = module_signature(module)->n_parameters;
     for (size_t i = 0; i < launch->n_args; i++)
         count += !*launch->args[i]->name;
-    return count == signature->n_parameters ||
-           fail(error, GPUOPS_INVALID, "the kernel takes %zu argument%s, not %zu",
-                signature->n_parameters, signature->n_parameters == 1 ? "" : "s", count);
+    if (count && module_is_whole(module))
+        return fail(error, GPUOPS_INVALID, "each of a module's variables goes by its name");
+    return count == wanted ||
+           fail(error, GPUOPS_INVALID, "the kernel takes %zu argument%s, not %zu", wanted,
+                wanted == 1 ? "" : "s", count);
 }
 
-static bool make_block(struct request *request, struct bound_launch *bound) {
-    struct array block;
-    if (!request_device_array(
-            request, &(struct array_type){GPUOPS_U8, 1, {(int64_t)bound->block_bytes}}, &block))
-        return false;
-    bound->block = block.buffer;
-    for (uint32_t i = 0; i < bound->arguments.binding_count; i++)
-        if (!bound->arguments.bindings[i].buffer)
-            bound->arguments.bindings[i].buffer = block.buffer;
-    return true;
-}
-
-bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
-                 struct bound_launch *bound) {
+static bool bind_launch(struct request *request, struct bound_launches *bound, uint32_t index) {
+    const Gpuops__Launch *launch = bound->messages[index];
+    const struct sandbox_kernel *kernel = bound->calls[index].kernel;
     const struct module *module = &kernel->module;
-    const Gpuops__Launch *launch = request->message->launch;
-    const Gpuops__Signature *signature = module_signature(module);
-    struct arguments *arguments = &bound->arguments;
+    struct arguments *arguments = &bound->calls[index].arguments;
+    struct geometry *geometry = &arguments->geometry;
     struct error *error = &request->job.error;
-    arguments->geometry.shared_bytes = launch->shared_bytes;
-    if (!read_extent("grid", launch->grid, launch->n_grid, arguments->geometry.grid, error) ||
-        !read_extent("block", launch->block, launch->n_block, arguments->geometry.block, error) ||
-        !check_counts(launch, signature, error) ||
+    geometry->shared_bytes = launch->shared_bytes;
+    arguments->settings_only = module_is_whole(module);
+    if (!arguments->settings_only &&
+        (!read_extent("grid", launch->grid, launch->n_grid, geometry->grid, error) ||
+         !read_extent("block", launch->block, launch->n_block, geometry->block, error)))
+        return false;
+    if (!check_count(launch, module, error) ||
         !(arguments->parameters = request_alloc(request, module->parameter_bytes + 1, 1)) ||
-        !(arguments->bindings =
-              request_alloc(request, launch->n_args + 1, sizeof(struct binding))) ||
-        !(bound->parts = request_alloc(request, launch->n_args + 1, sizeof *bound->parts)))
+        !(arguments->bindings = request_alloc(request, launch->n_args + 1, sizeof(struct binding))))
         return false;
 
     uint32_t number = 0, offset = 0;
     for (size_t i = 0; i < launch->n_args; i++) {
-        struct argument argument = {.request = request, .bound = bound, .value = launch->args[i]};
-        if (!*argument.value->name) {
-            argument.slot = signature->parameters[number];
+        const Gpuops__Value *value = launch->args[i];
+        struct argument argument = {.request = request,
+                                    .bound = bound,
+                                    .arguments = arguments,
+                                    .value = value,
+                                    .is_read = arguments->settings_only &&
+                                               value->access == GPUOPS__VALUE__ACCESS__OUT};
+        if (!*value->name) {
+            argument.slot = module_signature(module)->parameters[number];
             argument.number = ++number;
             argument.target = offset;
             offset += (uint32_t)argument.slot->size;
@@ -314,5 +332,34 @@ bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
         if (!bind_argument(&argument))
             return false;
     }
+    return true;
+}
+
+static bool make_block(struct request *request, struct bound_launches *bound) {
+    struct array block;
+    if (!request_device_array(
+            request, &(struct array_type){GPUOPS_U8, 1, {(int64_t)bound->block_bytes}}, &block))
+        return false;
+    bound->block = block.buffer;
+    for (uint32_t i = 0; i < bound->count; i++) {
+        struct arguments *arguments = &bound->calls[i].arguments;
+        for (uint32_t j = 0; j < arguments->binding_count; j++)
+            if (!arguments->bindings[j].buffer)
+                arguments->bindings[j].buffer = block.buffer;
+    }
+    return true;
+}
+
+bool launches_bind(struct request *request, struct bound_launches *bound) {
+    size_t count = 0;
+    for (uint32_t i = 0; i < bound->count; i++)
+        count += bound->messages[i]->n_args;
+    if (!(bound->parts = request_alloc(request, count + 1, sizeof *bound->parts)))
+        return false;
+    for (uint32_t i = 0; i < bound->count; i++)
+        if (!bind_launch(request, bound, i)) {
+            launch_error_number(&request->job.error, i, bound->count);
+            return false;
+        }
     return !bound->block_bytes || make_block(request, bound);
 }

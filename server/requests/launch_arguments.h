@@ -4,22 +4,24 @@
 #include "server/requests/request.h"
 #include "server/sandbox/loaded.h"
 
-/* Data that came in the message. All of a launch's goes to the device as one block. */
+/* Data that came in the message. All of a request's goes to the device as one block. */
 struct inline_part {
     const void *data; /* null for zeroes */
     uint64_t offset, size;
     Gpuops__Value *reply; /* where it goes back to; or null */
 };
 
-struct bound_launch {
-    struct arguments arguments;
+struct bound_launches {
+    Gpuops__Launch *const *messages;
+    struct kernel_call *calls; /* one for each message */
+    uint32_t count;
+
     struct inline_part *parts;
     uint32_t part_count;
     struct buffer *block;
     uint64_t block_bytes, returned_bytes; /* what goes back is within the first `returned_bytes` */
 };
 
-/* Checks a Launch against the kernel's signature, and binds its arrays. See
- * request_restart_or_fail. */
-bool launch_bind(struct request *request, const struct sandbox_kernel *kernel,
-                 struct bound_launch *bound);
+/* Checks each message against its call's kernel, and binds its arrays. Fill in the first three
+ * members, and the kernels. See request_restart_or_fail. */
+bool launches_bind(struct request *request, struct bound_launches *bound);

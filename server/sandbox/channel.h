@@ -9,6 +9,7 @@
 #include "kernels/user_kernel.h"
 #include "proto/lane.h"
 #include "proto/limits.h"
+#include "proto/util.h"
 
 enum {
     MAX_KERNEL_OUTPUT_BYTES = 256 << 10,
@@ -32,17 +33,31 @@ struct map_command {
     bool on_host, writable;
 };
 
-/* Memory that a launch uses: either its address is a parameter, or it is copied to a variable. */
+/* Memory that a launch uses: either its address is a parameter, or it is copied to or from a
+ * variable. */
 struct reference {
     uint64_t span, offset, size;
     uint32_t target; /* a variable's number, or where in the parameters the address goes */
-    bool is_setting;
+    bool is_setting, is_read;
 };
 
-struct run_command {
+/* One launch of a run. Its references follow it, and then its parameters. */
+struct launch_record {
+    uint64_t module;
     struct geometry geometry;
     uint32_t reference_count;
 };
+
+enum {
+    MAX_RECORD_BYTES = sizeof(struct launch_record) + MAX_ARGUMENTS * sizeof(struct reference) +
+                       MAX_PARAMETER_BYTES + _Alignof(struct launch_record)
+};
+
+/* From the start of one record to the next. */
+static inline size_t launch_record_bytes(uint32_t reference_count, uint32_t parameter_bytes) {
+    return sizeof(struct launch_record) + reference_count * sizeof(struct reference) +
+           round_up(parameter_bytes, _Alignof(struct launch_record));
+}
 
 struct copy_command {
     uint32_t variable;
@@ -55,7 +70,7 @@ struct command {
     uint64_t id; /* of a span or a module */
     union {
         struct map_command map;
-        struct run_command run;
+        uint32_t launch_count; /* RUN */
         struct copy_command copy;
         uint64_t owner; /* LOAD: the module whose image has this kernel too; or 0 */
     };
@@ -64,9 +79,8 @@ struct command {
 struct channel {
     _Alignas(CACHE_LINE) _Atomic uint32_t posted; /* counts commands */
     struct command command;
-    /* A run's references, and right after them its parameters. */
-    _Alignas(struct reference)
-        uint8_t payload[MAX_ARGUMENTS * sizeof(struct reference) + MAX_PARAMETER_BYTES];
+    /* A run's records. */
+    _Alignas(struct launch_record) uint8_t payload[MAX_LAUNCHES * MAX_RECORD_BYTES];
 
     _Alignas(CACHE_LINE) _Atomic uint32_t answered;
     _Atomic uint32_t text_size;

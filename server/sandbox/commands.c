@@ -82,40 +82,53 @@ static bool post_map(struct sandbox *sandbox, struct sandbox_launch *launch,
     return true;
 }
 
-static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
-    if (!variables_note_launch(&launch->kernel->owner->variables, launch->arguments,
-                               &launch->error))
-        return false;
-    const struct arguments *arguments = launch->arguments;
-    struct reference *references = (struct reference *)sandbox->child.channel->payload;
+/* Gives where the next record goes. */
+static uint8_t *write_record(uint8_t *at, const struct kernel_call *call) {
+    const struct arguments *arguments = &call->arguments;
+    struct launch_record *record = (struct launch_record *)at;
+    *record = (struct launch_record){call->kernel->loaded->id, arguments->geometry,
+                                     arguments->binding_count};
+    struct reference *references = (struct reference *)(record + 1);
     for (uint32_t i = 0; i < arguments->binding_count; i++) {
         const struct binding *binding = &arguments->bindings[i];
         const struct buffer *buffer = binding->buffer;
         references[i] = (struct reference){
-            buffer->span->id, buffer->address - buffer->span->address + binding->offset,
-            binding->size, binding->target, binding->is_setting};
+            buffer->span->id,    buffer->address - buffer->span->address + binding->offset,
+            binding->size,       binding->target,
+            binding->is_setting, binding->is_read};
     }
-    memcpy(references + arguments->binding_count, arguments->parameters,
-           launch->kernel->module.parameter_bytes);
-    post(sandbox, launch,
-         (struct command){.kind = COMMAND_RUN,
-                          .id = launch->kernel->loaded->id,
-                          .run = {arguments->geometry, arguments->binding_count}},
+    uint32_t parameter_bytes = call->kernel->module.parameter_bytes;
+    memcpy(references + arguments->binding_count, arguments->parameters, parameter_bytes);
+    return at + launch_record_bytes(arguments->binding_count, parameter_bytes);
+}
+
+static bool post_run(struct sandbox *sandbox, struct sandbox_launch *launch) {
+    if (!calls_check_variables(launch->calls, launch->call_count, &launch->error))
+        return false;
+    uint8_t *at = sandbox->child.channel->payload;
+    for (uint32_t i = 0; i < launch->call_count; i++) {
+        const struct kernel_call *call = &launch->calls[i];
+        variables_note_launch(&call->kernel->owner->variables, &call->arguments);
+        at = write_record(at, call);
+    }
+    post(sandbox, launch, (struct command){.kind = COMMAND_RUN, .launch_count = launch->call_count},
          -1);
     return true;
 }
 
-static bool uses_span(const struct arguments *arguments, const struct span *span) {
-    for (uint32_t i = 0; i < arguments->binding_count; i++)
-        if (arguments->bindings[i].buffer->span == span)
-            return true;
+static bool uses_span(const struct sandbox_launch *launch, const struct span *span) {
+    for (uint32_t i = 0; i < launch->call_count; i++) {
+        const struct arguments *arguments = &launch->calls[i].arguments;
+        for (uint32_t j = 0; j < arguments->binding_count; j++)
+            if (arguments->bindings[j].buffer->span == span)
+                return true;
+    }
     return false;
 }
 
 static void withdraw_unshared(struct sandbox *sandbox, struct sandbox_launch *launch) {
     LIST_FOR_EACH (struct loan, loan, &sandbox->loans.foreign, link)
-        if (!uses_span(launch->arguments, loan->span) &&
-            !launch->may_read(launch, loan->name, loan->span))
+        if (!uses_span(launch, loan->span) && !launch->may_read(launch, loan->name, loan->span))
             loans_withdraw(&sandbox->loans, loan->id);
 }
 
@@ -141,20 +154,24 @@ bool command_post_for_launch(struct sandbox *sandbox, struct sandbox_launch *lau
     withdraw_unshared(sandbox, launch);
     if (command_post_removal(sandbox))
         return true;
-    if (!launch->kernel->owner->loaded)
-        return post_load(sandbox, launch, launch->kernel->owner);
-    if (!launch->kernel->loaded)
-        return post_load(sandbox, launch, launch->kernel);
-    const struct variable *unwritten = variables_next_to_write(&launch->kernel->owner->variables);
-    if (unwritten) {
-        post_copy(sandbox, launch, COMMAND_WRITE, launch->kernel->owner->loaded, unwritten);
-        return true;
-    }
-    for (uint32_t i = 0; i < launch->arguments->binding_count; i++) {
-        const struct binding *binding = &launch->arguments->bindings[i];
-        struct loan *loan = loans_find(&sandbox->loans, binding->buffer->span->id);
-        if (!loan || loan->slab_count < loan->span->slab_count)
-            return post_map(sandbox, launch, binding, loan);
+    for (uint32_t i = 0; i < launch->call_count; i++) {
+        struct sandbox_kernel *kernel = launch->calls[i].kernel;
+        const struct arguments *arguments = &launch->calls[i].arguments;
+        if (!kernel->owner->loaded)
+            return post_load(sandbox, launch, kernel->owner);
+        if (!kernel->loaded)
+            return post_load(sandbox, launch, kernel);
+        const struct variable *unwritten = variables_next_to_write(&kernel->owner->variables);
+        if (unwritten) {
+            post_copy(sandbox, launch, COMMAND_WRITE, kernel->owner->loaded, unwritten);
+            return true;
+        }
+        for (uint32_t j = 0; j < arguments->binding_count; j++) {
+            const struct binding *binding = &arguments->bindings[j];
+            struct loan *loan = loans_find(&sandbox->loans, binding->buffer->span->id);
+            if (!loan || loan->slab_count < loan->span->slab_count)
+                return post_map(sandbox, launch, binding, loan);
+        }
     }
     return post_run(sandbox, launch);
 }

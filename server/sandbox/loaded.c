@@ -8,6 +8,18 @@ void sandbox_kernel_free(struct sandbox_kernel *kernel) {
     module_free(&kernel->module);
 }
 
+bool calls_check_variables(const struct kernel_call *calls, uint32_t count, struct error *error) {
+    for (uint32_t i = 0; i < count; i++)
+        variables_begin_check(&calls[i].kernel->owner->variables);
+    for (uint32_t i = 0; i < count; i++)
+        if (!variables_check_launch(&calls[i].kernel->owner->variables, &calls[i].arguments,
+                                    error)) {
+            launch_error_number(error, i, count);
+            return false;
+        }
+    return true;
+}
+
 void loaded_init(struct loaded_kernels *all, struct account *account, struct event *unload_due) {
     *all = (struct loaded_kernels){.account = account, .unload_due = unload_due};
     list_init(&all->in_use);

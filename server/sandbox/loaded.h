@@ -12,6 +12,12 @@ struct sandbox_kernel {
     struct variables variables; /* of an owner */
 };
 
+/* One launch of a sequence. */
+struct kernel_call {
+    struct sandbox_kernel *kernel;
+    struct arguments arguments;
+};
+
 struct loaded_kernels {
     struct account *account;
     struct link in_use, to_unload;
@@ -27,6 +33,9 @@ struct loaded_kernel {
 
 /* With no launch of it left, and after every kernel that it owns. Also frees its module. */
 void sandbox_kernel_free(struct sandbox_kernel *kernel);
+
+/* Fails with GONE if a call needs a lost value, which neither it nor an earlier call sets. */
+bool calls_check_variables(const struct kernel_call *calls, uint32_t count, struct error *error);
 
 void loaded_init(struct loaded_kernels *all, struct account *account, struct event *unload_due);
 /* Sets kernel->loaded, and charges for the image if it is the kernel's own. */

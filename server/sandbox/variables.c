@@ -74,43 +74,83 @@ bool variables_have_changed(const struct variables *variables) {
     return false;
 }
 
-static uint64_t bytes_given(const struct arguments *arguments, size_t index) {
+static uint64_t bytes_copied(const struct arguments *arguments, size_t index, bool is_read) {
     uint64_t bytes = 0;
-    for (uint32_t i = 0; i < arguments->binding_count; i++)
-        if (arguments->bindings[i].is_setting && arguments->bindings[i].target == index)
-            bytes = MAX(bytes, arguments->bindings[i].size);
+    for (uint32_t i = 0; i < arguments->binding_count; i++) {
+        const struct binding *binding = &arguments->bindings[i];
+        if (binding->is_setting && binding->is_read == is_read && binding->target == index)
+            bytes = MAX(bytes, binding->size);
+    }
     return bytes;
 }
 
-bool variables_note_launch(struct variables *variables, const struct arguments *arguments,
-                           struct error *error) {
+static uint64_t bytes_changed(const struct variables *variables, const struct arguments *arguments,
+                              size_t index) {
+    const Gpuops__Slot *slot = variables->signature->variables[index];
+    return slot->writable && !arguments->settings_only ? slot->size
+                                                       : bytes_copied(arguments, index, false);
+}
+
+void variables_begin_check(struct variables *variables) {
     for (size_t i = 0; i < variables_count(variables); i++) {
-        const struct variable *variable = &variables->each[i];
-        const Gpuops__Slot *slot = variables->signature->variables[i];
-        if (!variable->lost_bytes ||
-            bytes_given(arguments, i) >= MIN(variable->lost_bytes, slot->size))
-            continue;
-        variables->has_refused = true;
-        return fail(error, GPUOPS_GONE, "the symbol '%.200s' lost its value %s: set %s again%s",
-                    slot->spelling, loss_texts[variable->loss],
-                    bytes_given(arguments, i) ? "all of it" : "it",
-                    slot->writable ? ", or load the kernel again to go on without the values of "
-                                     "its __device__ variables"
-                                   : "");
+        variables->each[i].coming_lost_bytes = variables->each[i].lost_bytes;
+        variables->each[i].coming_loss = variables->each[i].loss;
     }
+}
+
+static bool check_variable(struct variables *variables, const struct arguments *arguments,
+                           size_t index, struct error *error) {
+    struct variable *variable = &variables->each[index];
+    const Gpuops__Slot *slot = variables->signature->variables[index];
+    uint64_t given = bytes_copied(arguments, index, false);
+    /* With no kernel, only the variables that are set or read matter. */
+    bool is_read = bytes_copied(arguments, index, true);
+    if (arguments->settings_only && !given && !is_read)
+        return true;
+    if (!is_read && given >= MIN(variable->coming_lost_bytes, slot->size)) {
+        variable->coming_lost_bytes = 0;
+        return true;
+    }
+    variables->has_refused = true;
+    return fail(error, GPUOPS_GONE, "the symbol '%.120s' lost its value %s: set %s again%s",
+                slot->spelling, loss_texts[variable->coming_loss], given ? "all of it" : "it",
+                slot->writable ? ", or load the kernel again (or its module, if it came from one) "
+                                 "to go on without the values of its __device__ variables"
+                               : "");
+}
+
+bool variables_check_launch(struct variables *variables, const struct arguments *arguments,
+                            struct error *error) {
+    for (size_t i = 0; i < variables_count(variables); i++) {
+        if (variables->each[i].coming_lost_bytes && !check_variable(variables, arguments, i, error))
+            return false;
+        for (struct variables *copy = next_copy(variables); copy != variables;
+             copy = next_copy(copy)) {
+            uint64_t bytes = bytes_changed(variables, arguments, i);
+            struct variable *stale =
+                bytes ? find(copy, variables->signature->variables[i]->spelling) : NULL;
+            if (stale && bytes > stale->coming_lost_bytes) {
+                stale->coming_lost_bytes = bytes;
+                stale->coming_loss = LOSS_OTHER_COPY;
+            }
+        }
+    }
+    return true;
+}
+
+void variables_note_launch(struct variables *variables, const struct arguments *arguments) {
     variables->has_refused = false;
     for (size_t i = 0; i < variables_count(variables); i++) {
         struct variable *variable = &variables->each[i];
-        const Gpuops__Slot *slot = variables->signature->variables[i];
-        uint64_t bytes = slot->writable ? slot->size : bytes_given(arguments, i);
+        uint64_t bytes = bytes_changed(variables, arguments, i);
         variable_free_saved(variables, variable);
-        variable->lost_bytes = 0;
+        if (bytes || !arguments->settings_only)
+            variable->lost_bytes = 0;
         variable->changed_bytes = MAX(variable->changed_bytes, bytes);
         for (struct variables *copy = next_copy(variables); bytes && copy != variables;
              copy = next_copy(copy))
             mark_stale(copy, variables, i, bytes);
     }
-    return true;
 }
 
 void variables_note_unload(struct variables *variables, enum loss loss) {

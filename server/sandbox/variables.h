@@ -28,6 +28,9 @@ struct variable {
     uint64_t changed_bytes; /* from its start */
     uint64_t lost_bytes;    /* that a launch must set before it may run */
     enum loss loss;
+    /* These two as they will be, after the launches that have been checked so far. */
+    uint64_t coming_lost_bytes;
+    enum loss coming_loss;
     bool is_reported; /* the client knows that it has changed */
     struct saved_value saved;
 };
@@ -49,10 +52,13 @@ bool variables_init(struct variables *variables, const Gpuops__Signature *signat
                     struct account *account, struct variables *copy, struct error *error);
 void variables_free(struct variables *variables);
 bool variables_have_changed(const struct variables *variables);
-/* Just before a launch, with every saved value written back. Fails with GONE if the launch leaves
- * out a lost value. */
-bool variables_note_launch(struct variables *variables, const struct arguments *arguments,
-                           struct error *error);
+/* The launches of a job are checked in order, after a variables_begin_check for each. One fails
+ * with GONE if it needs a lost value. */
+void variables_begin_check(struct variables *variables);
+bool variables_check_launch(struct variables *variables, const struct arguments *arguments,
+                            struct error *error);
+/* Just before a launch that has been checked, with every saved value written back. */
+void variables_note_launch(struct variables *variables, const struct arguments *arguments);
 /* The image is no longer loaded, so changes that have not been saved are lost. */
 void variables_note_unload(struct variables *variables, enum loss loss);
 /* A variable had changed, by an unknown amount, in an image that is gone. */

@@ -1,7 +1,9 @@
-/* Times launches of one kernel, each waited for: through gpuops, and in this process.
+/* Times launches of one kernel, with a wait after each LENGTH of them: through gpuops, where
+ * several are a sequence, and in this process.
  *
- * usage: bench-launches CUBIN NANOSECONDS COUNT. The kernel is `hold(unsigned *count, long long
- * ns)`, which adds one to the count. Prints the two medians, in microseconds. */
+ * usage: bench-launches CUBIN NANOSECONDS COUNT LENGTH. The kernel is `hold(unsigned *count, long
+ * long ns)`, which adds one to the count. Prints the two medians, in microseconds. */
+#include "proto/limits.h"
 #include "proto/util.h"
 
 #include <cuda.h>
@@ -14,7 +16,7 @@ enum {
 };
 
 static char cubin[1 << 16];
-static size_t cubin_size, count;
+static size_t cubin_size, count, length;
 static long long hold_ns;
 static uint64_t *times;
 
@@ -24,8 +26,8 @@ static int ascending(const void *a, const void *b) {
 }
 
 static double median_us(unsigned counted) {
-    if (counted != WARM_UPS + count)
-        errx(1, "the kernel ran %u times, not %zu", counted, WARM_UPS + count);
+    if (counted != (WARM_UPS + count) * length)
+        errx(1, "the kernel ran %u times, not %zu", counted, (WARM_UPS + count) * length);
     qsort(times + WARM_UPS, count, sizeof *times, ascending);
     uint64_t median = times[WARM_UPS + count / 2];
     return (double)median / MICROSECOND;
@@ -42,10 +44,14 @@ static double through_gpuops(void) {
         errx(1, "%s", gpuops_error_message(connection));
     gpuops_value args[] = {gpuops_use(NULL, array),
                            {.kind = GPUOPS_BYTES, .as.bytes = {&hold_ns, sizeof hold_ns}}};
+    gpuops_launch launches[MAX_LAUNCHES];
+    for (size_t i = 0; i < length; i++)
+        launches[i] = (gpuops_launch){kernel, args, COUNT_OF(args), {1}, {1}, 0};
     gpuops_job_options options = {.size = sizeof options, .grid = {1}, .block = {1}};
     for (size_t i = 0; i < WARM_UPS + count; i++) {
         uint64_t start = now_ns();
-        if (gpuops_run(kernel, args, COUNT_OF(args), NULL, 0, &options))
+        if (length > 1 ? gpuops_sequence_run(connection, launches, length, NULL)
+                       : gpuops_run(kernel, args, COUNT_OF(args), NULL, 0, &options))
             errx(1, "%s", gpuops_error_message(connection));
         times[i] = now_ns() - start;
     }
@@ -69,8 +75,10 @@ static double in_process(void) {
     void *args[] = {&array, &hold_ns};
     for (size_t i = 0; i < WARM_UPS + count; i++) {
         uint64_t start = now_ns();
-        if (cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, args, NULL) ||
-            cuStreamSynchronize(stream))
+        for (size_t j = 0; j < length; j++)
+            if (cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, args, NULL))
+                errx(1, "a launch was refused");
+        if (cuStreamSynchronize(stream))
             errx(1, "a launch failed");
         times[i] = now_ns() - start;
     }
@@ -80,14 +88,16 @@ static double in_process(void) {
 }
 
 int main(int argc, char **argv) {
-    FILE *file = argc == 4 ? fopen(argv[1], "rb") : NULL;
+    FILE *file = argc == 5 ? fopen(argv[1], "rb") : NULL;
     if (!file)
-        errx(2, "usage: bench-launches CUBIN NANOSECONDS COUNT");
+        errx(2, "usage: bench-launches CUBIN NANOSECONDS COUNT LENGTH");
     cubin_size = fread(cubin, 1, sizeof cubin, file);
     fclose(file);
     hold_ns = strtoll(argv[2], NULL, 10);
     count = strtoul(argv[3], NULL, 10);
-    if (!count || !(times = calloc(WARM_UPS + count, sizeof *times)))
+    length = strtoul(argv[4], NULL, 10);
+    if (!count || !length || length > MAX_LAUNCHES ||
+        !(times = calloc(WARM_UPS + count, sizeof *times)))
         errx(2, "cannot time %zu launches", count);
     printf("%.3f ", through_gpuops());
     printf("%.3f\n", in_process());

@@ -13,6 +13,13 @@ def tell(env, command):
     return subprocess.run([CONTROL], input=command + "\n", **options).stdout
 
 
+def clients(env):
+    """The pids of the processes that run under MPS."""
+    servers = tell(env, "get_server_list").split()
+    words = [word for server in servers for word in tell(env, f"get_client_list {server}").split()]
+    return {int(word) for word in words if word.isdigit()}
+
+
 @contextlib.contextmanager
 def mps():
     """Gives the environment for processes that are to run under MPS, as at least one must."""

@@ -11,15 +11,25 @@ from functools import partial
 import gpuops
 import numpy as np
 from harness import PRIVATE, Daemon
+from kernel_harness import (
+    ASSERT,
+    BEHAVE,
+    OUT_OF_BOUNDS,
+    TRAP,
+    connect_as,
+    kernel_daemon,
+    sandbox_pids,
+)
+from mps import clients, mps
 from timing import is_wanted, row
 
 SOURCE = r"""
 #include <assert.h>
-extern "C" __global__ void misbehave(unsigned *count, int how) {
-    if (how == 0)
+extern "C" __global__ void misbehave(int how, unsigned *count) {
+    if (how == 1)
         count[1LL << 40] = 1;
-    assert(how != 1);
-    if (how == 2)
+    assert(how != 2);
+    if (how == 3)
         __trap();
 }
 
@@ -32,15 +42,23 @@ extern "C" __global__ void hold(unsigned *count, long long ns) {
 }
 """
 ONE = {"grid": 1, "block": 1}
+ALICE, BOB = 5001, 5002
+SHORT_NS = 100_000
 
 
 def launch_rows(daemon, gpu, options):
     cubin = daemon.folder / "hold.cubin"
     cubin.write_bytes(gpu.compile(SOURCE, "cubin"))
     env = {**os.environ, "GPUOPS_SOCKET": daemon.socket}
-    cases = (("warm launch", 0, 50_000, 2), ("1 ms kernel", 1_000_000, 500, 1.03))
-    for name, ns, count, bound in cases:
-        command = [PRIVATE / "bench-launches", cubin, ns, count // 5 if options.quick else count]
+    cases = [
+        ("warm launch", 0, 50_000, 1, 2),
+        ("1 ms kernel", 1_000_000, 500, 1, 1.03),
+        ("ten empty launches as a sequence", 0, 20_000, 10, 1.2),
+        ("ten 5 us launches as a sequence", 5_000, 10_000, 10, 1.2),
+    ]
+    for name, ns, count, length, bound in cases:
+        count //= 5 if options.quick else 1
+        command = [PRIVATE / "bench-launches", cubin, ns, count, length]
         printed = subprocess.check_output(list(map(str, command)), env=env, timeout=60)
         ours, theirs = map(float, printed.split())
         yield row(name, "us", ours, "in-process launch and synchronise", theirs, ("<=", bound))
@@ -49,7 +67,9 @@ def launch_rows(daemon, gpu, options):
 def recovery_rows(gpu, options):
     hold, misbehave = gpu.kernel(SOURCE, "hold"), gpu.kernel(SOURCE, "misbehave")
     count = gpu.zeros((), "u32")
-    faults = [(partial(misbehave, count, how), "KERNEL_FAULT") for how in range(3)]
+    faults = [
+        (partial(misbehave, how, count), "KERNEL_FAULT") for how in (OUT_OF_BOUNDS, ASSERT, TRAP)
+    ]
     faults += [(partial(hold, count, 3_000_000_000, deadline=0.01), "DEADLINE")]
     hold(count, 0, **ONE)
     to_error, to_result = [], []
@@ -68,42 +88,131 @@ def recovery_rows(gpu, options):
     assert count.numpy() == 1 + len(to_result)
     yield row("a fault or a deadline: launch to error, slowest", "s", max(to_error))
     yield row("  error to the next launch's result, slowest", "s", max(to_result), target=("<=", 1))
-    yield row("  both together, slowest", "s", float(max(np.add(to_error, to_result))))
+    both = float(max(np.add(to_error, to_result)))
+    yield row("  both together, slowest", "s", both, target=("<=", 0.7))
+    for index, name in enumerate(("out of bounds", "assert", "trap", "deadline")):
+        yield row(f"  launch to error, {name}", "s", max(to_error[index :: len(faults)]))
 
 
 @contextlib.contextmanager
 def launching(gpu, ns):
+    """Gives a list that gets the time at which each launch ends."""
     hold, count = gpu.kernel(SOURCE, "hold"), gpu.zeros((), "u32")
     stop, launches = threading.Event(), []
 
     def keep_busy():
         while not stop.is_set():
-            launches.append(hold(count, ns, **ONE))
+            hold(count, ns, **ONE)
+            launches.append(time.perf_counter())
 
+    hold(count, 0, **ONE)
     thread = threading.Thread(target=keep_busy)
     thread.start()
     try:
-        yield
+        yield launches
     finally:
         stop.set()
         thread.join()
-    assert np.asarray(count) == len(launches) > 0
+    assert np.asarray(count) == len(launches) + 1 > 1
+
+
+def small_jobs(daemon, seconds):
+    command = ["--json", "bench", "add", "--duration", seconds, "--warmup", 0.05]
+    return json.loads(daemon.ctl(*command).stdout)
 
 
 def bystander_rows(daemon, gpu, options):
-    def small_jobs():
-        duration = 0.2 if options.quick else 2
-        command = ["--json", "bench", "add", "--duration", duration, "--warmup", 0.05]
-        return json.loads(daemon.ctl(*command).stdout)
-
+    seconds = 0.2 if options.quick else 2
     gpu.kernel(SOURCE, "hold")(gpu.zeros((), "u32"), 0, **ONE)
-    alone = small_jobs()
+    alone = small_jobs(daemon, seconds)
     for name, ns in (("empty", 0), ("1 ms", 1_000_000), ("50 ms", 50_000_000)):
         with launching(gpu, ns):
-            beside = small_jobs()
+            beside = small_jobs(daemon, seconds)
         for key in ("p50", "p99"):
             title, field = f"small job beside {name} kernels, {key}", f"{key}_us"
             yield row(title, "us", beside[field], "beside an idle sandbox", alone[field])
+
+
+def percent_in_kernels(ends, start, end):
+    """Of the middle of that time, which leaves out the start and the exit of the other client."""
+    first, last = start + (end - start) / 4, end - (end - start) / 4
+    return 100 * sum(first <= each < last for each in ends) * SHORT_NS / 1e9 / (last - first)
+
+
+def sharing_rows(daemon, options, prefix=""):
+    """One uid launches 100 us kernels without pause, and another makes small requests."""
+    seconds = 1 if options.quick else 4
+    with connect_as(daemon, ALICE) as gpu:
+        alone = small_jobs(daemon, seconds / 4)
+        with launching(gpu, SHORT_NS) as ends:
+            start = time.perf_counter()
+            time.sleep(seconds / 4)
+            middle = time.perf_counter()
+            beside = small_jobs(daemon, seconds)
+            end = time.perf_counter()
+    title = f"{prefix}small job beside 100 us kernels"
+    yield row(f"{title}, p50", "us", beside["p50_us"], target=("<=", 200))
+    yield row(f"{title}, p99", "us", beside["p99_us"], "with no kernels", alone["p99_us"])
+    share = percent_in_kernels(ends, middle, end)
+    yield row("  their share of the time", "%", share, target=(">=", 45))
+    yield row("  their share with no small jobs", "%", percent_in_kernels(ends, start, middle))
+
+
+def containment_rows(daemon, prefix=""):
+    """One uid's kernel writes out of bounds, while another uses private arrays and a kernel."""
+    stop, ends, harm = threading.Event(), [], {"errors": 0, "wrong values": 0}
+
+    def work(gpu, hold, count):
+        while not stop.is_set():
+            try:
+                before = gpu.eval("n + 1", n=count)
+                hold(count, 0, **ONE)
+                harm["wrong values"] += int(count.numpy() != before)
+            except gpuops.Error:
+                harm["errors"] += 1
+                stop.wait(0.01)
+            ends.append(time.perf_counter())
+
+    with connect_as(daemon, ALICE) as culprit, connect_as(daemon, BOB) as other:
+        misbehave, hold = culprit.kernel(SOURCE, "misbehave"), other.kernel(SOURCE, "hold")
+        target, count = culprit.zeros((), "u32"), other.zeros((), "u32")
+        misbehave(BEHAVE, target, **ONE)
+        hold(count, 0, **ONE)
+        thread = threading.Thread(target=work, args=(other, hold, count))
+        thread.start()
+        try:
+            time.sleep(0.2)
+            misbehave(OUT_OF_BOUNDS, target, **ONE)
+        except gpuops.Error:
+            time.sleep(3)
+        else:
+            raise AssertionError("the kernel did not fault")
+        finally:
+            stop.set()
+            thread.join()
+    for what, number in harm.items():
+        yield row(f"{prefix}a fault: another uid's {what}", "", number, target=("<=", 0))
+    yield row("  its longest wait", "s", float(np.diff(ends).max()))
+
+
+def joins_mps(daemon, env):
+    with connect_as(daemon, ALICE) as gpu, contextlib.suppress(gpuops.Error):
+        gpu.kernel(SOURCE, "hold")(gpu.zeros((), "u32"), 0, **ONE)
+        return {daemon.process.pid, *sandbox_pids(daemon)} <= clients(env)
+    return False
+
+
+def mps_rows(options):
+    with mps() as env:
+        with kernel_daemon(env=env) as daemon:
+            yield row("MPS: a confined sandbox can join it", "", int(joins_mps(daemon, env)))
+        with kernel_daemon(env=env, sandbox="bench-unconfined-sandbox") as daemon:
+            assert joins_mps(daemon, env), daemon.log()
+            yield from sharing_rows(daemon, options, "MPS: ")
+            try:
+                yield from containment_rows(daemon, "MPS: ")
+            finally:
+                daemon.kill()  # The fault may have left it unable to stop cleanly.
 
 
 def rows(options):
@@ -114,3 +223,11 @@ def rows(options):
             yield from recovery_rows(gpu, options)
         if is_wanted(options, "bystander"):
             yield from bystander_rows(daemon, gpu, options)
+    if os.geteuid() != 0:
+        return
+    if is_wanted(options, "share"):
+        with Daemon() as daemon:
+            yield from sharing_rows(daemon, options)
+            yield from containment_rows(daemon)
+    if is_wanted(options, "mps"):
+        yield from mps_rows(options)

@@ -4,6 +4,7 @@
 #include "server/compiler/module.h"
 #include "tests/fuzz/fuzz.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -11,6 +12,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct module module;
     if (module_unpack(&module, data, size, &error)) {
         REQUIRE(module.parameter_bytes <= MAX_PARAMETER_BYTES);
+        ProtobufCBinaryData packed;
+        if (module_is_whole(&module) && module_pack_kernel(&module, "k", &packed, &error))
+            free(packed.data);
         module_free(&module);
     }
     struct cubin cubin;

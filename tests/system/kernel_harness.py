@@ -18,7 +18,7 @@ BEHAVE, OUT_OF_BOUNDS, ASSERT, TRAP, DAWDLE = range(5)
 
 
 @contextlib.contextmanager
-def kernel_daemon(stand_in=BACKEND != "cuda", uid=None, **options):
+def kernel_daemon(stand_in=BACKEND != "cuda", uid=None, sandbox="gpuops-sandbox", **options):
     """Runs from a tree of its own, which any uid can reach."""
     # Clients refuse another user's daemon under /tmp.
     with mock.patch("tempfile.tempdir", tempfile.tempdir if uid is None else "/run"):
@@ -27,8 +27,9 @@ def kernel_daemon(stand_in=BACKEND != "cuda", uid=None, **options):
         private = Path(tree, "lib/gpuops")
         private.mkdir(parents=True)
         Path(tree).chmod(0o755)
-        for name in ("gpuops-compiler", "gpuops-sandbox", "gpuops-cpu.so"):
+        for name in ("gpuops-compiler", "gpuops-cpu.so"):
             shutil.copy(PRIVATE / name, private)
+        shutil.copy(PRIVATE / sandbox, private / "gpuops-sandbox")
         backend = "stand-in-backend.so" if stand_in else "gpuops-cuda.so"
         shutil.copy(PRIVATE / backend, private / "gpuops-cuda.so")
         program = PREFIX / "bin/gpuopsd"

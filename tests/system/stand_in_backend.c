@@ -4,6 +4,7 @@
  */
 #include "kernels/user_kernel.h"
 #include "proto/util.h"
+#include "tests/system/stand_in_examples.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,6 +19,7 @@
 enum {
     CONTEXT_BYTES = 64 << 20,
     MAX_HISTORY = 20 << 20,
+    MAX_THREADS = 1024,
 };
 
 enum {
@@ -31,7 +33,7 @@ enum {
 struct user_kernel {
     char name[256];
     struct user_kernel *owner; /* of the variables */
-    float scale[2];
+    float scale[2], weights[EXAMPLE_WEIGHTS];
     int count;
     int *history;
 };
@@ -83,6 +85,8 @@ static void *variable(struct user_kernel *kernel, const char *symbol) {
     struct user_kernel *owner = kernel->owner;
     if (!strcmp(symbol, "history"))
         return owner->history = owner->history ?: calloc(MAX_HISTORY, sizeof(int));
+    if (!strcmp(symbol, "weights"))
+        return owner->weights;
     return strcmp(symbol, "count") ? (void *)owner->scale : &owner->count;
 }
 
@@ -95,16 +99,10 @@ static bool copy_variable(struct backend *backend, struct user_kernel *kernel,
     return true;
 }
 
-static bool run(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
-                struct error *error) {
-    (void)backend, (void)spin_ns;
+static bool run(const struct kernel_launch *launch, struct error *error) {
     struct user_kernel *kernel = launch->kernel;
     const uint8_t *at = launch->parameters;
     struct user_kernel *owner = kernel->owner;
-    for (const struct kernel_setting *setting = launch->settings;
-         setting < launch->settings + launch->setting_count; setting++)
-        memcpy(variable(kernel, setting->symbol), (void *)(uintptr_t)setting->address,
-               setting->size);
     if (!strcmp(kernel->name, "twice")) {
         int *x = TAKE(int *);
         for (int n = TAKE(int); n--;)
@@ -138,12 +136,52 @@ static bool run(struct backend *backend, const struct kernel_launch *launch, uin
     } else if (!strcmp(kernel->name, "trespass")) {
         const char *folder = TAKE(char *);
         trespass(folder, TAKE(int *));
+    } else if (!strcmp(kernel->name, "hold")) {
+        unsigned *count = TAKE(unsigned *);
+        for (uint64_t end = now_ns() + TAKE(uint64_t); now_ns() < end;)
+            continue;
+        ++*count;
     } else if (!strcmp(kernel->name, "misbehave")) {
         return misbehave(TAKE(int), error);
-    } else {
+    } else if (!example_run(kernel->name, launch, owner->weights)) {
         return fail(error, GPUOPS_UNSUPPORTED, "the stand-in has no twin of this kernel");
     }
     return true;
+}
+
+static bool check(struct backend *backend, const struct kernel_launch *launch,
+                  struct error *error) {
+    (void)backend;
+    const uint32_t *block = launch->geometry.block;
+    return (double)block[0] * block[1] * block[2] <= MAX_THREADS ||
+           fail(error, GPUOPS_INVALID, "the block has too many threads");
+}
+
+/* As on a GPU, a fault shows only in the wait, and nothing runs after it. */
+static struct error fault;
+
+static bool start(struct backend *backend, const struct kernel_launch *launch,
+                  struct error *error) {
+    if (fault.status)
+        return true;
+    for (const struct kernel_setting *setting = launch->settings;
+         setting < launch->settings + launch->setting_count; setting++) {
+        void *array = (void *)(uintptr_t)setting->address;
+        void *kept = variable(launch->kernel, setting->symbol);
+        memcpy(setting->is_read ? array : kept, setting->is_read ? kept : array, setting->size);
+    }
+    if (launch->settings_only || (check(backend, launch, error) && run(launch, error)))
+        return true;
+    if (error->status == GPUOPS_KERNEL_FAULT)
+        fault = *error;
+    return fault.status;
+}
+
+static bool await(struct backend *backend, uint64_t spin_ns, struct error *error) {
+    (void)backend, (void)spin_ns;
+    if (fault.status)
+        *error = fault;
+    return !fault.status;
 }
 
 static bool load(struct backend *backend, const struct kernel_image *image,
@@ -170,8 +208,8 @@ static uint64_t context_bytes(struct backend *backend, uint32_t stack_bytes) {
 
 static bool open_stand_in(const char *device, bool bare, struct backend **backend,
                           struct error *error) {
-    static const struct user_kernel_ops user_kernel = {context_bytes, load, unload, run,
-                                                       copy_variable};
+    static const struct user_kernel_ops user_kernel = {context_bytes, load,  unload,       check,
+                                                       start,         await, copy_variable};
     static struct backend_ops ops;
     if (!backend_open("cpu", device, bare, backend, error))
         return false;

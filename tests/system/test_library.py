@@ -25,7 +25,8 @@ output prepare process program_free program_result_count query remove run search
 store submit""",
     "0.2": """array_generation array_kind call collection_delete collection_get collection_open
 collection_put collection_search collection_upsert defer define load snapshot sync borrow
-job_has_ended loan_end shared_open""",
+job_has_ended loan_end shared_open module_contents module_free module_get module_kernel module_load
+module_set sequence_run sequence_submit""",
 }
 STATUSES = """OK INVALID NOT_FOUND EXISTS DENIED NO_MEMORY LIMIT UNSUPPORTED NO_DAEMON
 OUTCOME_UNKNOWN GONE TIMEOUT INTERRUPTED DEADLINE CANCELLED COMPILE_FAILED KERNEL_FAULT

@@ -1,5 +1,6 @@
 """The Rust crate builds offline in a path with spaces, and its tests and examples pass."""
 
+import json
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 
 import pytest
 from harness import BACKEND, PREFIX, ROOT
+from kernel_harness import kernel_daemon
 
 
 def has_cargo():
@@ -36,9 +38,10 @@ def crate(tmp_path_factory):
 @pytest.fixture
 def cargo(crate, start_daemon):
     env = {**os.environ, "GPUOPS_LIB_DIR": str(crate.parent / "lib")}
-    env["GPUOPS_SOCKET"] = start_daemon().socket
+    own_socket = start_daemon().socket
 
-    def run(*args, check=True):
+    def run(*args, check=True, socket=own_socket):
+        env["GPUOPS_SOCKET"] = socket
         command = ["cargo", "--offline", "--quiet", *args]
         done = subprocess.run(command, cwd=crate, env=env, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stdout + done.stderr
@@ -62,6 +65,14 @@ def test_kernel_example(cargo):
         assert done.stdout.strip() == DOUBLED
     else:
         assert "Unsupported" in done.stderr
+
+
+@pytest.mark.toolkit
+def test_module_example(cargo):
+    with kernel_daemon() as daemon:
+        printed = cargo("run", "--example", "convolution", socket=daemon.socket).stdout
+    rows = [[0, 1, 2, 1, 0], [0, 2, 4, 2, 0], [6, 24, 36, 24, 6]]
+    assert [json.loads(line) for line in printed.splitlines()] == rows
 
 
 def test_the_manuals_example(crate, cargo):

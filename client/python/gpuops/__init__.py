@@ -10,8 +10,9 @@ from ._connection import Connection, connect
 from ._core import RELEASE as __version__
 from ._errors import CompilerWarning, Error, Status
 from ._functions import Function
-from ._kernels import In, Kernel, Out
+from ._kernels import In, Kernel, Launch, Module, Out
 from ._programs import Job, Program
+from ._sequences import Sequence
 
 
 def __getattr__(name: str) -> object:
@@ -32,9 +33,12 @@ __all__ = [
     "In",
     "Job",
     "Kernel",
+    "Launch",
+    "Module",
     "Named",
     "Out",
     "Program",
+    "Sequence",
     "Snapshot",
     "Status",
     "__version__",

@@ -17,8 +17,9 @@ from ._arrays import BUNDLE, DEVICE, DLPACK_CPU, DLPACK_CUDA, SHARED, Bundle, De
 from ._collections import Collection
 from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
 from ._functions import Function
-from ._kernels import Kernel, source_tuple
+from ._kernels import Kernel, Module, source_tuple
 from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
+from ._sequences import Sequence as LaunchSequence
 from ._values import dtype_number, is_plain, is_shared, plain
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     from ._collections import ColumnType
-    from ._kernels import Code, Defines
+    from ._kernels import Code, Defines, Launch
     from ._programs import Outputs, Place, Priority
 
     Generations = int | Mapping[str, int] | None
@@ -471,7 +472,24 @@ class Connection:
         nvcc's, such as "--std=c++20". With `trusted`, `source` names a file in the operator's
         folder of trusted kernels.
         """
-        return Kernel(self, source_tuple(source, headers, defines, options, trusted), name)
+        files = source_tuple(source, headers, defines, options, trusted)
+        return Kernel(self, name, *self._session.load(files, name))
+
+    def module(
+        self,
+        source: Code,
+        *,
+        headers: Mapping[str, Code] | None = None,
+        defines: Defines | None = None,
+        options: Iterable[str] = (),
+        trusted: bool = False,
+    ) -> Module:
+        """Like `kernel`, for all of the source's kernels and variables."""
+        return Module(self, source_tuple(source, headers, defines, options, trusted))
+
+    def sequence(self, launches: Iterable[Launch]) -> LaunchSequence:
+        """Makes one job of up to 64 launches from `Kernel.bind`. Call it, or `submit` it."""
+        return LaunchSequence(self, launches)
 
     def compile(
         self,

@@ -1,11 +1,11 @@
-"""Users' own kernels."""
+"""Users' own kernels, and modules of them."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from . import _core
 from ._arrays import IN, INOUT, OUT, Lowered, lower_memory
 from ._errors import Error, Status, uint32
 from ._programs import Job, Writes, job_options, private_copy
-from ._values import dtype_number, is_sequence, numpy_dtype, plain, refuse_mask
+from ._values import dtype_number, is_plain, is_sequence, numpy_dtype, plain, refuse_mask
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     from ._connection import Connection
     from ._programs import Priority
@@ -102,15 +102,14 @@ def _extent(option: str, extent: Extent) -> tuple[int, ...]:
     return tuple([uint32(option, length) for length in (*lengths, 1, 1)[:3]])
 
 
+def _geometry(grid: Extent, block: Extent, shared_bytes: int) -> tuple[object, ...]:
+    return _extent("grid", grid), _extent("block", block), uint32("shared_bytes", shared_bytes)
+
+
 def _options(
     grid: Extent, block: Extent, shared_bytes: int, priority: Priority, deadline: float | None
 ) -> tuple[object, ...]:
-    return (
-        *(job_options(priority, deadline) or (0, 0)),
-        _extent("grid", grid),
-        _extent("block", block),
-        uint32("shared_bytes", shared_bytes),
-    )
+    return *(job_options(priority, deadline) or (0, 0)), *_geometry(grid, block, shared_bytes)
 
 
 def _structs_as_bytes(array: NDArray[Any]) -> NDArray[Any]:
@@ -127,7 +126,48 @@ def _refuse_list(what: str, value: object) -> None:
         raise Error(Status.INVALID, f"a list has no dtype, and that of {what} is unknown: {advice}")
 
 
-def _argument(value: object, writes: Writes, submitter: Connection | None) -> object:
+def _layout(array: NDArray[Any]) -> tuple[object, ...]:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+class KernelWrites(Writes):
+    """The library sees to memory that kernels are given more than once. So no copy that is made
+    here may hide that it is the same."""
+
+    earlier_count = 0  # how many of `targets` are those of a sequence's earlier launches
+
+    def _find(self, array: NDArray[Any], targets: list[NDArray[Any]]) -> NDArray[Any] | None:
+        """What to give the library for the array, if it overlaps one of the targets."""
+        for target in targets:
+            if is_plain(array) and is_plain(target):
+                if np.may_share_memory(array, target):
+                    return array
+            elif _layout(array) == _layout(target):
+                return next(copy for given, copy in self.copies if given is target)
+            elif np.shares_memory(array, target):
+                raise Error(
+                    Status.INVALID,
+                    "an argument overlaps what an earlier one writes, and is not the same array: "
+                    "give the whole array for both, or a device array",
+                )
+        return None
+
+    def written_earlier(self, values: object) -> NDArray[Any] | None:
+        if not self.earlier_count or is_sequence(values):
+            return None
+        array = np.asarray(values) if isinstance(values, np.ndarray) else plain(values)
+        return self._find(array, self.targets[: self.earlier_count])
+
+    def target(self, array: NDArray[Any]) -> NDArray[Any]:
+        if self.targets and array.flags.writeable and (self.copies or not is_plain(array)):
+            refuse_mask(array)
+            found = self._find(np.asarray(array), self.targets)
+            if found is not None and not is_plain(array):
+                return found
+        return super().target(array)
+
+
+def _argument(value: object, writes: KernelWrites, submitter: Connection | None) -> object:
     if isinstance(value, np.ndarray):
         if value.flags.writeable:
             return lower_memory(writes.target(_structs_as_bytes(value)), INOUT)
@@ -136,6 +176,8 @@ def _argument(value: object, writes: Writes, submitter: Connection | None) -> ob
         refuse_mask(array := value.array)
         if isinstance(array, (np.ndarray, np.void)):
             array = _structs_as_bytes(np.asarray(array))
+        if (written := writes.written_earlier(array)) is not None:
+            return lower_memory(written, IN)
         return lower_memory(plain(private_copy(submitter, array) if submitter else array), IN)
     if isinstance(value, Out):
         return lower_memory(writes.target(_structs_as_bytes(value.array)), OUT)
@@ -146,13 +188,36 @@ def _argument(value: object, writes: Writes, submitter: Connection | None) -> ob
     return value
 
 
+def _symbols(
+    symbols: Mapping[str, object], writes: KernelWrites, submitter: Connection | None
+) -> dict[str, object]:
+    named = {}
+    for name, value in symbols.items():
+        _refuse_list(f"symbol {name!r}", value)
+        value = In(value) if isinstance(value, np.ndarray) else value
+        named[name] = _argument(value, writes, submitter)
+    return named
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments, for `Connection.sequence`. Made by `Kernel.bind`."""
+
+    kernel: Kernel
+    args: tuple[object, ...]
+    symbols: Mapping[str, object]
+    geometry: tuple[object, ...]
+
+
 class Kernel:
     """A loaded kernel. `messages` holds what the compiler said about it."""
 
-    def __init__(self, connection: Connection, source: _core._Source, name: str) -> None:
+    def __init__(
+        self, connection: Connection, name: str, handle: _core.Handle, messages: str
+    ) -> None:
         self._connection = connection
-        self._handle, self.messages = connection._session.load(source, name)
+        self._handle = handle
         self.name = name
+        self.messages = messages
 
     def parameter(self, index: int) -> np.dtype[Any] | None:
         """The dtype of a parameter, or of what it points to, where that is known."""
@@ -175,7 +240,8 @@ class Kernel:
         have its parameter's type, a Python number takes that type, and bytes are a struct.
         """
         options = _options(grid, block, shared_bytes, priority, deadline)
-        parameters, named, writes = self._arguments(args, symbols or {}, None)
+        writes = KernelWrites()
+        parameters, named = self._arguments(args, symbols or {}, writes, None)
         output: str = writes.collect(self._handle.run(parameters, named, None, options))
         return output
 
@@ -190,27 +256,90 @@ class Kernel:
         deadline: float | None = None,
     ) -> Job:
         options = _options(grid, block, shared_bytes, priority, deadline)
-        parameters, named, writes = self._arguments(args, symbols or {}, self._connection)
+        writes = KernelWrites()
+        parameters, named = self._arguments(args, symbols or {}, writes, self._connection)
         return Job(self._connection, self._handle.submit(parameters, named, None, options), writes)
 
+    def bind(
+        self,
+        *args: object,
+        grid: Extent,
+        block: Extent,
+        shared_bytes: int = 0,
+        symbols: Mapping[str, object] | None = None,
+    ) -> Launch:
+        """A launch for `Connection.sequence`. Its arrays are read each time that runs."""
+        return Launch(self, args, dict(symbols or {}), _geometry(grid, block, shared_bytes))
+
     def _arguments(
-        self, args: tuple[object, ...], symbols: Mapping[str, object], submitter: Connection | None
-    ) -> tuple[tuple[object, ...], dict[str, object], Writes]:
+        self,
+        args: tuple[object, ...],
+        symbols: Mapping[str, object],
+        writes: KernelWrites,
+        submitter: Connection | None,
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         if self._connection._writers:
             self._connection._follow_writers(map(_unmarked, (*args, *symbols.values())))
-        writes = Writes()
-        named = {}
-        for name, value in symbols.items():
-            _refuse_list(f"symbol {name!r}", value)
-            value = In(value) if isinstance(value, np.ndarray) else value
-            named[name] = _argument(value, writes, submitter)
+        named = _symbols(symbols, writes, submitter)
         for index, value in enumerate(args):
             if isinstance(value, (list, tuple, range, In)) and not self._handle.parameter(index):
                 _refuse_list(f"parameter {index}", value)
-        return tuple([_argument(value, writes, submitter) for value in args]), named, writes
+        return tuple([_argument(value, writes, submitter) for value in args]), named
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Kernel cannot be copied or pickled: load it again")
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
+
+
+class Variable(NamedTuple):
+    """The type of a module's variable. One whose type is not known is described as bytes."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Module:
+    """A source that was compiled once. `kernels` has the names of its kernels, and `messages` what
+    the compiler said."""
+
+    def __init__(self, connection: Connection, source: _core._Source) -> None:
+        self._connection = connection
+        self._handle, self.messages = connection._session.load_module(source)
+        self.kernels, variables = self._handle.contents()
+        self._types = {name: (dtype, shape) for name, dtype, shape in variables}
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """Its __constant__ and __device__ variables, by name."""
+        return {name: self._variable(name) for name in self._types}
+
+    def _variable(self, name: str) -> Variable:
+        if name not in self._types:
+            known = ", ".join(self._types) or "none"
+            raise Error(Status.NOT_FOUND, f"the module has no variable {name!r}; it has: {known}")
+        dtype, shape = self._types[name]
+        return Variable(numpy_dtype(dtype), shape)
+
+    def kernel(self, name: str) -> Kernel:
+        return Kernel(self._connection, name, self._handle.kernel(name), "")
+
+    def set(self, name: str, value: object) -> None:
+        """Copies the value to the start of the variable, as a launch's `symbols` would."""
+        if self._connection._writers:
+            self._connection._follow_writers((_unmarked(value),))
+        self._handle.set(_symbols({name: value}, KernelWrites(), None))
+
+    def get(self, name: str, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """The variable's value. With `dtype`, its bytes as a vector of that, such as a struct's."""
+        own, shape = self._variable(name)
+        array = np.empty(shape, own)
+        self._handle.get({name: lower_memory(array, OUT)})
+        return array if dtype is None else array.reshape(-1).view(dtype)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Module cannot be copied or pickled: load it again")
+
+    def __repr__(self) -> str:
+        return f"Module({list(self.kernels)})"

@@ -30,7 +30,7 @@ __all__ = ["Connection", "connect"]
 
 _Result = TypeVar("_Result")
 # These ask the daemon nothing.
-_IMMEDIATE = {"named", "fileno", "process", "done", "__getitem__"}
+_IMMEDIATE = {"named", "fileno", "process", "done", "bind", "sequence", "__getitem__"}
 # Python needs their answers at once, so they cannot be awaited.
 _BLOCKING = {"__array__", "__bool__", "__len__", "__copy__", "__dlpack__", "__dlpack_device__"}
 _WOULD_BLOCK = "this would block the event loop: use await gpu.run(function, ...)"
@@ -110,7 +110,7 @@ def _only_in_run(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _immediate(method: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(method)(lambda *args: _made_async(method(*args)))
+    return functools.wraps(method)(lambda *args, **keys: _made_async(method(*args, **keys)))
 
 
 def _itself(self: _Result) -> Generator[Any, None, _Result]:

@@ -28,6 +28,7 @@ struct call {
     gpuops_kind asked[MAX_RESULTS]; /* each result's kind, before the job changed it */
     PyObject *made[MAX_RESULTS];    /* the handles of the new results, once the job has ended */
     PyObject *kept;                 /* a list, or null */
+    struct call *next;              /* from malloc: that of a sequence's next launch, or null */
     gpuops_job_options options;
     gpuops_value values[MAX_ARGUMENTS + MAX_RESULTS];
     Py_buffer buffers[MAX_ARGUMENTS + MAX_RESULTS];
@@ -38,6 +39,7 @@ struct resource {
     struct resource *next;
     gpuops_array *array;
     gpuops_program *program;
+    gpuops_module *module;
     gpuops_job *job;
     struct call *call;
 };
@@ -132,6 +134,13 @@ PyObject *ndarray_new(PyObject *object, const gpuops_view *view);
 
 PyObject *session_prepare(struct session *session, PyObject *args);
 PyObject *session_load(struct session *session, PyObject *args);
+PyObject *session_load_module(struct session *session, PyObject *args);
+PyObject *session_run_sequence(struct session *session, PyObject *args);
+PyObject *session_submit_sequence(struct session *session, PyObject *args);
+PyObject *handle_contents(struct handle *handle, PyObject *unused);
+PyObject *handle_kernel(struct handle *handle, PyObject *args);
+PyObject *handle_set(struct handle *handle, PyObject *values);
+PyObject *handle_get(struct handle *handle, PyObject *values);
 PyObject *session_compile(struct session *session, PyObject *args);
 PyObject *session_new_array(struct session *session, PyObject *args);
 PyObject *session_open_shared(struct session *session, PyObject *args);

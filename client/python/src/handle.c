@@ -1,4 +1,4 @@
-/* An array, a program or a job. The package calls only the methods that fit each. */
+/* An array, a program, a module or a job. The package calls only the methods that fit each. */
 #include "client/python/src/core.h"
 
 #include "proto/util.h"
@@ -223,6 +223,10 @@ static PyMethodDef methods[] = {
     METHOD(is_shared, METH_NOARGS),
     METHOD(cancel, METH_NOARGS),
     METHOD(kind, METH_NOARGS),
+    METHOD(contents, METH_NOARGS),
+    METHOD(kernel, METH_VARARGS),
+    METHOD(set, METH_O),
+    METHOD(get, METH_O),
     {0},
 };
 

@@ -102,6 +102,7 @@ static struct resource *clean_up(struct session *session) {
             garbage = resource;
             gpuops_job_free(resource->job);
             gpuops_program_free(resource->program);
+            gpuops_module_free(resource->module);
             gpuops_array_free(resource->array);
         } else {
             session->must_hang_up = false;
@@ -435,6 +436,9 @@ static PyMethodDef methods[] = {
     METHOD(query, METH_VARARGS),
     METHOD(prepare, METH_VARARGS),
     METHOD(load, METH_VARARGS),
+    METHOD(load_module, METH_VARARGS),
+    METHOD(run_sequence, METH_VARARGS),
+    METHOD(submit_sequence, METH_VARARGS),
     METHOD(compile, METH_VARARGS),
     METHOD(new_array, METH_VARARGS),
     METHOD(open, METH_VARARGS),

@@ -6,15 +6,24 @@ _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "a buffer's shape is passe
 void call_init(struct call *call) {
     call->count = call->buffer_count = call->first_result = call->made_count = 0;
     call->kept = NULL;
+    call->next = NULL;
     call->options = (gpuops_job_options){.size = sizeof call->options};
 }
 
-void call_clear(struct call *call) {
+static void release_values(struct call *call) {
     while (call->buffer_count)
         PyBuffer_Release(&call->buffers[--call->buffer_count]);
     while (call->made_count)
         Py_XDECREF(call->made[--call->made_count]);
     Py_CLEAR(call->kept);
+}
+
+void call_clear(struct call *call) {
+    release_values(call);
+    for (struct call *next; (next = call->next); free(next)) {
+        call->next = next->next;
+        release_values(next);
+    }
 }
 
 /* 0 for a format that is not native, aligned and one of ours. */

@@ -140,6 +140,21 @@ impl<'c, 'a> Call<'c, 'a> {
         Ok(Lowered { lowering, args, results, fresh })
     }
 
+    /// The call as one launch of a sequence.
+    pub(crate) fn into_launch(self, lowering: &mut Lowering<'_>) -> Result<ffi::Launch> {
+        let Target::Kernel(kernel) = self.target else {
+            return Err(invalid("a sequence takes only launches of kernels"));
+        };
+        let ffi::JobOptions { priority, deadline_ms, grid, block, shared_bytes, .. } = self.options;
+        if priority != 0 || deadline_ms != 0 || !self.results.is_empty() {
+            return Err(invalid("a launch in a sequence has no priority, deadline or result"));
+        }
+        let args = self.args.into_iter().map(|(name, value)| lowering.argument(name, value));
+        let args = args.collect::<Result<Vec<_>>>()?;
+        let arg_count = args.len();
+        Ok(ffi::Launch { kernel, args: lowering.keep(args), arg_count, grid, block, shared_bytes })
+    }
+
     /// Runs the job and waits for it.
     pub fn run(mut self) -> Result<Results<'c>> {
         let text = self.text().unwrap_or_default();
@@ -216,6 +231,16 @@ pub struct Job<'c> {
 }
 
 impl<'c> Job<'c> {
+    /// Takes a job that has no results, and what its values point to.
+    pub(crate) fn adopt(
+        connection: &'c Connection,
+        raw: *mut ffi::Job,
+        lowering: Lowering<'c>,
+    ) -> Self {
+        let call = Lowered { lowering, args: Vec::new(), results: Vec::new(), fresh: Vec::new() };
+        Self { connection, raw, call }
+    }
+
     fn wait_ms(&self, timeout_ms: i32) -> Result<()> {
         // SAFETY: the job is alive, and so are its results.
         self.connection.check(unsafe { ffi::gpuops_job_wait(self.raw, timeout_ms) })

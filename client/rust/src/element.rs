@@ -26,6 +26,17 @@ impl Dtype {
             .into_iter()
             .find(|&dtype| dtype as u32 == number)
     }
+
+    /// Of one element, in bytes.
+    pub(crate) fn size(self) -> usize {
+        use Dtype::*;
+        match self {
+            Bool | I8 | U8 => 1,
+            I16 | U16 | F16 | Bf16 => 2,
+            I32 | U32 | F32 => 4,
+            I64 | U64 | F64 => 8,
+        }
+    }
 }
 
 mod sealed {

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 pub enum Connection {}
 pub enum Array {}
 pub enum Program {}
+pub enum Module {}
 pub enum Job {}
 
 pub const HOST: u32 = 1;
@@ -170,6 +171,32 @@ pub struct Source {
     pub defines: *const *const c_char,
     pub define_count: usize,
     pub trusted: bool,
+}
+
+#[repr(C)]
+pub struct Variable {
+    pub name: *const c_char,
+    pub shape: *const i64,
+    pub rank: u32,
+    pub dtype: u32,
+}
+
+#[repr(C)]
+pub struct ModuleInfo {
+    pub kernels: *const *const c_char,
+    pub kernel_count: usize,
+    pub variables: *const Variable,
+    pub variable_count: usize,
+}
+
+#[repr(C)]
+pub struct Launch {
+    pub kernel: *mut Program,
+    pub args: *const Value,
+    pub arg_count: usize,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
 }
 
 #[repr(C)]
@@ -377,6 +404,33 @@ extern "C" {
         program: *mut *mut Program,
     ) -> u32;
     pub fn gpuops_kernel_parameter(program: *const Program, index: usize) -> u32;
+    pub fn gpuops_module_load(
+        c: *mut Connection,
+        source: *const Source,
+        module: *mut *mut Module,
+    ) -> u32;
+    pub fn gpuops_module_contents(module: *const Module) -> *const ModuleInfo;
+    pub fn gpuops_module_kernel(
+        module: *mut Module,
+        kernel: *const c_char,
+        program: *mut *mut Program,
+    ) -> u32;
+    pub fn gpuops_module_set(module: *mut Module, values: *const Value, count: usize) -> u32;
+    pub fn gpuops_module_get(module: *mut Module, values: *const Value, count: usize) -> u32;
+    pub fn gpuops_module_free(module: *mut Module);
+    pub fn gpuops_sequence_run(
+        c: *mut Connection,
+        launches: *const Launch,
+        count: usize,
+        options: *const JobOptions,
+    ) -> u32;
+    pub fn gpuops_sequence_submit(
+        c: *mut Connection,
+        launches: *const Launch,
+        count: usize,
+        options: *const JobOptions,
+        job: *mut *mut Job,
+    ) -> u32;
     pub fn gpuops_compile(
         c: *mut Connection,
         source: *const Source,

@@ -44,6 +44,10 @@ pub struct Kernel<'c> {
 }
 
 impl<'c> Kernel<'c> {
+    pub(crate) fn new(connection: &'c Connection, raw: *mut ffi::Program) -> Self {
+        Self { handle: Handle { connection, raw }, messages: connection.output() }
+    }
+
     /// Begins a job. A shared array that is given by `&` is copied, so that the kernel cannot
     /// change it.
     pub fn launch(&self, grid: [u32; 3], block: [u32; 3]) -> Call<'c, '_> {
@@ -96,7 +100,7 @@ impl<'a> Source<'a> {
         self.define(option)
     }
 
-    fn lend(&self, to: impl FnOnce(&ffi::Source) -> u32) -> Result<u32> {
+    pub(crate) fn lend(&self, to: impl FnOnce(&ffi::Source) -> u32) -> Result<u32> {
         let names = self.files.iter().map(|file| c_string(file.0)).collect::<Result<Vec<_>>>()?;
         let texts = self.defines.iter().map(|&text| c_string(text)).collect::<Result<Vec<_>>>()?;
         let file = |(name, (_, code)): (&CString, &(&str, &[u8]))| ffi::File {
@@ -150,7 +154,7 @@ impl Connection {
         self.check(source.lend(|source| unsafe {
             ffi::gpuops_kernel_load(self.raw, source, name.as_ptr(), &mut raw)
         })?)?;
-        Ok(Kernel { handle: Handle { connection: self, raw }, messages: self.output() })
+        Ok(Kernel::new(self, raw))
     }
 
     /// Gives the image and the compiler's messages. `arch` is like `sm_90`, or the daemon's GPU's.

@@ -82,6 +82,13 @@ static bool find_limits(struct cuda_backend *cuda, struct user_kernel *kernel,
                      action, error);
 }
 
+static bool find_function(struct cuda_backend *cuda, const char *symbol, struct user_kernel *kernel,
+                          struct error *error) {
+    return driver_ok(cuModuleGetFunction(&kernel->function, kernel->module, symbol),
+                     "find the kernel", error) &&
+           find_limits(cuda, kernel, error) && check_parameters(kernel, error);
+}
+
 static bool load(struct backend *backend, const struct kernel_image *image,
                  struct user_kernel **loaded, struct error *error) {
     struct user_kernel *kernel = calloc(1, sizeof *kernel);
@@ -96,9 +103,7 @@ static bool load(struct backend *backend, const struct kernel_image *image,
     else
         kernel->owns_module = load_module(backend, image->cubin, &kernel->module, error);
     if (!(image->owner || kernel->owns_module) ||
-        !driver_ok(cuModuleGetFunction(&kernel->function, kernel->module, image->symbol),
-                   "find the kernel", error) ||
-        !find_limits(cuda_of(backend), kernel, error) || !check_parameters(kernel, error)) {
+        (*image->symbol && !find_function(cuda_of(backend), image->symbol, kernel, error))) {
         unload(backend, kernel);
         return false;
     }
@@ -156,14 +161,16 @@ static bool copy_variable(struct backend *backend, struct user_kernel *kernel,
 
 static bool apply_setting(CUmodule module, const struct kernel_setting *setting, CUstream stream,
                           struct error *error) {
-    CUdeviceptr target;
-    if (!find_variable(module, setting->symbol, setting->size, &target, error))
+    CUdeviceptr variable;
+    if (!find_variable(module, setting->symbol, setting->size, &variable, error))
         return false;
     /* One copy cannot span two pieces of host memory. */
     for (uint64_t done = 0, size; done < setting->size; done += size) {
-        uint64_t source = setting->address + done;
-        size = MIN(setting->size - done, HOST_PIECE_BYTES - source % HOST_PIECE_BYTES);
-        if (!driver_ok(cuMemcpyAsync(target + done, source, size, stream), "set a symbol", error))
+        uint64_t array = setting->address + done;
+        size = MIN(setting->size - done, HOST_PIECE_BYTES - array % HOST_PIECE_BYTES);
+        CUresult result = setting->is_read ? cuMemcpyAsync(array, variable + done, size, stream)
+                                           : cuMemcpyAsync(variable + done, array, size, stream);
+        if (!driver_ok(result, setting->is_read ? "read a variable" : "set a symbol", error))
             return false;
     }
     return true;
@@ -176,6 +183,8 @@ static bool start(struct cuda_backend *cuda, const struct kernel_launch *launch,
     for (uint32_t i = 0; i < launch->setting_count; i++)
         if (!apply_setting(kernel->module, &launch->settings[i], stream, error))
             return false;
+    if (launch->settings_only)
+        return true;
     if (!check_geometry(&cuda->properties, launch, error))
         return false;
     void *parameters[MAX_ARGUMENTS];
@@ -208,26 +217,35 @@ static bool explain_fault(CUresult result, struct error *error) {
     return fail(error, GPUOPS_KERNEL_FAULT, "the kernel failed: %s (%s)", reason, name);
 }
 
-static bool run(struct backend *backend, const struct kernel_launch *launch, uint64_t spin_ns,
-                struct error *error) {
+static bool check(struct backend *backend, const struct kernel_launch *launch,
+                  struct error *error) {
+    return check_geometry(&cuda_of(backend)->properties, launch, error);
+}
+
+static bool start_in_sandbox(struct backend *backend, const struct kernel_launch *launch,
+                             struct error *error) {
     struct cuda_backend *cuda = cuda_of(backend);
-    CUstream stream = cuda->streams[QUEUE_BULK];
-    /* Even a launch that is refused may have queued copies. */
-    bool started = start(cuda, launch, stream, error);
+    return start(cuda, launch, cuda->streams[QUEUE_BULK], error);
+}
+
+static bool wait_in_sandbox(struct backend *backend, uint64_t spin_ns, struct error *error) {
+    CUstream stream = cuda_of(backend)->streams[QUEUE_BULK];
     uint64_t started_ns = now_ns();
     while (cuStreamQuery(stream) == CUDA_ERROR_NOT_READY)
         if (now_ns() - started_ns > spin_ns)
             nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
     /* This is what makes the driver print. */
     CUresult result = cuStreamSynchronize(stream);
-    return result == CUDA_SUCCESS ? started : explain_fault(result, error);
+    return result == CUDA_SUCCESS || explain_fault(result, error);
 }
 
 const struct user_kernel_ops cuda_user_kernel_ops = {
     .context_bytes = context_bytes,
     .load = load,
     .unload = unload,
-    .run = run,
+    .check = check,
+    .start = start_in_sandbox,
+    .wait = wait_in_sandbox,
     .copy_variable = copy_variable,
 };
 

@@ -164,9 +164,10 @@ static char *compile(const Gpuops__CompileRequest *request, int socket,
     return has_outcome ? read_all(result, MAX_OUTCOME_BYTES, size) : NULL;
 }
 
-/* Adds all of the request but its kernel's name. */
+/* Adds all of the request but which kernels it wants. */
 static bool add_source_to_key(Gpuops__CompileRequest request) {
     request.kernel = "";
+    request.as_module = false;
     CLEANUP(free_pointer)
     uint8_t *bytes = malloc(gpuops__compile_request__get_packed_size(&request) + 1);
     if (bytes)
@@ -210,6 +211,7 @@ static void serve_request(int socket) {
     /* The source's own key is that of its translation. */
     struct digest outcome_key = key;
     digest_add(&outcome_key, request->kernel, strlen(request->kernel));
+    digest_add(&outcome_key, &request->as_module, sizeof request->as_module);
     CLEANUP(free_pointer) char *outcome = cache_find(cache, &outcome_key, &size);
     bool cached = outcome, succeeded = false;
     if (!cached) {

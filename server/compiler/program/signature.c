@@ -4,6 +4,7 @@
 #include "proto/dtype.h"
 #include "proto/limits.h"
 #include "proto/util.h"
+#include "server/compiler/kernel_names.h"
 #include "server/compiler/module.h"
 #include "server/compiler/program/cubin.h"
 
@@ -53,84 +54,8 @@ static char *demangle(const char *symbol) {
     return text ? text : (char *)symbol;
 }
 
-/* The parenthesis that opens the last group in `text`, or else its end. */
-static const char *last_group(const char *text) {
-    const char *close = strrchr(text, ')');
-    int depth = 0;
-    for (size_t i = close ? (size_t)(close - text) + 1 : 0; i--;) {
-        depth += (text[i] == ')') - (text[i] == '(');
-        if (!depth)
-            return text + i;
-    }
-    return text + strlen(text);
-}
-
-/* Whether [start, end) is `name`, spaces aside, after a return type or a namespace at most. */
-static bool ends_with_name(const char *start, const char *end, const char *name) {
-    for (size_t i = strlen(name); i--;) {
-        if (name[i] == ' ')
-            continue;
-        while (end > start && end[-1] == ' ')
-            end--;
-        if (end == start || *--end != name[i])
-            return false;
-    }
-    return end == start || end[-1] == ' ' || end[-1] == ':';
-}
-
-/* Numba's names have tags, as in "add[abi:v1](...)". */
-static char *without_abi_tags(char *demangled) {
-    for (char *tag, *end; (tag = strstr(demangled, "[abi:")) && (end = strchr(tag, ']'));)
-        memmove(tag, end + 1, strlen(end + 1) + 1);
-    return demangled;
-}
-
-/* 0 for no match. A whole name counts for more than one that leaves out a namespace. */
-static int match_quality(const char *symbol, const char *name) {
-    if (!strcmp(symbol, name))
-        return 3;
-    char *demangled = demangle(symbol);
-    const char *text = demangled == symbol ? symbol : without_abi_tags(demangled);
-    const char *group = last_group(text);
-    bool is_template = group > text && group[-1] == '>';
-    const char *end = strchr(name, '(') ? text + strlen(text) : group;
-    if (is_template && !strchr(name, '<'))
-        end = strchrnul(text, '<');
-    if (!ends_with_name(text, end, name))
-        return 0;
-    return (size_t)(end - text) == strlen(name) ? 2 : 1;
-}
-
 static bool is_users_kernel(struct cubin_symbol symbol) {
     return symbol.is_kernel && !strstr(symbol.name, PROBE_KERNEL);
-}
-
-static bool find_kernel(const struct cubin *cubin, const char *name, size_t *index,
-                        struct error *error) {
-    int best = 0, matches = 0;
-    for (size_t i = 0; i < cubin->symbol_count; i++) {
-        struct cubin_symbol symbol = cubin_symbol(cubin, i);
-        int quality = is_users_kernel(symbol) ? match_quality(symbol.name, name) : -1;
-        if (quality > best) {
-            best = quality;
-            matches = 0;
-            *index = i;
-        }
-        matches += quality == best;
-    }
-    if (best && matches == 1)
-        return true;
-    char list[320] = "";
-    for (size_t i = 0; i < cubin->symbol_count; i++) {
-        struct cubin_symbol symbol = cubin_symbol(cubin, i);
-        if (is_users_kernel(symbol) && match_quality(symbol.name, name) == best)
-            snprintf(list + strlen(list), sizeof list - strlen(list), "%s%s", *list ? "; " : "",
-                     demangle(symbol.name));
-    }
-    if (best)
-        return fail(error, GPUOPS_INVALID, "'%.100s' is ambiguous; name one of: %s", name, list);
-    return fail(error, GPUOPS_NOT_FOUND, "there is no kernel '%.100s'; the file has: %s", name,
-                *list ? list : "none (name a template with its arguments, like gemm<16>)");
 }
 
 /* From a declaration like ".param .u32 name" or ".const .align 4 .b8 name[16]". */
@@ -168,13 +93,17 @@ static const char *find_declaration(const char *ptx, const char *directive, cons
     return NULL;
 }
 
-static void apply_ptx(Gpuops__Signature *signature, const char *ptx) {
+static void apply_ptx_parameters(Gpuops__Signature *signature, const char *ptx) {
     const char *line, *at = find_declaration(ptx, ".entry ", signature->symbol, &line);
     for (size_t i = 0; at && i < signature->n_parameters && (at = strstr(at, ".param")); i++) {
         size_t length = strcspn(at, ",)");
         apply_declaration(signature->parameters[i], at, length);
         at += length;
     }
+}
+
+static void apply_ptx_variables(Gpuops__Signature *signature, const char *ptx) {
+    const char *line, *at;
     for (size_t i = 0; i < signature->n_variables; i++) {
         Gpuops__Slot *variable = signature->variables[i];
         if ((at = find_declaration(ptx, ".const ", variable->symbol, &line)) ||
@@ -243,11 +172,14 @@ static void apply_types(Gpuops__Signature *signature, const char *demangled) {
             free(types[i]);
 }
 
-static void add_slot(Gpuops__Slot *slots, Gpuops__Slot **list, size_t *count, uint64_t size) {
-    Gpuops__Slot *slot = list[*count] = &slots[*count];
-    ++*count;
+/* Null if memory ran out. */
+static Gpuops__Slot *add_slot(Gpuops__Slot **list, size_t *count, uint64_t size) {
+    Gpuops__Slot *slot = malloc(sizeof *slot);
+    if (!slot)
+        return NULL;
     gpuops__slot__init(slot);
     slot->size = size;
+    return list[(*count)++] = slot;
 }
 
 /* Such as the text of an assert, the tables of sin(), and virtual tables. */
@@ -255,85 +187,175 @@ static bool is_compilers_own(const char *symbol) {
     return !strncmp(symbol, "__", 2) || !strncmp(symbol, "_ZT", 3);
 }
 
-static bool list_kernels(const struct cubin *cubin, Gpuops__Signature *signature) {
-    if (!(signature->kernels = calloc(cubin->symbol_count, sizeof(Gpuops__Slot *))))
+/* The compiler puts what is static in a namespace of its own. */
+static char *without_private_scopes(char *name) {
+    for (char *scope; (!strncmp(name, "_INTERNAL_", strlen("_INTERNAL_")) || *name == '(') &&
+                      (scope = strstr(name, "::"));)
+        name = scope + 2;
+    return name;
+}
+
+static char *listed_name(const Gpuops__Slot *variable) {
+    static const char *const toolkits[] = {"cuda::", "cub::", "thrust::", "cooperative_groups::"};
+    char *name = without_private_scopes(variable->spelling);
+    for (size_t i = 0; i < COUNT_OF(toolkits); i++)
+        if (!strncmp(name, toolkits[i], strlen(toolkits[i])))
+            return "";
+    return is_compilers_own(variable->symbol) || strchr(name, '$') ? "" : name;
+}
+
+static bool add_variable(const struct cubin *cubin, size_t index, Gpuops__Signature *signature) {
+    struct cubin_symbol symbol = cubin_symbol(cubin, index);
+    signature->data_bytes += MIN(symbol.size, MAX_ARRAY_BYTES);
+    /* The compiler's own names, such as a string's, start otherwise. */
+    if (signature->n_variables == MAX_VARIABLES || strchr("$.", *symbol.name))
+        return true;
+    Gpuops__Slot *variable = add_slot(signature->variables, &signature->n_variables, symbol.size);
+    if (!variable)
         return false;
+    variable->symbol = (char *)symbol.name;
+    variable->spelling = demangle(symbol.name);
+    variable->name = listed_name(variable);
+    variable->writable = symbol.is_global && !is_compilers_own(symbol.name);
+    variable->has_addresses = cubin_is_relocated(cubin, index);
+    return true;
+}
+
+static bool add_kernel(const char *symbol, Gpuops__Signature *signature) {
+    Gpuops__Slot *kernel = add_slot(signature->kernels, &signature->n_kernels, 0);
+    if (!kernel)
+        return false;
+    kernel->symbol = (char *)symbol;
+    kernel->spelling = demangle(symbol);
+    return true;
+}
+
+/* Lists the kernels and the variables. */
+static bool describe_image(const struct cubin *cubin, const char *ptx, Gpuops__Signature *signature,
+                           struct error *error) {
+    static Gpuops__Slot *variables[MAX_VARIABLES];
+    gpuops__signature__init(signature);
+    signature->variables = variables;
+    if (!(signature->kernels = calloc(cubin->symbol_count, sizeof(Gpuops__Slot *))))
+        return fail_no_memory(error);
     for (size_t i = 0; i < cubin->symbol_count; i++) {
         struct cubin_symbol symbol = cubin_symbol(cubin, i);
-        if (!is_users_kernel(symbol))
-            continue;
-        Gpuops__Slot *slot = signature->kernels[signature->n_kernels++] = malloc(sizeof *slot);
-        if (!slot)
-            return false;
-        gpuops__slot__init(slot);
-        slot->symbol = (char *)symbol.name;
-        slot->spelling = demangle(symbol.name);
+        if ((is_users_kernel(symbol) && !add_kernel(symbol.name, signature)) ||
+            (symbol.is_variable && !add_variable(cubin, i, signature)))
+            return fail_no_memory(error);
     }
+    if (ptx)
+        apply_ptx_variables(signature, ptx);
+    return true;
+}
+
+/* Stops one past MAX_ARGUMENTS parameters. False if memory ran out. */
+static bool describe_entry(const struct cubin *cubin, size_t kernel, const char *ptx,
+                           Gpuops__Signature *entry) {
+    uint32_t sizes[MAX_ARGUMENTS + 1] = {0};
+    size_t count = cubin_parameters(cubin, kernel, sizes, COUNT_OF(sizes));
+    count = MIN(count, COUNT_OF(sizes));
+    entry->symbol = (char *)cubin_symbol(cubin, kernel).name;
+    entry->stack_bytes = cubin_stack_bytes(cubin, kernel);
+    if (!(entry->parameters = calloc(count + 1, sizeof(Gpuops__Slot *))))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (!add_slot(entry->parameters, &entry->n_parameters, sizes[i]))
+            return false;
+    if (ptx)
+        apply_ptx_parameters(entry, ptx);
     return true;
 }
 
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error) {
-    static Gpuops__Slot *parameters[MAX_ARGUMENTS], *variables[MAX_VARIABLES];
-    static Gpuops__Slot parameter_slots[MAX_ARGUMENTS], variable_slots[MAX_VARIABLES];
     static Gpuops__Signature signature;
-    gpuops__signature__init(&signature);
     struct cubin cubin;
-    size_t kernel = 0;
+    size_t listed = 0, kernel = 0;
     if (!cubin_open(&cubin, outcome->image.data, outcome->image.len, error) ||
-        !find_kernel(&cubin, probed ? probed : name, &kernel, error))
+        !describe_image(&cubin, ptx, &signature, error) ||
+        !kernel_name_find(&signature, probed ? probed : name, &listed, error))
         return false;
-    signature.symbol = (char *)cubin_symbol(&cubin, kernel).name;
-    signature.stack_bytes = cubin_stack_bytes(&cubin, kernel);
-    signature.parameters = parameters;
-    signature.variables = variables;
-
-    uint32_t sizes[MAX_ARGUMENTS] = {0};
-    size_t count = cubin_parameters(&cubin, kernel, sizes, MAX_ARGUMENTS);
-    if (count > MAX_ARGUMENTS)
-        return fail(error, GPUOPS_LIMIT, "the kernel has %zu parameters, over the limit of %d",
-                    count, MAX_ARGUMENTS);
-    for (size_t i = 0; i < count; i++)
-        add_slot(parameter_slots, parameters, &signature.n_parameters, sizes[i]);
-
-    const char *typed = signature.symbol;
+    const char *probe = NULL;
     for (size_t i = 0; i < cubin.symbol_count; i++) {
         struct cubin_symbol symbol = cubin_symbol(&cubin, i);
+        if (symbol.is_kernel && symbol.name == signature.kernels[listed]->symbol)
+            kernel = i;
         if (probed && symbol.is_kernel && !is_users_kernel(symbol))
-            typed = symbol.name;
-        if (!symbol.is_variable)
-            continue;
-        signature.data_bytes += MIN(symbol.size, MAX_ARRAY_BYTES);
-        /* The compiler's own names, such as a string's, start otherwise. */
-        if (signature.n_variables == MAX_VARIABLES || strchr("$.", *symbol.name))
-            continue;
-        add_slot(variable_slots, variables, &signature.n_variables, symbol.size);
-        Gpuops__Slot *variable = variables[signature.n_variables - 1];
-        variable->symbol = (char *)symbol.name;
-        variable->spelling = demangle(symbol.name);
-        variable->writable = symbol.is_global && !is_compilers_own(symbol.name);
-        variable->has_addresses = cubin_is_relocated(&cubin, i);
+            probe = symbol.name;
     }
-    if (!list_kernels(&cubin, &signature))
+    if (!describe_entry(&cubin, kernel, ptx, &signature))
         return fail_no_memory(error);
-    if (ptx)
-        apply_ptx(&signature, ptx);
-    char *demangled = demangle(typed);
+    if (!signature_check_parameter_count(&signature, error))
+        return false;
+    char *demangled = demangle(probe ? probe : signature.symbol);
     /* "void probe<void (*)(int*, int)>()": the kernel's parameters are in the group before. */
-    if (typed != signature.symbol)
+    if (probe)
         demangled[last_group(demangled) - demangled] = '\0';
     apply_types(&signature, demangled);
     outcome->signature = &signature;
     return true;
 }
 
+/* "void ns::gemm<16>(float*)" becomes "ns::gemm<16>", or "ns::gemm<16>(float*)". */
+static char *kernel_name(const Gpuops__Slot *kernel, bool with_parameters) {
+    char *text = strdup(kernel->spelling);
+    if (!text)
+        return NULL;
+    remove_abi_tags(text);
+    if (!with_parameters)
+        text[last_group(text) - text] = '\0';
+    return without_private_scopes(text + (strncmp(text, "void ", 5) ? 0 : 5));
+}
+
+/* Gives each kernel the first of these that no other has: its plain name, that with its parameters,
+ * and its symbol. */
+static bool name_kernels(Gpuops__Signature *signature) {
+    Gpuops__Slot **kernels = signature->kernels;
+    size_t count = signature->n_kernels;
+    CLEANUP(free_pointer) bool *is_unique = calloc(count + 1, sizeof *is_unique);
+    for (int round = 0; is_unique && round < 3; round++) {
+        for (size_t i = 0; i < count; i++)
+            if (!is_unique[i] && !(kernels[i]->name = round < 2 ? kernel_name(kernels[i], round)
+                                                                : kernels[i]->symbol))
+                return false;
+        for (size_t i = 0; i < count; i++) {
+            size_t same = 0;
+            for (size_t j = 0; !is_unique[i] && j < count; j++)
+                same += !strcmp(kernels[i]->name, kernels[j]->name);
+            is_unique[i] = same <= 1;
+        }
+    }
+    return is_unique;
+}
+
+bool describe_module(const char *ptx, Gpuops__Outcome *outcome, struct error *error) {
+    static Gpuops__Signature signature, entries[MAX_MODULE_KERNELS], *list[MAX_MODULE_KERNELS];
+    struct cubin cubin;
+    if (!cubin_open(&cubin, outcome->image.data, outcome->image.len, error) ||
+        !describe_image(&cubin, ptx, &signature, error))
+        return false;
+    if (signature.n_kernels > MAX_MODULE_KERNELS)
+        return fail(error, GPUOPS_LIMIT, "a module may have %d kernels, not %zu",
+                    MAX_MODULE_KERNELS, signature.n_kernels);
+    signature.entries = list;
+    for (size_t i = 0; i < cubin.symbol_count; i++) {
+        if (!is_users_kernel(cubin_symbol(&cubin, i)))
+            continue;
+        size_t listed = signature.n_entries++;
+        Gpuops__Signature *entry = list[listed] = &entries[listed];
+        gpuops__signature__init(entry);
+        if (!describe_entry(&cubin, i, ptx, entry))
+            return fail_no_memory(error);
+        apply_types(entry, signature.kernels[listed]->spelling);
+    }
+    outcome->signature = &signature;
+    return name_kernels(&signature) || fail_no_memory(error);
+}
+
 /* How the end of the source can name a variable. Null if it cannot, as for a function's own. */
 static const char *name_in_source(const Gpuops__Slot *variable) {
-    const char *name = variable->spelling, *scope;
-    /* The compiler puts static variables in a namespace of its own. */
-    while ((!strncmp(name, "_INTERNAL_", strlen("_INTERNAL_")) || *name == '(') &&
-           (scope = strstr(name, "::")))
-        name = scope + 2;
+    const char *name = without_private_scopes(variable->spelling);
     return is_compilers_own(variable->symbol) || strpbrk(name, "($.") ? NULL : name;
 }
 
@@ -365,7 +387,7 @@ char *type_probe(const Gpuops__Signature *signature, bool with_kernels) {
         const char *name = name_in_source(variable);
         /* The toolkit's headers have many empty objects, of one byte. */
         bool is_array = variable->form == GPUOPS__SLOT__FORM__BYTES && variable->size > 1;
-        if (!name || !(is_array || variable->writable))
+        if (!name || !(is_array || variable->writable || *variable->name))
             continue;
         fprintf(stream,
                 "template __global__ void " VARIABLE_PROBE
@@ -377,6 +399,26 @@ char *type_probe(const Gpuops__Signature *signature, bool with_kernels) {
         return text;
     free(text);
     return NULL;
+}
+
+/* From the type of the variable's address: "int*", "float const (*) [2][3]" or "float4 (*) [2]". A
+ * vector's components are a last axis. */
+static void apply_element_type(Gpuops__Slot *variable, const char *type) {
+    gpuops_dtype dtype = element_dtype(type);
+    if (!dtype || !(variable->shape = calloc(GPUOPS_MAX_RANK, sizeof *variable->shape)))
+        return;
+    uint64_t rest = variable->size / dtype_size(dtype);
+    for (const char *at = type;
+         (at = strchr(at, '[')) && variable->n_shape + 1 < GPUOPS_MAX_RANK;) {
+        uint64_t length = strtoull(++at, NULL, 10);
+        if (!length)
+            break;
+        variable->shape[variable->n_shape++] = (int64_t)length;
+        rest /= length;
+    }
+    if (rest != 1)
+        variable->shape[variable->n_shape++] = (int64_t)rest;
+    variable->element = (Gpuops__Dtype)dtype;
 }
 
 void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
@@ -399,17 +441,16 @@ void apply_variable_probe(Gpuops__Signature *signature, const char *ptx) {
             variable->writable = false;
         if (strchr(type, '*') != strrchr(type, '*'))
             variable->has_addresses = true;
-        else if (variable->form == GPUOPS__SLOT__FORM__BYTES && !strchr(type, '<'))
-            variable->dtype = (Gpuops__Dtype)element_dtype(type);
+        else if (!strchr(type, '<'))
+            apply_element_type(variable, type);
+        if (variable->form == GPUOPS__SLOT__FORM__BYTES && variable->element)
+            variable->dtype = variable->element;
     }
 }
 
-bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx) {
-    if (is_mangled(signature->symbol))
+static bool apply_entry_probe(Gpuops__Signature *entry, size_t index, const char *ptx) {
+    if (is_mangled(entry->symbol))
         return true;
-    size_t index = 0;
-    while (strcmp(signature->kernels[index]->symbol, signature->symbol) != 0)
-        index++;
     char start[64];
     snprintf(start, sizeof start, "_Z%zu" KERNEL_PROBE "ILi%zuE", strlen(KERNEL_PROBE), index);
     const char *at = strstr(ptx, start);
@@ -419,9 +460,18 @@ bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx) {
     /* "void gpuops_probe_kernel<3, void (*)(int*, int)>()" */
     char *demangled = demangle(symbol);
     demangled[last_group(demangled) - demangled] = '\0';
-    apply_types(signature, demangled);
+    apply_types(entry, demangled);
     if (demangled != symbol)
         free(demangled);
     free(symbol);
+    return true;
+}
+
+bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx) {
+    for (size_t i = 0; i < signature->n_entries; i++)
+        apply_entry_probe(signature->entries[i], i, ptx);
+    for (size_t i = 0; i < signature->n_kernels; i++)
+        if (!strcmp(signature->kernels[i]->symbol, signature->symbol))
+            return apply_entry_probe(signature, i, ptx);
     return true;
 }

@@ -1,4 +1,4 @@
-/* Finds a kernel by the name that its source gives it, and works out what it takes. */
+/* Works out which kernels and variables an image has, and what they take. */
 #pragma once
 
 #include "proto/error.h"
@@ -16,11 +16,13 @@ char *take_probe(char *ptx);
 /* Sets the signature of an outcome whose image is a cubin. `probed` and `ptx` may be null. */
 bool describe_kernel(const char *name, const char *probed, const char *ptx,
                      Gpuops__Outcome *outcome, struct error *error);
+/* Likewise for all of its kernels. */
+bool describe_module(const char *ptx, Gpuops__Outcome *outcome, struct error *error);
 
 /* PTX declares every array as bytes, and the name of an extern "C" kernel has no types. So those
  * take a second compilation, with these lines after the source. Null if there is nothing to learn.
  */
 char *type_probe(const Gpuops__Signature *signature, bool with_kernels);
 void apply_variable_probe(Gpuops__Signature *signature, const char *ptx);
-/* Whether the kernel's types are known now. */
+/* False if the signature is one kernel's, and its types are still unknown. */
 bool apply_kernel_probe(Gpuops__Signature *signature, const char *ptx);

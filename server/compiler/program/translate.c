@@ -267,14 +267,20 @@ static bool load_by_probe(struct translation *t, Gpuops__Outcome *outcome, struc
     return true;
 }
 
-static bool load_kernel(struct translation *t, Gpuops__Translation *shared,
-                        Gpuops__Outcome *outcome, struct error *error) {
+static bool describe(const struct translation *t, const char *ptx, Gpuops__Outcome *outcome,
+                     struct error *error) {
+    return t->request->as_module ? describe_module(ptx, outcome, error)
+                                 : describe_kernel(t->request->kernel, NULL, ptx, outcome, error);
+}
+
+static bool load(struct translation *t, Gpuops__Translation *shared, Gpuops__Outcome *outcome,
+                 struct error *error) {
     const char *kernel = t->request->kernel;
     bool is_cuda = !is_ptx(t->code), is_new = !shared->cubin.len;
     /* So that the instructions that only this very GPU has can be used. */
     if (strtol(t->arch + 3, NULL, 10) >= 90 && isdigit(t->arch[strlen(t->arch) - 1]))
         snprintf(t->arch, sizeof t->arch, "%sa", t->request->arch);
-    bool can_probe = is_cuda && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
+    bool can_probe = is_cuda && *kernel && !strchr(kernel, '(') && strncmp(kernel, "_Z", 2) != 0;
     if (can_probe && strchr(kernel, '<'))
         return load_by_probe(t, outcome, error);
     if (is_new) {
@@ -286,7 +292,7 @@ static bool load_kernel(struct translation *t, Gpuops__Translation *shared,
     }
     t->log = shared->log;
     outcome->image = shared->cubin;
-    bool found = describe_kernel(kernel, NULL, shared->ptx, outcome, error);
+    bool found = describe(t, shared->ptx, outcome, error);
     if (found && is_new && is_cuda)
         shared->type_probe_ptx = probe_types(t, outcome->signature, true)
                                      ?: probe_types(t, outcome->signature, false) ?: "";
@@ -339,11 +345,12 @@ static bool make_image(struct translation *t, Gpuops__Translation *shared, Gpuop
         return nvrtc_compile(&job, (char **)&outcome->image.data, &outcome->image.len, &t->log,
                              error);
     }
+    bool is_load = *request->kernel || request->as_module;
     if (!strncmp(t->code, ELFMAG, SELFMAG)) {
         outcome->image = (ProtobufCBinaryData){t->code_size, (uint8_t *)t->code};
-        if (!*request->kernel)
+        if (!is_load)
             return fail(error, GPUOPS_INVALID, "%.200s is compiled already", t->name);
-        return describe_kernel(request->kernel, NULL, NULL, outcome, error);
+        return describe(t, NULL, outcome, error);
     }
     if (strlen(t->code) + 1 < t->code_size)
         return fail(error, GPUOPS_INVALID, "%.200s is not CUDA C, PTX or a cubin: it has NUL bytes",
@@ -359,8 +366,8 @@ static bool make_image(struct translation *t, Gpuops__Translation *shared, Gpuop
         return fail(error, GPUOPS_INVALID, "%.200s is PTX already", t->name);
     if (!write_headers(t, error))
         return false;
-    if (*request->kernel)
-        return load_kernel(t, shared, outcome, error);
+    if (is_load)
+        return load(t, shared, outcome, error);
     if (!is_ptx(ptx) && !with_either(t, false, &ptx, error))
         return false;
     if (request->cubin)

@@ -169,25 +169,68 @@ static void unload(uint64_t id) {
     free(loaded);
 }
 
-static bool run(const struct command *command, struct error *error) {
-    const struct loaded *loaded = find_module(command->id);
-    const struct reference *references = (const struct reference *)channel->payload;
-    const struct reference *end = references + command->run.reference_count;
+static const struct launch_record *next_record(const struct launch_record *record,
+                                               const struct loaded *loaded) {
+    size_t bytes = launch_record_bytes(record->reference_count, loaded->module.parameter_bytes);
+    return (const struct launch_record *)((const uint8_t *)record + bytes);
+}
+
+static bool start(const struct launch_record *record, const struct loaded *loaded,
+                  bool settings_only, struct error *error) {
+    const struct reference *references = (const struct reference *)(record + 1);
+    const struct reference *end = references + record->reference_count;
     static uint8_t parameters[MAX_PARAMETER_BYTES];
     memcpy(parameters, end, loaded->module.parameter_bytes);
     struct kernel_setting settings[MAX_ARGUMENTS];
-    struct kernel_launch launch = {loaded->kernel, command->run.geometry, parameters, settings, 0};
+    struct kernel_launch launch = {.kernel = loaded->kernel,
+                                   .geometry = record->geometry,
+                                   .parameters = parameters,
+                                   .settings = settings,
+                                   .settings_only =
+                                       settings_only || module_is_whole(&loaded->module)};
     for (const struct reference *reference = references; reference < end; reference++) {
         uint64_t address = mapping_address(reference->span) + reference->offset;
         if (reference->is_setting)
             settings[launch.setting_count++] = (struct kernel_setting){
                 module_signature(&loaded->owner->module)->variables[reference->target]->symbol,
-                address, reference->size};
+                address, reference->size, reference->is_read};
         else
             memcpy(parameters + reference->target, &address, sizeof address);
     }
-    return backend->ops->user_kernel->run(backend, &launch, command->spin ? SPIN_FOR_KERNEL_NS : 0,
-                                          error);
+    return backend->ops->user_kernel->start(backend, &launch, error);
+}
+
+static bool check_launches(uint32_t count, struct error *error) {
+    const struct launch_record *record = (const struct launch_record *)channel->payload;
+    for (uint32_t i = 0; i < count; i++) {
+        const struct loaded *loaded = find_module(record->module);
+        struct kernel_launch launch = {.kernel = loaded->kernel, .geometry = record->geometry};
+        if (!module_is_whole(&loaded->module) &&
+            !backend->ops->user_kernel->check(backend, &launch, error)) {
+            launch_error_number(error, i, count);
+            return false;
+        }
+        record = next_record(record, loaded);
+    }
+    return true;
+}
+
+/* After a refusal no further kernel starts. The settings are still made, since the daemon takes
+ * them for made. */
+static bool run(const struct command *command, struct error *error) {
+    const struct launch_record *record = (const struct launch_record *)channel->payload;
+    bool refused = !check_launches(command->launch_count, error);
+    for (uint32_t i = 0; i < command->launch_count; i++) {
+        const struct loaded *loaded = find_module(record->module);
+        struct error later;
+        if (!start(record, loaded, refused, refused ? &later : error) && !refused) {
+            launch_error_number(error, i, command->launch_count);
+            refused = true;
+        }
+        record = next_record(record, loaded);
+    }
+    uint64_t spin_ns = command->spin ? SPIN_FOR_KERNEL_NS : 0;
+    return backend->ops->user_kernel->wait(backend, spin_ns, error) && !refused;
 }
 
 static bool copy_variable(const struct command *command, struct error *error) {
