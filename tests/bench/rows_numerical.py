@@ -1,4 +1,4 @@
-"""The numerical functions, beside CuPy. Each figure is one blocking call on arrays on the device."""
+"""The numerical functions, beside CuPy. Each figure is a blocking call on arrays on the device."""
 
 import cupy
 import numpy as np
@@ -20,7 +20,7 @@ def normals(a):
     return cupy.random.standard_normal(a.size, a.dtype)
 
 
-# A word for --only, the expression, the shape and dtype of `a`, CuPy, and the least ratio of speeds.
+# A word for --only, the expression, the shape and dtype of `a`, CuPy, and the target ratio.
 CASES = [
     ("assign", f"assign(a, s_[1:-1, 1:-1], {STENCIL})", (8192, 8192), "f4", jacobi, 2),
     ("fft", "fft(a)", (MANY,), "c8", cupy.fft.fft, 1 / 1.1),
@@ -32,7 +32,7 @@ CASES = [
     ("svd", "svd(a)[1]", (2048, 2048), "f4", lambda a: cupy.linalg.svd(a)[1], 1 / 1.1),
     ("svd", "eigh(a)[0]", (4096, 4096), "f4", lambda a: cupy.linalg.eigh(a)[0], 1 / 1.1),
     ("order", "median(a)", (MANY,), "f4", cupy.median, None),
-    ("order", "unique(floor(a * 999))", (MANY,), "f4", lambda a: cupy.unique(cupy.floor(a * 999)), None),
+    ("order", "unique(a * 9 // 1)", (MANY,), "f4", lambda a: cupy.unique(a * 9 // 1), None),
     ("random", "normal(1, a.size, f32)", (MANY,), "f4", normals, None),
 ]  # fmt: skip
 

@@ -57,7 +57,7 @@ def test_a_large_batch_can_be_cancelled(daemon):
 @pytest.mark.root
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the CPU backend needs two workers")
 def test_a_long_call_holds_up_only_other_calls(start_daemon):
-    """Neither a uid that waits behind it, nor a drain that does, nor the watchdog, stops a third."""
+    """A uid and a drain wait behind it, and it outlasts stuck_seconds. A third uid goes on."""
     daemon = start_daemon(stuck_seconds=1)
     with (
         daemon.connect() as gpu,
