@@ -67,6 +67,21 @@ static void check_name(const struct stored_name *name) {
                 range->size <= bytes - range->offset);
 }
 
+/* No daemon writes such a file, and it leaves part of the array as its memory was before. */
+static bool has_gap(const struct stored *stored, const uint8_t *window) {
+    static uint8_t copy[LARGEST_READ];
+    static struct window_range ranges[LARGEST_READ / EXTENT_ALIGNMENT / 2 + 1];
+    struct array_type type = stored_type(stored);
+    uint64_t bytes = array_type_bytes(&type), covered = 0;
+    size_t count;
+    if (!window_parse(stored->file, 0, memcpy(copy, window, stored->length), stored->length, bytes,
+                      ranges, &count, &(struct error){0}))
+        return false;
+    for (size_t i = 0; i < count && ranges[i].offset <= covered; i++)
+        covered = MAX(covered, ranges[i].offset + ranges[i].size);
+    return covered < bytes;
+}
+
 /* Gives each name a data file of its own, in place of its patches. */
 static void fill_folder(const char *path, void *context) {
     const struct state_folder *parsed = context;
@@ -84,6 +99,8 @@ static void fill_folder(const char *path, void *context) {
         change.stored.file = ++file;
         REQUIRE(stored_read(name, -1, window, change.stored.length, 0));
         mend_window(window, change.stored.length, file);
+        if (has_gap(&change.stored, window))
+            continue;
         CLEANUP(close_fd)
         int fd = openat(folder.fd, data_file_name(file).text, O_WRONLY | O_CREAT, 0600);
         REQUIRE(write_at(fd, window, change.stored.length, 0));

@@ -348,3 +348,15 @@ def test_the_config_loads_them_and_a_handover_keeps_them(start_daemon, tmp_path)
 def test_the_manuals_example(gpu):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/functions.md").read_text(), re.S)
     exec(example, {"np": np, "gpu": gpu})
+
+
+def test_python_names_a_damaged_archive(daemon, tmp_path):
+    file = tmp_path / "a.npz"
+    np.savez(file, x=X)
+    whole = file.read_bytes()
+    directory = whole.index(b"PK\1\2")
+    # Its version, its flag for encryption, its method of compression, and its own offset.
+    for place in directory + 6, directory + 8, directory + 10, len(whole) - 4:
+        file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
+        with daemon.connect() as gpu, pytest.raises(gpuops.Error, match="not sound as an"):
+            gpu.load("damaged", file)

@@ -38,7 +38,7 @@ _MALFORMED = (
     TypeError,
     LookupError,
     AttributeError,
-    RecursionError,
+    RuntimeError,
     EOFError,
     zipfile.BadZipFile,
     zlib.error,
@@ -162,8 +162,12 @@ def _read_shards(path: Path) -> Contents:
 
 
 def _read_npz(path: Path) -> Contents:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-        arrays = _unique([(key, archive[key]) for key in archive.files])
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file) as archive:
+                arrays = _unique([(key, archive[key]) for key in archive.files])
+        except OSError as cause:  # A damaged offset makes a seek fail.
+            raise ValueError(str(cause)) from None
     # NumPy saves bf16 as two bytes of no type.
     halves = {key: array for key, array in arrays.items() if array.dtype == "V2"}
     tensors = tensors_of(arrays | {key: array.view(np.uint16) for key, array in halves.items()})
