@@ -267,13 +267,14 @@ static void multiply_by_tiles(Phases &phases, const matmul_step &step, int64_t d
                               Widened<T> *sums) {
     /* One multiprocessor's time for a tile of each factor: to load them, and for each row. */
     constexpr uint64_t LOAD_NS = 700, ROW_NS = 4 * sizeof(Widened<T>);
+    uint64_t row_ns = std::is_same_v<T, double> ? ROW_NS * phases.cuda.f64_cost / 3 : ROW_NS;
     Extent all = {step.batch, step.m, step.n, step.k};
     if (sums)
         phases.clear(sums, all.batch * all.m * all.n);
     uint64_t turns = divide_up(output_tiles(all) * divide_up(all.k, TILE),
                                phases.cuda.properties.multiProcessorCount);
     phases.kernel(multiply_tiles<T>, output_tiles(all) * divide_up(all.k, depth), THREADS,
-                  turns * (LOAD_NS + ROW_NS * MIN(all.m, TILE)), View<T>(phases, step.a),
+                  turns * (LOAD_NS + row_ns * MIN(all.m, TILE)), View<T>(phases, step.a),
                   View<T>(phases, step.b), all, depth, phases.pointer<T>(step.output), sums);
 }
 

@@ -136,6 +136,8 @@ static uint64_t upload_ns(struct cuda_backend *cuda, size_t size) {
     void *host = NULL, *device = NULL;
     uint64_t best = UINT64_MAX;
     bool ok = !cudaMallocHost(&host, size) && !cudaMalloc(&device, size);
+    if (ok)
+        memset(host, 0, size);
     for (int trial = 0; ok && trial < BUS_TRIALS; trial++) {
         uint64_t started_ns = now_ns();
         ok = !cudaMemcpyAsync(device, host, size, cudaMemcpyHostToDevice, stream) &&

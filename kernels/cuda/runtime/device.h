@@ -20,7 +20,7 @@ struct cuda_backend {
     bool bare;
     double device_bytes_per_ns; /* of a kernel that only moves memory */
     uint32_t host_bytes_per_ns; /* across the bus */
-    uint32_t f64_cost;          /* of an operation, where f32's is 1 */
+    uint32_t f64_cost;          /* of an operation, where f32's is 1: on Hopper, 3 */
 
     cudaStream_t clearing; /* overtakes every queue */
     CUresult lost;         /* the first failure of a call that has no caller to tell */

@@ -48,8 +48,8 @@ uint64_t wave_ns(const cuda_backend *cuda, const rows_layout &rows, uint32_t que
 }
 
 /* For a block of select to find a row and score it. */
-uint64_t scoring_ns(const rows_layout &rows) {
-    return 60 + rows.width / 16;
+uint64_t scoring_ns(const cuda_backend *cuda, const rows_layout &rows) {
+    return 60 + rows.width * cuda->f64_cost / 48;
 }
 
 uint32_t slice_rows(backend *backend, const search_rows *given, uint32_t query_count,
@@ -59,7 +59,7 @@ uint32_t slice_rows(backend *backend, const search_rows *given, uint32_t query_c
     uint64_t wave = search_bound_wave(cuda), each_ns = wave_ns(cuda, rows, query_count);
     if (is_thorough) {
         wave = SEARCH_GROUP * search_select_shares(cuda, query_count);
-        each_ns = SEARCH_GROUP * scoring_ns(rows);
+        each_ns = SEARCH_GROUP * scoring_ns(cuda, rows);
         *ns = MAX(*ns, THOROUGH_SLICE_NS);
     }
     uint64_t waves = (*ns + each_ns / 2) / each_ns, room = MAX_BOUNDS / query_count;
@@ -103,7 +103,7 @@ bool launch_slice(backend *backend, const search_slice *slice, error *error) {
     if (all_have_filters) {
         uint64_t reading_ns = wave_ns(cuda, pass.rows, pass.count) * (pass.end - pass.begin) /
                               search_bound_wave(cuda);
-        pass.sparse_limit = (uint32_t)(shares * reading_ns / 3 / scoring_ns(pass.rows));
+        pass.sparse_limit = (uint32_t)(shares * reading_ns / 3 / scoring_ns(cuda, pass.rows));
     }
     return search_filter_rows(cuda, pass, slice->filters,
                               work->counts[(counts_in_use + 1) % COUNT_COPIES], error) &&
