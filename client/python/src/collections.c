@@ -167,9 +167,9 @@ PyObject *session_search_records(struct session *session, PyObject *args) {
     options.bias = bias ? &boost : NULL;
     options.columns = prefix;
     options.job = &call.options;
-    bool found = SESSION_CALL(session, gpuops_collection_search(session->connection, name, column,
-                                                                call.values, k, results, 2 + count,
-                                                                &options));
-    call_adopt_results(&call, session);
-    return found ? call_results(&call) : NULL;
+    if (!session_enter(session))
+        return NULL;
+    return call_conclude(&call, session,
+                         gpuops_collection_search(session->connection, name, column, call.values, k,
+                                                  results, 2 + count, &options));
 }

@@ -30,6 +30,7 @@ struct call {
     PyObject *kept;                 /* a list, or null */
     struct call *next;              /* from malloc: that of a sequence's next launch, or null */
     gpuops_job_options options;
+    gpuops_view views[MAX_RESULTS]; /* of the new results in host memory */
     gpuops_value values[MAX_ARGUMENTS + MAX_RESULTS];
     Py_buffer buffers[MAX_ARGUMENTS + MAX_RESULTS];
 };
@@ -124,8 +125,11 @@ bool call_add_named(struct call *call, struct session *session, PyObject *dict);
 bool call_add_results(struct call *call, struct session *session, PyObject *places, size_t count);
 /* `options` is None, or (priority, deadline_ms, grid, block, shared_bytes). */
 bool call_set_options(struct call *call, PyObject *options);
-/* Owns the arrays that the job has made. Follows every wait, and runs no Python code. */
+/* Owns the arrays that the job has made. Follows every wait, before session_leave, and runs no
+ * Python code. */
 void call_adopt_results(struct call *call, struct session *session);
+/* Follows session_enter, with the status of a call that made results: gives call_results. */
+PyObject *call_conclude(struct call *call, struct session *session, gpuops_status status);
 /* A tuple with an ndarray or a handle for each new result, and None for each other. */
 PyObject *call_results(const struct call *call);
 PyObject *shape_tuple(const gpuops_view *view);

@@ -188,9 +188,9 @@ PyObject *session_search(struct session *session, PyObject *args) {
     options.where_args = next;
     options.where_arg_count = (size_t)(&call.values[call.first_result] - next);
     options.job = &call.options;
-    bool found =
-        SESSION_CALL(session, gpuops_search(session->connection, &call.values[0], &call.values[1],
-                                            k, &call.values[call.first_result], &options));
-    call_adopt_results(&call, session);
-    return found ? call_results(&call) : NULL;
+    if (!session_enter(session))
+        return NULL;
+    return call_conclude(&call, session,
+                         gpuops_search(session->connection, &call.values[0], &call.values[1], k,
+                                       &call.values[call.first_result], &options));
 }

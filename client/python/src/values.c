@@ -220,31 +220,35 @@ PyObject *ndarray_new(PyObject *object, const gpuops_view *view) {
 void call_adopt_results(struct call *call, struct session *session) {
     for (size_t i = 0; i < call->made_count; i++) {
         gpuops_value *value = &call->values[call->first_result + i];
-        if (value->kind != call->asked[i])
-            call->made[i] = handle_new(session, (struct resource){.array = value->as.array});
+        if (value->kind == call->asked[i])
+            continue;
+        if (call->asked[i] == GPUOPS_NEW_HOST)
+            (void)gpuops_array_view(value->as.array, &call->views[i]);
+        call->made[i] = handle_new(session, (struct resource){.array = value->as.array});
         value->kind = call->asked[i];
     }
 }
 
-static PyObject *result_new(gpuops_kind asked, PyObject *made) {
+static PyObject *result_new(gpuops_kind asked, PyObject *made, const gpuops_view *view) {
     if (asked != GPUOPS_NEW_HOST && asked != GPUOPS_NEW_DEVICE)
         return Py_NewRef(Py_None);
     if (!made)
         return PyErr_NoMemory();
-    /* The view of a host array does not use the connection. */
-    gpuops_view view;
-    if (asked == GPUOPS_NEW_HOST &&
-        gpuops_array_view(((struct handle *)made)->resource->array, &view) == GPUOPS_OK)
-        return ndarray_new(made, &view);
-    return Py_NewRef(made);
+    return asked == GPUOPS_NEW_HOST ? ndarray_new(made, view) : Py_NewRef(made);
 }
 
 PyObject *call_results(const struct call *call) {
     PyObject *results = PyErr_Occurred() ? NULL : PyTuple_New((Py_ssize_t)call->made_count);
     for (size_t i = 0; results && i < call->made_count; i++) {
-        PyObject *result = result_new(call->asked[i], call->made[i]);
+        PyObject *result = result_new(call->asked[i], call->made[i], &call->views[i]);
         if (!result || PyTuple_SetItem(results, (Py_ssize_t)i, result))
             Py_CLEAR(results);
     }
     return results;
+}
+
+PyObject *call_conclude(struct call *call, struct session *session, gpuops_status status) {
+    bool succeeded = session_return(session, status);
+    call_adopt_results(call, session);
+    return session_leave(session, succeeded) ? call_results(call) : NULL;
 }
