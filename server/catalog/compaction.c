@@ -211,7 +211,13 @@ static enum job_state end_round(struct job *job) {
                                                  : transaction->after_change(job);
 }
 
+static enum job_state abandon_round(struct job *job) {
+    transaction_end_set(job->transaction);
+    return give_up(job->transaction);
+}
+
 static enum job_state apply_moves(struct job *job) {
+    job->transaction->if_readers_stay = abandon_round;
     return transaction_apply_set(job->transaction, end_round);
 }
 

@@ -124,6 +124,8 @@ static enum job_state await_readers(struct job *job) {
             snapshots_revoke(transaction->catalog, transaction->updates[i].entry);
         return await_readers(job);
     }
+    if (waited_ms >= GIVE_UP_AFTER_MS && transaction->if_readers_stay)
+        return transaction->if_readers_stay(job);
     if (waited_ms >= GIVE_UP_AFTER_MS)
         return job_fail(
             job, GPUOPS_LIMIT,

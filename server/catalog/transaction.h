@@ -48,6 +48,7 @@ struct transaction {
 
     struct executable *executable; /* that applies a set */
     job_stage *after_set;
+    job_stage *if_readers_stay; /* null for a set that must then fail */
     struct version *watched;
     struct wait_queue readers_gone;
     struct event *timer;

@@ -11,6 +11,7 @@ from failing_allocations import Allocations
 from gpuops import Status
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
+from test_transactions import ENDLESS, jobs_on_device
 from wire import Wire
 
 COLUMNS = {"id": "S12", "vector": ("f32", 2), "lang": "S4", "year": "i16"}
@@ -194,6 +195,23 @@ def test_what_a_filter_may_not_do(docs):
     refusal(Status.INVALID, "cannot be searched", docs.search, "lang", [1, 1, 1, 1], 1)
 
 
+@pytest.mark.parametrize(
+    ("where", "variables"),
+    [
+        ("year == y", {"y": [2000] * 5}),
+        ("maximum(y, year) > 0", {"y": [2000] * 5}),
+        ("y > 0", {"y": [2000] * 5}),
+        ("year == [1, 2, 3, 4, 5]", {}),
+        ("id == t", {"t": ["a"] * 5}),
+    ],
+)
+def test_a_list_is_not_matched_with_the_records_by_position(docs, where, variables):
+    """Not even one that happens to have an item for each stored row."""
+    refusal(
+        Status.INVALID, "isin", docs.search, "vector", [1, 0], 5, where=where, variables=variables
+    )
+
+
 def test_a_column_cannot_be_taken_for_a_variable_of_the_search(gpu):
     own = gpu.collection("own", "id", {"id": "i32", "v": ("f32", 1), "search_mask": "i32"})
     own.upsert(id=[1, 2], v=[[1], [2]], search_mask=[0, 1])
@@ -301,6 +319,30 @@ def test_a_compaction_in_place_that_meets_a_reader_leaves_nothing(start_daemon):
         assert full.delete(np.arange(60, 76)) == 16
         reader.call(copy={"source": {"snapshot": snapshot.snapshot}, "size": 76 * 4})
         assert gpu.eval("x", x=gpu.named("full:id")).tolist() == list(range(60))
+        gpu.remove("full")
+
+
+def test_a_delete_succeeds_though_its_compaction_gives_way_to_a_job(start_daemon):
+    daemon = start_daemon(
+        backend="cpu",
+        device_memory="140M",
+        idle_slab_seconds=0,
+        tier="interpreter",
+        state_folder="",
+    )
+    with daemon.leaving_nothing(), daemon.connect() as gpu, daemon.connect() as reader:
+        full = gpu.collection("full", "id", {"id": "i32", "v": ("uint8", 1 << 20)})
+        for key in range(76):
+            full.upsert(id=key, v=np.ones(1 << 20, np.uint8))
+        endless = reader.prepare("x = arange(1 << 17) + c['id'][0]; " + ENDLESS)
+        job = endless.submit(c=reader.collection("full"))
+        wait_until(lambda: jobs_on_device(daemon))
+        assert full.delete(np.arange(16)) == 16
+        assert len(full) == 60 and len(gpu.eval("x", x=gpu.named("full:id"))) == 76
+        job.cancel()
+        refusal(Status.CANCELLED, None, job.wait)
+        assert full.delete([16]) == 1
+        assert sorted(gpu.eval("x", x=gpu.named("full:id"))) == list(range(17, 76))
         gpu.remove("full")
 
 

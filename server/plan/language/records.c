@@ -124,11 +124,43 @@ static bool is_whole_slice(struct value index) {
     return is_whole;
 }
 
+static bool is_elementwise(const struct term *term) {
+    return term->kind == TERM_OPERATOR || term->kind == TERM_PRECEDENCE ||
+           is_in(elementwise_functions, term->function);
+}
+
+/* A text counts as one element. */
+static int rank_of(struct value array) {
+    return (int)array.array->type.rank - array.is_text;
+}
+
+static int64_t last_length(struct value value) {
+    if (value.kind == VALUE_ARRAY)
+        return rank_of(value) > 0 ? value.array->type.shape[rank_of(value) - 1] : 1;
+    if (!value_is_sequence(value))
+        return 1;
+    const struct sequence *list = value.sequence;
+    return list->count && value_is_sequence(list->items[0]) ? last_length(list->items[0])
+                                                            : (int64_t)list->count;
+}
+
+/* Stored rows have no order that a caller could know, even with a list of the right length. */
+static void check_no_match_by_position(struct graph *graph, const struct term *term,
+                                       const struct value *args) {
+    bool has_records = false, has_list = false;
+    for (uint32_t i = 0; i < term->child_count; i++) {
+        has_records |= args[i].is_stored && rank_of(args[i]) == 1;
+        has_list |= !args[i].is_stored && last_length(args[i]) != 1;
+    }
+    if (has_records && has_list)
+        refuse(graph, "a filter cannot match a list with the records: use isin(column, list), or "
+                      "list[:, None] for one value for each query");
+}
+
 /* Whether what the term gives for one record follows from that record alone. */
 static bool keeps_records_apart(const struct term *term, const struct value *args,
                                 struct value result) {
-    if (term->kind == TERM_OPERATOR || term->kind == TERM_PRECEDENCE ||
-        is_in(elementwise_functions, term->function))
+    if (is_elementwise(term))
         return true;
     if (is_called(term, "take") || term->kind == TERM_INDEX)
         if (!args[0].is_stored)
@@ -163,6 +195,8 @@ struct value build_with_records(struct graph *graph, const struct term *term, st
         has_text |= args[i].is_text;
         has_stored |= args[i].is_stored;
     }
+    if (has_stored && is_elementwise(term))
+        check_no_match_by_position(graph, term, args);
     if (has_text && is_called(term, "isin"))
         replace_text_with_fingerprints(graph, args);
     struct value result = has_text && term->kind == TERM_OPERATOR
