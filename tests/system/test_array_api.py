@@ -59,12 +59,15 @@ def test_every_function_has_cases_and_the_standards_keywords():
                 assert key in ours.parameters, name
 
 
-def up_to_signs(name, result):
+def fixed_part(name, result):
     """What the standard fixes of a result that it leaves partly open."""
     if name.startswith("empty"):
         return np.zeros_like(result)
     if name == "unique_values":
         return np.sort(result)
+    if name == "unique_inverse":  # NaNs come in any order
+        fields, values, inverse = result
+        return [fields, values, np.asarray(values[inverse]), np.sort(inverse, axis=None)]
     if name not in ("linalg.eigh", "linalg.qr", "linalg.svd"):
         return result
     fields, *factors = result
@@ -98,7 +101,7 @@ def test_function(name):
         is_elementwise = name in UNARY or name in BINARY
         units = 16 if is_elementwise and name != "pow" else 64
         try:
-            results = [up_to_signs(name, fetched(r)) for r in (run(xp), theirs)]
+            results = [fixed_part(name, fetched(r)) for r in (run(xp), theirs)]
             assert_same(
                 *results, units, of_largest=not is_elementwise or name in ("log1p", "expm1")
             )

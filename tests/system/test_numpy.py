@@ -135,6 +135,8 @@ MISTAKES = [
     (OverflowError, "xp.ones(3, dtype=xp.uint8) + 300"),
     (OverflowError, "xp.full(3, -1, dtype=xp.uint8)"),
     (gpuops.Error, "xp.asarray(np.ma.masked_array([1], [True]))"),
+    (gpuops.Error, "xp.asarray([np.ma.masked_array([1], [True])], dtype=xp.int8)"),
+    (gpuops.Error, "xp.asarray([2**60 + 1, 0.5])"),
 ]
 
 
@@ -260,6 +262,7 @@ def orbit(xp, state, turn):
 
 LOOPS = {
     "chain": (lambda xp, x, turn: xp.cos(x) * 0.5 + 1 / (turn + 1), lambda x: x),
+    "complex": (lambda xp, z, turn: z * z / 4 + 1j / (turn + 1), lambda x: x),
     "stencil": (relax, lambda x: x),
     "two arrays": (orbit, lambda x: (x, x / 2)),
     "views": (lambda xp, x, turn: x.reshape(-1, 2).T.T[::-1].reshape(-1)[::-1], lambda x: x),
@@ -314,6 +317,27 @@ def test_graphs_beyond_the_limits_of_one_request():
     many = [xp.asarray(host) + i for i in range(40)]
     xp.evaluate(*many)
     same(many[-1], host + 39)
+
+
+@pytest.mark.parametrize("size", [5, 3000])
+def test_a_long_random_program(size):
+    """Its graph is cut at many places, with arrays that live and die in any order."""
+    d = Draw(size)
+    steps = [
+        lambda xp, a, b: xp.sin(a) + b / 2,
+        lambda xp, a, b: xp.where(a > xp.mean(a) + 0.01, a[::-1], -b),
+        lambda xp, a, b: xp.concat([a[2:], xp.broadcast_to(b[1], (2,))]),
+        lambda xp, a, b: xp.real(xp.exp(1j * a) * b) / 2,
+        lambda xp, a, b: xp.sort(a) - xp.max(b) / 2,
+    ]
+    theirs = [d.array(["f8"], (size,)) for _ in range(24)]
+    ours = [*map(xp.asarray, theirs)]
+    for turn in range(700):
+        step, (a, b, target) = d.pick(*steps), d.rng.integers(24, size=3)
+        theirs[target], ours[target] = step(np, theirs[a], theirs[b]), step(xp, ours[a], ours[b])
+        if turn % 300 == 299:
+            np.testing.assert_allclose(ours[a], theirs[a], atol=1e-9)
+    np.testing.assert_allclose(xp.stack(ours), theirs, atol=1e-9)
 
 
 def test_threads_share_arrays():

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import DLPACK_CPU, DeviceArray, Member, Named
-from .._values import is_sequence, refuse_mask
+from .._values import _from_object, _from_sequence, _kinds, is_sequence, refuse_mask
 from . import _values
 from ._arithmetic import apply, matmul
 from ._device import Device, check_device, connection
@@ -439,8 +439,12 @@ def value(given: Any, dtype: DType | None = None) -> Value:
         found = leaf(given._copy_on_device())
     else:
         refuse_mask(given)
-        if not is_sequence(given) and not hasattr(given, "__array__"):
-            given = np.from_dlpack(given, device="cpu") if hasattr(given, "__dlpack__") else given
+        if is_sequence(given) and dtype is None:
+            given = _from_sequence(given)  # which rounds no integer
+        elif is_sequence(given):
+            _kinds(given)  # refuses a masked array inside
+        elif hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+            given = _from_object(given)
         found = from_host(np.asarray(given, dtype))
     return found if dtype is None else cast(found, dtype)
 

@@ -56,8 +56,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
         raise AttributeError(f"{type(x).__name__} has no __dlpack__")
     if copy is False and not isinstance(x, (Array, Named)):
         raise BufferError("another library's memory is taken only as a copy")
-    is_foreign = not isinstance(x, (Array, np.ndarray)) and not hasattr(x, "_connection")
-    return asarray(np.from_dlpack(x, device="cpu") if is_foreign else x, device=device, copy=copy)
+    return asarray(x, device=device, copy=copy)
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Device | None = None) -> Array:
