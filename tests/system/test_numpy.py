@@ -360,9 +360,8 @@ def test_threads_share_arrays():
 
 def test_a_forked_child(gpu):
     gpu.put("table", np.arange(10_000.0))
-    small, large = xp.arange(3.0) + 1, xp.asarray(np.ones(10_000))
+    small, large = xp.unique_values(xp.arange(3.0) + 1), xp.asarray(np.ones(10_000))
     named = xp.asarray(gpu.named("table"), copy=False)
-    xp.evaluate(small)
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
 
@@ -396,6 +395,9 @@ def test_named_and_device_arrays(gpu):
     for stale in (live, live + 0):
         with pytest.raises(gpuops.Error, match="named array"):
             np.asarray(stale)
+    gpu.put("w", {"key": np.ones(2, np.float16)})
+    assert (xp.asarray(gpu.named("w")["key"]) + 1).tolist() == [2, 2]
+    gpu.remove("w")
     gpu.put("w", total)
     assert gpu.eval("w + t", w=gpu.named("w"), t=total).tolist() == [12, 16]
     assert pickle.loads(pickle.dumps(total[::-1] * 1j)).tolist() == [8j, 6j]

@@ -21,7 +21,7 @@ from ._device import Device, check_device, connection
 from ._dtypes import DType, as_dtype
 from ._graph import MAX_RANK
 from ._indexing import Item, expanded, fitted, gather, scatter
-from ._nodes import TRACED, Node, leaf
+from ._nodes import HOST_BYTES, TRACED, Node, leaf
 from ._requests import evaluate
 from ._shapes import Shape, as_axes, integers
 from ._values import Complex, Scalar, Value, cast, filled, from_host, parts, to_host
@@ -432,11 +432,11 @@ def value(given: Any, dtype: DType | None = None) -> Value:
     found: Value
     if isinstance(given, Array):
         found = given._read()
-    elif isinstance(given, (DeviceArray, Named)):
-        as_dtype(given.dtype)
-        found = leaf(connection().device(given))
-    elif isinstance(given, Member):
-        found = leaf(given._copy_on_device())
+    elif isinstance(given, (DeviceArray, Named, Member)):
+        copy = given._copy_on_device() if isinstance(given, Member) else connection().device(given)
+        as_dtype(copy.dtype)
+        found = leaf(copy)
+        found = found if found.nbytes > HOST_BYTES else leaf(copy.numpy())
     else:
         refuse_mask(given)
         if is_sequence(given) and dtype is None:

@@ -104,6 +104,7 @@ class _Request:
             data = data.copy() if type(data) is np.ndarray else DeviceArray(gpu, data)
             if node.shape == UNKNOWN:
                 node.shape = data.shape
+                data = np.asarray(data) if node.nbytes <= HOST_BYTES else data
             node.settle(data)
 
 
