@@ -142,7 +142,7 @@ static size_t make_key(const struct program *program, const struct plan_request 
         }
         *word++ = (uint64_t)argument->overlaps << 48 | (uint64_t)argument->coincides << 32 |
                   (uint64_t)argument->on_host << 24 | argument->type.dtype << 16 |
-                  argument->type.rank << 8 | argument->is_text << 7 | argument->part << 5;
+                  argument->type.rank << 8 | argument->is_text << 7 | argument->part << 4;
         if (argument->part == PART_COLLECTION)
             *word++ = (uint64_t)argument->live_rows;
         for (uint32_t axis = is_free; axis < argument->type.rank; axis++)

@@ -54,31 +54,6 @@ static void free_lookup(struct task *task) {
     free(CONTAINER_OF(task, struct audience_lookup, task));
 }
 
-/* A search reads dead rows too, so a client that writes its own could see them. */
-static bool would_show_dead_rows(const struct entry *entry, const struct audience *wanted) {
-    const struct audience *now = &entry->contents.audience;
-    bool gains_readers = wanted->kind != AUDIENCE_NONE && now->kind != AUDIENCE_ALL &&
-                         (wanted->kind != now->kind || wanted->group != now->group);
-    return gains_readers && entry->collection && dead_row_count(&entry->contents.type);
-}
-
-static enum job_state commit_audience(struct job *job) {
-    struct transaction *transaction = job->transaction;
-    const struct audience_lookup *lookup = request_of(job)->state;
-    if (would_show_dead_rows(transaction->updates[0].entry, &lookup->audience)) {
-        job->committed = false; /* a part of a compaction shows to nobody */
-        return job_fail(job, GPUOPS_NO_MEMORY,
-                        "@%s must lose its deleted records before it is shared, and there is no "
-                        "memory for that now",
-                        transaction->targets[0].key.name);
-    }
-    transaction->updates[0].next.audience = lookup->audience;
-    const struct replica *replica = transaction->updates[0].entry->replica;
-    bool withdraws = lookup->audience.kind != AUDIENCE_ALL && replica->may_be_shared;
-    transaction_commit(transaction);
-    return withdraws ? transaction_await_disk(transaction, job_succeed) : JOB_DONE;
-}
-
 static enum job_state share(struct job *job) {
     struct transaction *transaction = job->transaction;
     const struct audience_lookup *lookup = request_of(job)->state;
@@ -87,12 +62,11 @@ static enum job_state share(struct job *job) {
     job->error = lookup->error;
     if (job->error.status)
         return JOB_DONE;
-    const struct entry *entry = transaction->updates[0].entry;
-    if (!would_show_dead_rows(entry, &lookup->audience))
-        return commit_audience(job);
-    return transaction_find_columns(transaction, entry->collection->schema.column_count, false)
-               ? transaction_compact(transaction, commit_audience)
-               : JOB_DONE;
+    transaction->updates[0].next.audience = lookup->audience;
+    const struct replica *replica = transaction->updates[0].entry->replica;
+    bool withdraws = lookup->audience.kind != AUDIENCE_ALL && replica->may_be_shared;
+    transaction_commit(transaction);
+    return withdraws ? transaction_await_disk(transaction, job_succeed) : JOB_DONE;
 }
 
 static enum job_state lock_and_share(struct job *job) {

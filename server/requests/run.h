@@ -31,7 +31,8 @@ struct run {
     bool *is_named; /* for each variable */
     struct result *results;
     uint64_t *buffers;
-    const struct collection **collections; /* by variable, or null; only while binding */
+    const struct collection **collections;        /* by variable, or null; only while binding */
+    const struct collection *searched_collection; /* of its stored columns; likewise */
     int64_t *probed;
     const int64_t *probe_output;
     size_t header_weight; /* of the bundles so far */

@@ -57,10 +57,15 @@ bool run_bind_column(struct request *request, struct run *run, size_t variable, 
 bool run_bind_stored_column(struct request *request, struct run *run, size_t variable,
                             const char *name, const char *column) {
     const struct collection *collection = request_collection(request, name);
-    return collection &&
-           (strcmp(column, LIVE_COLUMN) != 0
-                ? bind_column(request, run, variable, collection, column, PART_STORED_COLUMN)
-                : bind_mask(request, run, variable, collection, PART_STORED_COLUMN));
+    if (!collection)
+        return false;
+    if (run->searched_collection && run->searched_collection != collection)
+        return fail(&request->job.error, GPUOPS_INVALID,
+                    "a job's stored columns must be of one collection");
+    run->searched_collection = collection;
+    return strcmp(column, LIVE_COLUMN) != 0
+               ? bind_column(request, run, variable, collection, column, PART_STORED_COLUMN)
+               : bind_mask(request, run, variable, collection, PART_LIVE_MASK);
 }
 
 bool run_bind_stored_name(struct request *request, struct run *run, size_t variable,

@@ -154,6 +154,10 @@ def test_integer_keys_keep_their_values(gpu):
         ("norm(vector, axis=1) > 1.5", {}, "ce"),
         ("isin(year - 2000, few)", {"few": np.uint8([1, 2])}, "ce"),
         ("known[year % 3]", {"known": [True, False, True]}, "ae"),
+        # The dead rows' years would make these fail.
+        ("known[year - 2000]", {"known": [True, False, True]}, "ca"),
+        ("any(take(known, year - 2000, 0), axis=1)", {"known": np.eye(3)[:, :2] > 0}, "ae"),
+        ("2 ** (year - 2000) > 1", {}, "ce"),
     ],
 )
 def test_filters(docs, where, variables, expected):
@@ -296,14 +300,48 @@ def test_sharing(daemon, gpu):
         assert alice.ls() == []
 
 
-@pytest.mark.root
-def test_sharing_does_not_show_what_was_deleted_before(daemon, gpu, docs):
-    with acting_as(BOB):
-        bob = daemon.connect()
-    gpu.share("docs", "all")
-    with bob:
-        assert bob.eval("x", x=bob.named("0/docs:year")).tolist() == [2001, 2002, 2000]
-    assert docs.get(["a"])["year"] == 2000 and docs.delete(["é", "gone"]) == 1
+def test_no_expression_shows_a_dead_row(gpu, docs):
+    """Whoever a collection is shared with can name its stored columns, as the library does."""
+    other = gpu.collection("other", "id", {"id": "i32"}, sync=False)
+    other.upsert(id=range(5))
+    stored = {name: gpu.named(f"docs:{name}") for name in ("vector", "year")}
+    live = gpu.named("docs:=live")
+
+    def run(text, **changed):
+        return gpu.eval(f"mask = live | False\n{text}", {**stored, "live": live, **changed})
+
+    found = "s, r = search(vector, [1, 1], 5, where=mask | True)\n"
+    assert run(found + "take(year, r, 0, fill=0)").tolist() == [2002, 2001, 2000, 0, 0]
+    scores = gpu.eval(
+        "search(ones((5, 1), f32), [0], 5, bias=year, where=live | ~live)[0]", **stored, live=live
+    )
+    assert scores.tolist() == [2002, 2001, 2000, -np.inf, -np.inf]
+    for text in [
+        "year, mask",
+        "year + 0, mask",
+        "vector[:, 0], mask",
+        found + "take(year, r - r, 0)",
+        found + "take(year, r, None, fill=0)",
+        "s, r = search(ones((5, 1), f32), [1], 5); take(year, r, 0), mask",
+        "s, r = search(vector, [1, 1], 5, where=mask, ids=arange(5) * 0); take(year, r, 0)",
+        "search(vector, vector, 1, where=mask)",
+        "search(vector, [1, 1], 1, where=mask, bias=sum(year[:, None] * 0 + year, axis=1))",
+        "search(vector, [1, 1], 1, where=mask, bias=max(year * ones((5, 1), i16), axis=1))",
+        "search(vector, [1, 1], 1, where=mask, bias=(vector @ ones((5, 2, 1), f32))[:, 0, 0])",
+        "search(vector, [1, 1], 1, where=mask, bias=vector[:, :, None][:, 0, None, [0]][0, :, 0])",
+        "search(vector, [1, 1], 1, where=mask, bias=bincount(year))",
+    ]:
+        refusal(Status.INVALID, "one record at a time|dead rows", run, text)
+    refusal(Status.INVALID, "=live", gpu.eval, "search(vector, [1, 1], 1)", **stored)
+    refusal(Status.INVALID, "one collection", run, found + "s", live=gpu.named("other:=live"))
+
+
+def stored_keys(daemon, name):
+    """Of a collection with i32 keys, dead rows included."""
+    with Wire(daemon.socket) as wire:
+        (keys,) = wire.call(snapshot={"names": [f"{name}:0"]}).values
+        copy = {"source": {"snapshot": keys.snapshot}, "size": 4 * keys.shape[0]}
+        return np.frombuffer(wire.call(copy=copy).values[0].data, np.int32).tolist()
 
 
 def test_a_compaction_in_place_that_meets_a_reader_leaves_nothing(start_daemon):
@@ -318,7 +356,7 @@ def test_a_compaction_in_place_that_meets_a_reader_leaves_nothing(start_daemon):
         (snapshot,) = reader.call(snapshot={"names": ["full:0"]}).values
         assert full.delete(np.arange(60, 76)) == 16
         reader.call(copy={"source": {"snapshot": snapshot.snapshot}, "size": 76 * 4})
-        assert gpu.eval("x", x=gpu.named("full:id")).tolist() == list(range(60))
+        assert stored_keys(daemon, "full") == list(range(60))
         gpu.remove("full")
 
 
@@ -338,11 +376,11 @@ def test_a_delete_succeeds_though_its_compaction_gives_way_to_a_job(start_daemon
         job = endless.submit(c=reader.collection("full"))
         wait_until(lambda: jobs_on_device(daemon))
         assert full.delete(np.arange(16)) == 16
-        assert len(full) == 60 and len(gpu.eval("x", x=gpu.named("full:id"))) == 76
+        assert len(full) == 60 and len(stored_keys(daemon, "full")) == 76
         job.cancel()
         refusal(Status.CANCELLED, None, job.wait)
         assert full.delete([16]) == 1
-        assert sorted(gpu.eval("x", x=gpu.named("full:id"))) == list(range(17, 76))
+        assert sorted(stored_keys(daemon, "full")) == list(range(17, 76))
         gpu.remove("full")
 
 

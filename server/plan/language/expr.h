@@ -51,6 +51,7 @@ enum collection_part {
     PART_COLLECTION,    /* itself, as a bool for each stored row that says whether it is live */
     PART_COLUMN,        /* c["name"], of which only the live rows count */
     PART_STORED_COLUMN, /* for a filter or a search, dead rows included */
+    PART_LIVE_MASK,     /* the one that says which rows of those are live */
 };
 
 struct argument {

@@ -70,6 +70,7 @@ struct graph {
     size_t probe_count, answer_count;
     bool is_waiting; /* the last jump to `escape` was for a probe, and no failure */
     bool has_search;
+    const struct lazy *found_records; /* the rows that the last search of stored columns gave */
     uint64_t next_origin; /* follows from the term being built, and not from any value */
     uint32_t visit, work;
     bool has_calls; /* then it has the limits of a function */

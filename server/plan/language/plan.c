@@ -1,4 +1,5 @@
 /* Plans an expression: gives each term its value, in rounds where some must wait for the data. */
+#include "server/plan/language/filters.h"
 #include "server/plan/language/functions/families.h"
 #include "server/plan/language/inlining.h"
 #include "server/plan/language/records.h"
@@ -129,13 +130,16 @@ static struct value build_term(struct planner *planner, const struct term *term)
     bool has_records = false;
     for (uint32_t i = 0; i < term->child_count; i++) {
         args[i] = planner->values[term->children[i]->index];
-        has_records |= args[i].is_text || args[i].is_stored || args[i].column;
+        has_records |= args[i].is_text || args[i].record_axis || args[i].column;
         if (!takes_free_number(term, i))
             args[i] = numbers_look_at(&graph->numbers, args[i]);
     }
 
-    if (term->kind == TERM_SEQUENCE)
-        return has_records ? check_sequence_of_records(graph, sequence) : sequence;
+    if (term->kind == TERM_SEQUENCE) {
+        for (uint32_t i = 0; i < term->child_count; i++)
+            filter_refuse_if_stored(graph, args[i]);
+        return sequence;
+    }
     return has_records ? build_with_records(graph, term, args, apply_term)
                        : apply_term(graph, term, args);
 }
@@ -147,6 +151,9 @@ static const struct lazy *result_array(struct planner *planner, const struct ter
     struct value value = planner->values[term->index];
     graph->space.at = term->at;
     graph->space.subject = NULL;
+    if (value.record_axis)
+        refuse(graph,
+               "a stored column has dead rows, and can only be searched: read c[\"column\"]");
     if (value.kind == VALUE_TUPLE && value.sequence->count == 1 &&
         value.sequence->items[0].kind == VALUE_ARRAY)
         value = value.sequence->items[0];

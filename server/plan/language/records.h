@@ -1,7 +1,7 @@
 /* Collections in a plan. Their columns are stored with dead rows, which no result may depend on.
  *
  * c["year"] is the live rows alone, and a search reads such a column in place. A filter is given
- * the stored columns, and so may only do what keeps the records apart. */
+ * the stored columns: see filters.h. */
 #pragma once
 
 #include "server/plan/language/graph.h"
@@ -14,5 +14,3 @@ typedef struct value term_builder(struct graph *graph, const struct term *term, 
 /* Calls `build` for a term of which some child has traits. It may change `args`. */
 struct value build_with_records(struct graph *graph, const struct term *term, struct value *args,
                                 term_builder *build);
-/* Likewise for a tuple, a list or a slice, which it gives back. */
-struct value check_sequence_of_records(struct graph *graph, struct value sequence);

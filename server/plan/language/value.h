@@ -26,9 +26,10 @@ enum value_kind {
 struct value {
     enum value_kind kind;
     uint8_t number; /* not 0 if this is a free number: see numbers.h */
-    /* Traits of an array that comes from a collection: see records.h. */
-    bool is_text, is_stored;
-    uint8_t column; /* unless 0, it is the live rows of the variable before this number */
+    /* Traits of an array that comes from a collection: see records.h and filters.h. */
+    bool is_text;
+    uint8_t record_axis; /* unless 0, stored rows lie along this axis, where 1 is the last */
+    uint8_t column;      /* unless 0, it is the live rows of the variable before this number */
     union {
         wide_int integer;
         double real;

@@ -49,7 +49,7 @@ static const struct lazy *listed_texts(struct graph *graph, const struct sequenc
 static const struct lazy *to_text(struct graph *graph, struct value value) {
     if (value.kind == VALUE_TEXT)
         return literal_bytes(graph, value.text, MAX((int64_t)strlen(value.text), 1));
-    if (value.is_stored && !value.is_text)
+    if (value.record_axis && !value.is_text)
         refuse(graph, "text is compared with text, not with a column of numbers");
     if (value.kind != VALUE_ARRAY || value.array->type.dtype != GPUOPS_U8 ||
         !value.array->type.rank || !value.array->type.shape[value.array->type.rank - 1])
