@@ -1,12 +1,12 @@
-/* Calls that block the daemon's thread, or stop the world, done in short spells between requests.
+/* Calls that block the daemon's thread, or stop the world, done a few at a time between requests.
  */
 #include "server/base/counters.h"
 #include "server/engine/internal.h"
 #include "server/memory/region.h"
 
 /* How long to hope that the device drains by itself, before holding launches back. */
-static const uint64_t PATIENCE_NS = 10 * MILLISECOND;
-static const uint64_t SPELL_NS = 200 * MICROSECOND;
+static const uint64_t DRAIN_WAIT_NS = 10 * MILLISECOND;
+static const uint64_t MAX_BLOCKING_NS = 200 * MICROSECOND;
 /* Others count as active for this long after their last work on the device. */
 static const uint64_t ACTIVE_NS = 20 * MILLISECOND;
 
@@ -39,7 +39,7 @@ static bool drain(struct engine *engine) {
         return false;
     }
     if (engine_has_marks_ahead(engine)) {
-        if (engine->now_ns - engine->drain_wanted_ns > PATIENCE_NS)
+        if (engine->now_ns - engine->drain_wanted_ns > DRAIN_WAIT_NS)
             engine->hold = HOLD_QUEUES;
         return false;
     }
@@ -56,7 +56,7 @@ static void call_when_drained(struct engine *engine) {
             job_advance(first_job(&engine->deferred_until_drained));
         else
             region_reclaim_piece(engine->allocator);
-    } while (wants_drain(engine) && now_ns() - engine->now_ns < SPELL_NS);
+    } while (wants_drain(engine) && now_ns() - engine->now_ns < MAX_BLOCKING_NS);
     engine->hold = HOLD_NOTHING;
     engine->drain_wanted_ns = 0;
 }
@@ -78,6 +78,6 @@ bool deferred_calls_turn(struct engine *engine) {
 
     uint64_t now = now_ns(), worked_ns = MAX(engine->advanced_ns, engine->express_advanced_ns);
     if (engine->now_ns - worked_ns < ACTIVE_NS)
-        engine->deferred_at_ns = now + MIN(2 * (now - engine->now_ns), PATIENCE_NS);
+        engine->deferred_at_ns = now + MIN(2 * (now - engine->now_ns), DRAIN_WAIT_NS);
     return true;
 }

@@ -51,14 +51,14 @@ static uint64_t stall(const struct engine *engine) {
 }
 
 /* A library call shows no progress until it ends, and its estimate is rough. */
-static uint64_t patience_seconds(const struct engine *engine) {
+static uint64_t stall_limit_seconds(const struct engine *engine) {
     return engine->settings->stuck_seconds +
            (engine_is_in_library_call(engine) ? 10 * MAX_LIBRARY_CALL_SECONDS : 0);
 }
 
 bool engine_health(const struct engine *engine, char *text, size_t size) {
     uint64_t stalled_ns = stall(engine);
-    bool stalled = stalled_ns > patience_seconds(engine) * SECOND / 4;
+    bool stalled = stalled_ns > stall_limit_seconds(engine) * SECOND / 4;
     if (stalled && !engine->fatal_error.status)
         snprintf(text, size, "the device has finished nothing for %.1f s",
                  (double)stalled_ns / SECOND);
@@ -87,9 +87,10 @@ void engine_watch_device(struct engine *engine) {
         return;
     if (!engine->backend->ops->check(engine->backend, &cause)) {
         engine_fail(engine, &cause);
-    } else if (was_watching && stalled_ns > patience_seconds(engine) * SECOND) {
+    } else if (was_watching && stalled_ns > stall_limit_seconds(engine) * SECOND) {
         error_format(&cause, GPUOPS_DEVICE_FAILED,
-                     "the device has finished nothing for %" PRIu64 " s", patience_seconds(engine));
+                     "the device has finished nothing for %" PRIu64 " s",
+                     stall_limit_seconds(engine));
         engine_fail(engine, &cause);
     }
 }

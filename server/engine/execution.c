@@ -90,7 +90,7 @@ static enum job_state take_scratch(struct job *job) {
     return clear_new_memory(job);
 }
 
-static enum job_state equip(struct job *job) {
+static enum job_state acquire_resources(struct job *job) {
     struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
     struct account *account = job->queue->account;
@@ -101,7 +101,7 @@ static enum job_state equip(struct job *job) {
         if (!jit_require(engine->jit, executable, &compiled, &job->error))
             return JOB_DONE;
         if (compiled)
-            return job_wait(job, compiled, "compile", equip);
+            return job_wait(job, compiled, "compile", acquire_resources);
     }
     if (executable->fusable && !execution->express && engine->settings->tier == TIER_AUTO)
         jit_consider(engine->jit, executable);
@@ -110,7 +110,7 @@ static enum job_state equip(struct job *job) {
         if (!staging_alloc_report(account, &execution->report, &job->error))
             return JOB_DONE;
         if (!execution->report)
-            return job_wait(job, staging_queue(account->allocator), "staging", equip);
+            return job_wait(job, staging_queue(account->allocator), "staging", acquire_resources);
         *(struct step_report *)(uintptr_t)execution->report->address = (struct step_report){0};
     }
     return take_scratch(job);
@@ -135,10 +135,10 @@ static bool is_turn_for_scratch(const struct job *job) {
     return true;
 }
 
-static enum job_state equip_in_turn(struct job *job) {
+static enum job_state acquire_resources_in_turn(struct job *job) {
     return is_turn_for_scratch(job)
-               ? equip(job)
-               : job_wait(job, &job->queue->advanced, "its turn", equip_in_turn);
+               ? acquire_resources(job)
+               : job_wait(job, &job->queue->advanced, "its turn", acquire_resources_in_turn);
 }
 
 static enum job_state start(struct job *job, struct executable *executable, bool owned,
@@ -148,7 +148,7 @@ static enum job_state start(struct job *job, struct executable *executable, bool
                                         .express = job_would_run_express(job, executable),
                                         .buffers = buffers,
                                         .then = then};
-    return equip_in_turn(job);
+    return acquire_resources_in_turn(job);
 }
 
 enum job_state job_run(struct job *job, struct executable *executable, const uint64_t *buffers,
@@ -166,7 +166,7 @@ enum job_state job_run_in_batch(struct job *job, struct batch_cohort *cohort,
 
 void executor_run_alone(struct job *job) {
     job->execution.cohort = NULL;
-    job->next = equip_in_turn;
+    job->next = acquire_resources_in_turn;
     executor_finish_later(job);
 }
 

@@ -52,7 +52,7 @@ enum job_state executor_submit(struct executor *executor, struct job *job, job_s
  * status. The first runs its next stage inside the call, and the second soon after. */
 void executor_finish(struct job *job);
 void executor_finish_later(struct job *job);
-/* Gives back a job of a batch, to run from its current step with no company. */
+/* Gives back a job of a batch, to run from its current step on, alone. */
 void executor_run_alone(struct job *job);
 /* Has the fused kernels of an executable that is no job's own compiled, if it deserves them. */
 void executor_compile(struct executor *executor, struct executable *executable);

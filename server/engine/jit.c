@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum {
-    MAX_ORDERS = 64,
+    MAX_BUILDS = 64,
     HOT_RUNS = 16,
 };
 
@@ -19,7 +19,7 @@ static const uint64_t ASK_EVERY_NS = 5 * MILLISECOND;
 static const uint64_t FORGET_FAILURE_NS = 60 * SECOND;
 
 /* A kernel that is being compiled, is waiting to be loaded, or has failed. */
-struct order {
+struct build {
     struct link link, in_compiled;
     struct jit *jit;
     char *source;
@@ -33,9 +33,9 @@ struct order {
 struct jit {
     struct engine *engine;
     struct compiler *compiler;
-    struct link orders, compiled;
-    size_t order_count;
-    struct wait_queue order_ended;
+    struct link builds, compiled;
+    size_t build_count;
+    struct wait_queue build_ended;
 };
 
 struct jit *jit_new(struct engine *engine, struct compiler *compiler) {
@@ -43,52 +43,52 @@ struct jit *jit_new(struct engine *engine, struct compiler *compiler) {
     if (jit) {
         jit->engine = engine;
         jit->compiler = compiler;
-        list_init(&jit->orders);
+        list_init(&jit->builds);
         list_init(&jit->compiled);
     }
     return jit;
 }
 
-static void free_order(struct order *order) {
-    if (order->compilation)
-        compilation_abandon(order->compilation);
-    order->jit->order_count--;
-    list_remove(&order->link);
-    list_remove(&order->in_compiled);
-    free(order->source);
-    free(order->image);
-    free(order);
+static void free_build(struct build *build) {
+    if (build->compilation)
+        compilation_abandon(build->compilation);
+    build->jit->build_count--;
+    list_remove(&build->link);
+    list_remove(&build->in_compiled);
+    free(build->source);
+    free(build->image);
+    free(build);
 }
 
 void jit_free(struct jit *jit) {
     if (!jit)
         return;
-    LIST_FOR_EACH (struct order, order, &jit->orders, link)
-        free_order(order);
+    LIST_FOR_EACH (struct build, build, &jit->builds, link)
+        free_build(build);
     free(jit);
 }
 
-static void give_up(struct order *order) {
+static void give_up(struct build *build) {
     log_message(LOG_WARNING, "no fused kernel, so the interpreter serves: %s",
-                order->failure.message);
-    wait_queue_wake(&order->jit->order_ended);
-    order->failed_ns = order->jit->engine->now_ns;
-    list_remove(&order->in_compiled);
+                build->failure.message);
+    wait_queue_wake(&build->jit->build_ended);
+    build->failed_ns = build->jit->engine->now_ns;
+    list_remove(&build->in_compiled);
 }
 
 static void on_compiled(void *context, const struct compiled *compiled) {
-    struct order *order = context;
-    order->compilation = NULL;
-    order->failure = compiled->error;
-    if (!compiled->error.status && !(order->image = malloc(compiled->image_size)))
-        (void)fail_no_memory(&order->failure);
-    if (!order->image) {
-        give_up(order);
+    struct build *build = context;
+    build->compilation = NULL;
+    build->failure = compiled->error;
+    if (!compiled->error.status && !(build->image = malloc(compiled->image_size)))
+        (void)fail_no_memory(&build->failure);
+    if (!build->image) {
+        give_up(build);
         return;
     }
-    memcpy(order->image, compiled->image, compiled->image_size);
-    order->image_size = compiled->image_size;
-    list_append(&order->jit->compiled, &order->in_compiled);
+    memcpy(build->image, compiled->image, compiled->image_size);
+    build->image_size = compiled->image_size;
+    list_append(&build->jit->compiled, &build->in_compiled);
 }
 
 bool jit_has_images(const struct jit *jit) {
@@ -97,47 +97,47 @@ bool jit_has_images(const struct jit *jit) {
 
 void jit_load_one(struct jit *jit) {
     struct backend *backend = jit->engine->backend;
-    struct order *order = LIST_FIRST(&jit->compiled, struct order, in_compiled);
-    if (!backend->ops->load_fused(backend, order->source, order->image, order->image_size,
-                                  &order->failure)) {
-        give_up(order);
+    struct build *build = LIST_FIRST(&jit->compiled, struct build, in_compiled);
+    if (!backend->ops->load_fused(backend, build->source, build->image, build->image_size,
+                                  &build->failure)) {
+        give_up(build);
         return;
     }
     counters.fused_kernels_loaded++;
-    wait_queue_wake(&jit->order_ended);
-    free_order(order);
+    wait_queue_wake(&jit->build_ended);
+    free_build(build);
 }
 
-/* The order for the step's kernel; null if there is no room for one just now. */
-static struct order *order_for(struct jit *jit, const struct prepared *prepared) {
+/* The build for the step's kernel; null if there is no room for one just now. */
+static struct build *build_for(struct jit *jit, const struct prepared *prepared) {
     struct backend *backend = jit->engine->backend;
     char *source = backend->ops->fused_source(backend, prepared);
     if (!source)
         return NULL;
-    LIST_FOR_EACH (struct order, order, &jit->orders, link) {
-        if (order->failed_ns && jit->engine->now_ns - order->failed_ns > FORGET_FAILURE_NS) {
-            free_order(order);
-        } else if (!strcmp(order->source, source)) {
+    LIST_FOR_EACH (struct build, build, &jit->builds, link) {
+        if (build->failed_ns && jit->engine->now_ns - build->failed_ns > FORGET_FAILURE_NS) {
+            free_build(build);
+        } else if (!strcmp(build->source, source)) {
             free(source);
-            return order;
+            return build;
         }
     }
-    struct order *order = jit->order_count < MAX_ORDERS ? calloc(1, sizeof *order) : NULL;
-    if (!order) {
+    struct build *build = jit->build_count < MAX_BUILDS ? calloc(1, sizeof *build) : NULL;
+    if (!build) {
         free(source);
         return NULL;
     }
-    order->jit = jit;
-    order->source = source;
-    list_init(&order->in_compiled);
-    list_append(&jit->orders, &order->link);
-    jit->order_count++;
+    build->jit = jit;
+    build->source = source;
+    list_init(&build->in_compiled);
+    list_append(&jit->builds, &build->link);
+    jit->build_count++;
     struct compile_request request = {.fused_source = source, .arch = backend->device.arch};
-    order->compilation =
-        compiler_start(jit->compiler, &request, on_compiled, order, &order->failure);
-    if (!order->compilation)
-        give_up(order);
-    return order;
+    build->compilation =
+        compiler_start(jit->compiler, &request, on_compiled, build, &build->failure);
+    if (!build->compilation)
+        give_up(build);
+    return build;
 }
 
 static bool lacks_kernel(const struct jit *jit, const struct prepared *prepared) {
@@ -145,9 +145,9 @@ static bool lacks_kernel(const struct jit *jit, const struct prepared *prepared)
     return prepared && prepared->fusable && !backend->ops->is_fused(backend, prepared);
 }
 
-static bool has_live_order(const struct jit *jit) {
-    LIST_FOR_EACH (const struct order, order, &jit->orders, link)
-        if (!order->failed_ns)
+static bool has_live_build(const struct jit *jit) {
+    LIST_FOR_EACH (const struct build, build, &jit->builds, link)
+        if (!build->failed_ns)
             return true;
     return false;
 }
@@ -159,14 +159,14 @@ bool jit_require(struct jit *jit, struct executable *executable, struct wait_que
         const struct prepared *work = executable_take(executable, &at);
         if (!lacks_kernel(jit, work))
             continue;
-        const struct order *order = order_for(jit, work);
-        if (order && order->failed_ns) {
-            *error = order->failure;
+        const struct build *build = build_for(jit, work);
+        if (build && build->failed_ns) {
+            *error = build->failure;
             return false;
         }
-        if (!order && !has_live_order(jit))
+        if (!build && !has_live_build(jit))
             return fail(error, GPUOPS_NO_MEMORY, "there is no room to compile a fused kernel");
-        *compiled = &jit->order_ended;
+        *compiled = &jit->build_ended;
     }
     return true;
 }
@@ -183,7 +183,7 @@ void jit_consider(struct jit *jit, struct executable *executable) {
     while (at < executable->count && now_ns() < end) {
         const struct prepared *work = executable_take(executable, &at);
         if (work && (is_hot || work->estimate_ns >= LARGE_STEP_NS) && lacks_kernel(jit, work))
-            order_for(jit, work);
+            build_for(jit, work);
     }
     executable->jit_next_step = at < executable->count ? at : 0;
 }

@@ -49,7 +49,7 @@ struct execution {
     struct run_queue *run_queue; /* of the executor that has the job */
     void *state;                 /* that executor's */
     bool runs_group;             /* from `step` on, as one */
-    bool express, owns_executable, has_scratch, is_held, outran_estimate;
+    bool express, owns_executable, has_scratch, is_held, exceeded_estimate;
     job_stage *then;
 };
 
@@ -68,9 +68,9 @@ struct job {
     void (*finish)(struct job *job); /* called last, and may free the job and its queue */
     void (*interrupt)(struct job *job);
     const char *waiting_for;
-    uint64_t deadline_ns; /* on the monotonic clock, or 0 */
-    gpuops_status stop;   /* why it should end early, or GPUOPS_OK */
-    bool batch;
+    uint64_t deadline_ns;  /* on the monotonic clock, or 0 */
+    gpuops_status stop;    /* why it should end early, or GPUOPS_OK */
+    bool has_low_priority; /* that which clients call "batch" */
     bool may_start_early, lets_next_start, has_ended;
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */

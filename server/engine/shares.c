@@ -5,7 +5,7 @@
 
 enum {
     /* A batch job's time counts this many times against its connection. */
-    BATCH_WEIGHT = 8,
+    LOW_PRIORITY_WEIGHT = 8,
     /* With this many small jobs at once, for SATURATION_NS, a uid wants the whole device. */
     SATURATION_JOBS = 4,
 };
@@ -21,8 +21,8 @@ static const uint64_t LONG_SLICE_NS = 2 * SLICE_NS;
 /* A client that asks for one job at a time is away for a moment after each. */
 static const uint64_t ANTICIPATION_NS = 150 * MICROSECOND;
 static const uint64_t SATURATION_NS = 10 * MILLISECOND;
-/* A shorter lull does not end saturation: clients that slept through a turn are slow to wake. */
-static const uint64_t LULL_NS = 400 * MICROSECOND;
+/* A shorter pause does not end saturation: clients that slept through a turn are slow to wake. */
+static const uint64_t MAX_PAUSE_NS = 400 * MICROSECOND;
 
 struct share {
     uid_t uid;
@@ -38,7 +38,7 @@ struct share {
 
     struct link held; /* small jobs that are not admitted yet */
     uint32_t small_jobs, held_jobs;
-    uint64_t busy_since_ns, lull_since_ns;
+    uint64_t busy_since_ns, paused_ns;
     bool saturates;
 
     UT_hash_handle hh;
@@ -99,7 +99,7 @@ void shares_enter(struct run_queue *queue, struct job *job) {
             share->is_prompt = now - share->idle_since_ns < ANTICIPATION_NS;
         contend(queue->shares, share);
     } else if (++share->small_jobs >= SATURATION_JOBS && !share->saturates) {
-        if (share->small_jobs == SATURATION_JOBS && now - share->lull_since_ns > LULL_NS)
+        if (share->small_jobs == SATURATION_JOBS && now - share->paused_ns > MAX_PAUSE_NS)
             share->busy_since_ns = now;
         share->saturates = now - share->busy_since_ns > SATURATION_NS;
         if (share->saturates)
@@ -115,7 +115,7 @@ void shares_leave(struct job *job) {
         if (!--share->large_jobs)
             share->idle_since_ns = *queue->shares->now_ns;
     } else if (share->small_jobs-- == SATURATION_JOBS) {
-        share->lull_since_ns = *queue->shares->now_ns;
+        share->paused_ns = *queue->shares->now_ns;
     }
 }
 
@@ -140,7 +140,7 @@ void shares_enqueue(struct job *job) {
     if (queue->class != JOBS_SMALL) {
         /* Its clock also ran for work that did not pass through this queue. */
         uint64_t *clock_ns = &job->queue->virtual_ns;
-        *clock_ns = MIN(*clock_ns, share->connection_floor_ns + BATCH_WEIGHT * CREDIT_NS);
+        *clock_ns = MIN(*clock_ns, share->connection_floor_ns + LOW_PRIORITY_WEIGHT * CREDIT_NS);
         limit_credit(clock_ns, share->connection_floor_ns);
         list_append(&share->queued, &job->link);
     } else if (!share->held_jobs && admits_small_jobs(queue->shares, share)) {
@@ -238,7 +238,7 @@ void shares_record(struct job *job, uint64_t ns) {
     connection->gpu_ns += ns;
     connection->account->gpu_ns += ns;
     if (queue->class != JOBS_SMALL) {
-        connection->virtual_ns += job->batch ? ns * BATCH_WEIGHT : ns;
+        connection->virtual_ns += job->has_low_priority ? ns * LOW_PRIORITY_WEIGHT : ns;
     } else if (shares->holder && !share->saturates) {
         /* It overtook the holder, who does not pay for that time. */
         limit_credit(&share->clock_ns, shares->floor_ns);
@@ -280,7 +280,7 @@ static void run_clocks(struct shares *shares) {
 static void drop_idle_contenders(struct shares *shares) {
     uint64_t now = *shares->now_ns;
     LIST_FOR_EACH (struct share, share, &shares->contenders, in_contenders) {
-        if (share->small_jobs < SATURATION_JOBS && now - share->lull_since_ns > LULL_NS)
+        if (share->small_jobs < SATURATION_JOBS && now - share->paused_ns > MAX_PAUSE_NS)
             share->saturates = false;
         if (share->large_jobs || share->held_jobs || share->saturates ||
             (share->is_prompt && now - share->idle_since_ns < ANTICIPATION_NS))

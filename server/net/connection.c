@@ -62,25 +62,25 @@ static void flush(struct connection *connection) {
         outbox->start += (size_t)sent;
         lane_note_socket_write(connection);
     } else if (errno != EAGAIN && errno != EINTR) {
-        connection->doomed = true;
+        connection->must_close = true;
     }
     if (!unsent(connection)) {
         free(outbox->bytes);
         *outbox = (struct outbox){0};
-    } else if (!connection->doomed && event_add(connection->writable, NULL)) {
-        connection->doomed = true;
+    } else if (!connection->must_close && event_add(connection->writable, NULL)) {
+        connection->must_close = true;
     }
     connection_attend_soon(connection);
 }
 
 void connection_send(struct connection *connection, const struct frame_header *header,
                      const uint8_t *message) {
-    if (connection->doomed)
+    if (connection->must_close)
         return;
     bool was_empty = !unsent(connection);
-    connection->doomed = !outbox_add(&connection->outbox, header, sizeof *header) ||
-                         !outbox_add(&connection->outbox, message, header->size);
-    if (was_empty && !connection->doomed)
+    connection->must_close = !outbox_add(&connection->outbox, header, sizeof *header) ||
+                             !outbox_add(&connection->outbox, message, header->size);
+    if (was_empty && !connection->must_close)
         flush(connection);
     connection_attend_soon(connection);
 }
@@ -109,7 +109,7 @@ static void send_farewell(int fd, const struct error *why) {
 
 void connection_close(struct connection *connection, const struct error *why) {
     struct client *client = connection->client;
-    if (why && !unsent(connection) && !connection->doomed)
+    if (why && !unsent(connection) && !connection->must_close)
         send_farewell(connection->fd, why);
     if (why && why->status != GPUOPS_NO_DAEMON && client)
         log_client(LOG_INFO, client->who.uid, client->who.pid, "disconnected: %s", why->message);
@@ -140,7 +140,7 @@ static bool refuse(struct connection *connection, const struct error *why) {
 
 bool connection_takes_requests(const struct connection *connection) {
     return connection->unanswered < MAX_JOBS_IN_FLIGHT && !connection->net->paused &&
-           !connection->doomed && connection->client->queued_bytes < MAX_QUEUED_BYTES &&
+           !connection->must_close && connection->client->queued_bytes < MAX_QUEUED_BYTES &&
            unsent(connection) < MAX_UNSENT_BYTES;
 }
 
@@ -239,7 +239,7 @@ static bool account_for_descriptors(struct connection *connection) {
 
 bool connection_attend(struct connection *connection) {
     connection->must_attend = false;
-    if (connection->doomed)
+    if (connection->must_close)
         return refuse(connection, NULL);
     connection_update_hold(connection);
     if (!take_requests(connection))
@@ -256,8 +256,8 @@ bool connection_attend(struct connection *connection) {
     return account_for_buffers(connection) && account_for_descriptors(connection);
 }
 
-static void stir(struct net *net) {
-    net->stirred = true;
+static void note_socket_event(struct net *net) {
+    net->had_socket_event = true;
     net->server->engine.now_ns = now_ns();
 }
 
@@ -266,7 +266,7 @@ static void on_readable(evutil_socket_t fd, short what, void *context) {
     struct connection *connection = context;
     struct frame frame;
     struct error why;
-    stir(connection->net);
+    note_socket_event(connection->net);
     /* Whole frames are used up first, so that the buffer holds little more than one. */
     enum frame_result result = frame_reader_peek(&connection->reader, &frame, &why);
     if (result == FRAME_NONE)
@@ -280,7 +280,7 @@ static void on_readable(evutil_socket_t fd, short what, void *context) {
 static void on_writable(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     struct connection *connection = context;
-    stir(connection->net);
+    note_socket_event(connection->net);
     if (unsent(connection))
         flush(connection);
 }

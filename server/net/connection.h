@@ -20,7 +20,7 @@ struct connection {
     uint64_t heard_ns;
     bool lane_awake;
     bool must_attend; /* the socket's side has work, or its state has to be brought up to date */
-    bool reading, doomed;
+    bool reading, must_close;
     uint32_t spin_ns;
 
     struct transport transport;

@@ -66,7 +66,7 @@ void lane_detach(struct connection *connection) {
         return;
     connection->net->awake_lanes -= connection->lane_awake;
     /* So that a client that spins or sleeps finds out that the socket has closed. */
-    connection->doomed = true;
+    connection->must_close = true;
     atomic_fetch_add(&connection->lane->socket_writes, 1);
     wake_client(connection);
     munmap(connection->lane, sizeof(struct lane));
@@ -181,8 +181,8 @@ static bool look_at(struct connection *connection, uint64_t now) {
 }
 
 bool net_turn(struct net *net) {
-    bool any = net->stirred;
-    net->stirred = false;
+    bool any = net->had_socket_event;
+    net->had_socket_event = false;
     /* One fence for all the replies since the last turn, before asking who sleeps. */
     if (!list_is_empty(&net->waking))
         atomic_thread_fence(memory_order_seq_cst);

@@ -19,8 +19,8 @@ struct net {
     struct link waking; /* those with a reply in the lane, whose clients may be asleep */
     uint32_t awake_lanes, cores;
     enum holding holding;
-    bool paused;  /* reads no further request */
-    bool stirred; /* a socket has had something to say since the last turn */
+    bool paused;           /* reads no further request */
+    bool had_socket_event; /* since the last turn */
 };
 
 /* Makes the socket, replacing a stale one but never one that a daemon listens on. */

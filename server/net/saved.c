@@ -84,7 +84,7 @@ bool net_save(struct net *net, bool keeps_all, struct saving *saving,
         return false;
     LIST_FOR_EACH (struct connection, connection, &net->connections, link) {
         size_t descriptor_count = saving->descriptor_count;
-        if (connection->doomed) {
+        if (connection->must_close) {
             connection_close(connection, NULL);
         } else if (save(connection, saving, &saved->connections[saved->n_connections])) {
             saved->n_connections++;
@@ -110,8 +110,8 @@ static bool restore_buffers(struct connection *connection, const Gpuops__SavedCo
     if (saved->unsent.len) {
         outbox->bytes = copy_of(saved->unsent);
         /* Without the rest of its replies, a farewell would say that they had not run. */
-        connection->doomed = !outbox->bytes || event_add(connection->writable, NULL);
-        if (connection->doomed)
+        connection->must_close = !outbox->bytes || event_add(connection->writable, NULL);
+        if (connection->must_close)
             return fail_no_memory(&restoring->error);
         outbox->end = outbox->capacity = saved->unsent.len;
     }

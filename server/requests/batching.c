@@ -4,7 +4,7 @@
 
 enum {
     /* With fewer jobs at once, gathering and scattering cost more than a batch saves. */
-    LEAST_COMPANY = 3,
+    LEAST_JOBS_AT_ONCE = 3,
     /* These bound the memory that one connection's searches hold at once. */
     MOST_SEARCHES = 2 * SEARCH_BATCH,
     MOST_SEARCH_BYTES = 4 << 20,
@@ -54,12 +54,12 @@ static bool gains_from_batch(const struct job *job, const struct run *run) {
     const struct engine *engine = job->queue->engine;
     const struct executable *executable = run->planned->executable;
     /* The cache holds one reference, and each running job another. */
-    uint32_t company = MAX(run->cohort->cached.references - 1, job->queue->count);
+    uint32_t jobs_at_once = MAX(run->cohort->cached.references - 1, job->queue->count);
     bool is_quick = executable->estimate_ns <= QUICK_JOB_NS;
-    if (job->batch || engine->now_ns < job->queue->alone_until_ns ||
+    if (job->has_low_priority || engine->now_ns < job->queue->alone_until_ns ||
         !(is_quick || executable->kept_to_estimate))
         return false;
-    if (company >= LEAST_COMPANY || job_is_early(job))
+    if (jobs_at_once >= LEAST_JOBS_AT_ONCE || job_is_early(job))
         return true;
     return engine->backend->ops->graph_begin && executable->count >= LONG_PLAN_STEPS &&
            (!is_quick || engine->batch_backlog_ns < LONG_BACKLOG_NS);
@@ -75,11 +75,12 @@ bool run_joins_batch(struct request *request, struct run *run) {
            is_independent(job, run);
 }
 
-bool run_searches_in_company(const struct job *job, const struct run *run) {
+bool run_shares_search_pass(const struct job *job, const struct run *run) {
     const struct plan *plan = run->planned->plan;
     const struct executable *executable = run->planned->executable;
     return executable->first_search < executable->count && !plan->is_probe &&
-           !run->plan_request.probed_count && !job->batch && job->queue->running <= MOST_SEARCHES &&
+           !run->plan_request.probed_count && !job->has_low_priority &&
+           job->queue->running <= MOST_SEARCHES &&
            plan->temporary_bytes + executable->scratch_bytes <= MOST_SEARCH_BYTES &&
            is_independent(job, run);
 }

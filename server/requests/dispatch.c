@@ -232,7 +232,8 @@ bool client_request(struct client *client, uint32_t id, int route, const uint8_t
 
     unpack(request, message, size);
     const Gpuops__Request *unpacked = request->message;
-    request->job.batch = unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
+    request->job.has_low_priority =
+        unpacked && unpacked->priority == GPUOPS__REQUEST__PRIORITY__BATCH;
     request->job.may_start_early = unpacked && run_may_start_early(unpacked);
     uint32_t deadline_ms = unpacked ? unpacked->deadline_ms : 0;
     client->queued_bytes += request->queued_bytes;

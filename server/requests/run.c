@@ -327,7 +327,7 @@ static enum job_state plan_and_run(struct job *job) {
         return restart_or_fail(request);
     if (run_joins_batch(request, run))
         return run_in_batch(job, run);
-    if (run_searches_in_company(job, run))
+    if (run_shares_search_pass(job, run))
         let_next_start(job);
     else if (job_is_early(job))
         return restart_or_fail(request);

@@ -83,7 +83,7 @@ struct cohort_request run_cohort_request(const struct run *run);
 /* May set run->cohort either way. */
 bool run_joins_batch(struct request *request, struct run *run);
 /* Whether it has a search that may share a pass with its connection's other jobs. */
-bool run_searches_in_company(const struct job *job, const struct run *run);
+bool run_shares_search_pass(const struct job *job, const struct run *run);
 
 /* In explain.c: the last stage of a program that explains, once it has its plan. */
 enum job_state run_explain(struct request *request, struct run *run);

@@ -39,11 +39,11 @@ static const uint64_t SANDBOX_EXIT_NS = 10 * SECOND;
 
 static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR2};
 
-enum wish {
-    WISH_SERVE,
-    WISH_HAND_OVER, /* to the program that this process executes */
-    WISH_RESTART,   /* hand over to the process that the service manager starts next */
-    WISH_STOP,
+enum state {
+    STATE_SERVING,
+    STATE_HANDING_OVER, /* to the program that this process executes */
+    STATE_RESTARTING,   /* hand over to the process that the service manager starts next */
+    STATE_STOPPING,
 };
 
 struct daemon {
@@ -56,7 +56,7 @@ struct daemon {
     struct parking parking;
     struct event *signals[COUNT_OF(signal_numbers)], *watchdog, *alarm;
     uint64_t watchdog_ns;
-    enum wish wish;
+    enum state state;
     struct reload *reload;
     bool hands_over_once_awake;
     bool is_leaving; /* a reload that ends now finds parts closed */
@@ -119,7 +119,7 @@ static void end_reload(struct task *task) {
         log_message(LOG_INFO, "reloaded the config");
         announce_ready(daemon);
         if (reload->hands_over)
-            daemon->wish = MAX(daemon->wish, WISH_HAND_OVER);
+            daemon->state = MAX(daemon->state, STATE_HANDING_OVER);
     }
 }
 
@@ -162,9 +162,9 @@ static void on_signal(evutil_socket_t number, short what, void *context) {
     if (number == SIGHUP)
         start_reload(daemon, false);
     else if (number == SIGINT && handover_has_store())
-        daemon->wish = MAX(daemon->wish, WISH_RESTART);
+        daemon->state = MAX(daemon->state, STATE_RESTARTING);
     else if (number != SIGUSR2)
-        daemon->wish = WISH_STOP;
+        daemon->state = STATE_STOPPING;
     else if (!handover_is_possible(&daemon->handover, &error))
         log_message(LOG_ERR, "no handover: %s", error.message);
     else if (daemon->server.parked.is_parked)
@@ -324,7 +324,7 @@ static void drain(struct daemon *daemon, const char *why) {
 }
 
 static bool may_keep_connections(const struct daemon *daemon) {
-    return daemon->wish != WISH_STOP && !daemon->server.engine.fatal_error.status;
+    return daemon->state != STATE_STOPPING && !daemon->server.engine.fatal_error.status;
 }
 
 static bool awaits_jobs(const struct daemon *daemon) {
@@ -414,7 +414,7 @@ static void park_or_wake(struct daemon *daemon) {
     if (daemon->hands_over_once_awake)
         raise(SIGUSR2);
     daemon->hands_over_once_awake = false;
-    if (daemon->wish == WISH_SERVE && !daemon->server.engine.fatal_error.status)
+    if (daemon->state == STATE_SERVING && !daemon->server.engine.fatal_error.status)
         parking_hand_over(&daemon->parking);
     mask_signals(SIG_UNBLOCK);
 }
@@ -422,7 +422,7 @@ static void park_or_wake(struct daemon *daemon) {
 /* Packs the connections, or else closes them, unless the handover turns into a stop. */
 static void prepare_handover(struct daemon *daemon) {
     log_message(LOG_INFO, "handing over to a new daemon");
-    if (daemon->wish == WISH_RESTART)
+    if (daemon->state == STATE_RESTARTING)
         sd_notify(0, "STOPPING=1\nSTATUS=Handing over");
     else
         sd_notifyf(0, "RELOADING=1\nSTATUS=Handing over\nMONOTONIC_USEC=%llu",
@@ -437,8 +437,9 @@ static void prepare_handover(struct daemon *daemon) {
     if (may_keep_connections(daemon))
         save_what_is_small(daemon);
     take_last_signals(daemon);
-    if (daemon->wish == WISH_STOP || (may_keep_connections(daemon) &&
-                                      handover_pack_connections(&daemon->handover, &daemon->net)))
+    if (daemon->state == STATE_STOPPING ||
+        (may_keep_connections(daemon) &&
+         handover_pack_connections(&daemon->handover, &daemon->net)))
         return;
     mask_signals(SIG_UNBLOCK);
     saver_hurry(daemon->server.catalog, false);
@@ -519,18 +520,18 @@ bool daemon_run(const struct daemon_options *options, struct error *error) {
     }
     mask_signals(SIG_UNBLOCK);
 
-    while (daemon->wish == WISH_SERVE && !engine->fatal_error.status)
+    while (daemon->state == STATE_SERVING && !engine->fatal_error.status)
         if (parking_wants_handover(&daemon->parking))
             park_or_wake(daemon);
         else
             loop_turn(&daemon->loop);
 
-    if (daemon->wish != WISH_STOP)
+    if (daemon->state != STATE_STOPPING)
         prepare_handover(daemon);
     daemon->is_leaving = true;
-    if (daemon->wish == WISH_RESTART)
+    if (daemon->state == STATE_RESTARTING)
         exit_at_once(leave_for_restart(daemon, error), error);
-    if (daemon->wish != WISH_STOP) {
+    if (daemon->state != STATE_STOPPING) {
         hand_over(daemon, error);
         exit_at_once(false, error);
     }

@@ -19,7 +19,7 @@ static const uint64_t QUICK_BACKLOG_NS = 300 * MICROSECOND;
 /* Data can make a step tens of times slower than its estimate, so each starts with short slices. */
 static const uint64_t FIRST_SLICE_NS = 150 * MICROSECOND;
 /* For an executable that is new, or was slow last time. A quick job still fits in one. */
-static const uint64_t WARY_FIRST_SLICE_NS = 40 * MICROSECOND;
+static const uint64_t SHORT_FIRST_SLICE_NS = 40 * MICROSECOND;
 
 /* Launches of one job that end at one mark. */
 struct slice {
@@ -97,7 +97,7 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
     struct slice *slice = slice_at(stream, stream->count++);
     *slice = (struct slice){.job = job, .launched_ns = stream->base.engine->now_ns};
     uint64_t first_ns =
-        execution->executable->kept_to_estimate ? FIRST_SLICE_NS : WARY_FIRST_SLICE_NS;
+        execution->executable->kept_to_estimate ? FIRST_SLICE_NS : SHORT_FIRST_SLICE_NS;
     uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: first_ns;
     for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(stream, job); launches++) {
         const struct prepared *work = choose_work(execution);
@@ -118,8 +118,8 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
 
 static void measure(const struct slice *slice, uint64_t took_ns) {
     struct execution *execution = &slice->job->execution;
-    execution->outran_estimate |= took_ns > MAX_GROWTH * slice->estimate_ns + SLICE_NS / 4;
-    execution->executable->kept_to_estimate = !execution->outran_estimate;
+    execution->exceeded_estimate |= took_ns > MAX_GROWTH * slice->estimate_ns + SLICE_NS / 4;
+    execution->executable->kept_to_estimate = !execution->exceeded_estimate;
     if (slice->last_step != execution->step)
         return;
     double growth = MIN((double)SLICE_NS / (double)(took_ns + 1), MAX_GROWTH);
@@ -177,7 +177,7 @@ static void open_quick(struct executor *executor) {
 }
 
 static bool quick_takes(const struct job *job) {
-    return next_step_suits(job, QUEUE_QUICK) && !job->batch &&
+    return next_step_suits(job, QUEUE_QUICK) && !job->has_low_priority &&
            job->execution.executable->estimate_ns <= QUICK_JOB_NS;
 }
 
