@@ -37,6 +37,7 @@ FAMILIES = {
     "argsort(x)": lambda x: x.argsort(kind="stable"),
     "topk(x, 3)[0]": lambda x: -np.sort(-x)[:, :3],
     "softmax(x)": lambda x: np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1)[:, None],
+    "searchsorted(sort(x[0]), x)": lambda x: np.searchsorted(np.sort(x[0]), x),
     "x.T": np.transpose,
     "x[x > 1]": lambda x: x[x > 1],
     "take(x, argmax(x, 0)[:9], 0)": lambda x: x[x.argmax(0)[:9]],
