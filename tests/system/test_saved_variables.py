@@ -77,19 +77,21 @@ def test_a_handover_keeps_variables(daemon, gpu, trusted):
     assert (result(columns), result(counted, np.int32)) == (4, 3)
 
 
-def test_a_handover_keeps_what_is_lost_lost(daemon, gpu):
-    counted = gpu.kernel(COUNTING, "counted")
-    result(counted, np.int32)
-    end_sandbox(gpu)
-    rows, own = gpu.kernel(SCALING, "scaled_rows"), gpu.kernel(SCALING, "scaled<2>")
-    result(own, scale=np.float32([4]))
-    with refused("GONE"):
+def test_a_handover_keeps_what_is_lost_lost():
+    """On a daemon of its own, whose sandbox does not go idle and save the variables meanwhile."""
+    with kernel_daemon() as daemon, daemon.connect() as gpu:
+        counted = gpu.kernel(COUNTING, "counted")
         result(counted, np.int32)
-    hand_over(daemon)
-    assert result(own) == 4
-    with refused("GONE", "another copy"):
-        result(rows)
-    assert result(gpu.kernel(COUNTING, "counted"), np.int32) == 1
+        end_sandbox(gpu)
+        rows, own = gpu.kernel(SCALING, "scaled_rows"), gpu.kernel(SCALING, "scaled<2>")
+        result(own, scale=np.float32([4]))
+        with refused("GONE"):
+            result(counted, np.int32)
+        hand_over(daemon)
+        assert result(own) == 4
+        with refused("GONE", "another copy"):
+            result(rows)
+        assert result(gpu.kernel(COUNTING, "counted"), np.int32) == 1
 
 
 def test_a_large_variable_is_saved_whole_and_charged(daemon, gpu):
