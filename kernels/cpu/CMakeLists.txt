@@ -8,14 +8,3 @@ target_compile_options(gpuops-cpu PRIVATE -fno-math-errno -fno-trapping-math)
 set_target_properties(gpuops-cpu PROPERTIES
     PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}")
 install(TARGETS gpuops-cpu DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)
-
-# Loaded at the first FFT. It has no sanitizer, since the C++ compiler's need not match the C compiler's.
-enable_language(CXX)
-find_path(KISSFFT_INCLUDE_DIR kissfft/kissfft.hh REQUIRED)
-add_library(gpuops-kissfft MODULE kissfft/kissfft.cpp)
-target_include_directories(gpuops-kissfft SYSTEM PRIVATE "${KISSFFT_INCLUDE_DIR}")
-set_target_properties(gpuops-kissfft PROPERTIES
-    PREFIX "" LINK_OPTIONS "" CXX_VISIBILITY_PRESET hidden
-    LIBRARY_OUTPUT_DIRECTORY "${GPUOPS_PRIVATE_OUTPUT}")
-gpuops_install_notice(kissfft kissfft/kissfft.hh daemon)
-install(TARGETS gpuops-kissfft DESTINATION "${GPUOPS_PRIVATE_DIR}" COMPONENT daemon)

@@ -113,8 +113,6 @@ static bool cpu_prepare(struct backend *backend, const struct step *step, struct
                         struct error *error) {
     if (!recipes[step->kind])
         return fail(error, GPUOPS_UNSUPPORTED, "the CPU backend cannot run CUDA kernels");
-    if (step->kind == STEP_FFT && !fft_load_library(error))
-        return false;
     struct cpu_prepared draft = {.operands = step_operands(step),
                                  .recipe = recipes[step->kind](step)};
     uint32_t workers = cpu_worker_count(backend);

@@ -65,6 +65,3 @@ static inline int64_t piece_size(int64_t length, int64_t piece_length, int64_t p
 
 #define STEP(kind, name, ...) struct recipe name##_recipe(const struct step *step);
 #include "kernels/steps.def"
-
-/* Before the first fft_recipe. Any thread may call it. */
-bool fft_load_library(struct error *error);

@@ -1,53 +1,22 @@
-/* Fourier transforms by KISS FFT, in doubles. Each axis is a phase, and a unit is some of its
- * lines.
- *
- * The library is slow for a length with a large prime factor. Such a transform is computed as a
- * convolution with a chirp, by transforms whose length is a power of 2 (Bluestein's algorithm). */
+/* Fourier transforms, in doubles. Each axis is a phase, and a unit is some of its lines. */
+#include "kernels/cpu/dft.h"
 #include "kernels/cpu/family.h"
-#include "kernels/cpu/kissfft/kissfft.h"
 #include "kernels/scalar.h"
-
-#include <complex.h>
 
 enum {
     INPUT,
     OUTPUT,
-    LARGEST_DIRECT_FACTOR = 37,
-    /* A plan costs as much as a few transforms, so a unit has lines up to about so many values. */
+    /* Its twiddles cost as much as a few transforms, so a unit has lines up to about so many
+     * values. */
     UNIT_VALUES = 1 << 15,
 };
-
-static const struct kissfft_ops *_Atomic library;
 
 /* The lines along one axis of (lines / stride, length, stride). */
 struct pass {
     int64_t length, stride, lines, lines_per_unit;
-    int64_t plan_length; /* more than the length for a convolution */
+    int64_t padded_length;
     bool is_first;
 };
-
-struct transformer {
-    const struct pass *pass;
-    void *plan;
-    double complex *line, *spectrum, *chirp, *filter; /* the last two for a convolution */
-};
-
-bool fft_load_library(struct error *error) {
-    const struct kissfft_ops *loaded = module_symbol("kissfft", "gpuops_kissfft", error);
-    if (loaded)
-        library = loaded;
-    return loaded;
-}
-
-static int64_t plan_length(int64_t length) {
-    int64_t rest = length, padded = 1;
-    for (int64_t factor = 2; factor <= LARGEST_DIRECT_FACTOR; factor++)
-        while (rest % factor == 0)
-            rest /= factor;
-    while (padded < 2 * length - 1)
-        padded *= 2;
-    return rest == 1 ? length : padded;
-}
 
 /* The first pass is along the last axis, from the input to the output. The others are in place. */
 static struct pass find_pass(const struct fft_step *fft, uint32_t number) {
@@ -57,42 +26,9 @@ static struct pass find_pass(const struct fft_step *fft, uint32_t number) {
     for (uint32_t outer = 0; outer <= axis; outer++)
         pass.stride = number ? pass.stride / fft->lengths[outer] : 1;
     pass.lines = fft->batch * (fft_count(fft, number) / pass.length);
-    pass.plan_length = plan_length(pass.length);
-    pass.lines_per_unit = MIN(MAX(UNIT_VALUES / pass.plan_length, 1), pass.lines);
+    pass.padded_length = dft_padded_length(pass.length);
+    pass.lines_per_unit = MIN(MAX(UNIT_VALUES / pass.padded_length, 1), pass.lines);
     return pass;
-}
-
-static uint64_t buffer_bytes(const struct pass *pass) {
-    return (uint64_t)pass->plan_length * sizeof(double complex) *
-           (pass->plan_length > pass->length ? 4 : 2);
-}
-
-static bool make_filter(const struct transformer *it) {
-    int64_t length = it->pass->length, padded = it->pass->plan_length;
-    for (int64_t i = 0; i < padded; i++)
-        it->line[i] = 0;
-    /* i * i is taken modulo the period first, since a large angle would lose its last digits. */
-    for (int64_t i = 0, square = 0; i < length; square = (square + 2 * i + 1) % (2 * length), i++) {
-        it->chirp[i] = cexp(-I * M_PI * (double)square / (double)length);
-        it->line[i] = it->line[i ? padded - i : 0] = conj(it->chirp[i]) / (double)padded;
-    }
-    return library->transform(it->plan, it->line, it->filter);
-}
-
-/* From `line` to `spectrum`. An inverse transform is the conjugate of that of the conjugate. */
-static bool transform(const struct transformer *it) {
-    int64_t length = it->pass->length, padded = it->pass->plan_length;
-    if (!it->chirp)
-        return library->transform(it->plan, it->line, it->spectrum);
-    for (int64_t i = 0; i < padded; i++)
-        it->line[i] = i < length ? it->line[i] * it->chirp[i] : 0;
-    bool worked = library->transform(it->plan, it->line, it->spectrum);
-    for (int64_t i = 0; i < padded; i++)
-        it->line[i] = conj(it->spectrum[i] * it->filter[i]);
-    worked = worked && library->transform(it->plan, it->line, it->spectrum);
-    for (int64_t i = 0; i < length; i++)
-        it->spectrum[i] = conj(it->spectrum[i]) * it->chirp[i];
-    return worked;
 }
 
 static double load(gpuops_dtype dtype, const void *array, int64_t index) {
@@ -146,8 +82,8 @@ static void store_line(const struct run *run, const struct pass *pass, int64_t l
 }
 
 static double unit_ns(const struct pass *pass) {
-    double values = (double)pass->plan_length, line_ns = values * (4 + 5 * log2(values));
-    return 50 * values + line_ns * (double)(pass->plan_length > pass->length
+    double values = (double)pass->padded_length, line_ns = values * (4 + 5 * log2(values));
+    return 50 * values + line_ns * (double)(pass->padded_length > pass->length
                                                 ? 2 * pass->lines_per_unit + 1
                                                 : pass->lines_per_unit);
 }
@@ -155,25 +91,14 @@ static double unit_ns(const struct pass *pass) {
 static void transform_units(const struct run *run, uint32_t number, int64_t first, int64_t end,
                             void *workspace) {
     struct pass pass = find_pass(&run->step->fft, number);
-    bool takes_turns = units_take_turns(buffer_bytes(&pass), unit_ns(&pass));
-    struct transformer it = {&pass, library->make_plan((size_t)pass.plan_length),
-                             .line = takes_turns ? run->scratch : workspace};
-    it.spectrum = it.line + pass.plan_length;
-    bool worked = it.plan;
-    if (pass.plan_length > pass.length) {
-        it.chirp = it.spectrum + pass.plan_length;
-        it.filter = it.chirp + pass.plan_length;
-        worked = worked && make_filter(&it);
-    }
+    bool takes_turns = units_take_turns(dft_bytes(pass.length), unit_ns(&pass));
+    struct dft dft = dft_make(pass.length, takes_turns ? run->scratch : workspace);
     end = MIN((run->round + end) * pass.lines_per_unit, pass.lines);
-    for (int64_t line = (run->round + first) * pass.lines_per_unit; worked && line < end; line++) {
-        load_line(run, &pass, line, it.line);
-        worked = transform(&it);
-        store_line(run, &pass, line, it.spectrum);
+    for (int64_t line = (run->round + first) * pass.lines_per_unit; line < end; line++) {
+        load_line(run, &pass, line, dft.line);
+        dft_run(&dft);
+        store_line(run, &pass, line, dft.spectrum);
     }
-    library->free_plan(it.plan);
-    if (!worked)
-        step_report_once(run->report, 0, FAILURE_NO_MEMORY);
 }
 
 static void first_pass(const struct run *run, int64_t first, int64_t end, void *workspace) {
@@ -194,15 +119,12 @@ struct recipe fft_recipe(const struct step *step) {
     for (uint32_t number = 0; number < MIN(step->fft.rank, FFT_MAX_RANK); number++) {
         struct pass pass = find_pass(&step->fft, number);
         int64_t units = piece_count(pass.lines, pass.lines_per_unit);
-        if (!units_take_turns(buffer_bytes(&pass), unit_ns(&pass))) {
+        if (!units_take_turns(dft_bytes(pass.length), unit_ns(&pass))) {
             add_phase(&recipe, passes[number], units, unit_ns(&pass));
             continue;
         }
         add_rounds(&recipe, passes[number], units, 1, unit_ns(&pass));
-        /* The library allocates the plan itself. As much scratch makes the job's user pay for it.
-         */
-        uint64_t plan_bytes = (uint64_t)pass.plan_length * sizeof(double complex);
-        recipe.scratch_bytes = MAX(recipe.scratch_bytes, buffer_bytes(&pass) + plan_bytes);
+        recipe.scratch_bytes = MAX(recipe.scratch_bytes, dft_bytes(pass.length));
     }
     return recipe;
 }

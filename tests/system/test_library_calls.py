@@ -11,12 +11,13 @@ from oracle import gpuops
 from test_between_users import ALICE, BOB, connect_as
 from workloads import wait_for_device
 
-MODULES = {"cuda": ["gpuops-cufft", "gpuops-cusolver"], "cpu": ["gpuops-kissfft"]}[BACKEND]
+MODULES = "gpuops-cufft", "gpuops-cusolver"
 SIDE = 3000 if BACKEND == "cuda" else 1100
 # Too large for the quick queue.
 BULK = f"sum(arange({1 << (27 if BACKEND == 'cuda' else 18)}) & 1) > 0"
 
 
+@pytest.mark.gpu
 def test_no_library_is_loaded_before_its_first_use(start_daemon):
     daemon = start_daemon()
     maps = Path(f"/proc/{daemon.process.pid}/maps")
