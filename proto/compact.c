@@ -1,11 +1,13 @@
 /* Writing and reading the compact form. Numbers are varints, and a text has its length first.
  *
  *   request: 0, priority, deadline_ms, program, values (the arguments), values (the results)
+ *   or:      1, priority, deadline_ms, a count of launches, and each of those
+ *   launch:  program, shared_bytes, the grid and the block (each a count and lengths), values
  *   reply:   0, values
  *   values:  a count, and for each its place, its name, and what the place holds
  *
- * A weak scalar holds its 8 bytes. Any other place holds its handle or name, an offset and a room
- * if it is a region, and then a dtype, a rank and the lengths. */
+ * A weak scalar holds its 8 bytes. Any other place holds its handle, name or bytes, an offset and a
+ * room if it is a region, and then a dtype, a rank and the lengths. */
 #include "proto/compact.h"
 
 #include "proto/lane.h"
@@ -20,6 +22,9 @@ enum {
     MAX_VARINT_BYTES = 10,
     /* Besides its texts and lengths. */
     MAX_VALUE_BYTES = 6 * MAX_VARINT_BYTES,
+    /* Besides its values: a handle, and nine numbers of 32 bits. */
+    MAX_LAUNCH_BYTES = MAX_VARINT_BYTES + 9 * 5,
+    SEQUENCE_MARK = 1,
 };
 
 _Static_assert(offsetof(Gpuops__Run, what_case) - offsetof(Gpuops__Run, n_args) ==
@@ -71,6 +76,11 @@ INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__Value *
     case GPUOPS__VALUE__PLACE_NEW_ARRAY:
         at = put(at, value->truth != 0);
         break;
+    case GPUOPS__VALUE__PLACE_PARAMETER:
+        if (value->n_shape || value->parameter.len + MAX_VALUE_BYTES > (size_t)(end - at))
+            return NULL;
+        at = put_text(at, (const char *)value->parameter.data, value->parameter.len);
+        break;
     case GPUOPS__VALUE__PLACE__NOT_SET:
         break;
     default:
@@ -92,7 +102,33 @@ static uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
     return at;
 }
 
+static uint8_t *put_extent(uint8_t *at, size_t count, const uint32_t *lengths) {
+    at = put(at, count);
+    for (size_t axis = 0; axis < count; axis++)
+        at = put(at, lengths[axis]);
+    return at;
+}
+
+static size_t pack_sequence(const Gpuops__Request *request, uint8_t *message) {
+    const Gpuops__Sequence *sequence = request->sequence;
+    const uint8_t *end = message + LANE_MESSAGE_BYTES;
+    uint8_t *at = put(put(message, SEQUENCE_MARK), (uint32_t)request->priority);
+    at = put(put(at, request->deadline_ms), sequence->n_launches);
+    for (size_t i = 0; at && i < sequence->n_launches; i++) {
+        const Gpuops__Launch *launch = sequence->launches[i];
+        if (launch->n_grid > 3 || launch->n_block > 3 || end - at < MAX_LAUNCH_BYTES)
+            return 0;
+        at = put(put(at, launch->program), launch->shared_bytes);
+        at = put_extent(at, launch->n_grid, launch->grid);
+        at = put_extent(at, launch->n_block, launch->block);
+        at = put_values(at, end, launch->n_args, launch->args);
+    }
+    return at ? (size_t)(at - message) : 0;
+}
+
 size_t compact_pack_request(const Gpuops__Request *request, uint8_t *message) {
+    if (request->kind_case == GPUOPS__REQUEST__KIND_SEQUENCE)
+        return pack_sequence(request, message);
     if (request->kind_case != GPUOPS__REQUEST__KIND_RUN ||
         request->run->what_case != GPUOPS__RUN__WHAT_PROGRAM || request->run->collection[0])
         return 0;
@@ -190,6 +226,12 @@ INLINE void get_value(struct reader *reader, struct arena *arena, Gpuops__Value 
     case GPUOPS__VALUE__PLACE_NEW_ARRAY:
         value->truth = get(reader) != 0;
         break;
+    case GPUOPS__VALUE__PLACE_PARAMETER:
+        value->parameter.data = get_list(reader, arena, 1, 0, &value->parameter.len);
+        if (value->parameter.data)
+            memcpy(value->parameter.data, reader->at, value->parameter.len);
+        reader->at += value->parameter.len;
+        break;
     case GPUOPS__VALUE__PLACE__NOT_SET:
         break;
     default:
@@ -209,7 +251,47 @@ INLINE Gpuops__Value **get_values(struct reader *reader, struct arena *arena, si
     return pointers;
 }
 
+INLINE uint32_t *get_extent(struct reader *reader, struct arena *arena, size_t *count) {
+    uint32_t *lengths = get_list(reader, arena, sizeof *lengths, 0, count);
+    for (size_t axis = 0; axis < *count; axis++)
+        lengths[axis] = (uint32_t)get(reader);
+    return lengths;
+}
+
+static Gpuops__Request *unpack_sequence(struct arena *arena, const uint8_t *message, size_t size) {
+    struct reader reader = {message + 1, message + size, false};
+    struct {
+        Gpuops__Request request;
+        Gpuops__Sequence sequence;
+    } *made = arena_alloc(arena, sizeof *made);
+    if (!made)
+        return NULL;
+    Gpuops__Request *request = &made->request;
+    Gpuops__Sequence *sequence = &made->sequence;
+    *request = (Gpuops__Request)GPUOPS__REQUEST__INIT;
+    *sequence = (Gpuops__Sequence)GPUOPS__SEQUENCE__INIT;
+    request->kind_case = GPUOPS__REQUEST__KIND_SEQUENCE;
+    request->sequence = sequence;
+    request->priority = (Gpuops__Request__Priority)get(&reader);
+    request->deadline_ms = (uint32_t)get(&reader);
+    Gpuops__Launch **pointers = sequence->launches =
+        get_list(&reader, arena, sizeof(void *) + sizeof **pointers, 0, &sequence->n_launches);
+    for (size_t i = 0; pointers && i < sequence->n_launches; i++) {
+        Gpuops__Launch *launch = pointers[i] =
+            (Gpuops__Launch *)(pointers + sequence->n_launches) + i;
+        *launch = (Gpuops__Launch)GPUOPS__LAUNCH__INIT;
+        launch->program = get(&reader);
+        launch->shared_bytes = (uint32_t)get(&reader);
+        launch->grid = get_extent(&reader, arena, &launch->n_grid);
+        launch->block = get_extent(&reader, arena, &launch->n_block);
+        launch->args = get_values(&reader, arena, &launch->n_args);
+    }
+    return reader.failed || reader.at != reader.end ? NULL : request;
+}
+
 Gpuops__Request *compact_unpack_request(struct arena *arena, const uint8_t *message, size_t size) {
+    if (size && message[0] == SEQUENCE_MARK)
+        return unpack_sequence(arena, message, size);
     struct reader reader = {message + 1, message + size, false};
     struct {
         Gpuops__Request request;

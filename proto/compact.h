@@ -1,8 +1,9 @@
-/* The compact form of a Run and of its reply, which only a lane carries.
+/* The compact form of a Run, of its reply and of a Sequence, which only a lane carries.
  *
  * It holds the same structs as protobuf does, but its fields are in a fixed order and have no tags.
  * So it is ten times quicker to write and to read, and a usual request fits one cache line. It
- * starts with a zero byte, as no protobuf message can. Changing it changes LANE_LAYOUT. */
+ * starts with a byte of 0 or 1, as no protobuf message can. Changing what it has changes
+ * LANE_LAYOUT. */
 #pragma once
 
 #include "gpuops.pb-c.h"
@@ -12,7 +13,7 @@
 #include <string.h>
 
 static inline bool is_compact(const uint8_t *message, size_t size) {
-    return size && !message[0];
+    return size && message[0] <= 1;
 }
 
 /* gpuops__value__init, in a fraction of its time. */

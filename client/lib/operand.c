@@ -255,7 +255,7 @@ static bool is_callers_memory(const struct operand *operand) {
 }
 
 bool job_copy_inputs(gpuops_job *job) {
-    CLEANUP(free_pointer) const void **kept = calloc(job->count + 1, sizeof *kept);
+    const void **kept = calloc(job->count + 1, sizeof *kept);
     bool failed = !kept;
     for (size_t i = 0; kept && job->state <= JOB_SENT && i < job->count; i++) {
         struct operand *operand = &job->operands[i];
@@ -266,6 +266,7 @@ bool job_copy_inputs(gpuops_job *job) {
     for (size_t i = 0; !failed && i < job->count; i++)
         if (kept[i])
             job->operands[i].value.as.memory.data = (void *)kept[i];
+    free((void *)kept);
     return !failed;
 }
 

@@ -165,6 +165,8 @@ static struct pending *post_sequence(gpuops_job *job, Gpuops__Value **values, st
         messages[i] = launch_message(&job->launches[i], values);
         launches[i] = &messages[i];
     }
+    if (job->launch_count == 1)
+        return post_with_options(job, REQUEST(LAUNCH, launch, messages), error);
     Gpuops__Sequence sequence = GPUOPS__SEQUENCE__INIT;
     sequence.n_launches = job->launch_count;
     sequence.launches = launches;
@@ -240,9 +242,8 @@ static struct pending *post_request(gpuops_job *job, Gpuops__Value **values, str
 static struct pending *post_values(gpuops_job *job, struct error *error) {
     Gpuops__Value few_messages[MAX_OPERANDS], *few_values[MAX_OPERANDS];
     Gpuops__Value *messages = few_messages, **values = few_values;
-    CLEANUP(free_pointer) void *many = NULL; /* for a long sequence */
-    if (job->count > MAX_OPERANDS) {
-        if (!(messages = many = malloc(job->count * (sizeof *messages + sizeof(void *))))) {
+    if (job->count > MAX_OPERANDS) { /* a long sequence */
+        if (!(messages = malloc(job->count * (sizeof *messages + sizeof(void *))))) {
             (void)fail_no_memory(error);
             return NULL;
         }
@@ -250,7 +251,10 @@ static struct pending *post_values(gpuops_job *job, struct error *error) {
     }
     for (size_t i = 0; i < job->count; i++)
         set_value(job, i, values[i] = &messages[i]);
-    return post_request(job, values, error);
+    struct pending *pending = post_request(job, values, error);
+    if (messages != few_messages)
+        free(messages);
+    return pending;
 }
 
 /* Sets each operand's room in the ring, and returns their sum. */

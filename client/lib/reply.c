@@ -76,9 +76,9 @@ static bool take_written_arguments(gpuops_job *job, const Gpuops__Reply *reply,
 /* Those of one launch come together. */
 static bool note_variables(gpuops_job *job, const Gpuops__Reply *reply, struct error *error) {
     for (size_t first = 0, end; first < reply->n_variables; first = end) {
-        const gpuops_program *kernel = job->program;
+        const gpuops_program *kernel = job->launch_count ? job->launches->kernel : job->program;
         end = reply->n_variables;
-        if (!kernel) {
+        if (job->launch_count > 1) {
             const uint32_t *launches = reply->variable_launches;
             if (reply->n_variable_launches != end || launches[first] >= job->launch_count)
                 return fail(error, GPUOPS_PROTOCOL, "gpuopsd named a variable of no launch");

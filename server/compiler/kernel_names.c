@@ -56,7 +56,6 @@ char *remove_abi_tags(char *text) {
 static int match_quality(const Gpuops__Slot *kernel, const char *name) {
     if (!strcmp(kernel->symbol, name) || !strcmp(kernel->name, name))
         return 3;
-    CLEANUP(free_pointer)
     char *copy = strstr(kernel->spelling, "[abi:") ? strdup(kernel->spelling) : NULL;
     const char *text = copy ? remove_abi_tags(copy) : kernel->spelling;
     const char *group = last_group(text);
@@ -64,9 +63,11 @@ static int match_quality(const Gpuops__Slot *kernel, const char *name) {
     const char *end = strchr(name, '(') ? text + strlen(text) : group;
     if (is_template && !strchr(name, '<'))
         end = strchrnul(text, '<');
-    if (!ends_with_name(text, end, name))
-        return 0;
-    return (size_t)(end - text) == strlen(name) ? 2 : 1;
+    int quality = 0;
+    if (ends_with_name(text, end, name))
+        quality = (size_t)(end - text) == strlen(name) ? 2 : 1;
+    free(copy);
+    return quality;
 }
 
 bool kernel_name_find(const Gpuops__Signature *signature, const char *name, size_t *index,

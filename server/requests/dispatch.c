@@ -121,7 +121,8 @@ static void send_failure(struct request *request) {
 
 static void answer(struct request *request) {
     uint8_t compact[LANE_MESSAGE_BYTES];
-    size_t size = request->is_compact && !request->job.error.status
+    size_t size = request->is_compact && !request->job.error.status &&
+                          request->message->kind_case == GPUOPS__REQUEST__KIND_RUN
                       ? compact_pack_reply(&request->reply, compact)
                       : 0;
     if (size)

@@ -16,7 +16,7 @@ struct request {
     bool descriptor_is_charged;
     uint64_t arrived_ns;
     size_t queued_bytes; /* its part of the client's */
-    bool is_compact;     /* it came in the form of compact.h, and its reply may go so */
+    bool is_compact;     /* it came in the form of compact.h, and a Run's reply may go so */
     struct job job;
 
     const Gpuops__Request *message;

@@ -65,6 +65,22 @@ def test_a_sequence_is_one_request_and_keeps_its_order(daemon, gpu, module):
     assert after["requests"]["value"] <= before["requests"]["value"] + 3
 
 
+def test_a_lane_carries_the_same_sequence_as_the_socket(gpu, module):
+    """A connection gets its lane after a few jobs, and a short sequence then has another form."""
+    out, x = gpu.zeros(5, "f64"), gpu.device(np.float32([1]))
+    for i in range(12):
+        numbers = -i, np.uint16(300 + i), 2**40 + i, np.float32(i / 2), i % 2 == 1
+        launches = [
+            module.kernel("widen").bind(*numbers, out, **ONE),
+            module.kernel("say").bind(1, **ONE),
+            module.kernel("scaled").bind(x, symbols={"scale": np.float32(2)}, **ONE),
+        ]
+        assert gpu.sequence(launches)(deadline=30).startswith("line 0")
+        assert (out.numpy().tolist(), x.numpy()) == (list(numbers), 2 ** (i + 1))
+    with refused("INVALID", "launch 4 of 4: .*threads"):
+        gpu.sequence([*launches, module.kernel("say").bind(1, grid=1, block=(8, 8, 32))])()
+
+
 @pytest.mark.parametrize("place", ["host", "strided", "shared", "large"])
 def test_it_does_what_its_launches_would_one_by_one(gpu, module, place):
     double_into, twice = module.kernel("double_into"), module.kernel("twice")

@@ -234,7 +234,7 @@ static bool add_kernel(const char *symbol, Gpuops__Signature *signature) {
 static bool describe_image(const struct cubin *cubin, const char *ptx, Gpuops__Signature *signature,
                            struct error *error) {
     static Gpuops__Slot *variables[MAX_VARIABLES];
-    gpuops__signature__init(signature);
+    *signature = (Gpuops__Signature)GPUOPS__SIGNATURE__INIT;
     signature->variables = variables;
     if (!(signature->kernels = calloc(cubin->symbol_count, sizeof(Gpuops__Slot *))))
         return fail_no_memory(error);
@@ -305,7 +305,8 @@ static char *kernel_name(const Gpuops__Slot *kernel, bool with_parameters) {
     remove_abi_tags(text);
     if (!with_parameters)
         text[last_group(text) - text] = '\0';
-    return without_private_scopes(text + (strncmp(text, "void ", 5) ? 0 : 5));
+    const char *name = without_private_scopes(text + (strncmp(text, "void ", 5) != 0 ? 0 : 5));
+    return memmove(text, name, strlen(name) + 1);
 }
 
 /* Gives each kernel the first of these that no other has: its plain name, that with its parameters,
@@ -313,12 +314,17 @@ static char *kernel_name(const Gpuops__Slot *kernel, bool with_parameters) {
 static bool name_kernels(Gpuops__Signature *signature) {
     Gpuops__Slot **kernels = signature->kernels;
     size_t count = signature->n_kernels;
-    CLEANUP(free_pointer) bool *is_unique = calloc(count + 1, sizeof *is_unique);
-    for (int round = 0; is_unique && round < 3; round++) {
-        for (size_t i = 0; i < count; i++)
-            if (!is_unique[i] && !(kernels[i]->name = round < 2 ? kernel_name(kernels[i], round)
-                                                                : kernels[i]->symbol))
+    bool is_unique[MAX_MODULE_KERNELS] = {0};
+    for (int round = 0; round < 3; round++) {
+        for (size_t i = 0; i < count; i++) {
+            if (is_unique[i])
+                continue;
+            if (round)
+                free(kernels[i]->name);
+            kernels[i]->name = round < 2 ? kernel_name(kernels[i], round) : kernels[i]->symbol;
+            if (!kernels[i]->name)
                 return false;
+        }
         for (size_t i = 0; i < count; i++) {
             size_t same = 0;
             for (size_t j = 0; !is_unique[i] && j < count; j++)
@@ -326,7 +332,7 @@ static bool name_kernels(Gpuops__Signature *signature) {
             is_unique[i] = same <= 1;
         }
     }
-    return is_unique;
+    return true;
 }
 
 bool describe_module(const char *ptx, Gpuops__Outcome *outcome, struct error *error) {
