@@ -345,7 +345,7 @@ bool describe_module(const char *ptx, Gpuops__Outcome *outcome, struct error *er
         return fail(error, GPUOPS_LIMIT, "a module may have %d kernels, not %zu",
                     MAX_MODULE_KERNELS, signature.n_kernels);
     signature.entries = list;
-    for (size_t i = 0; i < cubin.symbol_count; i++) {
+    for (size_t i = 0; signature.n_entries < signature.n_kernels; i++) {
         if (!is_users_kernel(cubin_symbol(&cubin, i)))
             continue;
         size_t listed = signature.n_entries++;
