@@ -44,7 +44,10 @@ FLAGS = {
     + READS,
     "define": "--if-absent --if-generation --arrays" + READS,
     "call": "-o" + JOB + WRITES + READS,
-    "launch": "--grid --block --shared --symbol --trusted -I -D --nvcc" + JOB + READS,
+    "launch": "--grid --block --shared --symbol --read --array --trusted -I -D --nvcc"
+    + JOB
+    + READS,
+    "module": "--trusted -I -D --nvcc",
     "compile": "-o --arch -I -D --nvcc",
     "clients": "",
     "top": "--interval",
