@@ -9,8 +9,8 @@ enum job_class {
     JOBS_SMALL,
     /* Launched only during their uid's turn, and never queued behind another uid's work. */
     JOBS_LARGE,
-    /* Large, in a context of the uid's own, which the driver can preempt. */
     JOBS_BLOCKING, /* large, and a slice may keep its queue for seconds */
+    /* Large, in a context of the uid's own, which the driver can preempt. */
     JOBS_ISOLATED,
 };
 
