@@ -137,3 +137,9 @@ def unique_values(x: Array, /) -> Array:
     if isinstance(source := value(x), Complex):
         return unique_all(x).values
     return _now([make("unique_values({0})", (source,), UNKNOWN, source.dtype)])[0]
+
+
+def unique(x: Array, /) -> Array:
+    """Unlike `unique_values`, it gives at most one NaN."""
+    source = real_only(value(x), "unique")
+    return _now([make("unique({0})", (source,), UNKNOWN, source.dtype)])[0]
