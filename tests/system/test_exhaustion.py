@@ -125,7 +125,11 @@ def collections(wire, _):
     got = ask(wire, get_records={"named": "v", "keys": inline([9, 7]), "columns": ["id", "size"]})
     assert evaluate(wire, "y", {"name": "y", "array": got.values[1].array}) == [4, 2]
     assert evaluate(wire, "sum(v['size'])", {"name": "v", "named": "v"}) == 6
-    assert evaluate(wire, "size > 3", collection="v") == [True, False, True, False]
+    text = "search(size[:, None], [1], 2, where=(size > 3) & live)[0]"
+    assert evaluate(wire, text, {"name": "live", "named": "v:=live"}, collection="v") == [
+        4,
+        -np.inf,
+    ]
     ask(wire, snapshot={"names": ["v:dead", "v:1"]})
     ask(wire, share={"named": "v", "audience": "all"})
     values = [inline([1, 2, 3, 4], "id"), inline(X, "size")]
