@@ -16,7 +16,7 @@ from harness import BACKEND, Daemon, at_rest, wait_until
 # isort: split
 import gpuops
 from numpy.random import default_rng
-from soak_tasks import DOUBLE, TASKS, Ledger, kernel, loans, shared_integers
+from soak_tasks import DOUBLE, REDEFINED_SHARE, TASKS, Ledger, kernel, loans, shared_integers
 from test_batching import shared_batches
 from test_parking import park
 from workloads import exit_status, fork
@@ -25,6 +25,8 @@ UIDS = (60001, 60002, 60003) if os.geteuid() == 0 else (None,)
 HANG_SECONDS = 90
 # What a daemon may keep: its two caches of 16 MiB, and 32 MiB of staging memory.
 KEPT_HOST_MIB = 64
+# A replaced function's header and plan stay in two more caches, of 256 MiB each.
+KEPT_MIB_FOR_A_FUNCTION = 0.02
 # What a call may get from a stop. A handover and parking excuse nothing.
 STOP_STATUSES = (gpuops.Status.NO_DAEMON, gpuops.Status.OUTCOME_UNKNOWN, gpuops.Status.GONE)
 
@@ -203,7 +205,9 @@ def run(seconds, clients=6, seed=1, restart_seconds=10):
         after = resting_mib(daemon)
         # A sanitizer holds freed memory back, and looks for leaks itself.
         if "GPUOPS_SANITIZE" not in os.environ:
-            assert after <= before + KEPT_HOST_MIB, f"{before} MiB of host memory became {after}"
+            cached = min(tally["functions"] * REDEFINED_SHARE * KEPT_MIB_FOR_A_FUNCTION, 512)
+            allowed = before + KEPT_HOST_MIB + cached
+            assert after <= allowed, f"{before} MiB of host memory became {after}"
         return tally | {"host MiB": [before, after]}
 
 

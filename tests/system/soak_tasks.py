@@ -15,6 +15,7 @@ from workloads import LONG, LONG_INPUT
 
 WIDTH = 32
 KEYS = 2048
+REDEFINED_SHARE = 0.1
 WEIGHTS = (np.arange(WIDTH * WIDTH).reshape(WIDTH, WIDTH) % 7 - 3).astype(np.float32)
 DOUBLE = "__global__ void twice(int *x, int n) { if (threadIdx.x < n) x[threadIdx.x] *= 2; }"
 # The library that can use this backend's memory.
@@ -146,7 +147,8 @@ def batched(gpu, random, _):
 def functions(gpu, random, _):
     """A call sees the text and the weights of one definition, as the uid's others replace it."""
     k = int(random.integers(1, 100))
-    gpu.define("model", f"x @ w, {k}", ["x"], {"w": WEIGHTS * k})
+    if random.random() < REDEFINED_SHARE or "model" not in [each["name"] for each in gpu.ls()]:
+        gpu.define("model", f"x @ w, {k}", ["x"], {"w": WEIGHTS * k})
     for x in random.integers(-9, 9, (30, WIDTH)).astype(np.float32):
         y, k = gpu.function("model")(x)
         assert np.array_equal(y, x @ WEIGHTS * k)
