@@ -43,6 +43,8 @@ def create_app(
         from model import load_model
 
         tokenize = load_model(gpu, MODEL)
+    # Only a collection is on disk at once. A crash must not leave the passages without their model.
+    gpu.sync()
 
     def embedding(text: str) -> dict[str, object]:
         """EMBED's variables. Padded texts have equal shapes more often, and then share a batch."""
