@@ -119,6 +119,7 @@ MISTAKES = [
     (ValueError, "x.__setitem__(0, xp.ones(2))"),
     (ValueError, "x[0].__iadd__(x)"),
     (ValueError, "xp.broadcast_to(x, (2, 2, 3)).__iadd__(1)"),
+    (ValueError, "xp.broadcast_to(x, (2, 3)).__iadd__(1)"),
     (IndexError, "x[2]"),
     (IndexError, "x[0, 0, 0]"),
     (IndexError, "x[[0, 2]]"),
@@ -184,7 +185,10 @@ def test_views_and_writes_follow_numpy(seed):
                 pairs.append((theirs.transpose(axes), xp.permute_dims(ours, axes)))
             case "reshape":
                 shape = d.pick((-1,), theirs.shape[::-1], (1, *theirs.shape))
-                pairs.append((theirs.reshape(shape), ours.reshape(shape)))
+                if shape == (-1,) and d.pick(True, False):
+                    pairs.append((theirs.ravel(), ours.ravel()))
+                else:
+                    pairs.append((theirs.reshape(shape), ours.reshape(shape)))
             case "part" if theirs.dtype.kind == "c":
                 pairs.append(d.pick((theirs.real, ours.real), (theirs.imag, ours.imag)))
             case "copy":
@@ -198,6 +202,40 @@ def test_views_and_writes_follow_numpy(seed):
                 theirs[theirs.real > 1], ours[ours.real > 1] = -1, -1
     for theirs, ours in pairs:
         same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x[0, ::2].ravel()",
+        "x[1:].ravel()",
+        "x[:, None, :2].squeeze().reshape(-1)",
+        "x.T[None].reshape(4, 3)[1:].reshape(-1)",
+        "x[:, :2].reshape(3, 2, 1)[:, 0].reshape(3, 1)",
+        "x.real.ravel()",
+        "x.imag.reshape(-1)",
+        "xp.broadcast_to(x[0], (2, 4)).reshape(-1)",
+        "xp.linalg.diagonal(x).ravel()",
+    ],
+)
+def test_a_reshape_is_a_view_only_where_numpys_is(text):
+    host = np.arange(12).reshape(3, 4) * (1 + 1j)
+    x = xp.asarray(host)
+    eval(text, {"xp": np, "x": host})[...] = -1
+    eval(text, {"xp": xp, "x": x})[...] = -1
+    same(x, host)
+
+
+def test_the_ends_of_the_dtypes():
+    top, bottom = xp.asarray([2**64 - 1], dtype=xp.uint64), xp.asarray([-(2**63)])
+    assert top < 2**64 and top != 2**64 and top < 10**400 and bottom > -(2**63) - 1
+    assert not xp.isin(top >> 1, xp.asarray([2**63 - 2]))
+    small = xp.asarray([1, 100], dtype=xp.int8)
+    same(xp.clip(small, xp.asarray([300, -300]), xp.asarray([400, -200])), np.int8([127, -128]))
+    half = xp.asarray([300, -400], dtype=xp.float16)
+    same(xp.vecdot(half, xp.abs(half[::-1])), np.float16(0))
+    same(xp.linalg.vector_norm(half), np.float16(500))
+    same(xp.std(half), np.float16(350))
 
 
 def test_indices_beyond_the_standard():
@@ -248,6 +286,9 @@ def test_numpy_code_beyond_the_standard():
         "xp.linalg.lstsq(x, x[:, 0])[2]",
         "xp.where(x > 0, x > 1, True)",
         "xp.arange(3) / 2 ** 70",
+        "xp.arange(2, 3, xp.inf)",
+        "xp.diff(x, n=0, prepend=1)",
+        "xp.linspace(x.astype('f4').min(), 2, 3)",
     ]:
         ours, theirs = (eval(text, {"np": np, "xp": m, "x": m.asarray(host)}) for m in (xp, np))
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), text

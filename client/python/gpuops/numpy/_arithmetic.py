@@ -26,10 +26,12 @@ def _weak(number: Number, dtype: DType, compared: bool = False) -> Number:
     """A number that an expression takes beside this dtype."""
     if type(number) is not int:
         return number
-    if dtype.kind == "f" or compared:
-        return number if -(1 << 63) <= number < 1 << 64 else float(number)
-    dtype.type(number)  # raises OverflowError
-    return number
+    if dtype.kind != "f" and not compared:
+        dtype.type(number)  # raises OverflowError
+    if -(1 << 63) <= number < 1 << 64:
+        return number
+    # Every element is on one side of it, as of infinity. Its nearest float may equal an element's.
+    return float(number) if dtype.kind == "f" else math.inf if number > 0 else -math.inf
 
 
 @functools.cache

@@ -23,9 +23,17 @@ from ._graph import MAX_RANK
 from ._indexing import Item, expanded, fitted, gather, scatter
 from ._nodes import HOST_BYTES, TRACED, Node, leaf
 from ._requests import evaluate
-from ._shapes import Shape, as_axes, integers
+from ._shapes import (
+    Shape,
+    Strides,
+    as_axes,
+    contiguous_strides,
+    integers,
+    is_contiguous,
+    reshaped_strides,
+)
 from ._values import Complex, Scalar, Value, cast, filled, from_host, parts, to_host
-from ._views import Part, ReadOnly, Reshaping, Selection, View
+from ._views import Part, ReadOnly, Reshaping, Selection, View, view_strides
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 # Slices of slices make one view, and so do reshapes. Past so many changes of kind, one is a copy.
@@ -136,11 +144,21 @@ class Array:
         shape = tuple(self.size // known if n == -1 and known else n for n in lengths)
         if lengths.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != self.size:
             raise ValueError(f"an array of shape {self.shape} cannot have the shape {lengths}")
-        if copy or (copy is None and not self._selection()[1].reshapes_in_place(shape)):
+        strides = reshaped_strides(self.shape, self._strides(), shape)
+        if copy or (copy is None and strides is None):
             return Array(_values.reshape(self._read(), shape))
+        view = Reshaping(shape, strides or contiguous_strides(shape))
         if self._base is not None and isinstance(self._view, Reshaping):
-            return self._base._viewed(Reshaping(shape))
-        return self._viewed(Reshaping(shape))
+            return self._base._viewed(view)
+        return self._viewed(view)
+
+    def _strides(self) -> Strides:
+        if self._base is None:
+            return contiguous_strides(self.shape)
+        return view_strides(self._view, self._base._strides())
+
+    def _read_only(self, read: Callable[[Value], Value]) -> Array:
+        return self._viewed(ReadOnly(self.shape, self._strides(), read))
 
     # Attributes
 
@@ -190,7 +208,7 @@ class Array:
         if self.dtype.kind == "c":
             return self._viewed(Part(self.shape, True))
         shape, dtype = self.shape, self.dtype
-        return self._viewed(ReadOnly(shape, lambda _: filled(shape, 0, dtype)))
+        return self._read_only(lambda _: filled(shape, 0, dtype))
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -385,7 +403,8 @@ class Array:
         return self._reshaped(integers(shape[0] if len(shape) == 1 else shape), copy)
 
     def ravel(self) -> Array:
-        return self._reshaped((self.size,))
+        is_view = is_contiguous(self.shape, self._strides())
+        return self._reshaped((self.size,), copy=not is_view)
 
     def flatten(self) -> Array:
         return self._reshaped((self.size,), copy=True)

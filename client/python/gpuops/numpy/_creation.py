@@ -18,7 +18,6 @@ from ._manipulation import broadcast_arrays, reshape, stack
 from ._nodes import Free, Node, leaf
 from ._shapes import as_shape
 from ._values import Complex, Value, broadcast_to, cast, common_dtype, filled, linear, stored
-from ._views import ReadOnly
 
 
 def _has_arrays(items: Any) -> bool:
@@ -39,7 +38,7 @@ def asarray(
             raise ValueError("only an array or a name of the same dtype is taken without a copy")
         if isinstance(obj, Array):
             return obj
-        return Array(name := leaf(obj))._viewed(ReadOnly(name.shape, lambda same: same))
+        return Array(leaf(obj))._read_only(lambda same: same)
     if isinstance(obj, Array):
         return obj.astype(as_dtype(dtype, obj.dtype), copy=bool(copy))
     if _has_arrays(obj):
@@ -122,8 +121,9 @@ def arange(
     wanted = as_dtype(dtype, np.result_type(0, start, stop, step))
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
         count = max(-((start - stop) // step), 0)
-    else:
-        count = max(math.ceil((stop - start) / step), 0)
+    else:  # The quotient may round to 0.
+        has_first = start < stop if step > 0 else start > stop
+        count = max(math.ceil((stop - start) / step), int(has_first))
     part = part_dtype(wanted)
     if part.kind != "f":
         if part == BOOL or start % 1 or step % 1:
@@ -133,7 +133,7 @@ def arange(
         # In 64 bits, which wrap to the right value where u64 needs them all.
         start, step = ((number + (1 << 63)) % (1 << 64) - (1 << 63) for number in (start, step))
     else:
-        start, step = float(start), float(step)
+        start, step = float(start), float(step) if count > 1 else 0.0
     text = f"astype(arange({count})*{{1}}+{{0}},{NAMES[part]})"
     return Array(cast(make(text, (start, step), (count,), part, Free), wanted))
 
@@ -149,8 +149,8 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     check_device(device)
+    wanted = as_dtype(dtype, common_dtype(0.0, operand(start), operand(stop)))
     start, stop, shape = _number(start), _number(stop), as_shape(operator.index(num))
-    wanted = as_dtype(dtype, np.result_type(0.0, start, stop))
 
     def between(first: float, last: float, part: DType) -> Node:
         text = f"linspace({{0}},{{1}},{shape[0]},{bool(endpoint)},dtype={NAMES[part]})"

@@ -100,5 +100,13 @@ def clip(x: Array, /, min: Any = None, max: Any = None) -> Array:
             if bound < limits.min if ufunc is np.maximum else bound > limits.max:
                 continue
         result = apply(ufunc, result, bound)
-    is_widened = dtype.kind == "b" or (dtype.kind != "f" and result.dtype.kind == "f")
-    return Array(result if is_widened else cast(result, dtype))
+    if (
+        result.dtype == dtype
+        or dtype.kind == "b"
+        or (dtype.kind != "f" and result.dtype.kind == "f")
+    ):
+        return Array(result)
+    if dtype.kind != "f":  # A bound of a wider dtype must not wrap.
+        limits = np.iinfo(dtype)
+        result = apply(np.minimum, apply(np.maximum, result, limits.min), limits.max)
+    return Array(cast(result, dtype))

@@ -80,15 +80,16 @@ def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
 def broadcast_to(x: Array, /, shape: Any) -> Array:
     x, target = as_array(x), as_shape(shape)
     _values.check_broadcast(x.shape, target)
-    if x.shape == target:
-        return x
-    return x._viewed(ReadOnly(target, functools.partial(_values.broadcast_to, shape=target)))
+    own = (0 if n == 1 else stride for n, stride in zip(x.shape, x._strides(), strict=True))
+    strides = (*[0] * (len(target) - x.ndim), *own)
+    read = functools.partial(_values.broadcast_to, shape=target)
+    return x._viewed(ReadOnly(target, strides, read))
 
 
 def broadcast_arrays(*arrays: Array) -> list[Array]:
     arrays = tuple(map(as_array, arrays))
     shape = broadcast(*(x.shape for x in arrays))
-    return [broadcast_to(x, shape) for x in arrays]
+    return [x if x.shape == shape else broadcast_to(x, shape) for x in arrays]
 
 
 def join(values: Sequence[Value], axis: int) -> Value:

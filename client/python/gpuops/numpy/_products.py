@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ._array import Array, as_array
+from ._dtypes import FLOAT32
 from ._manipulation import moveaxis
 from ._shapes import as_axes
 from ._statistics import sum
@@ -35,8 +38,10 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: vectors of {a.shape[-1]} and {b.shape[-1]} elements")
-    products = a.conj() * b
-    return sum(products, -1, products.dtype)
+    dtype = np.promote_types(a.dtype, b.dtype)
+    if dtype == np.float16:  # A product may overflow where the sum does not.
+        return sum(a.astype(FLOAT32) * b, -1).astype(dtype)
+    return sum(a.conj() * b, -1, dtype)
 
 
 def dot(x1: Array, x2: Array, /) -> Array:

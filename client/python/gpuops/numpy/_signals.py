@@ -56,10 +56,9 @@ def interp(
     if knots.shape != heights.shape:
         raise ValueError(f"interp: xp has shape {knots.shape}, and fp {heights.shape}")
     ends = "None" if left is None else "{3}", "None" if right is None else "{4}"
-    operands = places, knots, heights, float(left or 0), float(right or 0)
-    return Array(
-        make(f"interp({{0}},{{1}},{{2}},{','.join(ends)})", operands, places.shape, FLOAT64)
-    )
+    low, high = (0.0 if end is None else float(end) for end in (left, right))
+    text = f"interp({{0}},{{1}},{{2}},{','.join(ends)})"
+    return Array(make(text, (places, knots, heights, low, high), places.shape, FLOAT64))
 
 
 def _slide(name: str, first: Array, second: Array, mode: str) -> Array:

@@ -14,7 +14,7 @@ from ._nodes import Node
 from ._requests import UNKNOWN, evaluate
 from ._shapes import as_axis
 from ._statistics import truth
-from ._values import Complex, promoted, real_only
+from ._values import Complex, real_only
 
 
 def argsort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
@@ -72,7 +72,7 @@ def where(condition: Array, /, *choices: Array | complex) -> Array | tuple[Array
 
 
 def isin(x1: Array, x2: Array, /, *, invert: bool = False) -> Array:
-    elements, among = (real_only(each, "isin") for each in promoted(value(x1), value(x2)))
+    elements, among = (real_only(each, "isin") for each in (value(x1), value(x2)))
     text = f"isin({{0}},{{1}},invert={bool(invert)})"
     return Array(make(text, (elements, among), elements.shape, BOOL))
 

@@ -10,7 +10,18 @@ import numpy as np
 
 from ._array import Array, as_array, value
 from ._creation import full, ones
-from ._dtypes import BOOL, FLOAT64, INT64, NAMES, DType, as_dtype, inexact, part_dtype, sum_dtype
+from ._dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    NAMES,
+    DType,
+    as_dtype,
+    inexact,
+    part_dtype,
+    sum_dtype,
+)
 from ._elementwise import sqrt
 from ._graph import checked, make, summary
 from ._manipulation import broadcast_to, concat, moveaxis
@@ -100,7 +111,11 @@ def std(
     keepdims: bool = False,
     ddof: float = 0,
 ) -> Array:
-    return sqrt(var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof))
+    x = as_array(x)
+    # An f16 variance overflows long before its root does.
+    wide = x.astype(FLOAT32) if x.dtype == np.float16 else x
+    root = sqrt(var(wide, axis, correction=correction, keepdims=keepdims, ddof=ddof))
+    return root if wide is x else root.astype(x.dtype)
 
 
 def _not_empty(name: str, x: Array, axis: Axes) -> Node:
@@ -198,7 +213,7 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
     if (n := operator.index(n)) < 0:
         raise ValueError(f"n must not be negative, and is {n}")
     pieces = [as_array(piece) for piece in (prepend, x, append) if piece is not None]
-    if len(pieces) > 1:
+    if n and len(pieces) > 1:
         end = replaced(x.shape, axis, 1)
         x = concat([piece if piece.ndim else broadcast_to(piece, end) for piece in pieces], axis)
     result = value(x)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from ._graph import make, summary
 from ._nodes import TRACED, Free, Node, Number, leaf
-from ._shapes import Shape
+from ._shapes import Shape, Strides
 from ._values import Complex, Value, broadcast_to, each, linear, reshape, transpose
 
 # A slice or an integer is part of a plan. Where so few elements are picked, a copy costs less than
@@ -70,18 +68,6 @@ class Selection(NamedTuple):
 
     def permuted(self, order: tuple[int, ...]) -> Selection:
         return self._replace(axes=tuple(self.axes[axis] for axis in order))
-
-    def reshapes_in_place(self, shape: Shape) -> bool:
-        """Whether NumPy would give a view: no new axis spans a jump in the base's C order."""
-        ends = {*itertools.accumulate(shape, operator.mul)}
-        count, expected = 1, None
-        for axis in self.axes:
-            if axis is not None and (length := len(picked := self._range(axis))) > 1:
-                stride = picked.step * math.prod(self.base_shape[axis + 1 :])
-                if expected not in (None, stride * length) and count not in ends:
-                    return False
-                count, expected = count * length, stride
-        return True
 
     def _index(self, base: Node) -> tuple[str, list[Node | Number]]:
         """The text of the picks, with operands from {1} on. It is empty if they pick all."""
@@ -141,6 +127,7 @@ def _is_window(picked: range, length: int) -> bool:
 
 class Reshaping(NamedTuple):
     shape: Shape
+    strides: Strides
 
     def read(self, base: Value) -> Value:
         return reshape(base, self.shape)
@@ -169,6 +156,7 @@ class ReadOnly(NamedTuple):
     """A broadcast, a diagonal or a named array."""
 
     shape: Shape
+    strides: Strides
     read: Callable[[Value], Value]
 
     def write(self, base: Value, values: Value) -> Value:
@@ -176,3 +164,9 @@ class ReadOnly(NamedTuple):
 
 
 View = Selection | Reshaping | Part | ReadOnly
+
+
+def view_strides(view: View, base: Strides) -> Strides:
+    if isinstance(view, Selection):
+        return tuple(0 if i is None else view._range(i).step * base[i] for i in view.axes)
+    return tuple(2 * stride for stride in base) if isinstance(view, Part) else view.strides

@@ -16,7 +16,7 @@ from numpy.linalg import LinAlgError
 from . import _products
 from ._array import Array, as_array, value
 from ._creation import eye
-from ._dtypes import PARTS, inexact, part_dtype, solver_dtype
+from ._dtypes import FLOAT32, PARTS, inexact, part_dtype, solver_dtype
 from ._elementwise import abs, sqrt
 from ._graph import checked, make, several
 from ._manipulation import broadcast_to, matrix_transpose, moveaxis, stack
@@ -197,7 +197,8 @@ def diagonal(x: Array, /, offset: int = 0) -> Array:
     def read(matrices: Value) -> Value:
         return linear(f"diagonal({{0}},{offset},-2,-1)", matrices, shape, kind=Free)
 
-    return x._viewed(ReadOnly(shape, read))
+    *outer, down, across = x._strides()
+    return x._viewed(ReadOnly(shape, (*outer, down + across), read))
 
 
 def trace(x: Array, /, offset: int = 0, *, dtype: Any = None) -> Array:
@@ -224,6 +225,9 @@ def _magnitudes(x: Array) -> Array:
 
 def vector_norm(x: Array, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     sizes = _magnitudes(as_array(x))
+    if sizes.dtype == np.float16:  # whose powers overflow long before the norm does
+        wide = vector_norm(sizes.astype(FLOAT32), axis=axis, keepdims=keepdims, ord=ord)
+        return wide.astype(sizes.dtype)
     if ord in (math.inf, -math.inf):
         return (amax if ord > 0 else amin)(sizes, axis, keepdims=keepdims)
     if ord == 0:
