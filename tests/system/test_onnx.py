@@ -106,6 +106,8 @@ def test_a_decoder_block(gpu, dtype):
 GRAPHS = {
     "reshape": lambda b, x: b.Reshape(x, b.Concat([0, -1], b.Shape(x, start=3), axis=0)),
     "slice": lambda b, x: b.Slice(x, b.Div(b.Neg(b.Shape(x, start=3)), [2]), [-99], [3], [-2]),
+    "slice from before": lambda b, x: b.Slice(x, [-7, -5], [-99, -99], [3, 1], [-1, -2]),
+    "a bool as index": lambda b, x: b.Gather(x, b.Cast(b.Less(b.Size(x), 200), to=7), axis=1),
     "expand": lambda b, x: b.Expand(b.ReduceMax(x, [1]), b.Shape(x)),
     "pad": lambda b, x: b.Pad(x, [0, 0, -1, 2, 0, 0, 3, 1], mode="reflect"),
     "split": lambda b, x: b.Split(x, axis=3, num_outputs=2, outputs=2)[1],
@@ -128,6 +130,26 @@ def test_operators_on_dynamic_axes(gpu, name):
     b = Builder(19)
     model = b.model(y=GRAPHS[name](b, b.input("x", np.float32, "n", 4, "h", "w")))
     assert_agrees(gpu, model, [[normal(2, 4, 6, 8)], [normal(1, 4, 8, 7)]])
+
+
+@pytest.mark.parametrize(
+    "options", [{"auto_pad": "SAME_LOWER", "output_padding": [1, 0]}, {"output_shape": [7, 3]}]
+)
+def test_the_shape_of_a_transposed_convolution_is_that_of_its_result(gpu, options):
+    b = Builder(19)
+    x = b.input("x", np.float32, 1, 2, 3, 4)
+    y = b.ConvTranspose(x, b.weights(2, 3, 3, 2), strides=[2, 1], **options)
+    y, shape = Backend.run_model(b.model(y=y, s=b.Shape(y)), normal(1, 2, 3, 4), connection=gpu)
+    assert y.shape == tuple(shape) == (1, 3, *options.get("output_shape", (6, 4)))
+
+
+def test_a_mask_that_replaces_scores_replaces_earlier_masks_too(gpu):
+    b, low = Builder(19), float(np.finfo(np.float32).min)
+    x = b.input("x", np.float32, 4, 8)
+    scores = b.Add(b.MatMul(x, b.Transpose(x)), [low, low, 0, low])
+    model = b.model(y=b.MatMul(b.Softmax(b.Where(np.tri(4, dtype=bool), scores, low)), x))
+    assert "attention(" in translate(model).expression
+    assert_agrees(gpu, model, [[normal(4, 8)]])
 
 
 @pytest.mark.parametrize("opset", range(11, 23))

@@ -77,12 +77,13 @@ ON_INTEGERS: dict[str, Fold] = {
     "Less": _operator("<", lambda a, b: a < b),
     "Greater": _operator(">", lambda a, b: a > b),
     "Where": _each(choose, 3),
-    "Cast": lambda _, x: x,
+    "Cast": lambda _, x: x + 0,  # As an index, a bool would be a mask.
     "Concat": lambda node, *parts: np.concatenate(parts, node.axis()),
 }
 # These take only constants.
 ON_CONSTANTS: dict[str, Fold] = {
-    **{name: ON_INTEGERS[name] for name in ("Add", "Sub", "Mul", "Neg", "Cast", "Concat")},
+    **{name: ON_INTEGERS[name] for name in ("Add", "Sub", "Mul", "Neg", "Concat")},
+    "Cast": lambda _, x: x,
     "Div": lambda _, a, b: a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b,
     "Mod": lambda node, a, b: np.fmod(a, b) if node.get("fmod") else a % b,
     "Equal": lambda _, a, b: a == b,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ._node import Node, Outputs, rule
-from ._values import Length, UnsupportedError
+from ._values import Length, UnsupportedError, greatest
 
 if TYPE_CHECKING:
     from ._values import Value
@@ -15,9 +15,14 @@ def slices(node: Node) -> list[tuple[Any, Any, Any]]:
     """Start, stop and step for each axis."""
     starts, stops = node.integers(1), node.integers(2)
     steps = node.integers(4) if node.has(4) else [1] * len(starts)
-    bounds: list[tuple[Any, Any, Any]] = [(None, None, None)] * node.original(0).rank
+    lengths = node.original(0).lengths
+    bounds: list[tuple[Any, Any, Any]] = [(None, None, None)] * len(lengths)
     for i, axis in enumerate(node.numbers(3) or range(len(starts))):
-        bounds[axis] = starts[i], stops[i], steps[i]
+        start, step = starts[i], steps[i]
+        # Going backwards from before the first element, ONNX takes that element and Python none.
+        if all(isinstance(n, Length) or n < 0 for n in (start, step)):
+            start = greatest(start, -lengths[axis])
+        bounds[axis] = start, stops[i], step
     return bounds
 
 

@@ -126,10 +126,10 @@ def _unscaled(value: Value) -> tuple[Value, float]:
     return value, 1
 
 
-def _unmasked(scores: Value, depth: int = 0) -> tuple[Value, list[str]] | None:
-    """The scaled product under the masks, and the text of each mask."""
+def _unmasked(scores: Value, depth: int = 0) -> tuple[Value, str | None] | None:
+    """The scaled product under the masks, and the text of one mask that stands for them all."""
     if _match(("MatMul", "queries"), _unscaled(scores)[0]):
-        return scores, []
+        return scores, None
     masked = [
         ("Add", "rest", "mask"),
         ("Where", "seen", "rest", "low"),
@@ -140,13 +140,12 @@ def _unmasked(scores: Value, depth: int = 0) -> tuple[Value, list[str]] | None:
         inner = _unmasked(found["rest"], depth + 1)
         if not inner or low is None or not low < MASKING or found["rest"].rank != scores.rank:
             continue
+        product, mask = inner
         if "mask" in found:
-            return inner[0], [*inner[1], found["mask"].name]
+            return product, f"{mask} + {found['mask']}" if mask else found["mask"].name
         seen = found.get("seen") or f"~{found['hidden']}"
-        return inner[0], [
-            *inner[1],
-            f"where({seen}, zeros((), {found['low']}.dtype), {found['low']})",
-        ]
+        kept = mask or f"zeros((), {found['low']}.dtype)"
+        return product, f"where({seen}, {kept}, {found['low']})"
     return None
 
 
@@ -192,7 +191,7 @@ def _attention(node: Node) -> str | None:
         return None
     _join_projections(node, [queries, columns, values])
     q, k, v = map(node.narrowed, (queries, columns, values))
-    mask, factor = " + ".join(unmasked[1]) or None, number_text(scale * query_scale * key_scale)
+    mask, factor = unmasked[1], number_text(scale * query_scale * key_scale)
     return f"attention({q}, {k}.mT, {v}, {mask}, scale={factor})"
 
 

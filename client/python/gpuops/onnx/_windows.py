@@ -52,16 +52,18 @@ def convolve_transposed(node: Node) -> Outputs:
     x, weight, pads, mode = node[0], node[1], _pads(node), node.get("auto_pad")
     strides, dilations = _spatial(node, "strides", 1), _spatial(node, "dilations", 1)
     wanted = node.get("output_shape")
+    lengths = [x.lengths[0], weight.lengths[1] * node.get("group")]
     for i, extra in enumerate(_spatial(node, "output_padding", 0)):
         (before, after), length = pads[i], x.lengths[i + 2]
+        full = (length - 1) * strides[i] + (weight.lengths[i + 2] - 1) * dilations[i] + 1 + extra
         if wanted or mode.startswith("SAME"):
-            full = (
-                (length - 1) * strides[i] + (weight.lengths[i + 2] - 1) * dilations[i] + 1 + extra
-            )
             total = full - (wanted[i - len(pads)] if wanted else length * strides[i])
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             after = total - before
         pads[i] = before, after - extra
+        lengths.append(full - before - after)
+    # Shape inference departs from the operator's text for "SAME" and for a small output_shape.
+    node.shape = static(lengths)
     options = f"{_options(node, pads)}, groups={node.get('group')}"
     return f"conv_transpose({x}, {weight}, {node.optional(2)}, {options})"
 
