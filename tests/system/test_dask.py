@@ -35,6 +35,7 @@ class Cluster:
         self.workers = {}
         for host, count in NODES.items():
             (folder / host).mkdir()
+            (folder / host / "stopped.sock").symlink_to("absent")
             self.start_worker(host)
             for number in range(count):
                 daemon = stack.enter_context(Daemon())

@@ -6,6 +6,7 @@ for daemon in gpuops.dask.daemons(client):
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import glob
 import os
@@ -64,12 +65,12 @@ class Daemon:
 def _find_sockets(pattern: str) -> dict[_Identity, str]:
     """A socket has the same identity in every container of its node."""
     node = Path("/proc/sys/kernel/random/boot_id").read_text()
-    found = {os.path.abspath(path): os.stat(path) for path in sorted(glob.glob(pattern))}
-    return {
-        (node, file.st_dev, file.st_ino): path
-        for path, file in found.items()
-        if stat.S_ISSOCK(file.st_mode)
-    }
+    found = {}
+    for path in sorted(glob.glob(pattern)):
+        with contextlib.suppress(FileNotFoundError):  # a link to a socket whose daemon has stopped
+            if stat.S_ISSOCK((file := os.stat(path)).st_mode):
+                found[node, file.st_dev, file.st_ino] = os.path.abspath(path)
+    return found
 
 
 def daemons(client: Client, sockets: str | os.PathLike[str] = "/run/gpuops/*.sock") -> list[Daemon]:
