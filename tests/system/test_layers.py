@@ -164,10 +164,12 @@ def test_scatter_with_repeated_indices(gpu):
 
 def test_resize(gpu):
     x = np.array([[0, 4, 8, 24]], np.float32)
+    cubic = np.array([111, 111, 29, -9]) / 242  # Keys's kernel for -0.5, at 1/4, 1/4, 3/4 and 5/4
     for text, expected in {
         "resize(x, (2, 2), 'nearest')": [[4, 24], [4, 24]],
         "resize(x, 8, 'linear')": [[0, 1, 3, 5, 7, 12, 20, 24]],
         "resize(x, 2, 'linear', antialias=True)": [[20 / 7, 100 / 7]],
+        "resize(x, 2, 'cubic', antialias=True)": [[cubic @ x[0], cubic[::-1] @ x[0]]],
         "resize(x, 1, 'cubic')": [[12 * 0.59375 - 24 * 0.09375]],
         "interpolate(x, [2.25, -1, 9], 1, 'linear')": [[12, 0, 24]],
     }.items():

@@ -100,5 +100,7 @@ wide_int dtype_lowest(gpuops_dtype integer) {
 }
 
 wide_int dtype_highest(gpuops_dtype integer) {
+    if (integer == GPUOPS_BOOL)
+        return 1;
     return ((wide_int)1 << (8 * dtype_size(integer) - dtype_is_signed(integer))) - 1;
 }

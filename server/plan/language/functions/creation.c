@@ -37,6 +37,21 @@ static struct value whole_number(struct graph *graph, struct value number, const
     return integer_value((wide_int)number.real);
 }
 
+static int64_t arange_length(struct graph *graph, struct value start, struct value stop,
+                             struct value step, enum opcode division) {
+    struct value behind = weak_operate(&graph->space, OP_SUBTRACT, start, stop);
+    double length = -floor(weak_real(weak_operate(&graph->space, division, behind, step)));
+    if (!(length <= (double)MAX_ARRAY_BYTES))
+        refuse_past_limit(graph, "cannot make %g elements", length);
+    /* The quotient may round to 0. */
+    bool has_first = weak_real(step) > 0 ? weak_real(behind) < 0 : weak_real(behind) > 0;
+    return (int64_t)fmax(length, has_first);
+}
+
+static bool fits_i64(wide_int integer) {
+    return integer >= INT64_MIN && integer <= INT64_MAX;
+}
+
 static struct value build_arange(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     struct workspace *space = &graph->space;
@@ -54,14 +69,21 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
         step = whole_number(graph, step, "step");
         dtype = start.integer > INT64_MAX && step.integer > 0 ? GPUOPS_U64 : GPUOPS_I64;
     }
-    struct value behind = weak_operate(space, OP_SUBTRACT, start, stop);
-    double length = -floor(weak_real(weak_operate(space, division, behind, step)));
-    if (!(length <= (double)MAX_ARRAY_BYTES))
-        refuse_past_limit(graph, "cannot make %g elements", length);
+    int64_t length = arange_length(graph, start, stop, step, division);
+    /* Only an integer dtype that was asked for may wrap. */
+    if (dtype == GPUOPS_I64 && length && (!asked || dtype_is_float(asked)) &&
+        !(fits_i64(start.integer) && fits_i64(step.integer) &&
+          fits_i64(start.integer + (length - 1) * step.integer))) {
+        if (!asked)
+            refuse(graph, "the values are out of range for i64; give a dtype");
+        dtype = GPUOPS_F64;
+    }
 
-    const struct lazy *x = lazy_cast(graph, lazy_ramp(graph, (int64_t)fmax(length, 0)), dtype);
+    const struct lazy *x = lazy_cast(graph, lazy_ramp(graph, length), dtype);
     /* NumPy steps by the difference of the first two elements, as they round. */
-    step = weak_operate(space, OP_SUBTRACT, weak_operate(space, OP_ADD, start, step), start);
+    step = length > 1
+               ? weak_operate(space, OP_SUBTRACT, weak_operate(space, OP_ADD, start, step), start)
+               : integer_value(0);
     if (has_step || (has_start && dtype == GPUOPS_F64))
         x = lazy_apply_number(graph, OP_MULTIPLY, x, step);
     if (has_start)

@@ -11,7 +11,9 @@ enum method {
 
 static const char *const methods[] = {"nearest", "linear", "cubic", NULL};
 
+/* PyTorch's coefficients: OpenCV's, and with antialiasing Pillow's. */
 #define DEFAULT_CUBIC (-0.75)
+#define ANTIALIASED_CUBIC (-0.5)
 #define MAX_STRETCH 1e9
 
 struct filter {
@@ -109,9 +111,10 @@ static struct value build_resize(struct graph *graph, const struct value *args, 
     uint32_t count = to_integers(graph, args[1], "a length", shape);
     if (count > x->type.rank)
         refuse(graph, "%u lengths are too many for shape %s", count, SHAPE_OF(x));
+    bool antialias = to_flag(graph, args[3], "antialias");
     struct filter filter = {.method = (enum method)to_choice(graph, args[2], "method", methods),
-                            .cubic = DEFAULT_CUBIC,
-                            .skips_outside = to_flag(graph, args[3], "antialias")};
+                            .cubic = antialias ? ANTIALIASED_CUBIC : DEFAULT_CUBIC,
+                            .skips_outside = antialias};
     if (filter.method != METHOD_NEAREST)
         x = lazy_cast(graph, x, dtype_promote_weak(x->type.dtype, VALUE_REAL));
     for (uint32_t i = 0; i < count; i++) {
@@ -123,7 +126,7 @@ static struct value build_resize(struct graph *graph, const struct value *args, 
         const struct lazy *positions = lazy_cast(graph, lazy_ramp(graph, shape[i]), GPUOPS_F64);
         positions = with(graph, with(graph, positions, OP_ADD, 0.5), OP_MULTIPLY, length);
         positions = with(graph, with(graph, positions, OP_DIVIDE, wanted), OP_SUBTRACT, 0.5);
-        filter.stretch = filter.skips_outside ? fmax(length / wanted, 1) : 1;
+        filter.stretch = antialias ? fmax(length / wanted, 1) : 1;
         x = interpolate(graph, x, axis, positions, &filter);
     }
     return array_value(x);
