@@ -36,13 +36,31 @@ int collection_find_column(const struct collection *collection, const char *name
     return -1;
 }
 
+const struct entry *collection_column_entry(const struct entry *head, size_t column) {
+    if (head->contents.kind != GPUOPS_NAME_COLLECTION || column >= MAX_COLUMNS)
+        return NULL;
+    if (head->collection)
+        return column < head->collection->schema.column_count ? head->collection->columns[column]
+                                                              : NULL;
+    struct name_key key = column_key(&head->key, column);
+    return catalog_look_up(head->replica->catalog, &key);
+}
+
+static const char *why_unopened(const struct entry *head) {
+    const struct entry *column;
+    for (size_t i = 0; (column = collection_column_entry(head, i)); i++)
+        if (column->unavailable)
+            return column->unavailable->message;
+    return "see its log";
+}
+
 struct collection *entry_collection(const struct entry *entry, struct error *error) {
     if (entry->contents.kind != GPUOPS_NAME_COLLECTION)
         error_format(error, GPUOPS_INVALID, "@%s is not a collection", entry->key.name);
     else if (!entry->collection)
         error_format(error, GPUOPS_UNSUPPORTED,
-                     "the collection @%s could not be opened when the daemon started: see its log",
-                     entry->key.name);
+                     "the collection @%s could not be opened when the daemon started: %.350s",
+                     entry->key.name, why_unopened(entry));
     return entry->collection;
 }
 

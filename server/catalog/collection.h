@@ -45,6 +45,9 @@ struct name_key column_key(const struct name_key *head, size_t column);
 /* The column's number, or -1 with the error set. */
 int collection_find_column(const struct collection *collection, const char *name,
                            struct error *error);
+/* Also of a collection that could not be opened. Null past the last, and for another kind of name.
+ */
+const struct entry *collection_column_entry(const struct entry *head, size_t column);
 /* The entry's collection, or null with the error set. */
 struct collection *entry_collection(const struct entry *entry, struct error *error);
 

@@ -220,3 +220,13 @@ void replica_note_commit(struct catalog *catalog, const struct update *updates, 
     if (stamp + STAMPS_AHEAD / 2 > disk->last_stamp && !disk->timer_ns)
         disk_wake_by(disk, now_ns() + SAVE_DELAY_NS);
 }
+
+void replica_note_loss(struct disk *disk) {
+    struct replica *first = NULL;
+    for (struct replica *replica = disk->names; replica; replica = replica->hh.next)
+        if (replica_is_live(replica)) {
+            mark_tail(replica, 0);
+            replica_note(replica, replica->entry->contents.stamp, first);
+            first = first ? first : replica;
+        }
+}

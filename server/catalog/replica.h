@@ -92,6 +92,8 @@ void replica_note_commit(struct catalog *catalog, const struct update *updates, 
                          uint64_t stamp);
 /* Notes a change that needs a save, and joins the name's group to that of `with`, unless null. */
 void replica_note(struct replica *replica, uint64_t stamp, struct replica *with);
+/* For when the data files may be gone: every name that is in memory is to be saved anew. */
+void replica_note_loss(struct disk *disk);
 /* Moves its changes to the save that is starting, and takes it out of its group. */
 void replica_begin(struct replica *replica);
 void replica_charge(struct replica *replica, uint64_t bytes);

@@ -143,6 +143,8 @@ static void end_commit(struct task *task) {
     struct disk *disk = &catalog->disk;
     bool failed = commit->error.status;
     disk->needs_checkpoint = disk->folder.needs_checkpoint;
+    if (disk->folder.was_emptied)
+        replica_note_loss(disk);
     disk->failure = failed && (disk->needs_checkpoint || !commit->changes)
                         ? note_failure(disk, &commit->error)
                         : 0;
@@ -362,6 +364,8 @@ void saver_hurry(struct catalog *catalog, bool only_small) {
     LIST_FOR_EACH (struct save, save, &disk->saves, link)
         if (save->is_large && (only_small || save->is_rewrite))
             job_stop(&save->job, GPUOPS_CANCELLED);
+    if (!only_small && !disk->is_committing && state_folder_was_emptied(&disk->folder))
+        replica_note_loss(disk);
     /* What has failed gets one more try. */
     for (struct replica *replica = disk->names; replica; replica = replica->hh.next)
         replica->failure = 0;

@@ -425,11 +425,15 @@ static uint64_t usual_room(const struct state_folder *folder) {
                     RECORD_ALIGNMENT);
 }
 
-/* Writes to a manifest that someone has deleted would succeed. */
-static bool has_room(const struct state_folder *folder, uint64_t size) {
+bool state_folder_was_emptied(const struct state_folder *folder) {
     struct stat status;
-    return !folder->needs_checkpoint && folder->end + size <= folder->size &&
-           !fstat(folder->manifest, &status) && status.st_nlink;
+    return !fstat(folder->manifest, &status) && !status.st_nlink;
+}
+
+/* Writes to a manifest that someone has deleted would succeed. */
+static bool has_room(struct state_folder *folder, uint64_t size) {
+    folder->was_emptied = state_folder_was_emptied(folder);
+    return !folder->needs_checkpoint && folder->end + size <= folder->size && !folder->was_emptied;
 }
 
 static bool append_record(struct state_folder *folder, uint8_t *record, uint64_t size,

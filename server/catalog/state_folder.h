@@ -55,6 +55,7 @@ struct state_folder {
     /* The manifest may hold more than the table does. No data file may change until it is replaced.
      */
     bool needs_checkpoint;
+    bool was_emptied; /* as the last commit found */
 };
 
 enum folder_result {
@@ -81,6 +82,8 @@ struct array_type stored_type(const struct stored *stored);
 bool stored_read(const struct stored_name *name, int fd, uint8_t *bytes, size_t size,
                  uint64_t position);
 
+/* Whether someone has deleted the manifest since it was written, and so perhaps the data files. */
+bool state_folder_was_emptied(const struct state_folder *folder);
 /* Saves all of the changes or none. What their files have outside patches must be on disk. */
 bool state_folder_commit(struct state_folder *folder, struct stored_change *changes,
                          uint64_t last_stamp, struct error *error);

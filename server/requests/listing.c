@@ -7,14 +7,17 @@
 
 /* A collection shows as its key column would with no dead rows, and with all its records' bytes. */
 static struct array_type shown_type(const struct entry *entry, uint64_t *bytes) {
-    const struct collection *collection = entry->collection;
-    if (!collection) {
+    const struct entry *column = collection_column_entry(entry, 0);
+    if (!column || column->contents.type.rank == 0) {
         *bytes = array_type_bytes(&entry->contents.type);
         return entry->contents.type;
     }
-    int64_t length = collection_length(collection);
-    *bytes = (uint64_t)length * collection_row_bytes(collection);
-    return (struct array_type){collection->columns[0]->contents.type.dtype, 1, {length}};
+    const struct array_type *keys = &column->contents.type;
+    int64_t length = MAX(0, keys->shape[0] - MAX(0, dead_row_count(&entry->contents.type)));
+    *bytes = 0;
+    for (size_t i = 0; (column = collection_column_entry(entry, i)); i++)
+        *bytes += (uint64_t)length * bytes_per_row(&column->contents.type);
+    return (struct array_type){keys->dtype, 1, {length}};
 }
 
 enum job_state handle_describe(struct job *job) {
@@ -59,11 +62,8 @@ static enum state own_state(const struct entry *entry) {
 static enum state state_of(const struct entry *entry, uint64_t *unsaved_bytes) {
     enum state state = own_state(entry);
     *unsaved_bytes = saver_unsaved_bytes(entry->replica);
-    for (size_t i = 0; entry->contents.kind == GPUOPS_NAME_COLLECTION && i < MAX_COLUMNS; i++) {
-        struct name_key key = column_key(&entry->key, i);
-        const struct entry *column = catalog_look_up(entry->replica->catalog, &key);
-        if (!column)
-            break;
+    const struct entry *column;
+    for (size_t i = 0; (column = collection_column_entry(entry, i)); i++) {
         state = MAX(state, own_state(column));
         *unsaved_bytes += saver_unsaved_bytes(column->replica);
     }

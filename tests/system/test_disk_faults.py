@@ -197,7 +197,30 @@ def test_a_collection_with_a_damaged_column_is_refused_whole(start_daemon):
     max(daemon.state.glob("*.data"), key=lambda file: file.stat().st_size).unlink()
     gpu = daemon.start().connect()
     assert [(each["name"], each["state"]) for each in gpu.ls()] == [("c", "damaged")]
-    with pytest.raises(gpuops.Error, match="could not be opened"):
+    assert (gpu.ls()[0]["shape"], gpu.ls()[0]["bytes"]) == ([1], 40_008)
+    with pytest.raises(gpuops.Error, match="could not be opened.*was not loaded"):
         gpu.collection("c", key="id", columns=columns)
     gpu.remove("c")
     assert not health(daemon) and gpu.query("status")["named_arrays"] == 0
+
+
+@pytest.mark.parametrize("then", ["upsert", "sync", "stop"])
+def test_a_folder_that_is_emptied_is_filled_again(start_daemon, then):
+    daemon = start_daemon(backend="cpu")
+    gpu = daemon.connect()
+    arrays = {"large": noise(1000, 256), "small": noise(4)}
+    gpu.put_all(arrays)
+    gpu.collection("c", key="id", columns={"id": "i64"}).upsert(id=np.arange(100_000))
+    gpu.sync()
+    reboot(daemon)
+    for file in daemon.state.iterdir():
+        file.unlink()
+    if then == "upsert":
+        gpu.collection("c").upsert(id=-1)
+    elif then == "sync":
+        gpu.set("small", [0], arrays["small"][:1])
+        gpu.sync()
+    (daemon.stop if then == "stop" else daemon.kill)()
+    daemon.start()
+    assert gpu.collection("c").get(99_999)["id"].tolist() == [99_999]
+    assert all(np.array_equal(gpu.get(name), array) for name, array in arrays.items())
