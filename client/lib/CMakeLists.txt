@@ -2,7 +2,7 @@
 add_library(gpuops_objects OBJECT
     address.c array.c array_calls.c call.c channel.c collections.c connect.c connection.c descriptors.c fork.c
     job.c job_calls.c loan.c named.c operand.c post.c program.c program_calls.c progress.c reply.c
-    search.c send.c snapshot.c staging.c nontemporal.c transfer.c variables.c watch.c
+    search.c send.c snapshot.c staging.c store.c nontemporal.c transfer.c variables.c watch.c
     bundles.c function.c)
 target_link_libraries(gpuops_objects PUBLIC gpuops_wire Threads::Threads)
 

@@ -4,6 +4,7 @@
 #include "client/lib/operand.h"
 #include "client/lib/progress.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define QUESTION_INTERVAL (100 * MILLISECOND)
@@ -307,4 +308,15 @@ gpuops_job *call_sequence(gpuops_connection *connection, const gpuops_launch *la
         return job;
     job_destroy(job);
     return NULL;
+}
+
+void call_drop_own_position(gpuops_job *job) {
+    if (!job->message)
+        return;
+    char position[32] = "column ";
+    if (job->filter_lines)
+        snprintf(position, sizeof position, "line %u, column ", job->filter_lines + 1);
+    const char *cause = strstr(job->message, ": ");
+    if (cause && !strncmp(job->message, position, strlen(position)))
+        memmove(job->message, cause + 2, strlen(cause + 2) + 1);
 }

@@ -33,7 +33,10 @@ gpuops_job *call_request(gpuops_connection *connection, Gpuops__Request *request
 gpuops_job *call_program(gpuops_program *program, const gpuops_value *args, size_t arg_count,
                          gpuops_value *results, size_t result_count,
                          const gpuops_job_options *options);
-/* Likewise, for a job that sets or reads a module's variables, and for a sequence. */
+/* A `deliver` for a program whose last line the library wrote, below job->filter_lines of the
+ * caller's. A position there would mean nothing to the caller. */
+void call_drop_own_position(gpuops_job *job);
+/* Like call_program, for a job that sets or reads a module's variables, and for a sequence. */
 gpuops_job *call_module(gpuops_program *module, const gpuops_value *values, size_t count,
                         bool reads);
 gpuops_job *call_sequence(gpuops_connection *connection, const gpuops_launch *launches,

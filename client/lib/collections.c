@@ -2,6 +2,7 @@
 #include "client/lib/call.h"
 #include "client/lib/operand.h"
 #include "client/lib/snapshot.h"
+#include "client/lib/store.h"
 #include "proto/compact.h"
 
 static bool accept_columns(gpuops_job *job, struct error *error) {
@@ -110,11 +111,17 @@ gpuops_status gpuops_collection_put(gpuops_connection *connection, const char *n
     return call_end(connection, call_run(job));
 }
 
+static gpuops_job *make_upsert(gpuops_connection *connection, const gpuops_value *values,
+                               size_t count, const struct store *store) {
+    return store_records(connection, store->collection, values, count, store->options);
+}
+
 gpuops_status gpuops_collection_upsert(gpuops_connection *connection, const char *name,
                                        const gpuops_value *values, size_t count,
                                        const gpuops_collection_options *options) {
     call_begin(connection);
-    return call_end(connection, call_run(store_records(connection, name, values, count, options)));
+    struct store store = {.make_job = make_upsert, .options = options, .collection = name};
+    return call_end(connection, store_run(connection, values, count, &store));
 }
 
 static bool set_keys(const gpuops_view *keys, Gpuops__Value *message, struct error *error) {

@@ -59,8 +59,11 @@ static bool call(gpuops_connection *connection, const char *name, const gpuops_v
             memcpy(names[i], (char[]){'a', (char)('0' + i / 10), (char)('0' + i % 10), 0},
                    sizeof names[i]);
     }
-    return call_run(call_program(call_text(connection, variables, args, arg_count, result_count),
-                                 variables, 1 + arg_count, results, result_count, options));
+    gpuops_job *job = call_program(call_text(connection, variables, args, arg_count, result_count),
+                                   variables, 1 + arg_count, results, result_count, options);
+    if (job)
+        job->deliver = call_drop_own_position;
+    return call_run(job);
 }
 
 gpuops_status gpuops_call(gpuops_connection *connection, const char *name, const gpuops_value *args,

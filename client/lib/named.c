@@ -1,16 +1,7 @@
 /* Changing named arrays. */
 #include "client/lib/call.h"
 #include "client/lib/operand.h"
-
-#include <string.h>
-
-static void deliver_store(gpuops_job *job) {
-    if (job->status == GPUOPS_OK && job->outputs[0])
-        *(int64_t *)job->outputs[0] = job->store.first_row;
-    if (job->outputs[1])
-        *(bool *)job->outputs[1] =
-            job->mark.id && (job->status == GPUOPS_LIMIT || job->status == GPUOPS_NO_MEMORY);
-}
+#include "client/lib/store.h"
 
 static bool fill_store(gpuops_job *job, const gpuops_value *values, size_t count,
                        const gpuops_store_options *options) {
@@ -27,70 +18,14 @@ static bool fill_store(gpuops_job *job, const gpuops_value *values, size_t count
     return !options->rows || job_add_argument(job, options->rows);
 }
 
-/* Sets *lacked_room, unless that is null, if the values were uploaded and then met a limit. */
-static bool try_store(gpuops_connection *connection, const gpuops_value *values, size_t count,
-                      const gpuops_store_options *options, int64_t *first_row, bool *lacked_room) {
+static gpuops_job *make_store(gpuops_connection *connection, const gpuops_value *values,
+                              size_t count, const struct store *store) {
     gpuops_job *job = job_new(connection, JOB_STORE, NULL, NULL, count + 1);
-    if (!job)
-        return false;
-    if (!fill_store(job, values, count, options)) {
+    if (job && !fill_store(job, values, count, store->options)) {
         job_destroy(job);
-        return false;
+        return NULL;
     }
-    job->deliver = deliver_store;
-    job->outputs[0] = options->mode == GPUOPS_APPEND ? first_row : NULL;
-    job->outputs[1] = lacked_room;
-    return call_run(job);
-}
-
-/* Moves a value that would be uploaded to a temporary device array into a new shared array. */
-static bool share_if_large(gpuops_connection *connection, gpuops_value *value,
-                           gpuops_array **shared) {
-    struct array_type type;
-    const void *data;
-    if (value->kind == GPUOPS_ARRAY && value->as.array->place == GPUOPS_HOST) {
-        type = value->as.array->type;
-        data = value->as.array->data;
-    } else if (value->kind == GPUOPS_MEMORY) {
-        const gpuops_view *view = &value->as.memory;
-        if (!array_type_init(&type, view->dtype, view->rank, view->shape, &connection->error))
-            return false;
-        data = view->data;
-    } else {
-        return true;
-    }
-    uint64_t size = array_type_bytes(&type);
-    if (size <= DIRECT_BYTES || array_find_shared(connection, data, size))
-        return true;
-    if (!(*shared = array_new_shared(connection, &type, &connection->error)) ||
-        !call_run(job_new(connection, JOB_SET_UP, NULL, *shared, 0)))
-        return false;
-    memcpy((*shared)->data, data, size);
-    *value = gpuops_use(value->name, *shared);
-    return true;
-}
-
-/* A put keeps the device array that its values were uploaded to, but new rows are copied out of
- * theirs. Where the device has no room for both, they come from pinned memory, which is slower. */
-static bool store_from_pinned(gpuops_connection *connection, const gpuops_value *values,
-                              size_t count, const gpuops_store_options *options,
-                              int64_t *first_row) {
-    struct error refusal = connection->error;
-    gpuops_value moved[MAX_ARGUMENTS];
-    gpuops_array *shared[MAX_ARGUMENTS] = {0};
-    bool succeeded = true, has_moved = false;
-    for (size_t i = 0; succeeded && i < count; i++) {
-        moved[i] = values[i];
-        succeeded = share_if_large(connection, &moved[i], &shared[i]);
-        has_moved |= shared[i] != NULL;
-    }
-    if (!succeeded && connection->error.status != GPUOPS_INTERRUPTED)
-        connection->error = refusal;
-    succeeded =
-        succeeded && has_moved && try_store(connection, moved, count, options, first_row, NULL);
-    for (size_t i = 0; i < count; i++)
-        array_drop(shared[i]);
-    return succeeded;
+    return job;
 }
 
 static bool store(gpuops_connection *connection, const gpuops_value *values, size_t count,
@@ -101,10 +36,9 @@ static bool store(gpuops_connection *connection, const gpuops_value *values, siz
     if (count > MAX_ARGUMENTS)
         return fail(&connection->error, GPUOPS_LIMIT, "a store changes at most %d names, not %zu",
                     MAX_ARGUMENTS, count);
-    bool lacked_room = false;
-    return try_store(connection, values, count, &options, first_row,
-                     connection->deferred ? NULL : &lacked_room) ||
-           (lacked_room && store_from_pinned(connection, values, count, &options, first_row));
+    struct store wanted = {.make_job = make_store, .options = &options};
+    wanted.first_row = options.mode == GPUOPS_APPEND ? first_row : NULL;
+    return store_run(connection, values, count, &wanted);
 }
 
 gpuops_status gpuops_store(gpuops_connection *connection, const gpuops_value *values, size_t count,

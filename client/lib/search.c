@@ -47,18 +47,6 @@ static bool check_filter(gpuops_connection *connection, const char *where) {
            (filter->description || call_run(job_new(connection, JOB_SET_UP, filter, NULL, 0)));
 }
 
-/* The library's own text is the last line. A position there would mean nothing to the caller. */
-static void drop_own_position(gpuops_job *job) {
-    if (!job->message)
-        return;
-    char position[32] = "column ";
-    if (job->filter_lines)
-        snprintf(position, sizeof position, "line %u, column ", job->filter_lines + 1);
-    const char *cause = strstr(job->message, ": ");
-    if (cause && !strncmp(job->message, position, strlen(position)))
-        memmove(job->message, cause + 2, strlen(cause + 2) + 1);
-}
-
 static gpuops_program *search_program(gpuops_connection *connection, uint32_t k,
                                       const gpuops_search_options *options, size_t selected) {
     static const char *const metrics[] = {[GPUOPS_DOT] = "dot",
@@ -128,7 +116,7 @@ static bool search(gpuops_connection *connection, const gpuops_value *rows,
         return false;
     job->collection = selection && options.where ? selection->collection : NULL;
     job->check = check_variables;
-    job->deliver = drop_own_position;
+    job->deliver = call_drop_own_position;
     job->filter_lines = options.where != NULL;
     for (const char *next = options.where; next && *next; next++)
         job->filter_lines += *next == '\n';
