@@ -110,6 +110,47 @@ def test_the_loop_turns_while_the_daemon_is_stopped(daemon):
     in_loop(daemon, test)
 
 
+def test_calls_that_prepare_first_keep_their_order(daemon):
+    async def test(gpu):
+        q = gpu.named("q")
+        await gpu.define("f", "x + 10", ["x"])
+        f = await gpu.function("f")
+        calls = [gpu.put("q", 1), gpu.eval("q + 100", q=q), gpu.put("q", 2), f(q), gpu.put("q", 3)]
+        assert (await asyncio.gather(*calls))[1::2] == [101, 12]
+        await asyncio.gather(gpu.put("q", {"w": np.ones(3 << 20)}), gpu.put("q", 4))
+        assert await pickle.loads(pickle.dumps(q)).numpy() == 4
+        await asyncio.gather(gpu.remove("q"), gpu.remove("f"))
+
+    in_loop(daemon, test)
+
+
+@pytest.mark.parametrize("texts", [1, 1500])
+def test_more_tasks_than_a_connection_may_have_expressions(daemon, texts):
+    async def test(gpu):
+        calls = [gpu.eval(f"n + {n % texts}", n=n) for n in range(1500)]
+        assert await asyncio.gather(*calls) == [n + n % texts for n in range(1500)]
+
+    in_loop(daemon, test)
+
+
+def test_calls_behind_one_that_prepares_can_end_early(daemon):
+    async def test(gpu):
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            calls = [gpu.eval("1"), gpu.put("never", 1), *(gpu.eval(f"{n}") for n in range(500))]
+            first, second, *rest = map(asyncio.ensure_future, calls)
+            await asyncio.sleep(0)
+            second.cancel()
+            first.cancel()
+            errors = await asyncio.gather(*rest, return_exceptions=True)
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        assert {error.status for error in errors} == {gpuops.Status.TIMEOUT}
+        assert first.cancelled() and await gpu.ls() == []
+
+    in_loop(daemon, test, timeout=0.5)
+
+
 def test_cancelling_a_task_cancels_its_job(daemon):
     async def test(gpu):
         for start in (gpu.eval, lambda text, x: gpu.eval(text, x=x, out=gpu.named("never"))):
@@ -182,7 +223,7 @@ import gevent
 
 os.kill(int(sys.argv[2]), signal.SIGSTOP)
 try:
-    calls = [gevent.spawn(gpu.eval, "x + n", x=[1], n=n) for n in range(100)]
+    calls = [gevent.spawn(gpu.eval, "x + n", x=[1], n=n) for n in range(1100)]
     calls += [gevent.spawn(lambda n=n: program.submit(x=[1], n=n).wait()) for n in range(100)]
     with gevent.Timeout(0.05, False):
         gpu.query("status")
@@ -198,7 +239,7 @@ def test_gevent_runs_other_greenlets_during_a_wait(daemon):
     command = [sys.executable, "-c", GEVENT, daemon.socket, str(daemon.process.pid)]
     env = {**os.environ, "PYTHONPATH": str(PRIVATE / "python")}
     try:
-        assert subprocess.check_output(command, env=env, timeout=60) == b"10100\n"
+        assert subprocess.check_output(command, env=env, timeout=60) == b"610600\n"
     finally:
         daemon.process.send_signal(signal.SIGCONT)
 

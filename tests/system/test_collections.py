@@ -517,3 +517,37 @@ def test_a_put_of_a_collection_checks_its_columns(daemon, gpu):
             put = {"named": name, "values": values, "is_text": is_text}
             assert words in wire.ask(put_collection=put).message
     assert [each["name"] for each in gpu.ls()] == ["plain"]
+
+
+def test_columns_of_pandas_and_iterators(docs):
+    pandas = pytest.importorskip("pandas")
+    vectors = [np.full(2, 7), np.full(2, 8)]
+    frame = pandas.DataFrame({"id": ["p", "q"], "vector": vectors, "lang": "de", "year": [1, 2]})
+    docs.upsert(frame)
+    assert docs.get(frame["id"])["vector"].tolist() == [[7, 7], [8, 8]]
+
+    def found(where, mine):
+        return docs.search("vector", [1, 1], 9, where=where, variables={"m": mine})["id"].tolist()
+
+    ids = frame["id"]
+    for mine in (ids, ids.unique(), pandas.Index(ids), ids.astype("category"), iter(ids)):
+        assert found("isin(id, m)", mine) == ["q", "p"]
+    assert found("isin(id, m)", ids[:0]) == []
+    for mine in (frame["year"].astype("uint8"), list(np.uint8([1, 2]))):
+        assert found("isin(year, m)", mine) == ["q", "p"]
+
+
+def test_a_wrong_value_names_its_column_or_variable(docs):
+    record = {"id": "p", "vector": [1, 2], "lang": "en", "year": 1}
+    refusal(Status.INVALID, "column 'year'", docs.upsert, record | {"year": None})
+    refusal(Status.INVALID, "'lang' holds text, not bytes", docs.upsert, record | {"lang": b""})
+    options = {"where": "year == y", "variables": {"y": None}}
+    refusal(Status.INVALID, "variable 'y'", docs.search, "vector", [1, 1], 1, **options)
+
+
+def test_an_upsert_fits_where_a_put_of_its_records_would(start_daemon):
+    gpu = start_daemon(device_memory="64M").connect()
+    docs = gpu.collection("docs", key="id", columns={"id": "S48", "vector": ("f32", 256)})
+    vectors = np.arange(36_000, dtype=np.float32).repeat(256).reshape(-1, 256)
+    docs.upsert(id=[*map(str, range(35_999)), "0"], vector=vectors)
+    assert len(docs) == 35_999 and docs.get(["0", "7"])["vector"][:, -1].tolist() == [35_999, 7]

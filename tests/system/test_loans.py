@@ -203,6 +203,8 @@ def test_processes_open_the_same_shared_array(daemon, gpu):
     gpu.eval("x[1] + 1", x=frames, out=frames[0])
     with daemon.connect() as other:
         assert other.shared(name="frames").tolist() == [[8] * 3, [7] * 3]
+        with refused("EXISTS"):
+            other.shared(dtype="f32", name="frames")
     assert [(each["name"], each["kind"]) for each in gpu.ls()] == [("frames", "shared")]
     gpu.remove("frames")
     assert gpu.eval("sum(x)", x=frames) == 45

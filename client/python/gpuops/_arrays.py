@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from . import _core
-from ._errors import Error, Status
+from ._errors import Error, Status, drop_position
 from ._values import BF16, NAMES, dtype_number, numpy_dtype, plain
 
 if TYPE_CHECKING:
@@ -235,6 +235,9 @@ class Named(_OnDevice):
             raise TypeError("a name takes only a bundle's key: index it in an expression")
         return Member(self, key)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.methodcaller("named", self.name), (self._connection,)
+
     def __repr__(self) -> str:
         return f"Named({self.name!r})"
 
@@ -253,7 +256,11 @@ class Member(_OnDevice):
     def _evaluate(self, place: Place) -> Any:
         from .bundles import quote
 
-        return self._connection.eval(f"w[{quote(self._key)}]", w=self._bundle, place=place)
+        try:
+            return self._connection.eval(f"w[{quote(self._key)}]", w=self._bundle, place=place)
+        except Error as error:
+            drop_position(error)
+            raise
 
     def _copy_on_device(self) -> DeviceArray:
         copy: DeviceArray = self._evaluate("device")
@@ -265,6 +272,9 @@ class Member(_OnDevice):
     def numpy(self) -> NDArray[Any]:
         values: NDArray[Any] = self._evaluate("host")
         return values
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, (self._bundle, self._key)
 
     def __repr__(self) -> str:
         return f"{self._bundle!r}[{self._key!r}]"

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._arrays import DeviceArray, Named
+from ._arrays import DeviceArray, Member, Named
 from ._errors import Error, Status, choice, uint32
 from ._programs import job_options
-from ._values import NAMES, dtype_number, plain
+from ._values import NAMES, dtype_number, is_sequence, plain, refuse_mask
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -43,7 +43,7 @@ def _encode(texts: Any, what: str, width: int | None = None) -> NDArray[np.uint8
     """A row of bytes for a string, or a matrix for several, padded with zeroes."""
     if isinstance(texts, np.ndarray):
         texts = texts.tolist()
-    is_lone = isinstance(texts, str) or not isinstance(texts, Iterable)
+    is_lone = isinstance(texts, (str, bytes)) or not isinstance(texts, Iterable)
     encoded = []
     for text in [texts] if is_lone else texts:
         if not isinstance(text, str):
@@ -67,18 +67,32 @@ def _decode(rows: NDArray[np.uint8]) -> NDArray[Any]:
     return np.array([text.decode(errors="replace") for text in texts], object)
 
 
+def _listed(values: Any) -> Any:
+    """A list for what NumPy would leave as objects: a set, an iterator, a column of pandas."""
+    if isinstance(values, (Set, Iterator)):
+        return list(values)
+    if getattr(getattr(values, "dtype", None), "kind", None) in ("O", "U", "T"):
+        refuse_mask(values)
+        return np.asarray(values).tolist()
+    return values
+
+
+def _numbers(values: Any, what: str) -> NDArray[Any]:
+    try:
+        return plain(values)
+    except Error as error:
+        raise Error(error.status, f"{what}: {error}") from None
+
+
 def _variable(name: str, value: Any) -> Any:
-    if isinstance(value, Set):
-        value = list(value)
-    first = value
-    if isinstance(value, np.ndarray):
-        if value.dtype == np.uint8 and value.ndim:
-            return value.astype(np.uint16)  # The daemon would take it for text.
-        no_element = "" if value.dtype.kind in "OUT" else None
-        first = value.flat[0] if value.size else no_element
-    elif isinstance(value, (list, tuple)) and value:
-        first = value[0]
-    return _encode(value, f"the variable '{name}'") if isinstance(first, str) else value
+    if isinstance(value, (int, float, DeviceArray, Named, Member)):
+        return value
+    value, what = _listed(value), f"the variable '{name}'"
+    if isinstance(value[0] if is_sequence(value) and value else value, str):
+        return _encode(value, what)
+    array = _numbers(value, what)
+    # The daemon would take u8 for text.
+    return array.astype(np.uint16) if array.dtype == np.uint8 and array.ndim else array
 
 
 class Collection(Named):
@@ -127,7 +141,7 @@ class Collection(Named):
             return values
         if column in self._widths:
             return _encode(values, f"the column '{column}'", self._widths[column])
-        array = plain(list(values) if isinstance(values, Set) else values)
+        array = _numbers(_listed(values), f"the column '{column}'")
         return array.reshape(0, *self._shapes.get(column, ())) if array.shape == (0,) else array
 
     def _keys(self, keys: Any) -> NDArray[Any]:
@@ -192,11 +206,13 @@ class Collection(Named):
         columns and the `variables`. `bias` names a column that is added to the score. With
         `columns`, only the first so many elements of each vector are searched.
         """
-        values = {name: _variable(name, value) for name, value in (variables or {}).items()}
+        variables = variables or {}
         if columns is not None and columns < 1:
             raise ValueError(f"columns must be at least 1, not {columns}")
         if self._connection._writers:
-            self._connection._follow_writers((queries, *values.values()))
+            self._connection._follow_writers((queries,))
+            self._connection._follow_writers(variables.values(), copying=True)
+        values = {name: _variable(name, value) for name, value in variables.items()}
         others = self._others(select)
         arrays = self._session.search_records(
             self.name,

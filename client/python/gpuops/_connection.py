@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -20,7 +21,7 @@ from ._functions import Function
 from ._kernels import Kernel, Module, source_tuple
 from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
 from ._sequences import Sequence as LaunchSequence
-from ._values import dtype_number, is_plain, is_shared, plain
+from ._values import NAMES, dtype_number, is_plain, is_shared, plain
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -147,6 +148,12 @@ class Connection:
             return DLPACK_CPU
         return DLPACK_CUDA, _core.cuda_ordinal(status["uuid"])
 
+    def _preparing(self) -> contextlib.AbstractContextManager[object]:
+        """For the waits of a call that come before its own request. In an event loop, other calls
+        would otherwise overtake it, or prepare the same expression each."""
+        waiters = self._session.waiters()
+        return waiters.preparing(self._options[1]) if waiters else contextlib.nullcontext()
+
     def _follow_writers(self, values: Iterable[object], copying: bool = False) -> None:
         """Waits for the jobs that write to these values, where a copy made here hides that from
         the library, which otherwise keeps the order of submission itself."""
@@ -160,7 +167,8 @@ class Connection:
         ]
         for job in list(self._writers):
             if any(job._writes.hides_order(array, copied) for array, copied in arrays):
-                job._ends_within(math.inf)
+                with self._preparing():
+                    job._ends_within(math.inf)
 
     # Expressions
 
@@ -194,7 +202,9 @@ class Connection:
         return bytes(self.eval("explain:" + expression, {**(variables or {}), **args})).decode()
 
     def _remember(self, expression: str) -> _core.Handle:
-        program = self._programs[expression] = self._session.prepare(expression)
+        with self._preparing():
+            program = self._programs.get(expression) or self._session.prepare(expression)
+        self._programs[expression] = program
         for oldest in list(self._programs)[:-_RECENT_PROGRAMS]:
             self._programs.pop(oldest, None)
         return program
@@ -261,23 +271,26 @@ class Connection:
     def shared(
         self,
         shape: int | Sequence[int] | None = None,
-        dtype: DTypeLike = "f32",
+        dtype: DTypeLike | None = None,
         *,
         name: str | None = None,
     ) -> NDArray[Any]:
         """A zeroed NumPy array that the GPU reads and writes in place.
 
         With a `name`, this user's processes all get the same memory, until the name is removed.
-        With no shape, that name must exist.
+        With no shape, that name must exist. A new array is f32 by default.
         """
+        number = dtype_number("f32" if dtype is None else dtype)
         if name is not None and shape is None:
             array: NDArray[Any] = self._session.open_shared(name, 0, ())
+            if dtype is not None and (found := dtype_number(array.dtype)) != number:
+                raise Error(Status.EXISTS, f"@{name} exists as {NAMES[found]}")
         elif shape is None:
             raise TypeError("a shared array needs a shape or a name")
         elif name is None:
-            array = self._session.new_array(SHARED, dtype_number(dtype), _shape(shape))
+            array = self._session.new_array(SHARED, number, _shape(shape))
         else:
-            array = self._session.open_shared(name, dtype_number(dtype), _shape(shape))
+            array = self._session.open_shared(name, number, _shape(shape))
         return array
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "f32") -> DeviceArray:
@@ -382,10 +395,11 @@ class Connection:
 
             kinds = bytes(BUNDLE * isinstance(each, Mapping) for each in arrays.values())
             take = take or not any(isinstance(each, DeviceArray) for each in arrays.values())
-            arrays = {
-                name: upload(self, each) if isinstance(each, Mapping) else each
-                for name, each in arrays.items()
-            }
+            with self._preparing():
+                arrays = {
+                    name: upload(self, each) if isinstance(each, Mapping) else each
+                    for name, each in arrays.items()
+                }
         values = {name: _array(array) for name, array in arrays.items()}
         generations = None if if_generation is None else _generations(list(values), if_generation)
         return self._session.store(values, mode, rows, take, generations, kinds, temporary)

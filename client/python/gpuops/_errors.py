@@ -52,6 +52,13 @@ class CompilerWarning(UserWarning):
     """What the compiler said about source that it accepted."""
 
 
+def drop_position(error: Error) -> None:
+    """For an expression that this package wrote, where a column means nothing to the caller."""
+    if error.message.startswith("column "):
+        error.message = error.message.partition(": ")[2]
+        error.args = error.args[0], error.message
+
+
 def choice(option: str, value: str, choices: tuple[str, ...]) -> int:
     if value not in choices:
         raise Error(Status.INVALID, f"{option} must be one of {', '.join(choices)}, not {value!r}")

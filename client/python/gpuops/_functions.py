@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import Named
-from ._errors import Error, Status
+from ._errors import Error, Status, drop_position
 
 if TYPE_CHECKING:
     from ._connection import Connection
@@ -29,7 +29,9 @@ class Function:
         self._describe()
 
     def _describe(self) -> None:
-        description = self._connection.query(f"function {self.name}")
+        import json
+
+        description = json.loads(self._connection._session.query(f"function {self.name}"))
         self.parameters: tuple[str, ...] = tuple(description["parameters"])
         self.result_count: int = description["result_count"]
 
@@ -46,7 +48,10 @@ class Function:
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Program, Any]:
         key = len(args), tuple(keywords), self.result_count
-        program, names = self._calls.get(key) or self._calls.setdefault(key, self._prepare(*key))
+        if key not in self._calls:
+            with self._connection._preparing():
+                self._calls[key] = self._calls.get(key) or self._prepare(*key)
+        program, names = self._calls[key]
         return program, dict(zip(names, (self._named, *args, *keywords.values()), strict=True))
 
     def __call__(
@@ -67,6 +72,7 @@ class Function:
                     variables, out=out, place=place, priority=priority, deadline=deadline
                 )
             except Error as error:
+                drop_position(error)
                 # It may have been replaced by one with another count of results.
                 if error.status == Status.INVALID:
                     self._describe()
@@ -84,7 +90,9 @@ class Function:
         **keywords: Any,
     ) -> Job:
         program, variables = self._bind(args, keywords)
-        return program.submit(variables, out=out, place=place, priority=priority, deadline=deadline)
+        job = program.submit(variables, out=out, place=place, priority=priority, deadline=deadline)
+        job._has_callers_text = False
+        return job
 
     def __reduce__(self) -> tuple[object, ...]:
         return Function, (self._connection, self.name)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import gevent
 import gevent.event
+import gevent.lock
 import gevent.monkey
 
-from ._waiting import Waiters
+from ._errors import Error, Status
+from ._waiting import TURN_TIMEOUT, Waiters
 
 if TYPE_CHECKING:
-    from collections.abc import Hashable
+    from collections.abc import Hashable, Iterator
 
     from . import _core
     from ._waiting import Callback
@@ -20,6 +23,21 @@ _READ = 1
 
 
 class GeventWaiters(Waiters):
+    def _forget(self) -> None:
+        super()._forget()
+        self._turn = gevent.lock.RLock()
+
+    @contextlib.contextmanager
+    def preparing(self, seconds: float | None) -> Iterator[None]:
+        self._notice_fork()
+        turn = self._turn
+        if not turn.acquire(timeout=seconds):
+            raise Error(Status.TIMEOUT, TURN_TIMEOUT)
+        try:
+            yield
+        finally:
+            turn.release()
+
     def current_loop(self) -> Hashable:
         return gevent.get_hub()
 

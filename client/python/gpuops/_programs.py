@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _core
 from ._arrays import DeviceArray, Named
-from ._errors import Error, Status, choice, milliseconds
+from ._errors import Error, Status, choice, drop_position, milliseconds
 from ._values import is_plain, is_shared, plain, refuse_mask
 
 if TYPE_CHECKING:
@@ -135,6 +135,7 @@ class Job:
         self._writes = writes
         self._process = os.getpid()
         self._result: Any = None
+        self._has_callers_text = True
         if writes.targets:
             connection._writers[self] = None
         if waiters := connection._session.waiters():  # so that the loop moves it on
@@ -160,7 +161,12 @@ class Job:
         if self._process != os.getpid():
             raise Error(Status.GONE, "the job belongs to the process that submitted it")
         if self._result is None:
-            self._result = self._writes.wrap(self._handle.outcome())
+            try:
+                self._result = self._writes.wrap(self._handle.outcome())
+            except Error as error:
+                if not self._has_callers_text:
+                    drop_position(error)
+                raise
         return self._result
 
     def done(self) -> bool:

@@ -9,10 +9,13 @@ from ._errors import Error
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable
+    from contextlib import AbstractContextManager
 
     from . import _core
 
     Callback = Callable[[], object]
+
+TURN_TIMEOUT = "timed out waiting for gpuopsd, behind other calls on this connection"
 
 
 class Waiters:
@@ -27,6 +30,10 @@ class Waiters:
         self._callbacks: dict[_core.Handle, list[Callback]] = {}
         self._watchers: dict[Hashable, Callback] = {}
 
+    def _notice_fork(self) -> None:
+        if self._process != os.getpid():  # The parent's loops are not this process's to change.
+            self._forget()
+
     def current_loop(self) -> Hashable:
         raise NotImplementedError
 
@@ -38,9 +45,12 @@ class Waiters:
         """Until the job has ended, or for that long."""
         raise NotImplementedError
 
+    def preparing(self, seconds: float | None) -> AbstractContextManager[object]:
+        """See `Connection._preparing`. Waits no longer than that for another call's turn."""
+        raise NotImplementedError
+
     def on_end(self, job: _core.Handle, callback: Callback) -> None:
-        if self._process != os.getpid():  # The parent's loops are not this process's to change.
-            self._forget()
+        self._notice_fork()
         if (loop := self.current_loop()) not in self._watchers:
             self._watchers[loop] = self.watch(self._session.fileno(), self.advance)
         self._callbacks.setdefault(job, []).append(callback)

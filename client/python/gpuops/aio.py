@@ -9,19 +9,23 @@ Each call runs the blocking method in a greenlet, which is set aside wherever it
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
+from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import greenlet
 
 from . import _connection
 from ._arrays import Member, Named
-from ._waiting import Waiters
+from ._errors import Error, Status
+from ._programs import Job
+from ._waiting import TURN_TIMEOUT, Waiters
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Hashable
+    from collections.abc import Callable, Generator, Hashable, Iterator
 
     from . import _core
     from ._waiting import Callback
@@ -37,25 +41,109 @@ _WOULD_BLOCK = "this would block the event loop: use await gpu.run(function, ...
 
 
 class _Call(greenlet.greenlet):
-    """It switches to its parent with a future to await."""
+    """Runs a blocking method. It switches to its parent once it has set `awaited`."""
 
+    awaited: asyncio.Future[None]
+    result: Any = None
+    failure: BaseException | None = None
+    is_preparing = False
 
-async def _run(function: Callable[..., _Result], /, *args: Any, **keywords: Any) -> _Result:
-    call = _Call(function)
-    call.gr_context = greenlet.getcurrent().gr_context
-    outcome = call.switch(*args, **keywords)
-    while not call.dead:
+    def __init__(self, function: Callback) -> None:
+        super().__init__()
+        self.gr_context = greenlet.getcurrent().gr_context
+        self.loop = asyncio.get_running_loop()
+        self._function = function
+
+    def run(self) -> None:
         try:
-            await outcome
-        except BaseException as error:
-            outcome = call.throw(type(error), error, error.__traceback__)
+            self.result = self._function()
+        except BaseException as error:  # for its own task, as another may have started it
+            self.failure = error
+
+
+class _Order:
+    """Keeps calls in order: while one is preparing its request, later ones wait to start."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        # For each loop, the call that is preparing, and then those that wait.
+        self._queues: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
+
+    def start(self, call: _Call) -> None:
+        if not (queue := self._queues.get(call.loop)):
+            self.resume(call)
+            return
+        queue.append(call)
+        turn = call.awaited = call.loop.create_future()
+        if self._timeout:
+            error = Error(Status.TIMEOUT, TURN_TIMEOUT)
+            timer = call.loop.call_later(
+                self._timeout, lambda: None if turn.done() else turn.set_exception(error)
+            )
+            turn.add_done_callback(lambda _: timer.cancel())
+
+    def resume(self, call: _Call, error: BaseException | None = None) -> None:
+        if error is None:
+            call.switch()
         else:
-            outcome = call.switch()
-    result: _Result = _made_async(outcome)
+            call.throw(type(error), error, error.__traceback__)
+        queue = self._queues.get(call.loop)
+        if not queue and call.is_preparing:
+            self._queues[call.loop] = deque([call])
+        elif queue and queue[0] is call and not self._start_waiting(queue):
+            del self._queues[call.loop]
+
+    @staticmethod
+    def _start_waiting(queue: deque[_Call]) -> bool:
+        """Until one is preparing in turn. Waking their tasks instead would let others in first."""
+        while not queue[0].is_preparing:
+            queue.popleft()
+            if not queue:
+                return False
+            if not (turn := queue[0].awaited).done():
+                turn.set_result(None)
+                queue[0].switch()
+        return True
+
+
+async def _run(
+    order: _Order, function: Callable[..., _Result], /, *args: Any, **keywords: Any
+) -> _Result:
+    call = _Call(functools.partial(function, *args, **keywords))
+    order.start(call)
+    while not call.dead:
+        awaited = call.awaited
+        try:
+            await awaited
+        except BaseException as error:
+            if not call:  # It has not started, or has ended.
+                awaited.cancel()
+                raise
+            order.resume(call, error)
+        else:
+            if call and call.awaited is awaited:
+                order.resume(call)
+    if call.failure:
+        try:
+            raise call.failure
+        finally:
+            call.failure = None  # Its traceback has the call.
+    result: _Result = _made_async(call.result)
     return result
 
 
 class _AsyncioWaiters(Waiters):
+    @contextlib.contextmanager
+    def preparing(self, seconds: float | None) -> Iterator[None]:
+        call = greenlet.getcurrent()
+        if not isinstance(call, _Call):
+            raise RuntimeError(_WOULD_BLOCK)
+        was_preparing, call.is_preparing = call.is_preparing, True
+        try:
+            yield
+        finally:
+            call.is_preparing = was_preparing
+
     def current_loop(self) -> Hashable:
         return asyncio.get_running_loop()
 
@@ -68,17 +156,16 @@ class _AsyncioWaiters(Waiters):
         call = greenlet.getcurrent()
         if not isinstance(call, _Call) or call.parent is None:
             raise RuntimeError(_WOULD_BLOCK)
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
+        future = call.awaited = call.loop.create_future()
 
         def wake() -> None:
             if not future.done():
                 future.set_result(None)
 
         self.on_end(job, wake)
-        timer = None if seconds is None else loop.call_later(seconds, wake)
+        timer = None if seconds is None else call.loop.call_later(seconds, wake)
         try:
-            call.parent.switch(future)
+            call.parent.switch()
         finally:
             if timer:
                 timer.cancel()
@@ -91,10 +178,12 @@ class _AsyncioWaiters(Waiters):
 
 def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def start(*args: Any, **keywords: Any) -> Any:
+    def start(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if isinstance(greenlet.getcurrent(), _Call):  # One blocking method calls another.
-            return method(*args, **keywords)
-        return _run(method, *args, **keywords)
+            return method(self, *args, **keywords)
+        # A job has its place already, and the calls that are ahead may be waiting for it.
+        order = _Order(None) if isinstance(self, Job) else getattr(self, "_connection", self)._order
+        return _run(order, method, self, *args, **keywords)
 
     return start
 
@@ -163,19 +252,20 @@ class Connection(_Methods):  # type: ignore[misc]
 
     def __init__(self, *options: Any) -> None:
         super().__init__(*options, lazy=True)
+        self._order = _Order(self._options[1])
         self._session.set_waiters(_AsyncioWaiters(self._session))
 
     async def run(
         self, function: Callable[..., _Result], /, *args: Any, **keywords: Any
     ) -> _Result:
         """Calls a function that uses this connection as a blocking one, such as `len`."""
-        return await _run(function, *args, **keywords)
+        return await _run(self._order, function, *args, **keywords)
 
     async def close(self) -> None:
         """Waits for the jobs that are under way, and hangs up."""
         try:
             if waiters := self._session.waiters():
-                await _run(waiters.finish)
+                await _run(self._order, waiters.finish)
         finally:
             self._hang_up()
 
