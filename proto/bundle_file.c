@@ -175,15 +175,22 @@ static bool add_member(void *context, const char *name, const struct zip_member 
     struct bundle_file *bundle = context;
     size_t length = strlen(name) - (ends_with(name, ".npy") ? strlen(".npy") : 0);
     const char *key = keep_text(bundle, name, length);
-    return open_member(bundle, key ? key : name, member, error) &&
+    bool is_wanted = !key || !bundle->only_key || !strcmp(key, bundle->only_key);
+    return (!is_wanted || open_member(bundle, key ? key : name, member, error)) &&
            add_tensor(bundle, (struct tensor){.key = key, .type = bundle->array.type},
                       (struct origin){bundle->open_path, true, *member}, error);
 }
 
 bool bundle_file_open(struct bundle_file *bundle, const char *path, struct error *error) {
+    return bundle_file_open_for(bundle, path, NULL, error);
+}
+
+bool bundle_file_open_for(struct bundle_file *bundle, const char *path, const char *key,
+                          struct error *error) {
     /* Pages of these that are never touched cost nothing. */
     *bundle = (struct bundle_file){.tensors = malloc(MAX_BUNDLE_ARRAYS * sizeof *bundle->tensors),
                                    .origins = malloc(MAX_BUNDLE_ARRAYS * sizeof *bundle->origins),
+                                   .only_key = key,
                                    .texts = json_array()};
     if (!bundle->tensors || !bundle->origins || !bundle->texts)
         return fail_no_memory(error);

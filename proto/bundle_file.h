@@ -17,7 +17,8 @@ struct bundle_file {
     struct npy_reader array; /* see bundle_file_open_array */
 
     struct origin *origins; /* one for each tensor */
-    json_t *texts;          /* holds the keys and the paths */
+    const char *only_key;
+    json_t *texts; /* holds the keys and the paths */
     FILE *file, *member;
     const char *open_path;
     uint64_t position;
@@ -28,6 +29,10 @@ struct bundle_file {
 bool is_bundle_file(const char *path);
 /* Reads the arrays' keys and types. Close it whether or not this succeeds. */
 bool bundle_file_open(struct bundle_file *bundle, const char *path, struct error *error);
+/* For reading one array. The others may have no types, and in an .npz may be of any, such as text.
+ */
+bool bundle_file_open_for(struct bundle_file *bundle, const char *path, const char *key,
+                          struct error *error);
 void bundle_file_close(struct bundle_file *bundle);
 
 /* Makes `array` read the tensor with this index. */

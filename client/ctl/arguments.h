@@ -57,6 +57,7 @@
     X(HEADER,    "--header",    "yes|no",  "whether a table has a header") \
     X(ROW_NAMES, "--row-names", "yes|no",  "whether a table's first column names its rows") \
     X(TOTAL_ROW, "--total-row", "yes|no",  "whether a table's last row is a total, to leave out") \
+    X(ESCAPED,   "--escaped",   "yes|no",  "whether to remove a ' before =, +, - or @, which get and search add") \
     X(MISSING,   "--missing",   "nan",     "read empty cells, NA and the like as NaN") \
     X(NDMIN,     "--ndmin",     "1|2",     "with 2, a single row or column is a matrix")
 // clang-format on

@@ -79,6 +79,12 @@ bool cell_is_list(const char *cell) {
     return isdigit((unsigned char)*first) || !strncasecmp(first, "nan", 3);
 }
 
+bool cell_needs_escape(const char *text) {
+    text += strspn(text, "'");
+    text += strspn(text, " \n");
+    return *text && strchr("=+-@\t\r", *text);
+}
+
 bool cell_is_count(const char *cell) {
     return *cell && !cell[strspn(cell, "0123456789")];
 }

@@ -19,3 +19,6 @@ bool cell_is_missing(const char *cell);
 bool cell_is_value(const char *cell);
 /* Neither empty nor a value. */
 bool cell_is_word(const char *cell);
+/* Whether it is written with an apostrophe in front: text that a spreadsheet would run as a
+ * formula, and text that looks as if it had got one that way. */
+bool cell_needs_escape(const char *text);

@@ -1,6 +1,7 @@
 /* Writes numbers with the chosen decimal mark, and text so that it stays text. */
 #include "client/ctl/csv.h"
 
+#include "client/ctl/cell.h"
 #include "client/ctl/input.h"
 #include "client/ctl/number.h"
 #include "client/ctl/session.h"
@@ -33,14 +34,19 @@ void csv_write_text(FILE *file, struct dialect dialect, const char *text) {
     size_t length = strlen(text);
     bool needs_quotes = !length || strpbrk(text, ",;\"#\t\r\n") ||
                         strchr(text, dialect.delimiter) || *text == ' ' || text[length - 1] == ' ';
-    char first = text[strspn(text, " \n")];
-    fprintf(file, "%s%s", needs_quotes ? "\"" : "", first && strchr("=+-@\t\r", first) ? "'" : "");
+    fprintf(file, "%s%s", needs_quotes ? "\"" : "", cell_needs_escape(text) ? "'" : "");
     for (const char *at = text; *at; at++)
         fprintf(file, *at == '"' ? "\"%c" : "%c", *at);
     fputs(needs_quotes ? "\"" : "", file);
 }
 
 void write_json_text(FILE *file, const char *text) {
-    json_auto_t *json = json_string(text) ?: json_string(make_printable(text_of("%s", text), ""));
+    json_auto_t *json = json_string(text);
+    if (!json) { /* A client in C may have stored bytes that are not UTF-8. */
+        char *ascii = text_of("%s", text);
+        for (char *at = ascii; *at; at++)
+            *at = (char)(isascii((unsigned char)*at) ? *at : '?');
+        json = json_string(ascii);
+    }
     json_dumpf(json, file, JSON_ENCODE_ANY);
 }

@@ -139,6 +139,7 @@ struct table_options input_table_options(void) {
         .row_names = ANSWER_YES + option_choice(OPTION_ROW_NAMES),
         .total_row = ANSWER_YES + option_choice(OPTION_TOTAL_ROW),
         .merge_labels = ANSWER_YES + option_choice(OPTION_MERGE_LABELS),
+        .escaped = ANSWER_YES + option_choice(OPTION_ESCAPED),
         .missing_is_nan = option_choice(OPTION_MISSING) == 0,
         .matrix = option_choice(OPTION_NDMIN) == 1,
     };
@@ -215,7 +216,7 @@ gpuops_value input_member(struct bundle_file *file, size_t index, const char *pa
 static gpuops_value read_member(const char *path, const char *key, gpuops_dtype dtype) {
     CLEANUP(bundle_file_close) struct bundle_file file;
     struct error error;
-    if (!bundle_file_open(&file, path, &error))
+    if (!bundle_file_open_for(&file, path, key ?: "", &error))
         die(EXIT_FAILURE, "%s: %s", path, error.message);
     size_t found = file.count;
     for (size_t i = 0; key && i < file.count; i++) {

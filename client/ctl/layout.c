@@ -331,15 +331,15 @@ bool layout_find(struct layout *layout, struct sheet sheet, const struct table_o
     return true;
 }
 
-static bool has_cell(const struct row *row, const char *text) {
+static bool has_cell(const struct row *row, const char *text, bool any_case) {
     for (size_t column = 0; column < row->count; column++)
-        if (!strcmp(row_cell(row, column), text))
+        if (!(any_case ? strcasecmp : strcmp)(row_cell(row, column), text))
             return true;
     return false;
 }
 
 static bool find_line_with(struct layout *layout, struct sheet sheet, const char *name,
-                           bool (*next)(struct sheet *, struct row *)) {
+                           bool any_case, bool (*next)(struct sheet *, struct row *)) {
     char given[] = {sheet.delimiter, 0};
     bool is_known = sheet.delimiter_given || sheet.lines_read;
     size_t best_line = SIZE_MAX;
@@ -353,7 +353,7 @@ static bool find_line_with(struct layout *layout, struct sheet sheet, const char
         if (*delimiter == ' ' && best_line != SIZE_MAX)
             break;
         for (size_t i = 0; i < HEAD_ROWS && next(&position, &row) && row.line < best_line; i++) {
-            if (!has_cell(&row, name))
+            if (!has_cell(&row, name, any_case))
                 continue;
             struct row previous = layout->header;
             layout->header = row;
@@ -367,10 +367,11 @@ static bool find_line_with(struct layout *layout, struct sheet sheet, const char
     return best_line != SIZE_MAX;
 }
 
-bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name) {
+bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name, bool any_case) {
     *layout = (struct layout){0};
-    if (!find_line_with(layout, sheet, name, sheet_next) &&
-        !find_line_with(layout, sheet, name + (*name == '#'), sheet_next_comment))
+    if (!find_line_with(layout, sheet, name, false, sheet_next) &&
+        !find_line_with(layout, sheet, name + (*name == '#'), false, sheet_next_comment) &&
+        !(any_case && find_line_with(layout, sheet, name, true, sheet_next)))
         return false;
     layout->model_line = layout->header.line;
     layout->data.width = layout->model_count = layout->header.count;

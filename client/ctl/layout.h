@@ -17,7 +17,7 @@ struct layout {
 bool layout_find(struct layout *layout, struct sheet sheet, const struct table_options *options);
 /* Takes for the header the first row in which some delimiter leaves `name` as a cell, or else such
  * a comment at the top. False, with no error set, if there is none. */
-bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name);
+bool layout_find_named(struct layout *layout, struct sheet sheet, const char *name, bool any_case);
 void layout_free(struct layout *layout);
 
 /* Empty if the column has none. */

@@ -126,7 +126,7 @@ bool table_open(struct table *table, const char *text, size_t size, const char *
     struct table named = {.options = options, .error = table->error, .decimal = options->decimal};
     *table->error = (struct error){0};
     /* A line of one cell may be a title, so it counts only above data that has no header. */
-    bool has_name = layout_find_named(&named.layout, sheet, name) &&
+    bool has_name = layout_find_named(&named.layout, sheet, name, false) &&
                     (named.layout.model_count > 1 || named.layout.header.line < first_data_line);
     named.layout.data.keep_blank_lines = named.layout.model_count == 1;
     if (has_name && measure_any_text(&named)) {

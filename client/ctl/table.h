@@ -12,7 +12,7 @@ enum answer {
 /* Zero is the default of each. */
 struct table_options {
     char delimiter, decimal;
-    enum answer header, row_names, total_row, merge_labels;
+    enum answer header, row_names, total_row, merge_labels, escaped;
     bool missing_is_nan;
     bool matrix;        /* even a single row or column has two axes */
     gpuops_dtype dtype; /* 0: as the numbers need */

@@ -74,6 +74,8 @@ static bool read_cell(const struct table *table, size_t column, struct number *n
         return fail_in_row(table, column,
                            "\"%.40s\" is a list: a column of those is read alone, as FILE[NAME]",
                            cell);
+    if (table->is_records)
+        return fail_in_row(table, column, "\"%.40s\" is not a number: mend it", cell);
     if (table->options->columns && !*table->options->columns)
         return fail_in_row(table, column,
                            "\"%.40s\" is not a number: mend it. Text can be compared with a label "

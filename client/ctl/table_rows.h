@@ -14,6 +14,7 @@ struct table {
     bool *is_used;         /* for each column, whether it has a name or a value */
     const char **units;    /* for each column, that of its first number, or null */
     bool has_marks;        /* a point or a comma is in some cell */
+    bool is_records;       /* a collection picks the columns, not the user */
     size_t *columns, column_count;
     char decimal;
     /* The pass in progress. */
@@ -33,7 +34,7 @@ bool table_find_column(const struct table *table, const char *name, size_t *foun
 bool table_measure(struct table *table);
 /* From the picked columns. */
 bool table_find_decimal(struct table *table);
-/* Refuses a last row that may be a total, judging mainly by the picked columns. */
+/* Refuses a row that may be a total, judging mainly by the picked columns. */
 bool table_check_no_total_row(struct table *table);
 /* The picked columns as an array. *elements is the caller's to free, also on failure. */
 bool table_convert(struct table *table, struct array_type *type, void **elements);

@@ -360,3 +360,23 @@ def test_python_names_a_damaged_archive(daemon, tmp_path):
         file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
         with daemon.connect() as gpu, pytest.raises(gpuops.Error, match="not sound as an"):
             gpu.load("damaged", file)
+
+
+def test_errors_give_no_position_in_text_that_the_caller_did_not_write(daemon, gpu):
+    gpu.define("plus", "x + w", ["x"], {"w": X})
+    plus = gpu.function("plus")
+    for call in (plus, lambda: plus.submit().wait()):
+        with refused("^call: the function needs"):
+            call()
+    with refused("^in the function, column 3"):
+        plus([1, 2])
+    with refused("^(?!column)"):
+        gpu.named("plus")["v"].numpy()
+    assert daemon.ctl("call", "plus", check=False).stderr.startswith("gpuopsctl: call: the")
+
+
+def test_an_array_is_picked_from_an_npz_that_also_has_text(daemon, tmp_path):
+    path = tmp_path / "labelled.npz"
+    np.savez(path, before=["a"], x=[1, 2], after=np.array([None]))
+    assert daemon.ctl("eval", "sum(x)", f"x={path}[x]").stdout == "3\n"
+    assert "not supported" in daemon.ctl("eval", "x", f"x={path}[before]", check=False).stderr

@@ -35,7 +35,7 @@ FLAGS = {
     "backup": "",
     "restore": "",
     "create": "--temporary --no-sync",
-    "upsert": "--no-sync --delimiter --decimal --total-row --missing",
+    "upsert": "--no-sync --delimiter --decimal --total-row --escaped --missing",
     "delete": "--no-sync",
     "search": "-o -k --metric --where --bias --ids --prefix --column --select"
     + JOB

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 EXPECTED = [
@@ -27,6 +28,7 @@ def ctl(daemon):
         "#x;-3;2;NA;2002",
         "id\tv1\tv2\tnote\tyear\tmore\n007\t.5\t1.5\t#1 of 12 # all\t2001\ta,b\n# remark\n"
         "#x\t2\t-3\tNA\t2002\t\n",
+        "ID,V_0,V_1,Note,YEAR\n007,.5,1.5,#1 of 12 # all,2001\n#x,2,-3,NA,2002\n",
     ],
 )
 def test_tables_as_people_save_them(ctl, table):
@@ -50,6 +52,8 @@ def test_tables_as_people_save_them(ctl, table):
         ("id,v,note,year\n,[1 2],n,1\n", "key is empty"),
         ("id,v,note,year\na,[1 2],n,70000\n", "does not fit i16"),
         ("id,v,note,year\na,[1 2],n,\n", "missing"),
+        ("id,v,note,year\na,[1 2],n,soon\n", "not a number: mend it\n"),
+        ("id,v,note,year\n'-5,[1 2],n,1\n", "--escaped yes"),
         ("id,v,note,year\na,[1 2],caf\xe9,1\n", "not UTF-8"),
     ],
 )
@@ -73,3 +77,32 @@ def test_records_are_printed_as_text(ctl):
     assert ctl("bench", "records", "docs", "--duration", 0.01, "--warmup", 0).returncode == 0
     assert "no record 'a'" in ctl("get", "docs", "a", check=False).stderr
     assert ctl("create", "other", "id:text", check=False).returncode == 2
+
+
+def test_printed_records_are_read_back_unchanged(ctl):
+    notes = {"-5": "+1 555", "'-5": "'=' assigns", "'a": "@home"}
+    table = "id,v,note,year\n" + "".join(f"{key},[1 0],{note},1\n" for key, note in notes.items())
+    ctl("upsert", "docs", "-", "--escaped", "no", input=table)
+    printed = ctl("get", "docs", "--", *notes).stdout
+    assert ctl("delete", "docs", "--", *notes).stdout == "3\n"
+    ctl("upsert", "docs", "-", "--escaped", "yes", input=printed)
+    records = json.loads(ctl("--json", "get", "docs", "--", *notes).stdout)
+    assert {record["id"]: record["note"] for record in records} == notes
+
+
+def test_keys_that_a_spreadsheet_rounded_are_refused(daemon):
+    daemon.ctl("create", "orders", "id:i64", "n:i32", "N:i32", "--temporary")
+    table = "id,n,N\n1.23457E+15,1,1\n1.23457E+15,2,2\n"
+    assert "lost digits" in daemon.ctl("upsert", "orders", "-", input=table, check=False).stderr
+    daemon.ctl("upsert", "orders", "-", input="id,N,n\n1e+05,1,2\n")  # as R writes 100000
+    assert daemon.ctl("get", "orders", 100000).stdout == "id,n,N\n100000,2,1\n"
+    lacking = daemon.ctl("upsert", "orders", "-", input="id,n\n1,1\n", check=False)
+    assert 'no column "N"' in lacking.stderr
+    daemon.ctl("rm", "orders")
+
+
+def test_json_stays_valid_for_text_that_is_not_utf8(daemon, ctl):
+    with daemon.connect() as gpu:
+        note = gpu.device(np.frombuffer(b"caf\xe9".ljust(16, b"\0"), np.uint8))
+        gpu.collection("docs").upsert(id="a", v=[1, 2], note=note, year=1)
+    assert json.loads(ctl("--json", "get", "docs", "a").stdout)[0]["note"] == "caf?"

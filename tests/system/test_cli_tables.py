@@ -147,10 +147,20 @@ def test_rows_that_only_look_special_are_data(daemon, text, expected):
         ("item;n\npen;33,33\nink;33,33\nnib;33,33\n\nGesamt;100,00\n", "line 6.*--total-row"),
         ("item,a,b,n\npen,1,2,4\nink,3,4,2\nAlle,4,6,3\n", "line 4.*--total-row"),
         ("item,n\npen,4\nSubtotal,4\nink,2\nGrand total,6\n", "line 5.*--total-row"),
+        ("item,n\nTotal,6\npen,4\nink,2\n", "line 2.*remove such rows"),
+        ("item,n\npen,4\nink,2\nTotal,6\nAverage,3\n", "line 4.*remove such rows"),
+        ("item,n\npen,4\nink,2\nWest Total,6\nnib,1\n", "line 4.*remove such rows"),
     ],
 )
 def test_rows_in_doubt_are_errors(daemon, text, message):
     assert re.search(message, refusal(daemon, text, "[n]"))
+
+
+def test_subtotals_are_in_doubt_even_without_the_last_total(daemon):
+    text = "item,n\npen,4\nink,2\nSubtotal,6\nnib,1\nSubtotal,1\nTotal,7\n"
+    assert b"line 4" in run(daemon, text, "[n]", "--total-row=yes").stderr
+    assert values(daemon, text, "[n]", "--total-row=no") == [4, 2, 6, 1, 1, 7]
+    assert values(daemon, "film,n\nUp,4\nTotal Recall,5\nJaws,2\n", "[n]") == [4, 5, 2]
 
 
 def test_a_total_row_that_is_left_out_may_have_any_form(daemon):
