@@ -27,7 +27,7 @@ static double score_keys(const struct run *run, int64_t matrix, int64_t row, int
     const float *mask = run->at[MASK];
     int64_t first_key = row_start(step, &step->keys, matrix, 0);
     int64_t first_mask = row_start(step, &step->mask, matrix, row);
-    double query[ATTENTION_MAX_WIDTH], key[ATTENTION_MAX_WIDTH], peak = -__DBL_MAX__;
+    double query[ATTENTION_MAX_WIDTH], key[ATTENTION_MAX_WIDTH], largest = -__DBL_MAX__;
     doubles_load(GPUOPS_F16, query, queries + row_start(step, &step->queries, matrix, row),
                  step->key_width);
     for (int64_t i = 0; i < count; i++) {
@@ -38,9 +38,9 @@ static double score_keys(const struct run *run, int64_t matrix, int64_t row, int
             dot += query[column] * key[column];
         scores[i] = (float)(dot * step->scale) +
                     (mask ? mask[first_mask + i * step->mask.stride[step->rank + 1]] : 0);
-        peak = MAX(scores[i], peak);
+        largest = MAX(scores[i], largest);
     }
-    return peak;
+    return largest;
 }
 
 static void attend(const struct run *run, int64_t first, int64_t end, void *workspace) {
@@ -51,10 +51,10 @@ static void attend(const struct run *run, int64_t first, int64_t end, void *work
         int64_t matrix = unit / step->query_count, row = unit % step->query_count;
         int64_t count = step->is_causal ? MIN(row + 1, step->key_count) : step->key_count;
         int64_t first_value = row_start(step, &step->values, matrix, 0);
-        double peak = score_keys(run, matrix, row, count, scores), total = 0;
+        double largest = score_keys(run, matrix, row, count, scores), total = 0;
         double value[ATTENTION_MAX_WIDTH], sums[ATTENTION_MAX_WIDTH] = {0};
         for (int64_t i = 0; i < count; i++) {
-            double weight = exp(scores[i] - peak);
+            double weight = exp(scores[i] - largest);
             doubles_load(GPUOPS_F16, value,
                          values + first_value + i * step->values.stride[step->rank],
                          step->value_width);

@@ -199,7 +199,7 @@ static bool cpu_launch(struct backend *backend, const struct prepared *base,
             int64_t count = MIN(end - at, phase->units - slice.first);
             slice.end = slice.first + count;
             slice.units_per_part = prepared->cuts[i].units_per_part;
-            /* A short slice may be a slow one, so it gives every worker the same. */
+            /* A slice may be short because its units are slow, so workers get equal parts. */
             if (count < phase->units) {
                 int64_t workers = cpu_worker_count(backend);
                 int64_t parts_each = piece_count(count, slice.units_per_part * workers);

@@ -133,12 +133,14 @@ void block_apply(int opcode, gpuops_dtype dtype, void *block, const void *a, con
     }
 
 VECTORISED void doubles_load(gpuops_dtype dtype, double *restrict doubles, const void *array,
-                             int64_t count){WITH_FLOAT_DTYPE(
-    dtype, EACH(doubles[i] = scalar_to_double(class_of(DTYPE), scalar_load(DTYPE, array, i))))}
+                             int64_t count) {
+    WITH_FLOAT_DTYPE(
+        dtype, EACH(doubles[i] = scalar_to_double(class_of(DTYPE), scalar_load(DTYPE, array, i))));
+}
 
 VECTORISED void doubles_store(gpuops_dtype dtype, void *restrict array, const double *doubles,
                               int64_t count) {
-    WITH_FLOAT_DTYPE(
-        dtype,
-        EACH(scalar_store(DTYPE, array, i, scalar_cast(DTYPE, GPUOPS_F64, scalar_f64(doubles[i])))))
+    WITH_FLOAT_DTYPE(dtype,
+                     EACH(scalar_store(DTYPE, array, i,
+                                       scalar_cast(DTYPE, GPUOPS_F64, scalar_f64(doubles[i])))));
 }

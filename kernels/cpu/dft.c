@@ -1,5 +1,5 @@
-/* Stockham's algorithm, with a stage for each prime factor. Debian has no C library for doubles
- * that is not under the GPL.
+/* Stockham's algorithm, with a stage for each prime factor. It is written here because Debian's C
+ * libraries for FFTs of doubles are all under the GPL.
  *
  * A stage takes time in proportion to its factor. So a length with a large one is computed as a
  * convolution with a chirp, by transforms whose length is a power of 2 (Bluestein's algorithm). */

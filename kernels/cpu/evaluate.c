@@ -4,12 +4,12 @@
 #include "kernels/operations.h"
 #include "proto/util.h"
 
-/* Goes through a strided operand in stretches along its last axis. */
+/* Goes through a strided operand in runs along its last axis. */
 struct walk {
     const struct elements *elements;
     const int64_t *strides;
     int64_t index[GPUOPS_MAX_RANK];
-    int64_t offset, stride; /* of the stretch, in elements */
+    int64_t offset, stride; /* of the run, in elements */
     int64_t length;         /* up to the end of the last axis */
 };
 

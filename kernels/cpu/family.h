@@ -30,6 +30,7 @@ struct phase {
     double unit_ns;
 };
 
+/* All the work of one step. */
 struct recipe {
     const struct elements *elements; /* if it has a formula */
     struct phase phases[MAX_PHASES];
@@ -47,10 +48,10 @@ static inline void add_phase(struct recipe *recipe, unit_function *function, int
     add_rounds(recipe, function, 1, units, unit_ns);
 }
 
-/* A unit of a step that blocks needs `bytes` of memory. Where a worker's own will not do, or units
- * are so long that they would keep every worker from others' jobs, each is a round that has the
- * scratch. */
-static inline bool units_take_turns(uint64_t bytes, double unit_ns) {
+/* For an FFT or a factorisation, whose unit needs `bytes` of memory. Units run one at a time, each
+ * as a round that has the scratch, if a worker's workspace is too small, or if they are so long
+ * that they would keep every worker from other jobs. */
+static inline bool units_run_serially(uint64_t bytes, double unit_ns) {
     return bytes > WORKSPACE_BYTES || unit_ns > 5 * SLICE_NS;
 }
 

@@ -6,8 +6,8 @@
 enum {
     INPUT,
     OUTPUT,
-    /* Its twiddles cost as much as a few transforms, so a unit has lines up to about so many
-     * values. */
+    /* A unit first computes twiddle factors, which cost as much as a few transforms. So it takes
+     * as many lines as have about this many values. */
     UNIT_VALUES = 1 << 15,
 };
 
@@ -91,8 +91,8 @@ static double unit_ns(const struct pass *pass) {
 static void transform_units(const struct run *run, uint32_t number, int64_t first, int64_t end,
                             void *workspace) {
     struct pass pass = find_pass(&run->step->fft, number);
-    bool takes_turns = units_take_turns(dft_bytes(pass.length), unit_ns(&pass));
-    struct dft dft = dft_make(pass.length, takes_turns ? run->scratch : workspace);
+    bool is_serial = units_run_serially(dft_bytes(pass.length), unit_ns(&pass));
+    struct dft dft = dft_make(pass.length, is_serial ? run->scratch : workspace);
     end = MIN((run->round + end) * pass.lines_per_unit, pass.lines);
     for (int64_t line = (run->round + first) * pass.lines_per_unit; line < end; line++) {
         load_line(run, &pass, line, dft.line);
@@ -119,7 +119,7 @@ struct recipe fft_recipe(const struct step *step) {
     for (uint32_t number = 0; number < MIN(step->fft.rank, FFT_MAX_RANK); number++) {
         struct pass pass = find_pass(&step->fft, number);
         int64_t units = piece_count(pass.lines, pass.lines_per_unit);
-        if (!units_take_turns(dft_bytes(pass.length), unit_ns(&pass))) {
+        if (!units_run_serially(dft_bytes(pass.length), unit_ns(&pass))) {
             add_phase(&recipe, passes[number], units, unit_ns(&pass));
             continue;
         }

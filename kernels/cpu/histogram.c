@@ -49,7 +49,7 @@ static void count_segment(const struct run *run, int64_t segment, union scalar *
     }
 }
 
-static void count_apart(const struct run *run, int64_t first, int64_t end, void *workspace) {
+static void count_separately(const struct run *run, int64_t first, int64_t end, void *workspace) {
     (void)workspace;
     int64_t bins = run->step->histogram.bins;
     for (int64_t segment = first; segment < end; segment++) {
@@ -79,7 +79,7 @@ static void clear_bins(const struct run *run, int64_t first, int64_t end, void *
            (size_t)(end - first) * sizeof(union scalar));
 }
 
-static void count_in_turn(const struct run *run, int64_t first, int64_t end, void *workspace) {
+static void count_serially(const struct run *run, int64_t first, int64_t end, void *workspace) {
     (void)first, (void)end, (void)workspace;
     count_segment(run, run->round, run->at[OUTPUT]);
 }
@@ -91,12 +91,12 @@ struct recipe histogram_recipe(const struct step *step) {
     double value_ns = 2 + (histogram->edges.dtype ? 1.5 * log2((double)histogram->bins) : 0);
     double segment_ns = value_ns * (double)MIN(histogram->length, SEGMENT);
     if (histogram->bins <= FEW_BINS && segments > 1) {
-        add_phase(&recipe, count_apart, segments, segment_ns);
+        add_phase(&recipe, count_separately, segments, segment_ns);
         add_phase(&recipe, add_segments, histogram->bins, 3 * (double)segments);
         recipe.scratch_bytes = (uint64_t)(segments * histogram->bins) * sizeof(union scalar);
     } else {
         add_phase(&recipe, clear_bins, histogram->bins, 1);
-        add_rounds(&recipe, count_in_turn, segments, 1, segment_ns);
+        add_rounds(&recipe, count_serially, segments, 1, segment_ns);
     }
     return recipe;
 }

@@ -1,5 +1,4 @@
-/* Gather and scatter, which move rows by index. A unit is one element, or one byte, of those rows.
- */
+/* Gather and scatter, which move rows by index. A unit is an element or a byte of those rows. */
 #include "kernels/cpu/family.h"
 #include "kernels/scalar.h"
 

@@ -43,8 +43,10 @@ extern real_gesdd_routine sgesdd_, dgesdd_;
 extern complex_gesdd_routine cgesdd_, zgesdd_;
 
 #define PRECISION(step, single, twice) ((step)->a.dtype == GPUOPS_F32 ? (single) : (twice))
-#define ROUTINE(step, s, d, c, z) \
-    ((step)->is_complex ? PRECISION(step, c, z) : PRECISION(step, s, d))
+/* These call the routine for the step's dtype, with the remaining arguments. */
+#define CALL_PRECISION(step, single, twice, ...) PRECISION(step, single, twice)(__VA_ARGS__)
+#define CALL(step, s, d, c, z, ...) \
+    ((step)->is_complex ? PRECISION(step, c, z) : PRECISION(step, s, d))(__VA_ARGS__)
 
 /* A unit's memory: a copy of the matrix, which every routine overwrites, and its work arrays. */
 struct memory {
@@ -92,36 +94,34 @@ static struct memory lay_out(const struct linalg_step *step, uintptr_t start) {
 
 static int factor_lu(const struct linalg_step *step, void **at, const struct memory *memory) {
     int n = (int)step->n, k = (int)step->k, info;
-    ROUTINE(step, sgetrf_, dgetrf_, cgetrf_, zgetrf_)
-    (&n, &n, memory->a, &n, memory->integers, &info);
+    CALL(step, sgetrf_, dgetrf_, cgetrf_, zgetrf_, &n, &n, memory->a, &n, memory->integers, &info);
     memcpy(at[LINALG_LEFT], at[LINALG_B] ? at[LINALG_B] : memory->a,
            linalg_bytes(step, LINALG_LEFT));
     for (int i = 0; at[LINALG_PIVOTS] && i < n; i++)
         ((int64_t *)at[LINALG_PIVOTS])[i] = memory->integers[i];
     if (at[LINALG_B] && !info)
-        ROUTINE(step, sgetrs_, dgetrs_, cgetrs_, zgetrs_)
-    ("N", &n, &k, memory->a, &n, memory->integers, at[LINALG_LEFT], &n, &info, 1);
+        CALL(step, sgetrs_, dgetrs_, cgetrs_, zgetrs_, "N", &n, &k, memory->a, &n, memory->integers,
+             at[LINALG_LEFT], &n, &info, 1);
     return info;
 }
 
 static int factor_cholesky(const struct linalg_step *step, void **at, const struct memory *memory) {
     int n = (int)step->n, info;
-    ROUTINE(step, spotrf_, dpotrf_, cpotrf_, zpotrf_)("L", &n, memory->a, &n, &info, 1);
+    CALL(step, spotrf_, dpotrf_, cpotrf_, zpotrf_, "L", &n, memory->a, &n, &info, 1);
     memcpy(at[LINALG_LEFT], memory->a, linalg_bytes(step, LINALG_LEFT));
     return info;
 }
 
 static int factor_qr(const struct linalg_step *step, void **at, const struct memory *memory) {
     int m = (int)step->m, n = (int)step->n, k = (int)step->k, reflectors = MIN(m, n), info;
-    ROUTINE(step, sgeqrf_, dgeqrf_, cgeqrf_, zgeqrf_)
-    (&m, &n, memory->a, &m, memory->tau, memory->work, &memory->work_count, &info);
+    CALL(step, sgeqrf_, dgeqrf_, cgeqrf_, zgeqrf_, &m, &n, memory->a, &m, memory->tau, memory->work,
+         &memory->work_count, &info);
     memcpy(at[LINALG_RIGHT], memory->a, linalg_bytes(step, LINALG_RIGHT));
     memcpy(at[LINALG_LEFT], memory->a,
            MIN(linalg_bytes(step, LINALG_A), linalg_bytes(step, LINALG_LEFT)));
     if (!info)
-        ROUTINE(step, sorgqr_, dorgqr_, cungqr_, zungqr_)
-    (&m, &k, &reflectors, at[LINALG_LEFT], &m, memory->tau, memory->work, &memory->work_count,
-     &info);
+        CALL(step, sorgqr_, dorgqr_, cungqr_, zungqr_, &m, &k, &reflectors, at[LINALG_LEFT], &m,
+             memory->tau, memory->work, &memory->work_count, &info);
     return info;
 }
 
@@ -129,12 +129,13 @@ static int factor_eigh(const struct linalg_step *step, void **at, const struct m
     const char *job = at[LINALG_LEFT] ? "V" : "N";
     int n = (int)step->n, info;
     if (step->is_complex)
-        PRECISION(step, cheevd_, zheevd_)
-    (job, "L", &n, memory->a, &n, at[LINALG_VALUES], memory->work, &memory->work_count,
-     memory->reals, &memory->real_count, memory->integers, &memory->integer_count, &info, 1, 1);
-    else PRECISION(step, ssyevd_, dsyevd_)(job, "L", &n, memory->a, &n, at[LINALG_VALUES],
-                                           memory->work, &memory->work_count, memory->integers,
-                                           &memory->integer_count, &info, 1, 1);
+        CALL_PRECISION(step, cheevd_, zheevd_, job, "L", &n, memory->a, &n, at[LINALG_VALUES],
+                       memory->work, &memory->work_count, memory->reals, &memory->real_count,
+                       memory->integers, &memory->integer_count, &info, 1, 1);
+    else
+        CALL_PRECISION(step, ssyevd_, dsyevd_, job, "L", &n, memory->a, &n, at[LINALG_VALUES],
+                       memory->work, &memory->work_count, memory->integers, &memory->integer_count,
+                       &info, 1, 1);
     if (at[LINALG_LEFT])
         memcpy(at[LINALG_LEFT], memory->a, linalg_bytes(step, LINALG_LEFT));
     return info;
@@ -144,12 +145,13 @@ static int factor_svd(const struct linalg_step *step, void **at, const struct me
     const char *job = !at[LINALG_LEFT] ? "N" : step->k > step->n ? "A" : "S";
     int m = (int)step->m, n = (int)step->n, info;
     if (step->is_complex)
-        PRECISION(step, cgesdd_, zgesdd_)
-    (job, &m, &n, memory->a, &m, at[LINALG_VALUES], at[LINALG_LEFT], &m, at[LINALG_RIGHT], &n,
-     memory->work, &memory->work_count, memory->reals, memory->integers, &info, 1);
-    else PRECISION(step, sgesdd_, dgesdd_)(job, &m, &n, memory->a, &m, at[LINALG_VALUES],
-                                           at[LINALG_LEFT], &m, at[LINALG_RIGHT], &n, memory->work,
-                                           &memory->work_count, memory->integers, &info, 1);
+        CALL_PRECISION(step, cgesdd_, zgesdd_, job, &m, &n, memory->a, &m, at[LINALG_VALUES],
+                       at[LINALG_LEFT], &m, at[LINALG_RIGHT], &n, memory->work, &memory->work_count,
+                       memory->reals, memory->integers, &info, 1);
+    else
+        CALL_PRECISION(step, sgesdd_, dgesdd_, job, &m, &n, memory->a, &m, at[LINALG_VALUES],
+                       at[LINALG_LEFT], &m, at[LINALG_RIGHT], &n, memory->work, &memory->work_count,
+                       memory->integers, &info, 1);
     return info;
 }
 
@@ -188,7 +190,7 @@ struct recipe linalg_recipe(const struct step *step) {
     size_t bytes = lay_out(linalg, 0).bytes;
     double ns =
         2000 + (double)bytes / 4 + linalg_work(linalg) / (linalg->a.dtype == GPUOPS_F32 ? 40 : 20);
-    if (units_take_turns(bytes, ns)) {
+    if (units_run_serially(bytes, ns)) {
         add_rounds(&recipe, factor_in_scratch, linalg->batch, 1, ns);
         recipe.scratch_bytes = bytes;
     } else {

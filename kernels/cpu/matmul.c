@@ -1,4 +1,4 @@
-/* Matmul, by BLAS for floats. A unit is a tile of the output, and a round a stretch of k. Between
+/* Matmul, by BLAS for floats. A unit is a tile of the output, and a round a range of k. Between
  * rounds the tiles' sums stay in the scratch, so that f16 and bf16 are rounded once. */
 #include "kernels/cpu/block.h"
 #include "kernels/cpu/family.h"

@@ -1,5 +1,5 @@
-/* Nonzero. Each segment of the mask is counted, and then fills its own stretch of the output, so a
- * mask that changes in between cannot move a write. The scratch holds where each stretch starts. */
+/* Nonzero. Each segment of the mask is counted, and then fills its own range of the output, so a
+ * mask that changes in between cannot move a write. The scratch holds where each range starts. */
 #include "kernels/cpu/family.h"
 
 #include <string.h>

@@ -27,12 +27,8 @@ static int64_t kept_count(const struct step *step) {
     return step->kind == STEP_SORT ? step->order.length : step->order.k;
 }
 
-static uint64_t load_bits(size_t size, const void *array, int64_t index) {
-    int dtype = size == 1   ? GPUOPS_U8
-                : size == 2 ? GPUOPS_U16
-                : size == 4 ? GPUOPS_U32
-                            : GPUOPS_U64;
-    return scalar_load(dtype, array, index).u;
+static int unsigned_dtype(size_t size) {
+    return size == 1 ? GPUOPS_U8 : size == 2 ? GPUOPS_U16 : size == 4 ? GPUOPS_U32 : GPUOPS_U64;
 }
 
 static void load_items(const struct run *run, int64_t row, int64_t first, int64_t count,
@@ -44,7 +40,8 @@ static void load_items(const struct run *run, int64_t row, int64_t first, int64_
     uint64_t flip = run->step->kind == STEP_TOPK && order->descending ? all : 0;
     uint64_t infinity = dtype_infinity_bits(dtype);
     for (int64_t i = 0; i < count; i++) {
-        uint64_t key = load_bits(size, run->at[INPUT], row * order->length + first + i);
+        uint64_t key =
+            scalar_load(unsigned_dtype(size), run->at[INPUT], row * order->length + first + i).u;
         uint64_t magnitude = key & ~sign, negative = 0 - (uint64_t)(key >= sign);
         if (dtype_is_float(dtype))
             key = magnitude > infinity ? all : sign + ((magnitude ^ negative) - negative);
@@ -97,10 +94,7 @@ static void write_items(const struct run *run, int64_t row, int64_t first, int64
     const struct order_step *order = &run->step->order;
     gpuops_dtype dtype = order->input.dtype;
     int64_t out = row * kept_count(run->step) + first;
-    int stored = !dtype_is_float(dtype) ? (int)dtype
-                 : dtype == GPUOPS_F64  ? GPUOPS_U64
-                 : dtype == GPUOPS_F32  ? GPUOPS_U32
-                                        : GPUOPS_U16;
+    int stored = dtype_is_float(dtype) ? unsigned_dtype(dtype_size(dtype)) : (int)dtype;
     for (int64_t i = 0; run->at[INDICES] && i < count; i++)
         ((int64_t *)run->at[INDICES])[out + i] = items[i].index;
     for (int64_t i = 0; run->at[VALUES] && i < count; i++)
@@ -119,7 +113,7 @@ static int64_t row_capacity(const struct step *step) {
     return MIN(length, piece_count(length, SEGMENT) * MIN(kept_count(step), SEGMENT));
 }
 
-/* List `number` of a row after `merges` rounds, which take turns with the halves of the scratch. */
+/* List `number` of a row after `merges` rounds, which use each half of the scratch in turn. */
 static struct list find_list(const struct run *run, int64_t merges, int64_t row, int64_t number) {
     const struct order_step *order = &run->step->order;
     int64_t span = (int64_t)SEGMENT << merges, kept = MIN(kept_count(run->step), span);

@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 
 enum {
-    /* A block of rows, as f64, stays in the first cache while every query passes over it. */
+    /* A block of rows, as f64, stays in the L1 cache while every query passes over it. */
     BLOCK_ROWS = 8,
     BLOCK_COLUMNS = 384,
     SIMD_WIDTH = 16,
@@ -86,7 +86,8 @@ VECTORISED static int64_t count_unequal_bits(const uint8_t *a, const uint8_t *b,
     return count;
 }
 
-static void join(const void *arguments, uint64_t part, void *workspace) {
+/* Sets up the state of a query whose first slice this is. */
+static void start_query(const void *arguments, uint64_t part, void *workspace) {
     (void)workspace;
     const struct search_slice *slice = &((const struct task *)arguments)->slice;
     const struct search_query *query = &slice->queries[part];
@@ -225,7 +226,8 @@ static void search_part(const void *arguments, uint64_t part, void *workspace) {
     }
 }
 
-static void finish(const void *arguments, uint64_t part, void *workspace) {
+/* Writes the results of a query whose last slice this is. */
+static void finish_query(const void *arguments, uint64_t part, void *workspace) {
     (void)workspace;
     const struct search_query *query = &((const struct task *)arguments)->slice.queries[part];
     if (!query->last)
@@ -260,10 +262,10 @@ static bool launch(struct backend *backend, const struct search_slice *slice, st
         any_first |= slice->queries[i].first;
         any_last |= slice->queries[i].last;
     }
-    return (!any_first || cpu_submit(backend, QUEUE_SEARCH, join, slice->query_count, &task,
+    return (!any_first || cpu_submit(backend, QUEUE_SEARCH, start_query, slice->query_count, &task,
                                      sizeof task, error)) &&
            cpu_submit(backend, QUEUE_SEARCH, search_part, parts, &task, sizeof task, error) &&
-           (!any_last || cpu_submit(backend, QUEUE_SEARCH, finish, slice->query_count, &task,
+           (!any_last || cpu_submit(backend, QUEUE_SEARCH, finish_query, slice->query_count, &task,
                                     sizeof task, error));
 }
 

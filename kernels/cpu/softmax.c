@@ -9,8 +9,8 @@ enum {
 };
 
 struct measure {
-    double peak; /* the largest value */
-    double sum;  /* of exp(value - peak) */
+    double largest; /* the largest value */
+    double sum;     /* of exp(value - largest) */
 };
 
 struct segment {
@@ -29,26 +29,26 @@ static struct segment load_segment(const struct run *run, int64_t unit, double *
 }
 
 /* Never minus infinity, so that a segment masked out with it adds 0 to its row, and not NaN. */
-static double find_peak(const double *values, int64_t count) {
-    double peak = -__DBL_MAX__;
+static double find_largest(const double *values, int64_t count) {
+    double largest = -__DBL_MAX__;
     for (int64_t i = 0; i < count; i++)
-        peak = MAX(values[i], peak);
-    return peak;
+        largest = MAX(values[i], largest);
+    return largest;
 }
 
-static double exponentiate(double *values, int64_t count, double peak) {
+static double exponentiate(double *values, int64_t count, double largest) {
     double sum = 0;
     for (int64_t i = 0; i < count; i++)
-        sum += values[i] = exp(values[i] - peak);
+        sum += values[i] = exp(values[i] - largest);
     return sum;
 }
 
 static void measure_segments(const struct run *run, int64_t first, int64_t end, void *workspace) {
     for (int64_t unit = first; unit < end; unit++) {
         int64_t count = load_segment(run, unit, workspace).count;
-        double peak = find_peak(workspace, count);
+        double largest = find_largest(workspace, count);
         ((struct measure *)run->scratch)[unit] =
-            (struct measure){peak, exponentiate(workspace, count, peak)};
+            (struct measure){largest, exponentiate(workspace, count, largest)};
     }
 }
 
@@ -58,11 +58,11 @@ static void measure_rows(const struct run *run, int64_t first, int64_t end, void
     int64_t segments = piece_count(run->step->softmax.length, SEGMENT);
     for (int64_t row = first; row < end; row++) {
         struct measure *measures = (struct measure *)run->scratch + row * segments;
-        struct measure whole = {measures[0].peak, 0};
+        struct measure whole = {measures[0].largest, 0};
         for (int64_t i = 1; i < segments; i++)
-            whole.peak = MAX(whole.peak, measures[i].peak);
+            whole.largest = MAX(whole.largest, measures[i].largest);
         for (int64_t i = 0; i < segments; i++)
-            whole.sum += measures[i].sum * exp(measures[i].peak - whole.peak);
+            whole.sum += measures[i].sum * exp(measures[i].largest - whole.largest);
         measures[0] = whole;
     }
 }
@@ -75,11 +75,11 @@ static void write_segments(const struct run *run, int64_t first, int64_t end, vo
         struct segment segment = load_segment(run, unit, values);
         struct measure row;
         if (segments == 1) {
-            row.peak = find_peak(values, segment.count);
-            row.sum = exponentiate(values, segment.count, row.peak);
+            row.largest = find_largest(values, segment.count);
+            row.sum = exponentiate(values, segment.count, row.largest);
         } else {
             row = ((const struct measure *)run->scratch)[segment.row * segments];
-            exponentiate(values, segment.count, row.peak);
+            exponentiate(values, segment.count, row.largest);
         }
         for (int64_t i = 0; i < segment.count; i++)
             values[i] /= row.sum;

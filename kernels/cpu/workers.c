@@ -52,8 +52,7 @@ static struct task *task_with_a_part_to_start(struct task_queue *queue) {
     return task->started < task->part_count ? task : NULL;
 }
 
-/* Bulk work and searches take turns. Short jobs go first, also with a worker that is not theirs. */
-/* The quick queue comes first, and the others take turns. */
+/* The quick queue comes first for every worker, and the others take turns. */
 static struct task *choose_task(struct workers *workers, bool quick_only, enum queue *queue) {
     *queue = QUEUE_QUICK;
     struct task *task = task_with_a_part_to_start(&workers->queues[QUEUE_QUICK]);

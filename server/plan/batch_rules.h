@@ -26,5 +26,5 @@ struct elements *batch_elements(struct step *step);
 /* Whether this file knows the kind, and so all the constants that the step reads. */
 bool batch_knows(const struct step *step);
 /* False if there is no rule for this step, or none for its layout. It must then run once for each
- * job, and what the rule has changed is void. */
+ * job, and what the rule has changed must be discarded. */
 bool batch_apply_rule(struct batched_step *batched);

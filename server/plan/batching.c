@@ -68,7 +68,7 @@ static struct storage *storage_of(const struct batcher *self, size_t step,
 
 /* A step differs between jobs if any of its operands or constants does, and then so do its outputs.
  * True if that marked a storage. */
-static bool spread_differences(const struct batcher *self, size_t index) {
+static bool propagate_differences(const struct batcher *self, size_t index) {
     struct step *step = &self->plan->steps[index];
     struct step_operands operands = step_operands(step);
     struct storage *storages[STEP_MAX_OPERANDS];
@@ -100,7 +100,7 @@ static void describe_storages(const struct batcher *self) {
     for (bool marked = true; marked;) {
         marked = false;
         for (size_t step = 0; step < self->made->job_step_count; step++)
-            marked |= spread_differences(self, step);
+            marked |= propagate_differences(self, step);
     }
 }
 
@@ -126,7 +126,7 @@ static uint64_t reserve(struct batch_plan *made, uint64_t bytes) {
     return offset;
 }
 
-/* The temporaries keep their layout, stretched by the number of jobs. */
+/* The temporaries keep their layout, scaled by the number of jobs. */
 static void lay_out(struct batcher *self) {
     struct batch_plan *made = self->made;
     reserve(made, self->plan->temporary_bytes * made->size);
@@ -262,7 +262,8 @@ static bool add_batched(struct batcher *self, size_t index, struct batched_step 
     return true;
 }
 
-/* Takes its entries from the list, where the numbers follow the last. */
+/* The step that gathers the jobs' inputs, or scatters their results. Its entries take the next
+ * place in the list, and the jobs' numbers follow all entries. */
 static bool add_copies(struct batcher *self, bool gathers) {
     struct batch_plan *made = self->made;
     const struct batch_array *arrays = made->arrays + (gathers ? 0 : made->input_count);

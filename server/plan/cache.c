@@ -1,4 +1,4 @@
-/* A cache of counted objects. */
+/* A cache of reference-counted objects. */
 #include "server/plan/cache.h"
 
 void cache_init(struct cache *cache, size_t max_weight) {

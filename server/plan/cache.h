@@ -1,4 +1,5 @@
-/* A cache of counted objects, by key, that forgets those not used lately past a total weight. */
+/* A cache of reference-counted objects, by key. Past a total weight it evicts those not used
+ * lately, by the second-chance algorithm. */
 #pragma once
 
 #include "proto/list.h"

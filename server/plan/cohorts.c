@@ -77,7 +77,8 @@ static void destroy_cohort(struct cached *cached) {
     free(cohort);
 }
 
-/* The buffers are numbered as a job's, with 0 for those that are not shared. Gives the words. */
+/* The buffers are numbered as a job's, with 0 for those that are not shared. Gives the
+ * length in words. */
 static size_t make_key(const struct cohort_request *request, uint64_t *key) {
     const struct cached_plan *planned = request->planned;
     size_t count = request->variable_count;
@@ -177,8 +178,8 @@ static void take_outcome(struct cohort *cohort) {
     task_release(&planning->task);
 }
 
-/* The smallest size that is wanted and not made. One that is too large stands for the next below.
- */
+/* Plans the smallest size that is wanted and not made. Where a wanted size has proved too large,
+ * the largest possible one is planned instead. */
 static void plan_next_size(struct cohort *cohort) {
     uint32_t wanted = cohort->batches.wanted_sizes | 1;
     for (uint32_t size = 0; size < cohort->size_count; size++) {

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-static bool suits_the_numbers(const struct planning *planning) {
+static bool binds_these_numbers(const struct planning *planning) {
     uint64_t buffers[MAX_ARGUMENTS + MAX_RESULTS + 1 + MAX_NUMBERS];
     return plan_bind_numbers(planning->plan, planning->arguments,
                              expression_variable_count(planning->expression), buffers);
@@ -25,9 +25,9 @@ static bool make_plan(struct planning *planning) {
     struct plan_request *request = &planning->request;
     if (request->free_variables) {
         if (try_plan(planning)) {
-            planning->looked_at |= planning->plan->looked_at;
-            request->free_variables &= ~planning->looked_at;
-            if (suits_the_numbers(planning))
+            planning->specialised |= planning->plan->specialised;
+            request->free_variables &= ~planning->specialised;
+            if (binds_these_numbers(planning))
                 return true;
             plan_free(planning->plan);
             planning->plan = NULL;

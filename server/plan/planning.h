@@ -12,7 +12,7 @@ struct planning {
     struct cached *expression_owner;
     const struct expression *expression;
     struct plan_request request; /* afterwards, with the variables that the plan leaves free */
-    uint64_t looked_at;
+    uint64_t specialised;
 
     /* For plans.c, where other jobs wait for this plan. */
     struct link in_progress;

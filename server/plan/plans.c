@@ -211,7 +211,7 @@ static uint64_t choose_free_variables(const struct program *program,
 
 static bool take_outcome(struct plans *plans, struct program *program, struct planning *planning,
                          uint64_t *buffers, struct cached_plan **planned, struct error *error) {
-    program->free_variables &= ~planning->looked_at;
+    program->free_variables &= ~planning->specialised;
     if (planning->error.status)
         *error = planning->error;
     else if (!(*planned = add_plan(plans, program, planning)))

@@ -14,7 +14,7 @@ enum {
 struct program {
     struct cached cached;
     uint64_t serial, searched_variables;
-    uint64_t free_variables; /* a bit for each whose value no plan has depended on so far */
+    uint64_t free_variables; /* a bit for each whose value no plan has been specialised on so far */
     struct expression *expression;
     bool has_calls;
     bool explains; /* its text starts with EXPLAIN_PREFIX, so a Run describes the plan instead */

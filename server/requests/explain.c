@@ -65,7 +65,7 @@ static void print_plan(FILE *file, const struct run *run) {
     else
         fprintf(file, "batched: yes, %swith jobs that have the same shapes%s and named arrays\n",
                 executable->first_search < executable->count ? "up to the search, " : "",
-                plan->looked_at || !batching_takes_numbers(plan) ? ", numbers" : "");
+                plan->specialised || !batching_takes_numbers(plan) ? ", numbers" : "");
 }
 
 enum job_state run_explain(struct request *request, struct run *run) {

@@ -2,7 +2,7 @@
 #include "server/requests/run.h"
 
 #include "server/catalog/catalog.h"
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 #include "server/requests/bundles.h"
 
 #include <string.h>
@@ -64,12 +64,12 @@ static bool check_spare_arguments(const Gpuops__Run *message, const struct expre
 }
 
 static bool refuse_missing(const Gpuops__Run *message, const char *name, struct error *error) {
-    struct nearest nearest = nearest_start(name, strlen(name));
+    struct spelling spelling = spelling_start(name, strlen(name));
     for (size_t i = 0; i < message->n_args; i++)
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): protobuf-c leaves no element null
-        nearest_offer(&nearest, message->args[i]->name);
+        spelling_offer(&spelling, message->args[i]->name);
     return fail(error, GPUOPS_INVALID, "no value is given for '%s'%s", name,
-                nearest_hint(&nearest).text);
+                spelling_hint(&spelling).text);
 }
 
 /* Gives false with no error if the header has to be read first. */

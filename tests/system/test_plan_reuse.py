@@ -112,7 +112,7 @@ def test_new_numbers_need_no_new_plan(daemon, text, dtype, length):
         assert plans_made(daemon, lambda: run(range(2, 30))) == 0
 
 
-def test_a_number_that_was_looked_at_leaves_the_others_free(daemon):
+def test_a_number_that_a_plan_depends_on_leaves_the_others_free(daemon):
     x = np.arange(20.0)
 
     def run(values):

@@ -2,7 +2,7 @@
 #include "server/plan/language/bundle.h"
 
 #include "proto/util.h"
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 
 /* A hint looks only at the keys that sort near the wrong one, so that its time is bounded. */
 enum {
@@ -22,12 +22,12 @@ const struct member *bundle_find(const struct bundle *bundle, const char *key,
         else
             low = middle + 1;
     }
-    struct nearest nearest = nearest_start(key, strlen(key));
+    struct spelling spelling = spelling_start(key, strlen(key));
     for (size_t i = low - MIN(low, HINT_REACH); i < MIN(low + HINT_REACH, bundle->member_count);
          i++)
-        nearest_offer(&nearest, bundle->members[i].key);
+        spelling_offer(&spelling, bundle->members[i].key);
     error_format(error, GPUOPS_INVALID, "the bundle has no array '%.200s'%s", key,
-                 nearest_hint(&nearest).text);
+                 spelling_hint(&spelling).text);
     return NULL;
 }
 

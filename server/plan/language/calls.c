@@ -1,7 +1,7 @@
 /* Binds a call's arguments to the parameters that the function's signature names. */
 #include "server/plan/language/function.h"
-#include "server/plan/language/nearest.h"
 #include "server/plan/language/parser.h"
+#include "server/plan/language/spelling.h"
 #include "server/plan/language/types.h"
 
 struct parameter {
@@ -59,7 +59,7 @@ static const struct term *call_finish(struct parser *parser, struct call *call) 
                       parameter->name.length, parameter->name.start);
         if (!parser->scope)
             note_default(parser, function, parameter->name);
-        call->arguments[i] = parse_stored(parser, parameter->fallback, call->at);
+        call->arguments[i] = parse_built_in(parser, parameter->fallback, call->at);
     }
     if (!function->text)
         return term_add(parser, (struct term){.kind = TERM_CALL,
@@ -71,7 +71,7 @@ static const struct term *call_finish(struct parser *parser, struct call *call) 
     parser->scope = ++parser->scope_count;
     for (uint32_t i = 0; i < call->count; i++)
         scope_bind(parser, call->parameters[i].name, call->arguments[i]);
-    const struct term *term = parse_stored(parser, word_of(function->text), call->at);
+    const struct term *term = parse_built_in(parser, word_of(function->text), call->at);
     parser->scope = outer;
     return term;
 }
@@ -87,12 +87,12 @@ static uint32_t find_keyword(struct parser *parser, const struct call *call,
                       word.length, word.start);
         return i;
     }
-    struct nearest nearest = nearest_start(word.start, (size_t)word.length);
+    struct spelling spelling = spelling_start(word.start, (size_t)word.length);
     for (uint32_t i = 0; i < call->count; i++)
-        nearest_offer_part(&nearest, call->parameters[i].name.start,
-                           (size_t)call->parameters[i].name.length);
+        spelling_offer_part(&spelling, call->parameters[i].name.start,
+                            (size_t)call->parameters[i].name.length);
     refuse_at(parser, keyword->at, "%s has no parameter '%.*s'%s", call->function->signature,
-              word.length, word.start, nearest_hint(&nearest).text);
+              word.length, word.start, spelling_hint(&spelling).text);
 }
 
 static bool accept_name(struct lexer *lexer, const char *name) {
@@ -134,7 +134,7 @@ static const struct term *parse_argument(struct parser *parser, struct word para
 }
 
 /* The methods reshape and transpose also take their tuple without its brackets. */
-static const struct term *parse_spread_tuple(struct parser *parser, const struct term *first) {
+static const struct term *parse_bare_tuple(struct parser *parser, const struct term *first) {
     const struct term *items[GPUOPS_MAX_RANK] = {first};
     uint32_t count = 1;
     while (count < GPUOPS_MAX_RANK && lexer_accept(&parser->lexer, ",") &&
@@ -168,8 +168,8 @@ static void parse_arguments(struct parser *parser, struct call *call, bool is_me
             refuse_at(parser, first.at, "too many arguments for %s", call->function->signature);
         }
         call->arguments[index] = parse_argument(parser, call->parameters[index].name);
-        if (is_method && call->function->spreads)
-            call->arguments[index] = parse_spread_tuple(parser, call->arguments[index]);
+        if (is_method && call->function->takes_bare_tuple)
+            call->arguments[index] = parse_bare_tuple(parser, call->arguments[index]);
         if (!lexer_accept(lexer, ","))
             break;
     }

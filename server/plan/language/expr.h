@@ -27,8 +27,8 @@ bool expression_has_calls(const struct expression *expression);
 size_t expression_result_count(const struct expression *expression);
 /* A bit for each variable that is used only in the rows, filters, biases and ids of searches. */
 uint64_t expression_searched_variables(const struct expression *expression);
-/* A value that the text does not read is ignored, like a spare variable in a scope. But one named
- * for an option that a call leaves out, such as `axis`, was meant for that call, and is refused. */
+/* A value that the text does not read is ignored. But one named for an option that a call leaves
+ * out, such as `axis`, was meant for that call, and is refused. */
 bool expression_check_spare(const struct expression *expression, const char *name,
                             struct error *error);
 
@@ -121,7 +121,7 @@ struct plan {
     uint64_t temporary_bytes;
     struct temporary_place *temporaries; /* in the order of their first steps */
     size_t temporary_count;
-    uint64_t looked_at; /* the free variables that it depends on after all */
+    uint64_t specialised; /* the free variables whose values it depends on after all */
     const struct number *numbers;
     size_t number_count;
     struct array_type results[MAX_RESULTS];

@@ -15,10 +15,11 @@ enum search_parameter {
 };
 
 enum {
+    /* In place of a record_axis: the first axis, whatever the rank. */
     RECORDS_FIRST = -1
 };
 
-/* A text counts as one element. */
+/* The last axis of text holds the bytes of one element, and does not count. */
 static inline int value_rank(struct value array) {
     return (int)array.array->type.rank - array.is_text;
 }

@@ -6,8 +6,9 @@
 
 static const struct function *const families[] = {
     elementwise_functions, reduction_functions, ordering_functions,   product_functions,
-    search_functions,      indexing_functions,  counting_functions,   shaping_functions,
-    creation_functions,    stored_functions,    attention_functions,  window_functions,
+    softmax_functions,     search_functions,    set_functions,        indexing_functions,
+    nonzero_functions,     counting_functions,  property_functions,   shaping_functions,
+    creation_functions,    composite_functions, attention_functions,  window_functions,
     extending_functions,   einsum_functions,    scatter_functions,    interpolation_functions,
     assignment_functions,  running_functions,   statistics_functions, signal_functions,
     random_functions,      fourier_functions,   linalg_functions,
@@ -51,14 +52,14 @@ const struct function *function_find(struct word name) {
     return NULL;
 }
 
-struct nearest_hint function_hint(struct word name) {
-    struct nearest nearest = nearest_start(name.start, (size_t)name.length);
+struct spelling_hint function_hint(struct word name) {
+    struct spelling spelling = spelling_start(name.start, (size_t)name.length);
     struct function_help help;
     for (size_t i = 0; expression_function(i, &help); i++)
-        nearest_offer(&nearest, help.name);
+        spelling_offer(&spelling, help.name);
     for (size_t i = 0; i < COUNT_OF(aliases); i++)
-        nearest_offer(&nearest, aliases[i][0]);
-    return nearest_hint(&nearest);
+        spelling_offer(&spelling, aliases[i][0]);
+    return spelling_hint(&spelling);
 }
 
 bool expression_function(size_t index, struct function_help *help) {

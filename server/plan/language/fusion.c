@@ -83,8 +83,7 @@ static const struct lazy *combine(struct graph *graph, enum opcode opcode, gpuop
 }
 
 static bool is_device_vector(const struct graph *graph, const struct lazy *x) {
-    return x->node->opcode == OP_INPUT && !graph->storages[x->node->source].on_host &&
-           x->node->varies == 1U << (GPUOPS_MAX_RANK - 1);
+    return is_device_load(graph, x) && x->node->varies == 1U << (GPUOPS_MAX_RANK - 1);
 }
 
 /* If `sum` adds a bias to the product that the last step made, stores it in the very next step, as

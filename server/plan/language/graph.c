@@ -109,10 +109,16 @@ const struct lazy *lazy_new(struct graph *graph, struct array_type type, struct 
     return array;
 }
 
-const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage) {
-    struct node load = {.opcode = OP_INPUT, .dtype = type.dtype, .source = storage};
+const struct lazy *lazy_load_at(struct graph *graph, struct array_type type, uint32_t storage,
+                                int64_t offset) {
+    struct node load = {
+        .opcode = OP_INPUT, .dtype = type.dtype, .source = storage, .datum = offset};
     contiguous_strides(&type, load.stride + GPUOPS_MAX_RANK - type.rank);
     return lazy_new(graph, type, node_intern(graph, &load));
+}
+
+const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage) {
+    return lazy_load_at(graph, type, storage, 0);
 }
 
 const struct lazy *lazy_filled(struct graph *graph, struct array_type type, struct value weak) {

@@ -19,18 +19,17 @@ struct node {
     enum opcode opcode;
     gpuops_dtype dtype;
     struct node *operands[3];
-    uint64_t source; /* a load's storage; a constant's origin, which keeps it from equal others */
+    uint64_t source; /* a load's storage; a constant's origin: see `next_origin` */
     int64_t datum;   /* a load's offset in elements; a constant's bits */
-    /* A load's, aligned to the right and 0 where the length is 1, so broadcasting changes nothing.
-     */
+    /* A load's. Aligned to the right, and 0 for a length of 1, so a broadcast changes none. */
     int64_t stride[GPUOPS_MAX_RANK];
 
     struct node *next_in_bucket;
     struct derived *derived;
-    uint32_t size;    /* as a tree */
-    uint32_t visit;   /* the last walk that came here, */
-    uint8_t place;    /* and where it put this node */
-    uint8_t pressure; /* the registers that it needs, as a tree */
+    uint32_t size;    /* its nodes, with a shared one counted at each use */
+    uint32_t visit;   /* the last call of schedule_nodes that reached it, */
+    uint8_t place;    /* and its place in that schedule */
+    uint8_t pressure; /* the registers that it needs, if no node is shared */
     uint16_t varies;  /* a bit for each of `stride` that some load has */
     bool is_costly;   /* worth a step, to avoid computing an element many times */
 };
@@ -44,14 +43,14 @@ struct lazy {
 struct storage {
     uint64_t bytes;
     bool on_host;
-    bool is_ramp;         /* holds 0, 1, 2, ... as i64 */
-    bool is_from_search;  /* see marks.c */
+    bool is_iota;         /* holds 0, 1, 2, ... as i64 */
+    bool is_from_search;  /* see search_marks.c */
     uint32_t device_copy; /* of a variable on the host, once there is one */
 };
 
 struct probe {
     const struct lazy *scalar;
-    const char *complaint; /* if this is a check: the message for any answer but 0 */
+    const char *message; /* if this is a check: the message for any answer but 0 */
     struct position at;
     const char *subject;
 };
@@ -71,7 +70,9 @@ struct graph {
     bool is_waiting; /* the last jump to `escape` was for a probe, and no failure */
     bool has_search;
     const struct lazy *found_records; /* the rows that the last search of stored columns gave */
-    uint64_t next_origin; /* follows from the term being built, and not from any value */
+    /* Numbers each constant by its term, so that two which happen to be equal stay two nodes, and
+     * the formula is the same for any values. */
+    uint64_t next_origin;
     uint32_t visit, work;
     bool has_calls; /* then it has the limits of a function */
 };
@@ -92,11 +93,24 @@ static inline const int64_t *load_strides(const struct node *load, uint32_t rank
     return load->stride + GPUOPS_MAX_RANK - rank;
 }
 
+static inline int64_t lazy_last_length(const struct lazy *array) {
+    return array->type.shape[array->type.rank - 1];
+}
+
+/* A bit for each axis. */
+static inline uint32_t all_axes(const struct lazy *array) {
+    return (1U << array->type.rank) - 1;
+}
+
+static inline bool is_device_load(const struct graph *graph, const struct lazy *array) {
+    return array->node->opcode == OP_INPUT && !graph->storages[array->node->source].on_host;
+}
+
 #define SHAPE_OF(array) shape_text((array)->type.rank, (array)->type.shape).text
 
 /* graph.c: arrays and their nodes */
 
-/* Bounds the time of one planning: every loop over nodes or arrays that may be long pays here. */
+/* Bounds the time of one planning: every loop over nodes or arrays that may be long calls this. */
 void charge_work(struct graph *graph, size_t visits);
 struct array_type checked_type(struct graph *graph, gpuops_dtype dtype, size_t rank,
                                const int64_t *shape);
@@ -107,7 +121,10 @@ void contiguous_strides(const struct array_type *type, int64_t *strides);
 struct node *node_intern(struct graph *graph, const struct node *node);
 /* The node may be null if the shape is empty. */
 const struct lazy *lazy_new(struct graph *graph, struct array_type type, struct node *node);
-/* The whole of a storage, in C order. */
+/* A part of a storage, in C order from element `offset` on. */
+const struct lazy *lazy_load_at(struct graph *graph, struct array_type type, uint32_t storage,
+                                int64_t offset);
+/* The whole of a storage. */
 const struct lazy *lazy_load(struct graph *graph, struct array_type type, uint32_t storage);
 /* Of rank 0. An integer must be in the dtype's range, and a float is truncated to one. */
 const struct lazy *lazy_constant(struct graph *graph, gpuops_dtype dtype, struct value weak);
@@ -198,6 +215,8 @@ struct step *step_add(struct graph *graph, enum step_kind kind);
 const struct lazy *lazy_output(struct graph *graph, struct array_type type);
 /* Where a load starts. */
 struct operand operand_of(const struct graph *graph, const struct node *load);
+/* Likewise, with its strides over `rank` axes. */
+struct strided strided_of(const struct graph *graph, const struct node *load, uint32_t rank);
 /* Writes `x` into a load of the same shape. */
 void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target);
 enum memory_space {
@@ -217,22 +236,21 @@ void step_emit(struct graph *graph, const struct step *step);
 const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum reducer reducer,
                                uint32_t axes, gpuops_dtype dtype);
 /* 0, 1, 2, ... as i64. This one may be empty. */
-const struct lazy *lazy_ramp(struct graph *graph, int64_t length);
+const struct lazy *lazy_iota(struct graph *graph, int64_t length);
 
 /* joins.c: along an axis, which is a new one if `stacks` */
 
 const struct lazy *lazy_join(struct graph *graph, const struct lazy **parts, size_t count,
                              uint32_t axis, bool stacks);
 
-/* marks.c and padding.c: which arrays may hold the -1 that pads a search's row numbers */
+/* search_marks.c and search_padding.c: which arrays may hold the -1 that pads a search's rows */
 
 bool lazy_is_from_search(struct graph *graph, const struct lazy *x);
 /* `stored` is a load, or empty. */
 void lazy_mark_from_search(struct graph *graph, const struct lazy *stored);
 /* For a step that moves or combines the elements of `x` into `stored`. */
-void lazy_pass_on_mark(struct graph *graph, const struct lazy *x, const struct lazy *stored);
-/* The integers, with -1 again wherever elementwise work, as in `rows + 100`, has changed padding.
- */
+void lazy_inherit_search_mark(struct graph *graph, const struct lazy *x, const struct lazy *stored);
+/* The integers, with -1 again wherever work such as `rows + 100` has changed the padding. */
 const struct lazy *lazy_restore_padding(struct graph *graph, const struct lazy *indices);
 
 /* probes.c: values that the plan depends on */
@@ -242,7 +260,7 @@ size_t probe_ask(struct graph *graph, const struct lazy *scalar);
 /* Gives up the term being built until the answer is there; the term is then built again. */
 int64_t probe_answer(struct graph *graph, size_t probe);
 /* Refuses the request if any element of `faults` is true. */
-void probe_check(struct graph *graph, const struct lazy *faults, const char *complaint);
+void probe_check(struct graph *graph, const struct lazy *faults, const char *message);
 /* How many probes the next round answers. */
 size_t probe_round_size(const struct graph *graph);
 /* Takes that round's answers from the request. False if it does not have them yet. */

@@ -1,7 +1,7 @@
 /* Copies the terms of an expression, and those of each function that it calls, into one list. */
 #include "server/plan/language/inlining.h"
 
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 
 struct inliner {
     struct workspace *space;
@@ -41,11 +41,11 @@ static size_t find_keyword(const struct inliner *inliner, const struct term *cal
     size_t index = bundle_find_parameter(function, keyword);
     if (index < function->parameter_count)
         return index;
-    struct nearest nearest = nearest_start(keyword, strlen(keyword));
+    struct spelling spelling = spelling_start(keyword, strlen(keyword));
     for (size_t i = 0; i < function->parameter_count; i++)
-        nearest_offer(&nearest, function->parameters[i]);
+        spelling_offer(&spelling, function->parameters[i]);
     refuse_term(inliner, call, "call: the function has no parameter '%.200s'%s", keyword,
-                nearest_hint(&nearest).text);
+                spelling_hint(&spelling).text);
 }
 
 static void bind_parameters(const struct inliner *inliner, const struct term *call,

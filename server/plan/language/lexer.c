@@ -164,7 +164,7 @@ void lexer_advance(struct lexer *lexer) {
     struct token *token = &lexer->token;
     struct position here = {.line = lexer->line,
                             .column = (uint32_t)(lexer->cursor - lexer->line_start + 1)};
-    token->at = lexer->pinned.line ? lexer->pinned : here;
+    token->at = lexer->call_at.line ? lexer->call_at : here;
     token->word.start = lexer->cursor;
     token->kind = read_token(lexer);
     token->word.length = (int)(lexer->cursor - token->word.start);
@@ -172,13 +172,13 @@ void lexer_advance(struct lexer *lexer) {
         refuse_token(lexer, GPUOPS_LIMIT, "a name has at most %d characters", MAX_NAME_LENGTH);
 }
 
-struct lexer lexer_start(struct workspace *space, struct word text, struct position pinned) {
+struct lexer lexer_start(struct workspace *space, struct word text, struct position call_at) {
     struct lexer lexer = {.space = space,
                           .cursor = text.start,
                           .end = text.start + text.length,
                           .line_start = text.start,
                           .line = 1,
-                          .pinned = pinned};
+                          .call_at = call_at};
     lexer_advance(&lexer);
     return lexer;
 }

@@ -46,11 +46,11 @@ struct lexer {
     const char *cursor, *end, *line_start;
     uint32_t line;
     int open_brackets;
-    struct position pinned; /* for a function's stored text: the call, where all its tokens are */
+    struct position call_at; /* of the call, for all tokens of a built-in function's text */
 };
 
-/* Reads the first token. `pinned` is zero for the caller's own text. */
-struct lexer lexer_start(struct workspace *space, struct word text, struct position pinned);
+/* Reads the first token. `call_at` is zero for the caller's own text. */
+struct lexer lexer_start(struct workspace *space, struct word text, struct position call_at);
 void lexer_advance(struct lexer *lexer);
 
 static inline bool lexer_at(const struct lexer *lexer, const char *symbol) {

@@ -63,8 +63,7 @@ static bool is_contiguous_load(const struct node *node, const struct array_type 
            !memcmp(strides, load_strides(node, type->rank), type->rank * sizeof *strides);
 }
 
-static struct strided strided_of(const struct graph *graph, const struct node *load,
-                                 uint32_t rank) {
+struct strided strided_of(const struct graph *graph, const struct node *load, uint32_t rank) {
     struct strided strided = {.at = operand_of(graph, load)};
     memcpy(strided.stride, load_strides(load, rank), rank * sizeof *strided.stride);
     return strided;
@@ -114,7 +113,7 @@ static void encode(struct graph *graph, struct node *root, const struct array_ty
             code->b = from_dtype[0];
         } else if (node->opcode != OP_INPUT) {
             code->dtype = from_dtype[node->opcode == OP_WHERE];
-        } else if (has_index && graph->storages[node->source].is_ramp && !node->datum &&
+        } else if (has_index && graph->storages[node->source].is_iota && !node->datum &&
                    is_contiguous_load(node, type)) {
             code->opcode = OP_INDEX;
         } else {
@@ -171,7 +170,7 @@ static void add_map(struct graph *graph, struct elements *elements, const struct
 }
 
 void lazy_write(struct graph *graph, const struct lazy *x, const struct lazy *target) {
-    lazy_pass_on_mark(graph, x, target);
+    lazy_inherit_search_mark(graph, x, target);
     struct node *node = node_for_step(graph, x);
     if (is_contiguous_load(node, &x->type) && is_contiguous_load(target->node, &x->type)) {
         step_add(graph, STEP_COPY)->copy = (struct copy_step){
@@ -281,20 +280,19 @@ const struct lazy *lazy_reduce(struct graph *graph, const struct lazy *x, enum r
     result = lazy_output(graph, type);
     add_reduce(graph, x, reducer, axes, result);
     if (reducer != REDUCE_ARGMIN && reducer != REDUCE_ARGMAX)
-        lazy_pass_on_mark(graph, x, result);
+        lazy_inherit_search_mark(graph, x, result);
     return derived_add(graph, x, DERIVED_REDUCTION, detail, result);
 }
 
-/* A map that reads the ramp in its own order uses OP_INDEX instead, so this step is often dropped.
- */
-const struct lazy *lazy_ramp(struct graph *graph, int64_t length) {
+/* A map that reads it in order uses OP_INDEX instead, so this step is often dropped. */
+const struct lazy *lazy_iota(struct graph *graph, int64_t length) {
     struct array_type type = checked_type(graph, GPUOPS_I64, 1, &length);
     if (!length)
         return lazy_new(graph, type, NULL);
-    const struct lazy *ramp = lazy_output(graph, type);
-    graph->storages[ramp->node->source].is_ramp = true;
+    const struct lazy *iota = lazy_output(graph, type);
+    graph->storages[iota->node->source].is_iota = true;
     struct elements elements;
-    encode(graph, ramp->node, &type, true, &elements);
-    add_map(graph, &elements, ramp);
-    return ramp;
+    encode(graph, iota->node, &type, true, &elements);
+    add_map(graph, &elements, iota);
+    return iota;
 }

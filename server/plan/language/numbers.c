@@ -5,7 +5,7 @@
 
 _Static_assert(MAX_ARGUMENTS <= 64 && MAX_NUMBERS <= UINT8_MAX, "the fields are wide enough");
 
-struct value argument_value(const struct argument *argument) {
+static struct value argument_value(const struct argument *argument) {
     switch (argument->kind) {
     case ARGUMENT_INT:
         return integer_value(argument->integer);
@@ -22,8 +22,8 @@ static uint64_t variables_of(const struct numbers *numbers, struct value value) 
     return value.number ? numbers->all[value.number - 1].variables : 0;
 }
 
-struct value numbers_look_at(struct numbers *numbers, struct value value) {
-    numbers->looked_at |= variables_of(numbers, value);
+struct value numbers_specialise(struct numbers *numbers, struct value value) {
+    numbers->specialised |= variables_of(numbers, value);
     value.number = 0;
     return value;
 }
@@ -32,7 +32,7 @@ struct value numbers_look_at(struct numbers *numbers, struct value value) {
 static struct value add(struct numbers *numbers, struct number number) {
     number.value.number = 0;
     if (numbers->count == MAX_NUMBERS) {
-        numbers->looked_at |= number.variables;
+        numbers->specialised |= number.variables;
         return number.value;
     }
     numbers->all[numbers->count++] = number;
@@ -97,7 +97,7 @@ void numbers_fix_other_row_counts(struct numbers *numbers, const struct plan_req
             others &= ~numbers->all[place].variables;
     /* Their shapes had to match those of the rest. */
     if (others)
-        numbers->looked_at |= free_arrays(request);
+        numbers->specialised |= free_arrays(request);
 }
 
 static bool find_row_count(uint64_t variables, const struct argument *arguments, uint64_t *count) {

@@ -2,7 +2,7 @@
  *
  * While planning, arithmetic on them and their conversions to constants are recorded. Each run
  * repeats that record on its own arguments, and steps read the constants among their buffers. Any
- * other use of a number must go through numbers_look_at, which makes the plan depend on it. */
+ * other use of a number must go through numbers_specialise, which makes the plan depend on it. */
 #pragma once
 
 #include "server/plan/language/expr.h"
@@ -27,17 +27,15 @@ struct number {
 struct numbers {
     struct number *all; /* has room for MAX_NUMBERS */
     size_t count;
-    uint64_t looked_at;
+    uint64_t specialised;
 };
 
-/* A scalar argument, as it is. */
-struct value argument_value(const struct argument *argument);
 struct value numbers_add_argument(struct numbers *numbers, const struct plan_request *request,
                                   uint32_t variable);
 /* weak_operate, with a free result if an operand is free. */
 struct value numbers_operate(struct numbers *numbers, struct workspace *space, enum opcode opcode,
                              struct value a, struct value b);
-/* Gives the place from 0 of a free value's constant, or -1 if the constant is fixed. */
+/* Gives the place, from 0, of a free value's constant, or -1 if the constant is fixed. */
 int numbers_add_constant(struct numbers *numbers, struct value weak, gpuops_dtype dtype);
 /* Likewise for the row count that these free variables share. */
 int numbers_add_row_count(struct numbers *numbers, uint64_t variables);
@@ -45,8 +43,8 @@ int numbers_add_row_count(struct numbers *numbers, uint64_t variables);
 uint64_t free_arrays(const struct plan_request *request);
 /* At the end: the plan depends on the row count of each free array that has none recorded. */
 void numbers_fix_other_row_counts(struct numbers *numbers, const struct plan_request *request);
-/* The same value, no longer free. */
-struct value numbers_look_at(struct numbers *numbers, struct value value);
+/* The same value, no longer free: the plan then depends on it. */
+struct value numbers_specialise(struct numbers *numbers, struct value value);
 
 /* Numbers have their buffers after the most that any plan has otherwise. */
 static inline uint32_t number_buffer(size_t variable_count, size_t place) {

@@ -2,7 +2,7 @@
 #include "server/plan/language/parser.h"
 
 #include "proto/util.h"
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 #include "server/plan/language/types.h"
 
 enum {
@@ -67,7 +67,7 @@ _Noreturn void refuse_unexpected(struct parser *parser, const char *expected) {
 /* Passes a bracket, or an operator that nests to the right. */
 void parse_open(struct parser *parser) {
     parser->space.at = parser->lexer.token.at;
-    if (++parser->depth > MAX_EXPRESSION_DEPTH && !parser->lexer.pinned.line)
+    if (++parser->depth > MAX_EXPRESSION_DEPTH && !parser->lexer.call_at.line)
         refuse_past_limit(parser, "an expression nests at most %d deep", MAX_EXPRESSION_DEPTH);
     lexer_advance(&parser->lexer);
 }
@@ -238,14 +238,14 @@ static const struct term *parse_attribute(struct parser *parser, const struct te
     struct token name = take_name(parser);
     if (lexer_at(&parser->lexer, "("))
         return parse_call(parser, &name, self);
-    struct nearest nearest = nearest_start(name.word.start, (size_t)name.word.length);
+    struct spelling spelling = spelling_start(name.word.start, (size_t)name.word.length);
     for (size_t i = 0; i < COUNT_OF(attributes); i++) {
         if (word_is(name.word, attributes[i][0]))
             return implied_call(parser, attributes[i][1], self, NULL, name.at);
-        nearest_offer(&nearest, attributes[i][0]);
+        spelling_offer(&spelling, attributes[i][0]);
     }
     refuse_at(parser, name.at, "there is no attribute '%.*s' (a method needs brackets)%s",
-              name.word.length, name.word.start, nearest_hint(&nearest).text);
+              name.word.length, name.word.start, spelling_hint(&spelling).text);
 }
 
 static const struct term *parse_postfix(struct parser *parser) {
@@ -324,7 +324,7 @@ const struct term *parse_tuple(struct parser *parser) {
     return parse_items(parser, VALUE_TUPLE, parse_expression);
 }
 
-const struct term *parse_stored(struct parser *parser, struct word text, struct position at) {
+const struct term *parse_built_in(struct parser *parser, struct word text, struct position at) {
     struct lexer outer = parser->lexer;
     parser->lexer = lexer_start(&parser->space, text, at);
     const struct term *term = parse_expression(parser);

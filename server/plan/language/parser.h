@@ -17,7 +17,7 @@ struct parser {
     struct workspace space;
     struct lexer lexer;
     struct expression *expression;
-    unsigned scope, scope_count; /* 0 is the caller's text; each call of stored text has its own */
+    unsigned scope, scope_count; /* 0 is the caller's text; each call of a composite has its own */
     struct binding **bindings;   /* both are hash tables of `bucket_count` */
     struct term **buckets;
     size_t bucket_count;
@@ -67,8 +67,9 @@ const struct term *parse_expression(struct parser *parser);
 const struct term *parse_tuple(struct parser *parser);
 /* At a subscript's bracket. */
 const struct term *parse_index(struct parser *parser);
-/* Parses a function's own text, in the parser's scope, as if it all stood at one position. */
-const struct term *parse_stored(struct parser *parser, struct word text, struct position at);
+/* Parses a composite's text or a default, in the parser's scope, as if it all stood at one
+ * position. */
+const struct term *parse_built_in(struct parser *parser, struct word text, struct position at);
 void parse_open(struct parser *parser);
 void parse_close(struct parser *parser, const char *bracket);
 

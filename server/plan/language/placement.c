@@ -218,7 +218,7 @@ struct plan *place_results(struct graph *graph, const struct lazy *const *result
         workspace_fail(&graph->space, GPUOPS_NO_MEMORY, "out of host memory");
     char *numbers = memcpy((char *)plan + numbers_at, graph->numbers.all, number_bytes);
     *plan = (struct plan){.steps = (struct step *)(numbers + number_bytes),
-                          .looked_at = graph->numbers.looked_at,
+                          .specialised = graph->numbers.specialised,
                           .numbers = (struct number *)numbers,
                           .number_count = graph->numbers.count,
                           .step_count = graph->step_count,

@@ -8,7 +8,7 @@ enum {
     PLAN_STACK_BYTES = 16 << 10,
     PLAN_MEMORY_BYTES = 24 << 20,
     FUNCTION_PLAN_BYTES = 192 << 20,
-    /* Time follows memory, and unlike time it is the same in every run. */
+    /* Memory stands in for planning time, since it grows alike and is the same in every run. */
     SHORT_PLAN_BYTES = 128 << 10,
     BUCKETS_FOR_EACH_TERM = 4,
 };
@@ -36,13 +36,8 @@ static struct value variable_value(struct graph *graph, uint32_t index) {
 
 static struct value member_value(struct graph *graph, uint32_t variable,
                                  const struct member *member) {
-    const struct array_type *type = &member->type;
-    struct node load = {.opcode = OP_INPUT,
-                        .dtype = type->dtype,
-                        .source = variable,
-                        .datum = (int64_t)(member->offset / dtype_size(type->dtype))};
-    contiguous_strides(type, load.stride + GPUOPS_MAX_RANK - type->rank);
-    return array_value(lazy_new(graph, *type, node_intern(graph, &load)));
+    int64_t offset = (int64_t)(member->offset / dtype_size(member->type.dtype));
+    return array_value(lazy_load_at(graph, member->type, variable, offset));
 }
 
 static struct value find_member(struct graph *graph, uint32_t variable, struct value key) {
@@ -132,7 +127,7 @@ static struct value build_term(struct planner *planner, const struct term *term)
         args[i] = planner->values[term->children[i]->index];
         has_records |= args[i].is_text || args[i].record_axis || args[i].column;
         if (!takes_free_number(term, i))
-            args[i] = numbers_look_at(&graph->numbers, args[i]);
+            args[i] = numbers_specialise(&graph->numbers, args[i]);
     }
 
     if (term->kind == TERM_SEQUENCE) {

@@ -48,7 +48,7 @@ static const struct term *parse_statement(struct parser *parser) {
 }
 
 /* A statement that follows a value must read that value, as `_`. */
-static const struct term *parse_sequel(struct parser *parser, const struct term *previous) {
+static const struct term *parse_after_value(struct parser *parser, const struct term *previous) {
     struct position at = parser->lexer.token.at;
     scope_bind(parser, word_of("_"), previous);
     struct binding *binding = scope_find(parser, word_of("_"));
@@ -71,7 +71,7 @@ static void parse_text(struct parser *parser, struct word text) {
         if (lexer->token.kind == TOKEN_BREAK)
             lexer_advance(lexer);
         else
-            result = result ? parse_sequel(parser, result) : parse_statement(parser);
+            result = result ? parse_after_value(parser, result) : parse_statement(parser);
     }
     if (!result)
         refuse_unexpected(parser, "a result");

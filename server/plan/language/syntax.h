@@ -1,6 +1,6 @@
 /* A parsed expression: a list of terms, each after those that it uses.
  *
- * Assignments, keywords, defaults and functions stored as text are all resolved by the parser, and
+ * Assignments, keywords, defaults and composite functions are all resolved by the parser, and
  * equal terms are one term. So planning is a loop, however long a chain the text holds. */
 #pragma once
 

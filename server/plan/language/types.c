@@ -3,7 +3,7 @@
 
 #include "proto/util.h"
 #include "server/plan/language/lexer.h"
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 
 gpuops_dtype dtype_named(const char *name, size_t length) {
     static const struct {
@@ -39,12 +39,12 @@ gpuops_dtype dtype_required(struct workspace *space, const char *name, size_t le
     if (meaning)
         workspace_fail(space, GPUOPS_INVALID, "'%.*s' is a code of NumPy's; write '%s'",
                        (int)length, name, meaning);
-    struct nearest nearest = nearest_start(name, length);
+    struct spelling spelling = spelling_start(name, length);
     for (int dtype = GPUOPS_BOOL; dtype < DTYPE_END; dtype++)
-        nearest_offer(&nearest, dtype_name((gpuops_dtype)dtype));
+        spelling_offer(&spelling, dtype_name((gpuops_dtype)dtype));
     workspace_fail(space, GPUOPS_INVALID,
                    "'%.*s' is none of the dtypes bool, i8 to i64, u8 to u64, f16, bf16, f32, f64%s",
-                   (int)MIN(length, MAX_NAME_LENGTH), name, nearest_hint(&nearest).text);
+                   (int)MIN(length, MAX_NAME_LENGTH), name, spelling_hint(&spelling).text);
 }
 
 gpuops_dtype dtype_quoted(struct workspace *space, const char *text) {
@@ -55,6 +55,10 @@ gpuops_dtype dtype_quoted(struct workspace *space, const char *text) {
                        "'%s' has 8 bytes in NumPy, but %s has 8 bits here; write '%s' or '%s'",
                        text, text, dtype == GPUOPS_I8 ? "int8" : "uint8", meaning);
     return dtype;
+}
+
+gpuops_dtype dtype_as_float(gpuops_dtype dtype) {
+    return dtype_is_float(dtype) ? dtype : GPUOPS_F64;
 }
 
 gpuops_dtype dtype_smallest_float(gpuops_dtype dtype) {
@@ -81,7 +85,7 @@ gpuops_dtype dtype_promote(gpuops_dtype a, gpuops_dtype b) {
 
 gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak) {
     if (weak == VALUE_REAL)
-        return dtype_is_float(dtype) ? dtype : GPUOPS_F64;
+        return dtype_as_float(dtype);
     if (weak == VALUE_INTEGER)
         return dtype > GPUOPS_BOOL ? dtype : GPUOPS_I64;
     return dtype ? dtype : GPUOPS_BOOL;

@@ -13,8 +13,10 @@ gpuops_dtype dtype_quoted(struct workspace *space, const char *text);
 
 /* Either may be 0, for none. */
 gpuops_dtype dtype_promote(gpuops_dtype a, gpuops_dtype b);
-/* A weak scalar takes the other's dtype, unless it is of a higher sort. */
+/* A weak scalar takes the other's dtype, unless it is of a higher kind (bool, integer, float). */
 gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak);
+/* A float dtype itself, and f64 for any other. */
+gpuops_dtype dtype_as_float(gpuops_dtype dtype);
 gpuops_dtype dtype_smallest_float(gpuops_dtype dtype);
 /* The dtype of its registers, which is also what sums accumulate in. */
 gpuops_dtype dtype_class(gpuops_dtype dtype);

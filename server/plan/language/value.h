@@ -1,4 +1,4 @@
-/* What a part of an expression stands for: a Python object of some sort, or an array. */
+/* What a part of an expression stands for: a Python object, or an array. */
 #pragma once
 
 #include "proto/dtype.h"
@@ -29,13 +29,13 @@ struct value {
     /* Traits of an array that comes from a collection: see records.h and filters.h. */
     bool is_text;
     uint8_t record_axis; /* unless 0, stored rows lie along this axis, where 1 is the last */
-    uint8_t column;      /* unless 0, it is the live rows of the variable before this number */
+    uint8_t column;      /* unless 0, it is the live rows of variable `column - 1` */
     union {
         wide_int integer;
         double real;
         const char *text;
         gpuops_dtype dtype;
-        uint32_t variable; /* that a bundle is */
+        uint32_t variable; /* a bundle's */
         const struct lazy *array;
         struct sequence *sequence;
     };

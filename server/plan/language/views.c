@@ -3,12 +3,11 @@
 
 #include <string.h>
 
-/* Fills in the strides of `moved`, which are zero, and adds to its offset. False if none will do.
- */
+/* Fills in the zeroed strides of `moved`, and adds to its offset. False if none can express it. */
 typedef bool restride(const struct array_type *from, const int64_t *strides, const struct view *to,
                       struct node *moved);
 
-/* Null if some load cannot follow. */
+/* Applies the view to each load of `x`. Null if the strides of one cannot express it. */
 static const struct lazy *push_to_loads(struct graph *graph, const struct lazy *x,
                                         const struct view *view, restride *move) {
     struct array_type type = checked_type(graph, x->type.dtype, view->rank, view->shape);

@@ -89,18 +89,6 @@ static wide_int operate_on_integers(struct workspace *space, enum opcode opcode,
     }
 }
 
-static double real_remainder(double a, double b) {
-    double rest = fmod(a, b);
-    return rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-static double real_floor_divide(double a, double b) {
-    double rest = fmod(a, b);
-    double quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
-    return quotient == 0 ? copysign(0, a / b)
-                         : floor(quotient) + (quotient - floor(quotient) > 0.5);
-}
-
 static double operate_on_reals(struct workspace *space, enum opcode opcode, double a, double b) {
     switch (opcode) {
     case OP_ADD:
@@ -112,9 +100,9 @@ static double operate_on_reals(struct workspace *space, enum opcode opcode, doub
     case OP_DIVIDE:
         return a / b;
     case OP_FLOOR_DIVIDE:
-        return real_floor_divide(a, b);
+        return floor_divide(a, b);
     case OP_REMAINDER:
-        return real_remainder(a, b);
+        return modulo(a, b);
     case OP_NEGATIVE:
         return -a;
     case OP_POWER:

@@ -1,4 +1,4 @@
-/* The memory of one parse or one planning, and the way out of it.
+/* The memory of one parse or one planning, and how either fails.
  *
  * All that either makes lives in one arena, so a mistake found at any depth has nothing to undo: it
  * fills in the error and jumps to `escape`. Nothing in this folder returns a failure otherwise. */

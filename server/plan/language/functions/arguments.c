@@ -6,7 +6,7 @@
 #define INTEGER_BOUND ((int64_t)1 << 62)
 
 struct description describe(struct value value) {
-    static const char *const sorts[] = {
+    static const char *const kinds[] = {
         [VALUE_NONE] = "None",
         [VALUE_ELLIPSIS] = "'...'",
         [VALUE_TRUTH] = "a bool",
@@ -24,10 +24,10 @@ struct description describe(struct value value) {
         snprintf(result.text, sizeof result.text, "an array of %s with shape %s",
                  dtype_name(value.array->type.dtype), SHAPE_OF(value.array));
     else if (value_is_sequence(value))
-        snprintf(result.text, sizeof result.text, "%s of %zu", sorts[value.kind],
+        snprintf(result.text, sizeof result.text, "%s of %zu", kinds[value.kind],
                  value.sequence->count);
     else
-        snprintf(result.text, sizeof result.text, "%s", sorts[value.kind]);
+        snprintf(result.text, sizeof result.text, "%s", kinds[value.kind]);
     return result;
 }
 
@@ -38,11 +38,14 @@ struct value sequence_new(struct graph *graph, enum value_kind kind, size_t coun
     return (struct value){.kind = kind, .sequence = sequence};
 }
 
+struct value tuple_value(struct graph *graph, const struct value *items, size_t count) {
+    struct value tuple = sequence_new(graph, VALUE_TUPLE, count);
+    memcpy(tuple.sequence->items, items, count * sizeof *items);
+    return tuple;
+}
+
 struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b) {
-    struct value pair = sequence_new(graph, VALUE_TUPLE, 2);
-    pair.sequence->items[0] = array_value(a);
-    pair.sequence->items[1] = array_value(b);
-    return pair;
+    return tuple_value(graph, (struct value[]){array_value(a), array_value(b)}, 2);
 }
 
 int64_t length_of(struct graph *graph, struct value value) {
@@ -217,7 +220,7 @@ uint32_t to_axis_or_flatten(struct graph *graph, struct value value, const struc
 
 uint32_t to_axes(struct graph *graph, struct value value, const struct lazy *x) {
     if (value.kind == VALUE_NONE)
-        return (1U << x->type.rank) - 1;
+        return all_axes(x);
     int64_t named[GPUOPS_MAX_RANK];
     uint32_t axes = 0, count = to_integers(graph, value, "axis", named);
     for (uint32_t i = 0; i < count; i++) {

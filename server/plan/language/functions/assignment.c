@@ -14,12 +14,11 @@ static const struct lazy *without_extra_axes(struct graph *graph, const struct l
     return values;
 }
 
-/* A lone mask, with the same values for each of its elements, needs no positions. Otherwise null.
- */
+/* One mask, with the same values for all that it picks, is a `where`. Null for any other index. */
 static const struct lazy *assign_by_mask(struct graph *graph, const struct selection *selection,
                                          const struct lazy *view, const struct lazy *values) {
-    const struct lazy *mask = selection->pickers[0].array;
-    if (selection->picker_count > 1 || mask->type.dtype != GPUOPS_BOOL)
+    const struct lazy *mask = selection->index_arrays[0].array;
+    if (selection->index_array_count > 1 || mask->type.dtype != GPUOPS_BOOL)
         return NULL;
     struct picked_axes axes = join_picked_axes(graph, selection, view);
     uint32_t later = axes.rank - axes.first - 1;
@@ -124,7 +123,7 @@ static struct value build_assign(struct graph *graph, const struct value *args, 
     struct selection selection = selection_of(graph, x, args[1]);
     const struct view *view = &selection.view;
     const struct lazy *values = to_array_of(graph, args[2], x->type.dtype);
-    if (selection.picker_count)
+    if (selection.index_array_count)
         values = assign_picked(graph, &selection, lazy_view(graph, x, view), values);
     else
         values = lazy_broadcast(graph, without_extra_axes(graph, values, view->rank), view->rank,
@@ -135,6 +134,6 @@ static struct value build_assign(struct graph *graph, const struct value *args, 
 const struct function assignment_functions[] = {
     FUNCTION("assign", "x, index, values",
              "a copy of x after x[index] = values; s_[1:, ::2] makes an index",
-             .build = build_assign, .free_parameters = 04),
+             .build = build_assign, .free_parameters = PARAMETER(2)),
     {0},
 };

@@ -1,27 +1,9 @@
-/* Functions that count: nonzero, bincount and histogram. */
+/* Functions that count into bins: bincount and histogram. */
 #include "server/plan/language/functions/families.h"
 
 #include "kernels/scalar.h"
 
 #include <math.h>
-
-static struct value build_nonzero(struct graph *graph, const struct value *args, int is_flat) {
-    const struct lazy *x = to_array(graph, args[0]);
-    if (!is_flat && !x->type.rank)
-        refuse(graph, "needs at least one axis, but the shape is ()");
-    const struct lazy *rest = lazy_flatnonzero(graph, x);
-    if (is_flat)
-        return array_value(rest);
-    struct value indices = sequence_new(graph, VALUE_TUPLE, x->type.rank);
-    for (uint32_t axis = x->type.rank - 1; axis > 0; axis--) {
-        struct value length = integer_value(x->type.shape[axis]);
-        indices.sequence->items[axis] =
-            array_value(lazy_apply_number(graph, OP_REMAINDER, rest, length));
-        rest = lazy_apply_number(graph, OP_FLOOR_DIVIDE, rest, length);
-    }
-    indices.sequence->items[0] = array_value(rest);
-    return indices;
-}
 
 /* Null for none. */
 static const struct lazy *to_weights(struct graph *graph, struct value value,
@@ -55,7 +37,7 @@ static const struct lazy *count_into_bins(struct graph *graph, const struct lazy
 }
 
 static const struct lazy *extreme(struct graph *graph, const struct lazy *x, enum reducer reducer) {
-    x = lazy_reduce(graph, x, reducer, (1U << x->type.rank) - 1, x->type.dtype);
+    x = lazy_reduce(graph, x, reducer, all_axes(x), x->type.dtype);
     return lazy_reshape(graph, x, 0, x->type.shape);
 }
 
@@ -81,8 +63,8 @@ static struct value build_bincount(struct graph *graph, const struct value *args
 }
 
 static void check_range(struct graph *graph, const struct value *ends) {
-    static const char complaint[] = "the range must be finite and ascending; for data with NaN or "
-                                    "infinity, give one";
+    static const char message[] = "the range must be finite and ascending; for data with NaN or "
+                                  "infinity, give one";
     if (value_is_weak(ends[0]) && value_is_weak(ends[1])) {
         double low = weak_real(ends[0]), high = weak_real(ends[1]);
         if (!isfinite(low) || !isfinite(high) || low > high)
@@ -96,7 +78,7 @@ static void check_range(struct graph *graph, const struct value *ends) {
     const struct lazy *is_sound =
         lazy_apply(graph, OP_BITWISE_AND, is_finite,
                    lazy_apply_number(graph, OP_GREATER_EQUAL, width, real_value(0)));
-    probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), complaint);
+    probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_sound, NULL), message);
 }
 
 static const struct lazy *neighbours(struct graph *graph, enum opcode opcode,
@@ -120,14 +102,13 @@ static bool has_wide_bins(const struct value *ends, int64_t bins, gpuops_dtype d
 }
 
 static void check_computed_edges(struct graph *graph, const struct lazy *edges) {
-    static const char complaint[] =
-        "the dtype cannot hold that many distinct, finite edges in "
-        "this range; use fewer bins or a wider dtype, or give the edges";
+    static const char message[] = "the dtype cannot hold that many distinct, finite edges in "
+                                  "this range; use fewer bins or a wider dtype, or give the edges";
     const struct lazy *is_empty =
         lazy_apply(graph, OP_LOGICAL_NOT, neighbours(graph, OP_GREATER, edges), NULL);
     const struct lazy *is_infinite =
         neighbours(graph, OP_BITWISE_OR, lazy_apply(graph, OP_ISINF, edges, NULL));
-    probe_check(graph, lazy_apply(graph, OP_BITWISE_OR, is_empty, is_infinite), complaint);
+    probe_check(graph, lazy_apply(graph, OP_BITWISE_OR, is_empty, is_infinite), message);
 }
 
 static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, int64_t bins,
@@ -147,7 +128,7 @@ static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, 
     }
     check_range(graph, ends);
 
-    gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
+    gpuops_dtype working = dtype_as_float(common_dtype(ends, 2));
     const struct lazy *low = to_array_of(graph, ends[0], working);
     const struct lazy *high = to_array_of(graph, ends[1], working);
     /* An empty range is widened by a half each way. */
@@ -155,7 +136,7 @@ static const struct lazy *even_edges(struct graph *graph, const struct lazy *x, 
     margin = lazy_apply_number(graph, OP_MULTIPLY, margin, real_value(0.5));
     low = lazy_apply(graph, OP_SUBTRACT, low, margin);
     high = lazy_apply(graph, OP_ADD, high, margin);
-    gpuops_dtype dtype = dtype_promote_weak(common_dtype(ends, 3), VALUE_REAL);
+    gpuops_dtype dtype = dtype_as_float(common_dtype(ends, 3));
     const struct lazy *edges =
         lazy_cast(graph, lazy_linspace(graph, low, high, bins + 1, true), dtype);
     if (!has_wide_bins(ends, bins, dtype)) {
@@ -194,7 +175,7 @@ static void make_comparable(struct graph *graph, const struct lazy **x, const st
     gpuops_dtype own = (*x)->type.dtype, other = (*edges)->type.dtype;
     if (dtype_is_float(own) || dtype_is_float(other) ||
         MAX(dtype_size(own), dtype_size(other)) < 8) {
-        gpuops_dtype real = dtype_class(dtype_promote_weak(dtype_promote(own, other), VALUE_REAL));
+        gpuops_dtype real = dtype_class(dtype_as_float(dtype_promote(own, other)));
         *x = lazy_cast(graph, *x, real);
         *edges = lazy_cast(graph, *edges, real);
         return;
@@ -205,8 +186,9 @@ static void make_comparable(struct graph *graph, const struct lazy **x, const st
 }
 
 /* In the weights' dtype. The step adds in f64, so 64-bit integers go through it in parts. */
-static const struct lazy *weigh_bins(struct graph *graph, const struct lazy *x,
-                                     const struct lazy *edges, const struct lazy *weights) {
+static const struct lazy *sum_weights_in_bins(struct graph *graph, const struct lazy *x,
+                                              const struct lazy *edges,
+                                              const struct lazy *weights) {
     enum {
         PART_BITS = 22
     };
@@ -252,7 +234,7 @@ static struct value build_histogram(struct graph *graph, const struct value *arg
     bool is_density = args[3].kind != VALUE_NONE && to_flag(graph, args[3], "density");
     const struct lazy *counts =
         weights && !is_density
-            ? weigh_bins(graph, x, compared, weights)
+            ? sum_weights_in_bins(graph, x, compared, weights)
             : count_into_bins(graph, x, lazy_count(edges) - 1, compared, weights);
     if (is_density) {
         counts = lazy_cast(graph, counts, GPUOPS_F64);
@@ -264,10 +246,6 @@ static struct value build_histogram(struct graph *graph, const struct value *arg
 }
 
 const struct function counting_functions[] = {
-    FUNCTION("nonzero", "x", "for each axis, the indices of the elements that are not zero",
-             .build = build_nonzero),
-    FUNCTION("flatnonzero", "x", "the same, in the flattened array", .build = build_nonzero,
-             .variant = true),
     FUNCTION("bincount", "x, weights=None, minlength=0", "how often each integer occurs",
              .build = build_bincount),
     FUNCTION("histogram", "x, bins=10, range=None, density=False, weights=None", "(counts, edges)",

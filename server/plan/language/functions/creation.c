@@ -79,7 +79,7 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
         dtype = GPUOPS_F64;
     }
 
-    const struct lazy *x = lazy_cast(graph, lazy_ramp(graph, length), dtype);
+    const struct lazy *x = lazy_cast(graph, lazy_iota(graph, length), dtype);
     /* NumPy steps by the difference of the first two elements, as they round. */
     step = length > 1
                ? weak_operate(space, OP_SUBTRACT, weak_operate(space, OP_ADD, start, step), start)
@@ -94,7 +94,7 @@ static struct value build_arange(struct graph *graph, const struct value *args, 
 const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
                                  const struct lazy *stop, int64_t count, bool endpoint) {
     int64_t steps = MAX(count - endpoint, 1);
-    const struct lazy *ramp = lazy_ramp(graph, count);
+    const struct lazy *iota = lazy_iota(graph, count);
     gpuops_dtype dtype = start->type.dtype;
     /* Where the distance between the ends overflows, all is computed at half its size. */
     const struct lazy *overflows =
@@ -106,26 +106,26 @@ const struct lazy *lazy_linspace(struct graph *graph, const struct lazy *start,
     const struct lazy *distance =
         lazy_apply(graph, OP_SUBTRACT, lazy_apply(graph, OP_MULTIPLY, stop, scale), low);
     const struct lazy *step = lazy_apply_number(graph, OP_DIVIDE, distance, integer_value(steps));
-    const struct lazy *x = lazy_apply(graph, OP_MULTIPLY, lazy_cast(graph, ramp, dtype), step);
+    const struct lazy *x = lazy_apply(graph, OP_MULTIPLY, lazy_cast(graph, iota, dtype), step);
     x = lazy_apply(graph, OP_ADD, x, low);
     x = lazy_where(graph, overflows, lazy_apply(graph, OP_ADD, x, x), x);
-    return lazy_where(graph, lazy_apply_number(graph, OP_EQUAL, ramp, integer_value(steps)), stop,
+    return lazy_where(graph, lazy_apply_number(graph, OP_EQUAL, iota, integer_value(steps)), stop,
                       x);
 }
 
 static void check_exact_in_f64(struct graph *graph, struct value end) {
-    static const char complaint[] = "f64 cannot hold integers beyond 2 ** 53; write start + "
-                                    "linspace(0, stop - start, num, dtype=i64)";
+    static const char message[] = "f64 cannot hold integers beyond 2 ** 53; write start + "
+                                  "linspace(0, stop - start, num, dtype=i64)";
     const wide_int limit = (wide_int)1 << 53;
     if (end.kind == VALUE_INTEGER && (end.integer > limit || end.integer < -limit))
-        refuse(graph, "%s", complaint);
+        refuse(graph, "%s", message);
     if (end.kind != VALUE_ARRAY || dtype_is_float(end.array->type.dtype) ||
         dtype_size(end.array->type.dtype) < 8)
         return;
     const struct lazy *size =
         lazy_apply(graph, OP_ABS, lazy_cast(graph, end.array, GPUOPS_F64), NULL);
     probe_check(graph, lazy_apply_number(graph, OP_GREATER_EQUAL, size, integer_value(limit)),
-                complaint);
+                message);
 }
 
 static struct value build_linspace(struct graph *graph, const struct value *args, int variant) {
@@ -137,7 +137,7 @@ static struct value build_linspace(struct graph *graph, const struct value *args
             refuse(graph, "an end must be a number, not %s", describe(ends[i]).text);
     }
     int64_t count = to_integer(graph, args[2], "num");
-    gpuops_dtype working = dtype_promote_weak(common_dtype(ends, 2), VALUE_REAL);
+    gpuops_dtype working = dtype_as_float(common_dtype(ends, 2));
     gpuops_dtype dtype = to_dtype(graph, args[4], working);
     for (int i = 0; i < 2 && dtype_is_integer(dtype); i++)
         check_exact_in_f64(graph, ends[i]);
@@ -157,8 +157,8 @@ const struct function creation_functions[] = {
     FUNCTION("linspace", "start, stop, num=50, endpoint=True, *, dtype=None",
              "num evenly spaced values", .build = build_linspace),
     FUNCTION("full", "shape, fill_value, dtype=None", "an array of one value", .build = build_full,
-             .free_parameters = 02),
+             .free_parameters = PARAMETER(1)),
     FUNCTION("full_like", "x, fill_value, dtype=None", "full, with the shape and dtype of x",
-             .build = build_full_like, .free_parameters = 02),
+             .build = build_full_like, .free_parameters = PARAMETER(1)),
     {0},
 };

@@ -41,7 +41,7 @@ static gpuops_dtype working_dtype(struct graph *graph, enum opcode opcode,
                 refuse(graph, "needs integers, not %s", operand_name(operands[i]));
         return GPUOPS_U64;
     case TYPING_QUOTIENT:
-        return dtype_is_float(dtype) ? dtype : GPUOPS_F64;
+        return dtype_as_float(dtype);
     case TYPING_FLOAT:
         /* Each operand counts by itself: i8 with u8 is f16, though they promote to i16. */
         if (is_binary && !dtype_is_float(dtype) && operands[0].kind == VALUE_ARRAY &&
@@ -55,7 +55,8 @@ static gpuops_dtype working_dtype(struct graph *graph, enum opcode opcode,
 }
 
 /* What a comparison gives when operand `side` is the lower one, or the higher. */
-static struct value foregone(struct graph *graph, enum opcode opcode, int side, bool is_lower) {
+static struct value known_comparison(struct graph *graph, enum opcode opcode, int side,
+                                     bool is_lower) {
     struct value difference = integer_value((side == 0) == is_lower ? -1 : 1);
     return weak_operate(&graph->space, opcode, difference, integer_value(0));
 }
@@ -73,7 +74,7 @@ static const struct lazy *compare_exactly(struct graph *graph, enum opcode opcod
         /* A free number that is out of range fails as a constant, and is then planned as fixed. */
         if (own.kind == VALUE_INTEGER && !own.number &&
             (own.integer < dtype_lowest(dtype) || own.integer > dtype_highest(dtype)))
-            return lazy_filled(graph, type, foregone(graph, opcode, side, own.integer < 0));
+            return lazy_filled(graph, type, known_comparison(graph, opcode, side, own.integer < 0));
         if (own.kind != VALUE_ARRAY || !dtype_is_signed(own.array->type.dtype) ||
             dtype != GPUOPS_U64)
             continue;
@@ -82,22 +83,22 @@ static const struct lazy *compare_exactly(struct graph *graph, enum opcode opcod
                        lazy_cast(graph, operands[1].array, dtype));
         const struct lazy *is_negative =
             lazy_apply_number(graph, OP_LESS, own.array, integer_value(0));
-        return lazy_where(graph, is_negative,
-                          lazy_constant(graph, GPUOPS_BOOL, foregone(graph, opcode, side, true)),
-                          unsigned_result);
+        return lazy_where(
+            graph, is_negative,
+            lazy_constant(graph, GPUOPS_BOOL, known_comparison(graph, opcode, side, true)),
+            unsigned_result);
     }
     return NULL;
 }
 
 static const struct lazy *power(struct graph *graph, const struct lazy *base,
                                 struct value exponent) {
-    static const char complaint[] =
-        "an integer cannot have a negative power; convert it to a float";
+    static const char message[] = "an integer cannot have a negative power; convert it to a float";
     gpuops_dtype dtype = base->type.dtype;
-    exponent = numbers_look_at(&graph->numbers, exponent);
+    exponent = numbers_specialise(&graph->numbers, exponent);
     double known = value_is_weak(exponent) ? weak_real(exponent) : NAN;
     if (known < 0 && !dtype_is_float(dtype))
-        refuse(graph, "%s", complaint);
+        refuse(graph, "%s", message);
     if (known == 2)
         return lazy_apply(graph, OP_MULTIPLY, base, base);
     if (known == 0.5)
@@ -109,7 +110,7 @@ static const struct lazy *power(struct graph *graph, const struct lazy *base,
     if (exponent.kind == VALUE_ARRAY && dtype_is_signed(exponent.array->type.dtype) &&
         !dtype_is_float(dtype) && lazy_count(result))
         probe_check(graph, lazy_apply_number(graph, OP_LESS, exponent.array, integer_value(0)),
-                    complaint);
+                    message);
     return result;
 }
 
@@ -214,7 +215,7 @@ struct value apply_operator(struct graph *graph, enum opcode opcode, const struc
         refuse(graph, "does not take %s; make an array with array(...), or pick an item",
                describe(value_is_weak(a) ? b : a).text);
     if (opcode == OP_POWER && b.kind == VALUE_INTEGER &&
-        numbers_look_at(&graph->numbers, b).integer == 2)
+        numbers_specialise(&graph->numbers, b).integer == 2)
         return build_square(graph, args, 0);
     return build_operation(graph, args, (int)opcode);
 }
@@ -311,20 +312,22 @@ static struct value build_astype(struct graph *graph, const struct value *args, 
 const struct function elementwise_functions[] = {
 #define OPERATION(code, name, arity, ...)                                       \
     FUNCTION(name, PARAMETERS_##arity, "elementwise", .build = build_operation, \
-             .variant = OP_##code, .free_parameters = 03),
+             .variant = OP_##code, .free_parameters = PARAMETER(0) | PARAMETER(1)),
 #include "kernels/operations.def"
 #undef OPERATION
-    FUNCTION("square", "x", "elementwise", .build = build_square, .free_parameters = 01),
-    FUNCTION("reciprocal", "x", "elementwise", .build = build_reciprocal, .free_parameters = 01),
-    FUNCTION("positive", "x", "elementwise", .build = build_positive, .free_parameters = 01),
+    FUNCTION("square", "x", "elementwise", .build = build_square, .free_parameters = PARAMETER(0)),
+    FUNCTION("reciprocal", "x", "elementwise", .build = build_reciprocal,
+             .free_parameters = PARAMETER(0)),
+    FUNCTION("positive", "x", "elementwise", .build = build_positive,
+             .free_parameters = PARAMETER(0)),
     FUNCTION("where", "condition, a, b", "a where the condition holds, else b",
-             .build = build_where, .free_parameters = 07),
+             .build = build_where, .free_parameters = PARAMETER(0) | PARAMETER(1) | PARAMETER(2)),
     FUNCTION("clip", "x, min=None, max=None", "x, kept within bounds", .build = build_clip,
-             .free_parameters = 07),
+             .free_parameters = PARAMETER(0) | PARAMETER(1) | PARAMETER(2)),
     FUNCTION("round", "x, decimals=0", "rounds, with ties to even", .build = build_round),
     FUNCTION("astype", "x, dtype", "converts to a dtype", .build = build_astype,
-             .free_parameters = 01),
+             .free_parameters = PARAMETER(0)),
     FUNCTION("array", "x, dtype=None", "an array from a number or a list", .build = build_astype,
-             .free_parameters = 01, .elementwise_parameters = 01),
+             .free_parameters = PARAMETER(0), .elementwise_parameters = PARAMETER(0)),
     {0},
 };

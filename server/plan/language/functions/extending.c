@@ -73,7 +73,7 @@ enum pad_mode {
 /* For each place of a padded axis, the element that it repeats. */
 static const struct lazy *repeated_indices(struct graph *graph, int64_t length,
                                            struct margin margin, enum pad_mode mode) {
-    const struct lazy *at = lazy_ramp(graph, length + margin.before + margin.after);
+    const struct lazy *at = lazy_iota(graph, length + margin.before + margin.after);
     at = lazy_apply_number(graph, OP_SUBTRACT, at, integer_value(margin.before));
     if (mode == PAD_EDGE || length == 1)
         return lazy_apply_number(graph, OP_MINIMUM, lazy_apply(graph, OP_RELU, at, NULL),
@@ -175,7 +175,7 @@ static struct value build_repeat(struct graph *graph, const struct value *args, 
     probe_check(graph, lazy_apply_number(graph, OP_LESS, reals, integer_value(0)),
                 "repeats cannot be negative");
     const struct lazy *places =
-        lazy_ramp(graph, probe_answer(graph, probe_ask(graph, lazy_total(graph, reals))));
+        lazy_iota(graph, probe_answer(graph, probe_ask(graph, lazy_total(graph, reals))));
     const struct lazy *ends = lazy_cumsum(graph, lazy_cast(graph, repeats, GPUOPS_I64), 0);
     return array_value(lazy_take(graph, x, axis, lazy_searchsorted(graph, ends, places, true)));
 }

@@ -7,7 +7,7 @@
 
 #include <inttypes.h>
 
-/* arguments.c: each of these refuses a value of the wrong sort. `what` names it in the message. */
+/* arguments.c: each of these refuses a value of the wrong kind. `what` names it in the message. */
 
 /* Like "an array of f32 with shape (2, 3)". Use: describe(value).text */
 struct description {
@@ -15,6 +15,7 @@ struct description {
 };
 struct description describe(struct value value);
 struct value sequence_new(struct graph *graph, enum value_kind kind, size_t count);
+struct value tuple_value(struct graph *graph, const struct value *items, size_t count);
 struct value pair_value(struct graph *graph, const struct lazy *a, const struct lazy *b);
 int64_t length_of(struct graph *graph, struct value value);
 const struct lazy *to_array(struct graph *graph, struct value value);
@@ -59,8 +60,13 @@ const struct lazy *lazy_total(struct graph *graph, const struct lazy *x);
 /* products.c: a @ b */
 const struct lazy *lazy_matmul(struct graph *graph, const struct lazy *a, const struct lazy *b);
 
-/* ordering.c: along the last axis */
+/* softmax.c: along the last axis */
 const struct lazy *lazy_softmax(struct graph *graph, const struct lazy *x);
+
+/* search_filter.c: `mask` may be null */
+void search_bind_filter(struct graph *graph, struct search_step *search, const struct lazy *mask);
+
+/* ordering.c: along the last axis */
 const struct lazy *lazy_sort(struct graph *graph, const struct lazy *x);
 const struct lazy *lazy_argsort(struct graph *graph, const struct lazy *x);
 /* The two have one dtype. */
@@ -88,10 +94,12 @@ void to_margins(struct graph *graph, struct value value, uint32_t count, struct 
 const struct lazy *lazy_take(struct graph *graph, const struct lazy *table, uint32_t axis,
                              const struct lazy *indices);
 struct value subscript(struct graph *graph, struct value whole, struct value index);
-/* Where the flattened array is not zero. This costs a probe, which may be asked early. */
-size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
-const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
 
+/* nonzero.c */
+/* Asks early for lazy_flatnonzero's probe, so that several masks share a round trip. */
+size_t ask_nonzero_count(struct graph *graph, const struct lazy *x);
+/* Where the flattened array is not zero. This costs a probe. */
+const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x);
 /* Likewise for a bool array whose count of true elements is known. */
 const struct lazy *lazy_true_positions(struct graph *graph, const struct lazy *mask, int64_t count);
 

@@ -120,8 +120,7 @@ static const struct lazy *transform_axes(struct graph *graph, const struct lazy 
     return lazy_permute(graph, result, back);
 }
 
-/* Over the axes whose bits are set, from the last. A real input's first step has its real axis too.
- */
+/* Over the axes whose bits are set, from the last. A real input's first step has `real_axis`. */
 static const struct lazy *transform_all(struct graph *graph, const struct lazy *x,
                                         enum fft_kind kind, uint32_t left, uint32_t real_axis) {
     for (uint32_t axis = 0; axis < x->type.rank; axis++)
@@ -149,14 +148,14 @@ static const struct lazy *transform_to_real(struct graph *graph, const struct la
     if (length == 1)
         return complex_part(graph, z, 0);
     const struct lazy *twice =
-        lazy_apply_number(graph, OP_MULTIPLY, lazy_ramp(graph, length / 2 + 1), integer_value(2));
+        lazy_apply_number(graph, OP_MULTIPLY, lazy_iota(graph, length / 2 + 1), integer_value(2));
     const struct lazy *is_end =
         lazy_apply(graph, OP_BITWISE_OR, lazy_apply(graph, OP_LOGICAL_NOT, twice, NULL),
                    lazy_apply_number(graph, OP_EQUAL, twice, integer_value(length)));
     while (is_end->type.rank < z->type.rank - axis)
         is_end = lazy_insert_axis(graph, is_end, 1);
     const struct lazy *is_ignored = lazy_apply(graph, OP_BITWISE_AND, is_end,
-                                               lazy_cast(graph, lazy_ramp(graph, 2), GPUOPS_BOOL));
+                                               lazy_cast(graph, lazy_iota(graph, 2), GPUOPS_BOOL));
     z = lazy_where(graph, is_ignored, lazy_constant(graph, z->type.dtype, integer_value(0)), z);
     return transform_axes(
         graph, z, (struct fft_step){.kind = FFT_TO_REAL, .rank = 1, .lengths = {length}}, &axis);
@@ -184,7 +183,7 @@ static const struct lazy *normalised(struct graph *graph, const struct lazy *x,
 static struct value build_fft(struct graph *graph, const struct value *args, int variant) {
     const struct lazy *x = to_array(graph, args[0]);
     enum fft_kind kind = (enum fft_kind)(variant & KIND_MASK);
-    x = lazy_cast(graph, x, dtype_class(dtype_promote_weak(x->type.dtype, VALUE_REAL)));
+    x = lazy_cast(graph, x, dtype_class(dtype_as_float(x->type.dtype)));
     struct transform transform =
         to_transform(graph, kind == FFT_FROM_REAL ? x : complex_part(graph, x, 0), args, variant);
     uint32_t last = transform.last_axis, others = transform.axes & ~(1U << last);

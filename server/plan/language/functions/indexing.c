@@ -25,37 +25,6 @@ static struct range slice_range(struct graph *graph, struct value slice, int64_t
     return (struct range){start, step, distance > 0 ? (distance - 1) / labs(step) + 1 : 0};
 }
 
-size_t ask_nonzero_count(struct graph *graph, const struct lazy *x) {
-    return probe_ask(graph, lazy_total(graph, lazy_cast(graph, x, GPUOPS_BOOL)));
-}
-
-const struct lazy *lazy_flatnonzero(struct graph *graph, const struct lazy *x) {
-    const struct lazy *mask = lazy_cast(graph, x, GPUOPS_BOOL);
-    const struct lazy *positions = derived_find(mask, DERIVED_POSITIONS, 0);
-    if (positions)
-        return positions;
-    int64_t length = lazy_count(mask);
-    int64_t count = length ? probe_answer(graph, ask_nonzero_count(graph, mask)) : 0;
-    return lazy_true_positions(graph, mask, MAX(MIN(count, length), 0));
-}
-
-const struct lazy *lazy_true_positions(struct graph *graph, const struct lazy *mask,
-                                       int64_t count) {
-    const struct lazy *positions = derived_find(mask, DERIVED_POSITIONS, 0);
-    if (positions)
-        return positions;
-    int64_t length = lazy_count(mask);
-    positions = lazy_output(graph, checked_type(graph, GPUOPS_I64, 1, &count));
-    if (!count)
-        return positions;
-    struct step step = {STEP_NONZERO, .nonzero = {.output = operand_of(graph, positions->node),
-                                                  .length = length,
-                                                  .count = count}};
-    step_bind_input(graph, &step, &step.nonzero.mask, mask);
-    step_emit(graph, &step);
-    return derived_add(graph, mask, DERIVED_POSITIONS, 0, positions);
-}
-
 static struct value subscript_sequence(struct graph *graph, struct value whole,
                                        struct value index) {
     int64_t count = (int64_t)whole.sequence->count;
@@ -105,7 +74,7 @@ const struct lazy *lazy_take(struct graph *graph, const struct lazy *table, uint
         indices = lazy_store(graph, indices, DEVICE_MEMORY);
     step_bind_input(graph, &step, &step.gather.indices, indices);
     const struct lazy *result = step_bind_output(graph, &step.gather.output, type);
-    lazy_pass_on_mark(graph, table, result);
+    lazy_inherit_search_mark(graph, table, result);
     step_emit(graph, &step);
     return result;
 }
@@ -123,7 +92,7 @@ static bool is_mask(const struct lazy *array) {
     return array->type.dtype == GPUOPS_BOOL;
 }
 
-static bool is_picker(struct value item) {
+static bool is_index_array(struct value item) {
     return item.kind != VALUE_INTEGER && item.kind != VALUE_SLICE && item.kind != VALUE_NONE &&
            item.kind != VALUE_ELLIPSIS;
 }
@@ -133,7 +102,7 @@ static uint32_t unnamed_axes(struct graph *graph, const struct lazy *x, const st
                              size_t count) {
     size_t named = 0, ellipses = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct lazy *array = is_picker(items[i]) ? to_indices(graph, items[i]) : NULL;
+        const struct lazy *array = is_index_array(items[i]) ? to_indices(graph, items[i]) : NULL;
         if (items[i].kind == VALUE_ELLIPSIS)
             ellipses++;
         else if (items[i].kind != VALUE_NONE)
@@ -154,17 +123,17 @@ static uint32_t keep_axes(struct graph *graph, struct view *view, const struct l
 }
 
 /* Gives the number of axes of `x` that it takes. */
-static uint32_t add_picker(struct graph *graph, struct selection *selection, const struct lazy *x,
-                           uint32_t axis, const struct lazy *array) {
+static uint32_t add_index_array(struct graph *graph, struct selection *selection,
+                                const struct lazy *x, uint32_t axis, const struct lazy *array) {
     uint32_t span = is_mask(array) ? array->type.rank : 1;
     if (is_mask(array) &&
         memcmp(array->type.shape, x->type.shape + axis, span * sizeof(int64_t)) != 0)
         refuse(graph, "a mask of shape %s does not match shape %s at axis %u", SHAPE_OF(array),
                SHAPE_OF(x), axis);
-    if (selection->picker_count == COUNT_OF(selection->pickers))
+    if (selection->index_array_count == COUNT_OF(selection->index_arrays))
         refuse_past_limit(graph, "an index has at most %d arrays", GPUOPS_MAX_RANK);
-    selection->pickers[selection->picker_count++] =
-        (struct picker){array, selection->view.rank, span};
+    selection->index_arrays[selection->index_array_count++] =
+        (struct index_array){array, selection->view.rank, span};
     return keep_axes(graph, &selection->view, x, axis, span);
 }
 
@@ -176,8 +145,8 @@ static void select_items(struct graph *graph, struct selection *selection, const
     size_t after_last_pick = 0;
     for (size_t i = 0; i < count; i++) {
         struct value item = items[i];
-        if (is_picker(item) || item.kind == VALUE_INTEGER) {
-            selection->is_scattered |= after_last_pick && after_last_pick != i;
+        if (is_index_array(item) || item.kind == VALUE_INTEGER) {
+            selection->is_separated |= after_last_pick && after_last_pick != i;
             after_last_pick = i + 1;
         }
         if (item.kind == VALUE_NONE) {
@@ -195,7 +164,7 @@ static void select_items(struct graph *graph, struct selection *selection, const
                        axis, SHAPE_OF(x));
             view->start[axis++] = index < 0 ? index + length : index;
         } else {
-            axis += add_picker(graph, selection, x, axis, to_indices(graph, item));
+            axis += add_index_array(graph, selection, x, axis, to_indices(graph, item));
         }
     }
     keep_axes(graph, view, x, axis, x->type.rank - axis);
@@ -214,24 +183,23 @@ const struct lazy *picked_positions(struct graph *graph, const struct selection 
                                     const struct lazy *x) {
     const struct lazy *arrays[GPUOPS_MAX_RANK], *flat = NULL;
     struct array_type common = {.dtype = GPUOPS_I64};
-    for (uint32_t i = 0; i < selection->picker_count; i++)
-        if (is_mask(selection->pickers[i].array))
-            ask_nonzero_count(graph, selection->pickers[i].array);
-    for (uint32_t i = 0; i < selection->picker_count; i++) {
-        const struct lazy *array = selection->pickers[i].array;
+    for (uint32_t i = 0; i < selection->index_array_count; i++)
+        if (is_mask(selection->index_arrays[i].array))
+            ask_nonzero_count(graph, selection->index_arrays[i].array);
+    for (uint32_t i = 0; i < selection->index_array_count; i++) {
+        const struct lazy *array = selection->index_arrays[i].array;
         arrays[i] = is_mask(array) ? lazy_flatnonzero(graph, array) : array;
         common = broadcast_type(graph, &common, &arrays[i]->type);
     }
     if (!array_type_count(&common))
         return lazy_new(graph, common, NULL);
-    for (uint32_t i = 0; i < selection->picker_count; i++) {
-        const struct picker *picker = &selection->pickers[i];
-        int64_t length = lazy_span(x, picker->axis, picker->axis + picker->span);
+    for (uint32_t i = 0; i < selection->index_array_count; i++) {
+        const struct index_array *index_array = &selection->index_arrays[i];
+        int64_t length = lazy_span(x, index_array->axis, index_array->axis + index_array->span);
         const struct lazy *positions = arrays[i];
-        /* Looking an index up in a ramp wraps it if negative, and checks it against its own axis.
-         */
-        if (!is_mask(picker->array) && selection->picker_count > 1)
-            positions = lazy_take(graph, lazy_ramp(graph, length), 0, positions);
+        /* A look-up in an iota wraps a negative index, and checks it against its own axis. */
+        if (!is_mask(index_array->array) && selection->index_array_count > 1)
+            positions = lazy_take(graph, lazy_iota(graph, length), 0, positions);
         flat = flat ? lazy_apply(graph, OP_ADD, positions,
                                  lazy_apply_number(graph, OP_MULTIPLY, flat, integer_value(length)))
                     : positions;
@@ -241,9 +209,9 @@ const struct lazy *picked_positions(struct graph *graph, const struct selection 
 
 struct picked_axes join_picked_axes(struct graph *graph, const struct selection *selection,
                                     const struct lazy *x) {
-    uint32_t picked = 0, first = selection->is_scattered ? 0 : selection->pickers[0].axis;
-    for (uint32_t i = 0; i < selection->picker_count; i++)
-        picked |= ((1U << selection->pickers[i].span) - 1) << selection->pickers[i].axis;
+    uint32_t picked = 0, first = selection->is_separated ? 0 : selection->index_arrays[0].axis;
+    for (uint32_t i = 0; i < selection->index_array_count; i++)
+        picked |= ((1U << selection->index_arrays[i].span) - 1) << selection->index_arrays[i].axis;
     struct picked_axes axes = {.first = first, .rank = first + 1};
     uint32_t count = 0;
     for (; count < first; count++) {
@@ -271,7 +239,7 @@ struct value subscript(struct graph *graph, struct value whole, struct value ind
     const struct lazy *x = to_array(graph, whole);
     struct selection selection = selection_of(graph, x, index);
     x = lazy_view(graph, x, &selection.view);
-    if (!selection.picker_count)
+    if (!selection.index_array_count)
         return array_value(x);
     const struct lazy *positions = picked_positions(graph, &selection, x);
     struct picked_axes axes = join_picked_axes(graph, &selection, x);
@@ -304,7 +272,7 @@ static const struct lazy *gather_or_fill(struct graph *graph, const struct lazy 
     for (uint32_t later = axis + 1; later < table->type.rank; later++)
         is_missing = lazy_insert_axis(graph, is_missing, is_missing->type.rank);
     picked = lazy_where(graph, is_missing, filler, lazy_cast(graph, picked, dtype));
-    /* A negative fill is padding in its turn. */
+    /* A negative fill counts as a search's padding too. */
     if (fill.kind == VALUE_INTEGER && fill.integer < 0 && lazy_count(picked) &&
         lazy_is_from_search(graph, indices)) {
         picked = lazy_store(graph, picked, ANY_MEMORY);
@@ -333,7 +301,7 @@ static struct value build_take_along_axis(struct graph *graph, const struct valu
                describe(array_value(indices)).text);
     struct value index = sequence_new(graph, VALUE_TUPLE, rank);
     for (uint32_t axis = 0; axis < rank; axis++) {
-        const struct lazy *item = axis == along ? indices : lazy_ramp(graph, x->type.shape[axis]);
+        const struct lazy *item = axis == along ? indices : lazy_iota(graph, x->type.shape[axis]);
         while (item->type.rank < rank - axis)
             item = lazy_insert_axis(graph, item, 1);
         index.sequence->items[axis] = array_value(item);

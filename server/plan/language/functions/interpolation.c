@@ -37,8 +37,8 @@ static const struct lazy *polynomial(struct graph *graph, const struct lazy *x,
     return sum;
 }
 
-static const struct lazy *weigh(struct graph *graph, const struct lazy *distance,
-                                const struct filter *filter) {
+static const struct lazy *filter_weights(struct graph *graph, const struct lazy *distance,
+                                         const struct filter *filter) {
     distance = with(graph, lazy_apply(graph, OP_ABS, distance, NULL), OP_DIVIDE, filter->stretch);
     if (filter->method == METHOD_LINEAR)
         return with(graph, with(graph, with(graph, distance, OP_MINIMUM, 1), OP_MULTIPLY, -1),
@@ -59,10 +59,10 @@ static const struct lazy *interpolate(struct graph *graph, const struct lazy *x,
         positions = with(graph, with(graph, positions, OP_MAXIMUM, 0), OP_MINIMUM, last);
         return lazy_take(graph, x, axis, lazy_cast(graph, positions, GPUOPS_I64));
     }
-    gpuops_dtype dtype = dtype_promote_weak(x->type.dtype, VALUE_REAL), wide = dtype_class(dtype);
+    gpuops_dtype dtype = dtype_as_float(x->type.dtype), wide = dtype_class(dtype);
     int64_t reach = (int64_t)ceil((filter->method == METHOD_CUBIC ? 2 : 1) * filter->stretch);
     /* Neighbours make a new axis, before that of the positions. */
-    const struct lazy *offsets = lazy_cast(graph, lazy_ramp(graph, 2 * reach), GPUOPS_F64);
+    const struct lazy *offsets = lazy_cast(graph, lazy_iota(graph, 2 * reach), GPUOPS_F64);
     offsets = lazy_insert_axis(graph, with(graph, offsets, OP_ADD, (double)(1 - reach)), 1);
     const struct lazy *at =
         lazy_apply(graph, OP_ADD, lazy_apply(graph, OP_FLOOR, positions, NULL), offsets);
@@ -74,7 +74,7 @@ static const struct lazy *interpolate(struct graph *graph, const struct lazy *x,
     if (!lazy_count(neighbours))
         return lazy_new(graph, type, NULL);
     const struct lazy *weights =
-        weigh(graph, lazy_apply(graph, OP_SUBTRACT, at, positions), filter);
+        filter_weights(graph, lazy_apply(graph, OP_SUBTRACT, at, positions), filter);
     if (filter->skips_outside)
         weights = lazy_apply(graph, OP_MULTIPLY, weights,
                              lazy_cast(graph, lazy_apply(graph, OP_EQUAL, at, inside), GPUOPS_F64));
@@ -116,14 +116,14 @@ static struct value build_resize(struct graph *graph, const struct value *args, 
                             .cubic = antialias ? ANTIALIASED_CUBIC : DEFAULT_CUBIC,
                             .skips_outside = antialias};
     if (filter.method != METHOD_NEAREST)
-        x = lazy_cast(graph, x, dtype_promote_weak(x->type.dtype, VALUE_REAL));
+        x = lazy_cast(graph, x, dtype_as_float(x->type.dtype));
     for (uint32_t i = 0; i < count; i++) {
         uint32_t axis = x->type.rank - count + i;
         if (shape[i] == x->type.shape[axis])
             continue;
         /* The centres of the new elements. Dividing last keeps a tie exact. */
         double length = (double)x->type.shape[axis], wanted = (double)MAX(shape[i], 1);
-        const struct lazy *positions = lazy_cast(graph, lazy_ramp(graph, shape[i]), GPUOPS_F64);
+        const struct lazy *positions = lazy_cast(graph, lazy_iota(graph, shape[i]), GPUOPS_F64);
         positions = with(graph, with(graph, positions, OP_ADD, 0.5), OP_MULTIPLY, length);
         positions = with(graph, with(graph, positions, OP_DIVIDE, wanted), OP_SUBTRACT, 0.5);
         filter.stretch = antialias ? fmax(length / wanted, 1) : 1;

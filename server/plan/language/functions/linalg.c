@@ -14,21 +14,15 @@ static struct matrices to_square(struct graph *graph, struct value value, struct
     return a;
 }
 
-static struct value tuple_of(struct graph *graph, const struct value *items, size_t count) {
-    struct value tuple = sequence_new(graph, VALUE_TUPLE, count);
-    memcpy(tuple.sequence->items, items, count * sizeof *items);
-    return tuple;
-}
-
-/* Without its axis of rows if `which` has bit 0, and that of columns if it has bit 1. */
-static const struct lazy *without(struct graph *graph, const struct lazy *x, uint32_t which) {
-    return drop_axes(graph, x, which << (x->type.rank - 2));
-}
-
 enum {
     ROWS = 1,
     COLUMNS = 2,
 };
+
+/* Drops the axis of ROWS, that of COLUMNS, or both. */
+static const struct lazy *without(struct graph *graph, const struct lazy *x, uint32_t which) {
+    return drop_axes(graph, x, which << (x->type.rank - 2));
+}
 
 /* The right-hand sides of a system, as matrices. They and `a` get one dtype. */
 static struct matrices to_right_sides(struct graph *graph, struct value value, struct matrices *a,
@@ -93,7 +87,7 @@ static struct value build_determinant(struct graph *graph, const struct value *a
     const struct lazy *logarithm = last_axis_sum(graph, lazy_apply(graph, OP_LOG, sizes, NULL));
 
     const struct lazy *unswapped =
-        lazy_apply_number(graph, OP_ADD, lazy_ramp(graph, row_count(a)), integer_value(1));
+        lazy_apply_number(graph, OP_ADD, lazy_iota(graph, row_count(a)), integer_value(1));
     const struct lazy *flips =
         lazy_apply(graph, OP_NOT_EQUAL, without(graph, lu.pivots, ROWS), unswapped);
     if (!a.imaginary)
@@ -193,7 +187,7 @@ static struct value build_svd(struct graph *graph, const struct value *args, int
     struct value results[3] = {matrices_value(graph, svd.left)};
     results[1] = array_value(without(graph, svd.values, ROWS));
     results[2] = matrices_value(graph, svd.right);
-    return tuple_of(graph, results, COUNT_OF(results));
+    return tuple_value(graph, results, COUNT_OF(results));
 }
 
 /* The pseudo-inverse of a matrix is left @ right. */
@@ -271,7 +265,7 @@ static struct value build_lstsq(struct graph *graph, const struct value *args, i
     results[2] = array_value(
         lazy_cast(graph, last_axis_sum(graph, without(graph, inverse.is_kept, ROWS)), GPUOPS_I32));
     results[3] = array_value(without(graph, inverse.values, ROWS));
-    return tuple_of(graph, results, COUNT_OF(results));
+    return tuple_value(graph, results, COUNT_OF(results));
 }
 
 #define COMPLEX ", *, complex=False"
@@ -295,7 +289,7 @@ const struct function linalg_functions[] = {
              .build = build_svd, .width = 3),
     FUNCTION("svdvals", "a" COMPLEX, "the singular values alone", .build = build_singular_values),
     FUNCTION("pinv", "a, rcond=None" COMPLEX, "the pseudo-inverse", .build = build_pinv,
-             .free_parameters = 02),
+             .free_parameters = PARAMETER(1)),
     FUNCTION("lstsq", "a, b, rcond=None" COMPLEX,
              "least squares: (x, residuals, rank, singular values)", .build = build_lstsq,
              .width = 4),

@@ -6,7 +6,7 @@
 struct matrices to_matrices(struct graph *graph, struct value value, bool is_complex,
                             uint32_t least_rank) {
     const struct lazy *x = to_array(graph, value);
-    x = lazy_cast(graph, x, dtype_class(dtype_promote_weak(x->type.dtype, VALUE_REAL)));
+    x = lazy_cast(graph, x, dtype_class(dtype_as_float(x->type.dtype)));
     struct matrices result = {is_complex ? complex_part(graph, x, 0) : x,
                               is_complex ? complex_part(graph, x, 1) : NULL};
     if (result.real->type.rank < least_rank)
@@ -43,8 +43,8 @@ struct matrices matrices_product(struct graph *graph, struct matrices a, struct 
 
 static const struct lazy *compare_places(struct graph *graph, enum opcode comparison, int64_t rows,
                                          int64_t columns) {
-    const struct lazy *row = lazy_insert_axis(graph, lazy_ramp(graph, rows), 1);
-    return lazy_apply(graph, comparison, row, lazy_ramp(graph, columns));
+    const struct lazy *row = lazy_insert_axis(graph, lazy_iota(graph, rows), 1);
+    return lazy_apply(graph, comparison, row, lazy_iota(graph, columns));
 }
 
 struct matrices matrices_triangle(struct graph *graph, struct matrices x, enum opcode comparison) {

@@ -1,8 +1,7 @@
 /* Matrix products. */
 #include "server/plan/language/functions/families.h"
 
-/* Describes a load of (batch..., rows, columns) as matrices. False if its strides are not theirs.
- */
+/* Describes a load of (batch..., rows, columns) as matrices. False if its strides forbid that. */
 static bool describe_matrices(const struct graph *graph, const struct lazy *x,
                               struct matrix *matrix) {
     if (x->node->opcode != OP_INPUT)

@@ -22,7 +22,7 @@ static struct stream stream_of(struct graph *graph, struct value seed, struct va
     uint32_t rank = lengths.kind == VALUE_NONE ? 0 : to_integers(graph, lengths, "a length", shape);
     struct array_type type = checked_type(graph, GPUOPS_U64, rank, shape);
     const struct lazy *places =
-        lazy_reshape(graph, lazy_ramp(graph, (int64_t)array_type_count(&type)), rank, shape);
+        lazy_reshape(graph, lazy_iota(graph, (int64_t)array_type_count(&type)), rank, shape);
     const struct lazy *key = to_word(graph, seed, "seed"),
                       *first = to_word(graph, offset, "offset");
     return (struct stream){key,
@@ -144,14 +144,14 @@ static struct value build_permutation(struct graph *graph, const struct value *a
 
 const struct function random_functions[] = {
     FUNCTION("uniform", FLOATS, "random floats from 0 up to 1", .build = build_uniform,
-             .free_parameters = 011),
+             .free_parameters = PARAMETER(0) | PARAMETER(3)),
     FUNCTION("normal", FLOATS, "random floats with a mean of 0 and a variance of 1",
-             .build = build_normal, .free_parameters = 011),
+             .build = build_normal, .free_parameters = PARAMETER(0) | PARAMETER(3)),
     FUNCTION("integers", "seed, low, high, shape=None, dtype=None, *, offset=0",
              "random integers from low up to high", .build = build_integers,
-             .free_parameters = 041),
+             .free_parameters = PARAMETER(0) | PARAMETER(5)),
     FUNCTION("permutation", "seed, x, axis=0, *, offset=0",
              "an array, or arange(x), in random order", .build = build_permutation,
-             .free_parameters = 011),
+             .free_parameters = PARAMETER(0) | PARAMETER(3)),
     {0},
 };

@@ -53,11 +53,11 @@ static struct value finish(struct graph *graph, const struct lazy *kept, uint32_
 }
 
 const struct lazy *lazy_total(struct graph *graph, const struct lazy *x) {
-    uint32_t axes = (1U << x->type.rank) - 1;
+    uint32_t axes = all_axes(x);
     return drop_axes(graph, lazy_sum(graph, x, axes), axes);
 }
 
-/* Null if the function minds NaN, or if there can be none. */
+/* The elements that are not NaN. Null if the function skips none, or there can be no NaN. */
 static const struct lazy *counted_mask(struct graph *graph, const struct lazy *x, int variant) {
     bool skips = variant & SKIPS_NAN && dtype_is_float(x->type.dtype);
     return skips ? lazy_apply(graph, OP_EQUAL, x, x) : NULL;
@@ -122,7 +122,7 @@ struct sample {
 
 static struct sample sample_of(struct graph *graph, const struct value *args, int variant) {
     const struct lazy *x = to_array(graph, args[0]);
-    gpuops_dtype dtype = to_dtype(graph, args[2], dtype_promote_weak(x->type.dtype, VALUE_REAL));
+    gpuops_dtype dtype = to_dtype(graph, args[2], dtype_as_float(x->type.dtype));
     if (!dtype_is_float(dtype))
         refuse(graph, "dtype must be a float, not %s", dtype_name(dtype));
     struct sample sample = {.axes = to_axes(graph, args[1], x), .dtype = dtype};
@@ -176,7 +176,7 @@ static struct value build_norm(struct graph *graph, const struct value *args, in
     (void)variant;
     const struct lazy *x = to_array(graph, args[0]);
     uint32_t axes = to_axes(graph, args[1], x);
-    gpuops_dtype dtype = dtype_promote_weak(x->type.dtype, VALUE_REAL);
+    gpuops_dtype dtype = dtype_as_float(x->type.dtype);
     x = lazy_cast(graph, x, dtype_intermediate(dtype));
     x = lazy_apply(graph, OP_SQRT, lazy_sum(graph, lazy_apply(graph, OP_MULTIPLY, x, x), axes),
                    NULL);
@@ -185,14 +185,14 @@ static struct value build_norm(struct graph *graph, const struct value *args, in
 
 #define PLAIN "x, axis=None, *, keepdims=False"
 #define TYPED "x, axis=None, dtype=None, *, keepdims=False"
-#define SPREAD "x, axis=None, dtype=None, *, ddof=0, keepdims=False"
+#define WITH_DDOF "x, axis=None, dtype=None, *, ddof=0, keepdims=False"
 
 const struct function reduction_functions[] = {
     FUNCTION("sum", TYPED, "the sum", .build = build_sum, .variant = REDUCE_SUM),
     FUNCTION("prod", TYPED, "the product", .build = build_sum, .variant = REDUCE_PROD),
     FUNCTION("mean", TYPED, "the mean", .build = build_mean),
-    FUNCTION("var", SPREAD, "the variance", .build = build_variance),
-    FUNCTION("std", SPREAD, "the standard deviation", .build = build_variance,
+    FUNCTION("var", WITH_DDOF, "the variance", .build = build_variance),
+    FUNCTION("std", WITH_DDOF, "the standard deviation", .build = build_variance,
              .variant = TAKES_ROOT),
     FUNCTION("norm", "x, *, axis=None, keepdims=False", "the Euclidean norm", .build = build_norm),
     FUNCTION("min", PLAIN, "the least element", .build = build_extreme, .variant = REDUCE_MIN),
@@ -210,8 +210,9 @@ const struct function reduction_functions[] = {
     FUNCTION("nanprod", TYPED, "prod, without NaNs", .build = build_sum,
              .variant = REDUCE_PROD | SKIPS_NAN),
     FUNCTION("nanmean", TYPED, "mean, without NaNs", .build = build_mean, .variant = SKIPS_NAN),
-    FUNCTION("nanvar", SPREAD, "var, without NaNs", .build = build_variance, .variant = SKIPS_NAN),
-    FUNCTION("nanstd", SPREAD, "std, without NaNs", .build = build_variance,
+    FUNCTION("nanvar", WITH_DDOF, "var, without NaNs", .build = build_variance,
+             .variant = SKIPS_NAN),
+    FUNCTION("nanstd", WITH_DDOF, "std, without NaNs", .build = build_variance,
              .variant = SKIPS_NAN | TAKES_ROOT),
     FUNCTION("nanmin", PLAIN, "min, without NaNs", .build = build_extreme,
              .variant = REDUCE_MIN | SKIPS_NAN),

@@ -1,4 +1,4 @@
-/* Running sums and products. */
+/* Running sums and products, and the differences of neighbours. */
 #include "server/plan/language/functions/families.h"
 
 const struct lazy *lazy_cumsum(struct graph *graph, const struct lazy *x, uint32_t axis) {
@@ -49,7 +49,7 @@ static const struct lazy *scaled(struct graph *graph, const struct lazy *x,
     return lazy_apply(graph, OP_MULTIPLY, x, lazy_apply(graph, OP_EXP2, rest, NULL));
 }
 
-/* The product of a stretch in the middle may overflow where no running product does, as in
+/* The product of a run in the middle may overflow where no running product does, as in
  * 0, 1, 2, ... So each element is first scaled by the power of 2 that keeps its running product
  * near 1, which loses nothing. */
 static const struct lazy *float_products(struct graph *graph, const struct lazy *x, uint32_t axis) {
@@ -84,9 +84,26 @@ static struct value build_running(struct graph *graph, const struct value *args,
     return array_value(lazy_cast(graph, x, dtype));
 }
 
+static struct value build_diff(struct graph *graph, const struct value *args, int variant) {
+    (void)variant;
+    const struct lazy *x = to_array(graph, args[0]);
+    int64_t times = to_integer(graph, args[1], "n");
+    uint32_t axis = to_axis(graph, args[2], x);
+    if (times < 0)
+        refuse(graph, "n cannot be negative");
+    for (; times && x->type.shape[axis]; times--) {
+        int64_t length = x->type.shape[axis] - 1;
+        const struct lazy *later = lazy_slice(graph, x, axis, 1, length);
+        x = lazy_apply(graph, x->type.dtype == GPUOPS_BOOL ? OP_NOT_EQUAL : OP_SUBTRACT, later,
+                       lazy_slice(graph, x, axis, 0, length));
+    }
+    return array_value(x);
+}
+
 const struct function running_functions[] = {
     FUNCTION("cumsum", "x, axis=None, dtype=None", "the running sum", .build = build_running),
     FUNCTION("cumprod", "x, axis=None, dtype=None", "the running product", .build = build_running,
              .variant = true),
+    FUNCTION("diff", "x, n=1, axis=-1", "the differences of neighbours", .build = build_diff),
     {0},
 };

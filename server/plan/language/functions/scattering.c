@@ -60,7 +60,7 @@ static const struct lazy *scatter_rows(struct graph *graph, const struct lazy *t
     step_bind_input(graph, &step, &step.scatter.indices, indices);
     const struct lazy *result = step_bind_output(graph, &step.scatter.table, table->type);
     lazy_write(graph, table, result);
-    lazy_pass_on_mark(graph, rows, result);
+    lazy_inherit_search_mark(graph, rows, result);
     step_emit(graph, &step);
     return result;
 }
@@ -76,8 +76,8 @@ const struct lazy *lazy_scatter(struct graph *graph, const struct lazy *x, uint3
         values = lazy_move_axis(graph, values, axis + i, i);
     x = lazy_move_axis(graph, x, axis, 0);
     int64_t length = x->type.shape[0], width = lazy_count(x) / length;
-    /* Looking an index up in a ramp wraps it if negative, and checks it. */
-    indices = lazy_flatten(graph, lazy_take(graph, lazy_ramp(graph, length), 0, indices));
+    /* A look-up in an iota wraps a negative index, and checks it. */
+    indices = lazy_flatten(graph, lazy_take(graph, lazy_iota(graph, length), 0, indices));
     const struct lazy *table = lazy_reshape(graph, x, 2, (int64_t[]){length, width});
     values = lazy_reshape(graph, values, 2, (int64_t[]){lazy_count(indices), width});
     table = scatter_rows(graph, table, indices, values, reduce);

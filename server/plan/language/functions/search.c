@@ -1,156 +1,7 @@
-/* search, and isin. */
+/* search: checks its arguments, and binds them to the step. */
 #include "server/plan/language/functions/families.h"
 
 #include <math.h>
-#include <sys/random.h>
-
-/* isin */
-
-/* Secret, so that nobody can choose values that collide. No result depends on it. */
-static uint64_t set_seed = 0x9e3779b97f4a7c15;
-
-__attribute__((constructor)) static void choose_set_seed(void) {
-    if (getrandom(&set_seed, sizeof set_seed, 0) == sizeof set_seed)
-        set_seed |= 1;
-}
-
-static struct value build_isin(struct graph *graph, const struct value *args, int variant) {
-    (void)variant;
-    const struct lazy *x = to_array(graph, args[0]), *values = to_array(graph, args[1]);
-    struct array_type type = x->type;
-    type.dtype = GPUOPS_BOOL;
-    const struct lazy *found = lazy_filled(graph, type, truth_value(false));
-    if (lazy_count(x) && lazy_count(values)) {
-        gpuops_dtype ours = x->type.dtype, theirs = values->type.dtype;
-        if (dtype_is_float(ours) && !dtype_is_float(theirs))
-            values = lazy_cast(graph, values, dtype_promote(ours, theirs));
-        else if (dtype_is_float(theirs) && !dtype_is_float(ours))
-            x = lazy_cast(graph, x, dtype_promote(ours, theirs));
-        struct step make = {STEP_MAKE_SET, .set = {.length = lazy_count(values)}};
-        struct set_operand *set = &make.set.set;
-        *set = (struct set_operand){.seed = set_seed, .bits = 4};
-        set->mixes_signs = (x->type.dtype == GPUOPS_U64) != (values->type.dtype == GPUOPS_U64);
-        while (1LL << (set->bits - 1) < make.set.length)
-            set->bits++;
-        step_bind_input(graph, &make, &make.set.input, values);
-        step_bind_output(
-            graph, &set->table,
-            (struct array_type){.dtype = GPUOPS_U64, .rank = 1, .shape = {set_table_words(set)}});
-        step_emit(graph, &make);
-
-        struct step step = {STEP_ISIN, .set = {.set = *set, .length = lazy_count(x)}};
-        step_bind_input(graph, &step, &step.set.input, x);
-        found = step_bind_output(graph, &step.set.output, type);
-        step_emit(graph, &step);
-    }
-    return array_value(
-        to_flag(graph, args[2], "invert") ? lazy_apply(graph, OP_LOGICAL_NOT, found, NULL) : found);
-}
-
-/* A filter, as tests that the search makes itself. Then it needs no step and no memory. */
-
-static struct operand device_operand(struct graph *graph, struct operand operand) {
-    operand.buffer = storage_on_device(graph, operand.buffer);
-    operand.on_host = false;
-    return operand;
-}
-
-static bool is_column(const struct search_step *search, const struct node *node) {
-    return node->opcode == OP_INPUT && (search->row_count == 1 || load_strides(node, 1)[0] == 1);
-}
-
-/* The isin whose whole result this loads, or null. */
-static const struct set_step *isin_behind(struct graph *graph, const struct search_step *search,
-                                          const struct node *load) {
-    charge_work(graph, graph->step_count);
-    for (size_t i = 0; i < graph->step_count; i++) {
-        const struct step *step = graph->steps[i];
-        if (step->kind == STEP_ISIN && step->set.output.buffer == load->source &&
-            step->set.length == search->row_count && !load_strides(load, 2)[0])
-            return &step->set;
-    }
-    return NULL;
-}
-
-static enum opcode mirrored(enum opcode comparison) {
-    return comparison == OP_LESS            ? OP_GREATER
-           : comparison == OP_GREATER       ? OP_LESS
-           : comparison == OP_LESS_EQUAL    ? OP_GREATER_EQUAL
-           : comparison == OP_GREATER_EQUAL ? OP_LESS_EQUAL
-                                            : comparison;
-}
-
-/* Gives the test's truth table, or -1 if there is no room for it. With no constant it is 0. */
-static int add_test(struct graph *graph, struct search_step *search, enum opcode comparison,
-                    const struct node *column, const struct node *constant) {
-    static const uint16_t tables[SEARCH_MAX_TESTS] = {0xaaaa, 0xcccc, 0xf0f0, 0xff00};
-    if (search->test_count == SEARCH_MAX_TESTS || !is_column(search, column))
-        return -1;
-    struct row_test test = {.column = operand_of(graph, column),
-                            .query_stride = load_strides(column, 2)[0],
-                            .comparison = comparison};
-    const struct set_step *isin = constant ? NULL : isin_behind(graph, search, column);
-    if (isin) {
-        test.column = isin->input;
-        test.set = isin->set;
-    } else if (constant && constant->source & FREE_CONSTANT) {
-        test.constant_buffer = (uint16_t)constant->datum;
-    } else if (constant) {
-        test.constant = (uint64_t)constant->datum;
-    }
-    test.column = device_operand(graph, test.column);
-    search->tests[search->test_count] = test;
-    return tables[search->test_count++];
-}
-
-/* Gives the truth table of a bool node, or -1 if it is not made of a few tests. */
-static int add_tests(struct graph *graph, struct search_step *search, const struct node *node) {
-    const struct node *a = node->operands[0], *b = node->operands[1];
-    switch (node->opcode) {
-    case OP_INPUT:
-        return add_test(graph, search, OP_NOT_EQUAL, node, NULL);
-    case OP_CONSTANT:
-        return node->source & FREE_CONSTANT ? -1 : node->datum ? UINT16_MAX : 0;
-    case OP_INVERT:
-    case OP_LOGICAL_NOT: {
-        int table = a->dtype == GPUOPS_BOOL ? add_tests(graph, search, a) : -1;
-        return table < 0 ? -1 : table ^ UINT16_MAX;
-    }
-    case OP_BITWISE_AND:
-    case OP_BITWISE_OR:
-    case OP_BITWISE_XOR: {
-        int left = add_tests(graph, search, a), right = left < 0 ? -1 : add_tests(graph, search, b);
-        return right < 0                        ? -1
-               : node->opcode == OP_BITWISE_AND ? left & right
-               : node->opcode == OP_BITWISE_OR  ? left | right
-                                                : left ^ right;
-    }
-    case OP_EQUAL:
-    case OP_NOT_EQUAL:
-    case OP_LESS:
-    case OP_LESS_EQUAL:
-    case OP_GREATER:
-    case OP_GREATER_EQUAL:
-        return b->opcode == OP_CONSTANT   ? add_test(graph, search, node->opcode, a, b)
-               : a->opcode == OP_CONSTANT ? add_test(graph, search, mirrored(node->opcode), b, a)
-                                          : -1;
-    default:
-        return -1;
-    }
-}
-
-static void bind_filter(struct graph *graph, struct search_step *search, const struct lazy *mask) {
-    int table = mask ? add_tests(graph, search, mask->node) : UINT16_MAX;
-    if (table < 0) {
-        memset(search->tests, 0, sizeof search->tests);
-        search->test_count = 0;
-        table = add_test(graph, search, OP_NOT_EQUAL, lazy_store(graph, mask, DEVICE_MEMORY)->node,
-                         NULL);
-    }
-    search->truth_table = (uint16_t)table;
-}
-
-/* search */
 
 #define METRICS "\"dot\", \"cosine\", \"l2\" or \"hamming\""
 
@@ -161,14 +12,14 @@ static gpuops_metric to_metric(struct graph *graph, struct value value) {
                                         [GPUOPS_HAMMING] = "hamming"};
     if (value.kind != VALUE_TEXT)
         refuse(graph, "metric must be " METRICS ", not %s", describe(value).text);
-    struct nearest nearest = nearest_start(value.text, strlen(value.text));
+    struct spelling spelling = spelling_start(value.text, strlen(value.text));
     for (size_t metric = 0; metric < COUNT_OF(names); metric++) {
         if (!strcmp(value.text, names[metric]))
             return (gpuops_metric)metric;
-        nearest_offer(&nearest, names[metric]);
+        spelling_offer(&spelling, names[metric]);
     }
     refuse(graph, "metric must be " METRICS ", not \"%.64s\"%s", value.text,
-           nearest_hint(&nearest).text);
+           spelling_hint(&spelling).text);
 }
 
 /* Null for none. */
@@ -210,9 +61,8 @@ static void check_rows(struct graph *graph, const struct lazy *rows, const struc
     int64_t width = rows->type.shape[1];
     int limit = has_bytes ? MAX_SEARCH_BYTE_WIDTH : MAX_SEARCH_WIDTH;
     if (width > limit)
-        workspace_fail(&graph->space, GPUOPS_LIMIT,
-                       "a search takes rows of at most %d columns%s, not %" PRId64, limit,
-                       has_bytes ? " of i8 or u8" : "", width);
+        refuse_past_limit(graph, "a search takes rows of at most %d columns%s, not %" PRId64, limit,
+                          has_bytes ? " of i8 or u8" : "", width);
     uint32_t rank = queries->type.rank;
     if (rank < 1 || rank > 2 || queries->type.shape[rank - 1] != width)
         refuse(graph, "queries of shape %s do not match rows of shape %s", SHAPE_OF(queries),
@@ -226,8 +76,8 @@ static void check_rows(struct graph *graph, const struct lazy *rows, const struc
 static void bind_rows(struct graph *graph, struct step *step, const struct lazy *rows) {
     struct search_step *search = &step->search;
     const int64_t *strides = load_strides(rows->node, 2);
-    if (rows->node->opcode == OP_INPUT && !graph->storages[rows->node->source].on_host &&
-        (search->width == 1 || strides[1] == 1) && strides[0] >= search->width) {
+    if (is_device_load(graph, rows) && (search->width == 1 || strides[1] == 1) &&
+        strides[0] >= search->width) {
         search->rows = operand_of(graph, rows->node);
         search->row_stride = strides[0];
     } else {
@@ -258,7 +108,7 @@ static void free_row_count(struct graph *graph, struct search_step *search) {
     for (uint32_t i = 0; i < 3 + search->test_count; i++) {
         uint64_t variable = operands[i]->dtype ? free_variable_of(graph, search, operands[i]) : 0;
         if (operands[i]->dtype && !variable) {
-            graph->numbers.looked_at |= free_arrays(graph->request);
+            graph->numbers.specialised |= free_arrays(graph->request);
             return;
         }
         variables |= variable;
@@ -300,7 +150,7 @@ static struct value build_search(struct graph *graph, const struct value *args, 
         if (search->query_count)
             padding = lazy_store(graph, padding, ANY_MEMORY);
         lazy_mark_from_search(graph, padding);
-        graph->numbers.looked_at |= free_arrays(graph->request);
+        graph->numbers.specialised |= free_arrays(graph->request);
         return pair_value(graph, lazy_filled(graph, score_type, worst), padding);
     }
     if (!dtype_is_float(queries->type.dtype) && queries->type.dtype != GPUOPS_I8 &&
@@ -308,7 +158,7 @@ static struct value build_search(struct graph *graph, const struct value *args, 
         queries = lazy_cast(graph, queries, dtype_promote(queries->type.dtype, GPUOPS_F32));
     bind_rows(graph, &step, rows);
     step_bind_input(graph, &step, &search->queries, queries);
-    bind_filter(graph, search, mask);
+    search_bind_filter(graph, search, mask);
     if (bias)
         step_bind_input(graph, &step, &search->bias, lazy_cast(graph, bias, GPUOPS_F32));
     if (ids)
@@ -325,8 +175,7 @@ static struct value build_search(struct graph *graph, const struct value *args, 
 const struct function search_functions[] = {
     FUNCTION("search", "rows, queries, k, metric=\"dot\", where=None, bias=None, ids=None",
              "(scores, rows) of the best k rows for each query, by dot, cosine, l2 or hamming",
-             .build = build_search, .width = 2, .searched_parameters = 0161),
-    FUNCTION("isin", "x, values, *, invert=False", "whether each element of x is among the values",
-             .build = build_isin, .elementwise_parameters = 01),
+             .build = build_search, .width = 2,
+             .searched_parameters = PARAMETER(0) | PARAMETER(4) | PARAMETER(5) | PARAMETER(6)),
     {0},
 };

@@ -3,17 +3,18 @@
 
 #include "server/plan/language/functions/families.h"
 
-/* An array in a subscript, which picks from `span` axes of the view, starting at `axis`. */
-struct picker {
+/* NumPy's advanced index: integers or a mask in a subscript. It picks from `span` axes of the
+ * view, starting at `axis`. */
+struct index_array {
     const struct lazy *array;
     uint32_t axis, span;
 };
 
 struct selection {
     struct view view;
-    struct picker pickers[GPUOPS_MAX_RANK];
-    uint32_t picker_count;
-    bool is_scattered; /* something stands between the arrays, so their axes come first */
+    struct index_array index_arrays[GPUOPS_MAX_RANK];
+    uint32_t index_array_count;
+    bool is_separated; /* something stands between the arrays, so their axes come first */
 };
 
 struct selection selection_of(struct graph *graph, const struct lazy *x, struct value index);
@@ -26,7 +27,7 @@ struct picked_axes {
     uint32_t rank; /* once they have merged into one */
     int64_t shape[GPUOPS_MAX_RANK + 1];
 };
-/* `x` is the view, and there is a picker. */
+/* `x` is the view, and there is an array in the index. */
 struct picked_axes join_picked_axes(struct graph *graph, const struct selection *selection,
                                     const struct lazy *x);
 /* Positions in the picked axes of the view `x`, taken as one axis. A mask costs a probe. */

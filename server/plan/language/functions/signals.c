@@ -28,8 +28,8 @@ static const struct lazy *on_lines(struct graph *graph, const struct lazy *x, co
         from[end] = lazy_apply(
             graph, OP_ADD, ys[end],
             lazy_apply(graph, OP_MULTIPLY, slope, lazy_apply(graph, OP_SUBTRACT, x, xs[end])));
-    /* As in NumPy, a line with an infinite end is also tried from its other end, and as a level
-     * one. */
+    /* As in NumPy, where an infinite end gives NaN, the line is computed from its other end. If
+     * that fails too and the ends are equal, their value is the result. */
     const struct lazy *level =
         lazy_where(graph, lazy_apply(graph, OP_EQUAL, ys[0], ys[1]), ys[0], from[1]);
     const struct lazy *y = unless_nan(graph, from[0], unless_nan(graph, from[1], level));
@@ -120,7 +120,7 @@ static struct value build_convolve(struct graph *graph, const struct value *args
 const struct function signal_functions[] = {
     FUNCTION("interp", "x, xp, fp, left=None, right=None",
              "at x, the lines through the points (xp, fp); xp ascends", .build = build_interp,
-             .free_parameters = 031),
+             .free_parameters = PARAMETER(0) | PARAMETER(3) | PARAMETER(4)),
     FUNCTION("convolve", "a, v, mode=\"full\"",
              "the convolution of two vectors: full, same or valid", .build = build_convolve),
     FUNCTION("correlate", "a, v, mode=\"valid\"", "convolve, with v reversed",

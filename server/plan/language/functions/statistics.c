@@ -21,8 +21,8 @@ static const struct lazy *sorted_samples(struct graph *graph, const struct lazy 
     return lazy_sort(graph, lazy_reshape(graph, x, kept + 1, shape));
 }
 
-/* `picked` has the axes of `sorted`, with another length for the last. A sort puts NaN at the end.
- */
+/* NaN for each row of `sorted` that has one, which a sort puts last. `picked` has the same axes,
+ * with another length for the last. */
 static const struct lazy *unless_nan(struct graph *graph, const struct lazy *picked,
                                      const struct lazy *sorted) {
     if (!dtype_is_float(sorted->type.dtype))
@@ -54,7 +54,7 @@ static struct value build_median(struct graph *graph, const struct value *args, 
     struct array_type type = sorted->type;
     uint32_t last = type.rank - 1;
     int64_t length = type.shape[last];
-    type.dtype = dtype_promote_weak(type.dtype, VALUE_REAL);
+    type.dtype = dtype_as_float(type.dtype);
     type.shape[last] = 1;
     if (!length) {
         median = lazy_filled(graph, type, real_value(NAN));
@@ -91,20 +91,20 @@ static bool holds_only_plain_numbers(struct value value) {
 
 /* `q` as a vector of f64 from 0 to 1, where `whole` stands for 1. */
 static const struct lazy *to_fractions(struct graph *graph, struct value q, int whole) {
-    const char *complaint = whole == 1 ? "q must be from 0 to 1" : "q must be from 0 to 100";
+    const char *message = whole == 1 ? "q must be from 0 to 1" : "q must be from 0 to 100";
     const struct lazy *given = lazy_flatten(graph, to_array_of(graph, q, GPUOPS_F64));
     if (holds_only_plain_numbers(q)) {
         for (int64_t i = 0; i < lazy_count(given); i++) {
             double number = weak_real(value_is_weak(q) ? q : q.sequence->items[i]);
             if (!(number >= 0 && number <= whole))
-                refuse(graph, "%s, not %g", complaint, number);
+                refuse(graph, "%s, not %g", message, number);
         }
     } else {
         const struct lazy *is_valid =
             lazy_apply(graph, OP_BITWISE_AND,
                        lazy_apply_number(graph, OP_GREATER_EQUAL, given, integer_value(0)),
                        lazy_apply_number(graph, OP_LESS_EQUAL, given, integer_value(whole)));
-        probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_valid, NULL), complaint);
+        probe_check(graph, lazy_apply(graph, OP_LOGICAL_NOT, is_valid, NULL), message);
     }
     return lazy_apply_number(graph, OP_DIVIDE, given, integer_value(whole));
 }
@@ -199,10 +199,10 @@ static struct value build_covariance(struct graph *graph, const struct value *ar
         lazy_apply_number(graph, OP_DIVIDE, lazy_matmul(graph, x, lazy_move_axis(graph, x, 0, 1)),
                           integer_value(MAX(count - ddof, 0)));
     if (correlates) {
-        const struct lazy *spreads =
+        const struct lazy *deviations =
             lazy_apply(graph, OP_SQRT, lazy_diagonal(graph, result, 0), NULL);
-        result = lazy_apply(graph, OP_DIVIDE, result, lazy_insert_axis(graph, spreads, 1));
-        result = lazy_apply(graph, OP_DIVIDE, result, spreads);
+        result = lazy_apply(graph, OP_DIVIDE, result, lazy_insert_axis(graph, deviations, 1));
+        result = lazy_apply(graph, OP_DIVIDE, result, deviations);
         result = lazy_apply_number(graph, OP_MAXIMUM, result, integer_value(-1));
         result = lazy_apply_number(graph, OP_MINIMUM, result, integer_value(1));
     }

@@ -3,17 +3,13 @@
 
 #include <sys/random.h>
 
-static struct value unsigned_value(uint64_t number) {
-    return integer_value((wide_int)number);
-}
-
 static const struct lazy *apply(struct graph *graph, enum opcode opcode, const struct lazy *x,
                                 uint64_t number) {
-    return lazy_apply_number(graph, opcode, x, unsigned_value(number));
+    return lazy_apply_number(graph, opcode, x, integer_value(number));
 }
 
 static const struct lazy *positions(struct graph *graph, int64_t width) {
-    return lazy_cast(graph, lazy_ramp(graph, width), GPUOPS_U64);
+    return lazy_cast(graph, lazy_iota(graph, width), GPUOPS_U64);
 }
 
 /* Built from words, since a formula has few constants. */
@@ -25,7 +21,7 @@ static const struct lazy *literal_bytes(struct graph *graph, const char *text, i
         uint64_t bits = 0;
         memcpy(&bits, text + start, MIN(sizeof bits, length - start));
         words = lazy_where(graph, apply(graph, OP_EQUAL, word, start / sizeof bits),
-                           lazy_constant(graph, GPUOPS_U64, unsigned_value(bits)), words);
+                           lazy_constant(graph, GPUOPS_U64, integer_value(bits)), words);
     }
     const struct lazy *shift = apply(graph, OP_LEFT_SHIFT, apply(graph, OP_BITWISE_AND, at, 7), 3);
     return lazy_store(graph,
@@ -58,10 +54,6 @@ static const struct lazy *to_text(struct graph *graph, struct value value) {
     return value.array;
 }
 
-static int64_t width_of(const struct lazy *text) {
-    return text->type.shape[text->type.rank - 1];
-}
-
 static const struct lazy *part_of(struct graph *graph, const struct lazy *text, int64_t start,
                                   int64_t end) {
     return lazy_slice(graph, text, text->type.rank - 1, start, end - start);
@@ -80,14 +72,14 @@ struct value compare_text(struct graph *graph, enum opcode opcode, const struct 
     if (opcode != OP_EQUAL && opcode != OP_NOT_EQUAL)
         refuse(graph, "text can only be compared, with ==, != and isin");
     const struct lazy *a = to_text(graph, args[0]), *b = to_text(graph, args[1]);
-    const struct lazy *wider = width_of(a) > width_of(b) ? a : b;
-    int64_t width = MIN(width_of(a), width_of(b));
+    const struct lazy *wider = lazy_last_length(a) > lazy_last_length(b) ? a : b;
+    int64_t width = MIN(lazy_last_length(a), lazy_last_length(b));
     const struct lazy *same = reduce_bytes(
         graph,
         lazy_apply(graph, OP_EQUAL, part_of(graph, a, 0, width), part_of(graph, b, 0, width)),
         REDUCE_MIN);
     /* Text has no zero before its end, so the wider one's next byte tells whether it goes on. */
-    if (width < width_of(wider)) {
+    if (width < lazy_last_length(wider)) {
         const struct lazy *ends =
             apply(graph, OP_EQUAL, part_of(graph, wider, width, width + 1), 0);
         same = lazy_apply(graph, OP_BITWISE_AND, same,
@@ -101,7 +93,7 @@ struct value compare_text(struct graph *graph, enum opcode opcode, const struct 
  * then two texts have one sum with a chance of at most 2**-57. */
 static const struct lazy *fingerprints(struct graph *graph, const struct lazy *text,
                                        uint64_t seed) {
-    const struct lazy *at = positions(graph, width_of(text));
+    const struct lazy *at = positions(graph, lazy_last_length(text));
     const struct lazy *random =
         apply(graph, OP_ADD, apply(graph, OP_MULTIPLY, at, 0x9e3779b97f4a7c15), seed);
     static const uint64_t rounds[][2] = {

@@ -212,14 +212,13 @@ static void round_up_places(struct window *window, const struct lazy *x) {
     }
 }
 
-/* How many elements of each window along an axis are from `first` up to `end` of the padded axis.
- */
+/* How many elements of each window lie from `first` up to `end` of the padded axis. */
 static const struct lazy *count_inside(struct graph *graph, const struct window *window,
                                        uint32_t axis, int64_t places, int64_t first, int64_t end) {
-    const struct lazy *starts = lazy_apply_number(graph, OP_MULTIPLY, lazy_ramp(graph, places),
+    const struct lazy *starts = lazy_apply_number(graph, OP_MULTIPLY, lazy_iota(graph, places),
                                                   integer_value(window->stride[axis]));
     const struct lazy *steps =
-        lazy_apply_number(graph, OP_MULTIPLY, lazy_ramp(graph, window->size[axis]),
+        lazy_apply_number(graph, OP_MULTIPLY, lazy_iota(graph, window->size[axis]),
                           integer_value(window->dilation[axis]));
     const struct lazy *at = lazy_apply(graph, OP_ADD, lazy_insert_axis(graph, starts, 1), steps);
     const struct lazy *is_inside = lazy_apply(
@@ -241,7 +240,7 @@ static struct value build_pool(struct graph *graph, const struct value *args, in
     struct window window = asked;
     if (to_flag(graph, args[5], "ceil_mode"))
         round_up_places(&window, x);
-    gpuops_dtype dtype = averages ? dtype_promote_weak(x->type.dtype, VALUE_REAL) : x->type.dtype;
+    gpuops_dtype dtype = averages ? dtype_as_float(x->type.dtype) : x->type.dtype;
     struct value fill = averages || dtype == GPUOPS_BOOL ? integer_value(0)
                         : dtype_is_float(dtype)          ? real_value(-INFINITY)
                                                          : integer_value(dtype_lowest(dtype));

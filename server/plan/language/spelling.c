@@ -1,5 +1,5 @@
 /* The edit distance between names. */
-#include "server/plan/language/nearest.h"
+#include "server/plan/language/spelling.h"
 
 #include "proto/util.h"
 
@@ -25,29 +25,29 @@ static size_t edit_distance(const char *a, size_t a_length, const char *b, size_
     return edits[a_length][b_length];
 }
 
-struct nearest nearest_start(const char *name, size_t length) {
-    return (struct nearest){.name = name, .length = length, .distance = length / 2 + 2};
+struct spelling spelling_start(const char *name, size_t length) {
+    return (struct spelling){.name = name, .length = length, .distance = length / 2 + 2};
 }
 
-void nearest_offer_part(struct nearest *nearest, const char *candidate, size_t length) {
-    if (nearest->length > MAX_NAME_LENGTH || length > MAX_NAME_LENGTH)
+void spelling_offer_part(struct spelling *spelling, const char *candidate, size_t length) {
+    if (spelling->length > MAX_NAME_LENGTH || length > MAX_NAME_LENGTH)
         return;
-    size_t distance = edit_distance(nearest->name, nearest->length, candidate, length);
-    if (distance < nearest->distance) {
-        nearest->distance = distance;
-        nearest->best = candidate;
-        nearest->best_length = length;
+    size_t distance = edit_distance(spelling->name, spelling->length, candidate, length);
+    if (distance < spelling->distance) {
+        spelling->distance = distance;
+        spelling->best = candidate;
+        spelling->best_length = length;
     }
 }
 
-void nearest_offer(struct nearest *nearest, const char *candidate) {
-    nearest_offer_part(nearest, candidate, strlen(candidate));
+void spelling_offer(struct spelling *spelling, const char *candidate) {
+    spelling_offer_part(spelling, candidate, strlen(candidate));
 }
 
-struct nearest_hint nearest_hint(const struct nearest *nearest) {
-    struct nearest_hint hint = {""};
-    if (nearest->best)
-        snprintf(hint.text, sizeof hint.text, "; did you mean '%.*s'?", (int)nearest->best_length,
-                 nearest->best);
+struct spelling_hint spelling_hint(const struct spelling *spelling) {
+    struct spelling_hint hint = {""};
+    if (spelling->best)
+        snprintf(hint.text, sizeof hint.text, "; did you mean '%.*s'?", (int)spelling->best_length,
+                 spelling->best);
     return hint;
 }

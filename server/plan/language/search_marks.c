@@ -1,6 +1,6 @@
 /* Follows a search's row numbers through a plan, since their padding of -1 must not index the last
  * row. Storage that holds them is marked, and so is what is computed from it. A bool, such as
- * `rows >= 0`, carries no row number and ends the trail. */
+ * `rows >= 0`, carries no row number and so is not marked. */
 #include "server/plan/language/graph.h"
 
 bool lazy_is_from_search(struct graph *graph, const struct lazy *x) {
@@ -26,7 +26,8 @@ void lazy_mark_from_search(struct graph *graph, const struct lazy *stored) {
         graph->has_search = graph->storages[stored->node->source].is_from_search = true;
 }
 
-void lazy_pass_on_mark(struct graph *graph, const struct lazy *x, const struct lazy *stored) {
+void lazy_inherit_search_mark(struct graph *graph, const struct lazy *x,
+                              const struct lazy *stored) {
     if (lazy_is_from_search(graph, x))
         lazy_mark_from_search(graph, stored);
 }

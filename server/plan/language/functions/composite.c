@@ -1,7 +1,7 @@
-/* Functions that are stored as expression text, which the parser puts in place of each call. */
+/* Composite functions: each is an expression, which the parser puts in place of a call. */
 #include "server/plan/language/function.h"
 
-#define STORED(name, parameters, text_) FUNCTION(name, parameters, text_, .text = (text_))
+#define COMPOSITE(name, parameters, text_) FUNCTION(name, parameters, text_, .text = (text_))
 #define REDUCING "x, axis=None, *, keepdims=False"
 #define DIAGONAL "arange(x.shape[-1]) - arange(x.shape[-2])[:, None]"
 
@@ -9,7 +9,7 @@
 #define LAYER(name, parameters, summary, text_) \
     FUNCTION(name, parameters, summary, .text = "astype(" text_ ", (x * 1.0).dtype)")
 #define WIDE "astype(x, (x * f32(1)).dtype)"
-#define BELOW_PEAK "(" WIDE " - max(" WIDE ", axis, keepdims=True))"
+#define BELOW_MAX "(" WIDE " - max(" WIDE ", axis, keepdims=True))"
 
 /* Each distinct value starts a run of the sorted elements. */
 #define ORDER "argsort(x, None)"
@@ -23,29 +23,29 @@
 #define INVERSE \
     "reshape((cumsum(" IS_START(ORDERED, DIFFERS(ORDERED)) ") - 1)[argsort(" ORDER ")], shape(x))"
 
-const struct function stored_functions[] = {
-    STORED("mul2", "x", "x * 2"),
-    STORED("increment", "x", "x + 1"),
-    STORED("vector_add", "a, b", "a + b"),
-    STORED("matrix_add", "a, b", "a + b"),
+const struct function composite_functions[] = {
+    COMPOSITE("mul2", "x", "x * 2"),
+    COMPOSITE("increment", "x", "x + 1"),
+    COMPOSITE("vector_add", "a, b", "a + b"),
+    COMPOSITE("matrix_add", "a, b", "a + b"),
 
-    STORED("zeros", "shape, dtype=None", "full(shape, 0.0, dtype)"),
-    STORED("ones", "shape, dtype=None", "full(shape, 1.0, dtype)"),
-    STORED("zeros_like", "x, dtype=None", "full_like(x, 0, dtype)"),
-    STORED("ones_like", "x, dtype=None", "full_like(x, 1, dtype)"),
-    STORED("eye", "n, *, dtype=np.float64", "astype(arange(n)[:, None] == arange(n), dtype)"),
-    STORED("logical_and", "a, b", "bool(a) & bool(b)"),
-    STORED("logical_or", "a, b", "bool(a) | bool(b)"),
-    STORED("logical_xor", "a, b", "bool(a) ^ bool(b)"),
-    STORED("signbit", "x", "copysign(True, x) < 0"),
-    STORED("matrix_transpose", "x", "swapaxes(x, -1, -2)"),
-    STORED("outer", "a, b", "ravel(a)[:, None] * ravel(b)"),
-    STORED("count_nonzero", REDUCING, "sum(bool(x), axis, keepdims=keepdims)"),
-    STORED("ptp", REDUCING, "max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)"),
+    COMPOSITE("zeros", "shape, dtype=None", "full(shape, 0.0, dtype)"),
+    COMPOSITE("ones", "shape, dtype=None", "full(shape, 1.0, dtype)"),
+    COMPOSITE("zeros_like", "x, dtype=None", "full_like(x, 0, dtype)"),
+    COMPOSITE("ones_like", "x, dtype=None", "full_like(x, 1, dtype)"),
+    COMPOSITE("eye", "n, *, dtype=np.float64", "astype(arange(n)[:, None] == arange(n), dtype)"),
+    COMPOSITE("logical_and", "a, b", "bool(a) & bool(b)"),
+    COMPOSITE("logical_or", "a, b", "bool(a) | bool(b)"),
+    COMPOSITE("logical_xor", "a, b", "bool(a) ^ bool(b)"),
+    COMPOSITE("signbit", "x", "copysign(True, x) < 0"),
+    COMPOSITE("matrix_transpose", "x", "swapaxes(x, -1, -2)"),
+    COMPOSITE("outer", "a, b", "ravel(a)[:, None] * ravel(b)"),
+    COMPOSITE("count_nonzero", REDUCING, "sum(bool(x), axis, keepdims=keepdims)"),
+    COMPOSITE("ptp", REDUCING, "max(x, axis, keepdims=keepdims) - min(x, axis, keepdims=keepdims)"),
     /* The parser reads this one itself. Its text is that of the function which it is given. */
     FUNCTION("call", "function, ...", "the results of a named function", .text = NULL),
-    STORED("tril", "x, k=0", "where(" DIAGONAL " <= k, x, zeros((), x.dtype))"),
-    STORED("triu", "x, k=0", "where(" DIAGONAL " >= k, x, zeros((), x.dtype))"),
+    COMPOSITE("tril", "x, k=0", "where(" DIAGONAL " <= k, x, zeros((), x.dtype))"),
+    COMPOSITE("triu", "x, k=0", "where(" DIAGONAL " >= k, x, zeros((), x.dtype))"),
 
     FUNCTION("unique", "x", "the distinct values in order, with at most one NaN",
              .text = SORTED "[" IS_START(SORTED, DIFFERS(SORTED) " & ~isnan(" SORTED "[:-1])") "]"),
@@ -67,11 +67,11 @@ const struct function stored_functions[] = {
     LAYER("silu", "x", "x * sigmoid(x)", WIDE " * sigmoid(" WIDE ")"),
     LAYER("softplus", "x", "log(1 + exp(x)), with no overflow",
           "relu(" WIDE ") + log1p(exp(-abs(" WIDE ")))"),
-    /* The peak's 1 stays out of the sum, where it would round the other terms away. */
+    /* The largest element's term, 1, stays out of the sum, where it would round the others away. */
     LAYER("log_softmax", "x, axis=-1", "log(softmax(x)), with no underflow",
-          BELOW_PEAK " - log1p(sum(where(" BELOW_PEAK " == 0, 0, exp(" BELOW_PEAK
-                     ")), axis, keepdims=True) + (sum(" BELOW_PEAK " == 0, axis, " WIDE
-                     ".dtype, keepdims=True) - 1))"),
+          BELOW_MAX " - log1p(sum(where(" BELOW_MAX " == 0, 0, exp(" BELOW_MAX
+                    ")), axis, keepdims=True) + (sum(" BELOW_MAX " == 0, axis, " WIDE
+                    ".dtype, keepdims=True) - 1))"),
     LAYER("layer_norm", "x, weight=1, bias=0, *, axis=-1, eps=1e-5",
           "(x - mean) / sqrt(var + eps) * weight + bias",
           "(" WIDE " - mean(" WIDE ", axis, keepdims=True)) / sqrt(var(" WIDE

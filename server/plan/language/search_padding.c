@@ -10,7 +10,7 @@ static const struct lazy *node_as_array(struct graph *graph, struct node *node,
 /* Where a node's value comes from padding, given that for its operands. Null is nowhere. */
 static const struct lazy *padded_elements(struct graph *graph, struct node *node,
                                           struct array_type type, const struct lazy **operands) {
-    /* Raising the -1 to a bound deals with it. */
+    /* A bool is no row number, and `maximum` is how a caller replaces the padding. */
     if (node->dtype == GPUOPS_BOOL || node->opcode == OP_MAXIMUM || node->opcode == OP_RELU)
         return NULL;
     if (node->opcode == OP_INPUT && graph->storages[node->source].is_from_search) {
