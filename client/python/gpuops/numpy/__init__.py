@@ -142,21 +142,9 @@ from ._manipulation import (
     unstack,
 )
 from ._products import dot, matmul, outer, tensordot, vecdot
+from ._sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from ._signals import convolve, corrcoef, correlate, cov, interp
-from ._sorting import (
-    argsort,
-    bincount,
-    isin,
-    nonzero,
-    searchsorted,
-    sort,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-    where,
-)
+from ._sorting import argsort, bincount, nonzero, searchsorted, sort, where
 from ._statistics import (
     amax,
     amin,

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _complex
 from ._dtypes import BOOL, NAMES, DType
-from ._graph import make, summary
+from ._graph import make, track_small
 from ._nodes import Node, Number
 from ._shapes import broadcast
 from ._values import Complex, Scalar, Value, cast, common_dtype, each, promoted
@@ -131,6 +131,6 @@ def matmul(a: Value, b: Value) -> Value:
 
     def product(a: Node, b: Node) -> Node:
         larger = max(a, b, key=lambda node: math.prod(node.shape))
-        return summary(make("{0}@{1}", (a, b), shape, a.dtype), larger)
+        return track_small(make("{0}@{1}", (a, b), shape, a.dtype), larger)
 
     return bilinear(product, a, b)

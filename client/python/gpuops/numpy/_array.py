@@ -477,3 +477,9 @@ def operand(given: Any) -> Value | Scalar:
 
 def as_array(given: Any) -> Array:
     return given if isinstance(given, Array) else Array(value(given))
+
+
+def evaluated(nodes: list[Node]) -> list[Array]:
+    """For results whose shapes depend on their data."""
+    evaluate(nodes)
+    return [*map(Array, nodes)]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from ._dtypes import BOOL, DType
-from ._graph import make, several
+from ._graph import make, make_items
 from ._nodes import Node
 from ._shapes import broadcast
 from ._values import Complex, Value, parts
@@ -29,7 +29,7 @@ def _complex(formula: str) -> Callable[..., Complex]:
     def function(*values: Complex) -> Complex:
         result = broadcast(*(value.shape for value in values)), values[0].real.dtype
         operands = tuple(node for value in values for node in parts(value))
-        return Complex(*several(texts[len(values)], operands, [result, result]))
+        return Complex(*make_items(texts[len(values)], operands, [result, result]))
 
     return function
 
@@ -44,7 +44,7 @@ def _real(formula: str, dtype: DType | None = None) -> Callable[..., Node]:
 
 
 def _rotated(formula: str, rotate_back: bool = True) -> str:
-    """f(iz), and with `rotate_back` that over i."""
+    """From a formula for f(z), one for f(iz) / i, or without `rotate_back` for f(iz)."""
     before, _, last = formula.strip().rpartition("\n")
     return f"x, y = -y, x\n{before}\nre, im = {last}\n{'im, -re' if rotate_back else 're, im'}"
 
@@ -58,12 +58,14 @@ def _root(x: str, y: str, real: str, imag: str) -> str:
         {imag} = copysign(where({x} < 0, big, small), {y})"""
 
 
-# Past this modulus, 1 is lost beside z ** 2.
+# Past this modulus, z ** 2 + 1 rounds to z ** 2.
 _FAR = "hypot(x, y) > 1e9"
 _LOG_OF_TWICE = f"(log(hypot(x / 2, y / 2)) + {math.log(4)})"
 
-_EXP_IMAG = "where(y == 0, y, where(wild & (x < 0), copysign(abs(0 * exp(x)), y), exp(x) * sin(y)))"
-_WILD = "wild = isinf(x) & ~isfinite(y)"
+_EXP_IMAG = (
+    "where(y == 0, y, where(no_angle & (x < 0), copysign(abs(0 * exp(x)), y), exp(x) * sin(y)))"
+)
+_NO_ANGLE = "no_angle = isinf(x) & ~isfinite(y)"
 _LOG = f"""
     m = maximum(abs(x), abs(y))
     n = minimum(abs(x), abs(y))
@@ -139,9 +141,9 @@ FUNCTIONS: dict[str, Function] = {
     "isinf": _real("isinf(x) | isinf(y)", BOOL),
     "isfinite": _real("isfinite(x) & isfinite(y)", BOOL),
     "sqrt": _complex(_root("x", "y", "re", "im") + "\nre, im"),
-    "exp": _complex(f"{_WILD}\nwhere(wild, exp(x), exp(x) * cos(y)), {_EXP_IMAG}"),
-    "expm1": _complex(f"""{_WILD}
-        re = where(wild | (x == -inf), expm1(x), expm1(x) * cos(y) - 2 * sin(y / 2) ** 2)
+    "exp": _complex(f"{_NO_ANGLE}\nwhere(no_angle, exp(x), exp(x) * cos(y)), {_EXP_IMAG}"),
+    "expm1": _complex(f"""{_NO_ANGLE}
+        re = where(no_angle | (x == -inf), expm1(x), expm1(x) * cos(y) - 2 * sin(y / 2) ** 2)
         re, {_EXP_IMAG}"""),
     "log": _complex(f"{_LOG}\nre, arctan2(y, x)"),
     "log2": _complex(f"{_LOG}\nre / {math.log(2)}, arctan2(y, x) / {math.log(2)}"),

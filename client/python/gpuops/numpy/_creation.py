@@ -15,7 +15,7 @@ from ._device import Device, check_device
 from ._dtypes import BOOL, FLOAT64, NAMES, PARTS, DType, as_dtype, part_dtype
 from ._graph import make
 from ._manipulation import broadcast_arrays, reshape, stack
-from ._nodes import Free, Node, leaf
+from ._nodes import Cheap, Node, leaf
 from ._shapes import as_shape
 from ._values import Complex, Value, broadcast_to, cast, common_dtype, filled, linear, stored
 
@@ -135,7 +135,7 @@ def arange(
     else:
         start, step = float(start), float(step) if count > 1 else 0.0
     text = f"astype(arange({count})*{{1}}+{{0}},{NAMES[part]})"
-    return Array(cast(make(text, (start, step), (count,), part, Free), wanted))
+    return Array(cast(make(text, (start, step), (count,), part, Cheap), wanted))
 
 
 def linspace(
@@ -154,7 +154,7 @@ def linspace(
 
     def between(first: float, last: float, part: DType) -> Node:
         text = f"linspace({{0}},{{1}},{shape[0]},{bool(endpoint)},dtype={NAMES[part]})"
-        return make(text, (first, last), shape, part, Free)
+        return make(text, (first, last), shape, part, Cheap)
 
     if wanted in PARTS:
         part = PARTS[wanted]
@@ -179,7 +179,7 @@ def eye(
     wanted = as_dtype(dtype, FLOAT64)
     part = part_dtype(wanted)
     text = f"astype(arange({rows})[:,None]+{{0}}==arange({columns}),{NAMES[part]})"
-    return Array(cast(make(text, (operator.index(k),), shape, part, Free), wanted))
+    return Array(cast(make(text, (operator.index(k),), shape, part, Cheap), wanted))
 
 
 def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> list[Array]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .._errors import Error
 from ._dtypes import DType
-from ._nodes import HOST_BYTES, TRACED, Free, Group, Node, Number
+from ._nodes import HOST_BYTES, TRACED, Cheap, Node, Number, TupleNode
 from ._requests import evaluate
 from ._shapes import Shape
 
@@ -16,8 +16,8 @@ MAX_RANK = 16
 MAX_DEPTH = 64
 # Pending work may keep more than so many arrays alive, or so many bytes, but not both.
 MAX_HELD_ARRAYS, MAX_HELD_BYTES = 8, 256 << 20
-# A *summary* is at least so many times smaller than its operand.
-SUMMARY_RATIO = 4
+# A result that is so many times smaller than its operand is tracked by `_SmallResults`.
+SHRINK_RATIO = 4
 
 
 def _is_too_much(sizes: Sequence[int]) -> bool:
@@ -47,27 +47,27 @@ def make(
         return kind(text, operands, shape, dtype, depth)
     node = kind(text, operands, shape, dtype, depth + 1, held)
     if depth >= MAX_DEPTH or (holds_more and held and _is_too_much([size for _, size in held])):
-        _cut(node)
+        _evaluate_early(node)
     return node
 
 
-def _cut(node: Node) -> None:
-    """A broadcast would take memory for each of its repeats, so its operand goes instead."""
+def _evaluate_early(node: Node) -> None:
+    """A broadcast would take memory for each of its repeats, so its operand is evaluated."""
     inputs = [operand for operand in node.operands if isinstance(operand, Node)]
-    if type(node) is Group or (inputs and type(inputs[0]) is Group):
-        return  # `several` decides for all items at once
-    if type(node) is Free and node.nbytes > sum(each.nbytes for each in inputs):
+    if type(node) is TupleNode or (inputs and type(inputs[0]) is TupleNode):
+        return  # `make_items` decides for all items at once
+    if type(node) is Cheap and node.nbytes > sum(each.nbytes for each in inputs):
         evaluate(inputs)
         node.depth = 1
     else:
         evaluate([node])
 
 
-def several(
+def make_items(
     text: str, operands: tuple[Node | Number, ...], results: Sequence[tuple[Shape, DType]]
 ) -> list[Node]:
     """The items of an expression that gives a tuple."""
-    group = make(text, operands, (), results[0][1], Group)
+    group = make(text, operands, (), results[0][1], TupleNode)
     items = [make(f"{{0}}[{i}]", (group,), *result) for i, result in enumerate(results)]
     held = [size for _, size in group.held or ()]
     if MAX_DEPTH <= group.depth < TRACED or _is_too_much(held):
@@ -76,28 +76,32 @@ def several(
     return items
 
 
-def checked(*nodes: Node) -> None:
+def evaluate_fallible(*nodes: Node) -> None:
     """Evaluates what may fail on its data, so that the caller can catch the error."""
     evaluate([node for node in nodes if node.depth != TRACED])
 
 
-class _Summaries:
-    """A pending sum keeps its operand alive, so a list of them, one a turn, would fill the GPU."""
+class _SmallResults:
+    """Evaluates small pending results, such as sums, once their operands take too much memory.
+
+    Each keeps its operand alive, so a list with one for each turn of a loop would fill the GPU.
+    """
 
     def __init__(self) -> None:
         self._entries: list[tuple[weakref.ref[Node], int]] = []
         self._bytes = 0
 
-    def watch(self, node: Node, operand: Node) -> Node:
+    def track(self, node: Node, operand: Node) -> Node:
         size = operand.nbytes
-        if size > HOST_BYTES and size >= SUMMARY_RATIO * node.nbytes and node.depth != TRACED:
+        if size > HOST_BYTES and size >= SHRINK_RATIO * node.nbytes and node.depth != TRACED:
             if self._bytes > MAX_HELD_BYTES and len(self._entries) > MAX_HELD_ARRAYS:
-                self._thin()
+                self._free_memory()
             self._entries.append((weakref.ref(node), size))
             self._bytes += size
         return node
 
-    def _thin(self) -> None:
+    def _free_memory(self) -> None:
+        """Forgets the entries that are done. If most are not, it evaluates those instead."""
         entries, self._entries, self._bytes = self._entries, [], 0
         alive = [(node, size) for entry, size in entries if (node := entry()) and node.data is None]
         if 2 * len(alive) <= len(entries):
@@ -111,4 +115,4 @@ class _Summaries:
                 evaluate(batch)
 
 
-summary = _Summaries().watch
+track_small = _SmallResults().track

@@ -8,11 +8,11 @@ from types import EllipsisType
 import numpy as np
 
 from ._arithmetic import where
-from ._graph import checked, make, summary
+from ._graph import evaluate_fallible, make, track_small
 from ._nodes import Node
-from ._requests import UNKNOWN, evaluate
+from ._requests import UNKNOWN
 from ._shapes import Shape, broadcast
-from ._values import Value, check_broadcast, each, linear, parts, reshape, stored
+from ._values import Value, check_broadcast, each, linear, reshape, stored, with_known_shape
 from ._views import slice_text
 
 Item = int | slice | None | Node | EllipsisType
@@ -30,7 +30,7 @@ def _span(item: Item) -> int:
 
 
 def check_range(item: int | Node, length: int) -> None:
-    """Indices that rest in this process are checked at once, and others when they are used."""
+    """Indices that are held in this process are checked at once, and others when they are used."""
     data = item.data if isinstance(item, Node) else None
     known = [item] if isinstance(item, int) else []
     if isinstance(data, np.ndarray) and data.size:
@@ -100,10 +100,7 @@ def _describe(items: list[Item], shape: Shape) -> tuple[str, list[Node], Shape]:
 def gather(value: Value, items: list[Item]) -> Value:
     index, operands, shape = _describe(items, value.shape)
     result = linear(f"{{0}}[{index}]", value, shape, *operands)
-    if shape != UNKNOWN:
-        return each(summary, result, value)
-    evaluate(parts(result))
-    return each(lambda part: part, result)  # with the shape that it now has
+    return with_known_shape(result) if shape == UNKNOWN else each(track_small, result, value)
 
 
 def fitted(values: Value, shape: Shape) -> Value:
@@ -130,5 +127,5 @@ def scatter(base: Value, items: list[Item], values: Value) -> Value:
     )
     # An assignment that fails must leave the array as it was.
     if shape == UNKNOWN or not all(isinstance(index.data, np.ndarray) for index in operands):
-        checked(*stored([result]))
+        evaluate_fallible(*stored([result]))
     return result

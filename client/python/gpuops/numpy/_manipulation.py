@@ -12,9 +12,9 @@ from ._array import Array, as_array, value
 from ._graph import make
 from ._indexing import check_range
 from ._nodes import Node
-from ._requests import UNKNOWN, evaluate
+from ._requests import UNKNOWN
 from ._shapes import Axes, Shape, as_axes, as_axis, as_shape, broadcast, integers, replaced
-from ._values import Value, each, flat, linear, parts, promoted
+from ._values import Value, each, flat, linear, promoted, with_known_shape
 from ._views import ReadOnly
 
 # A request has 64 variables at most, so more arrays than this are joined in stages.
@@ -162,9 +162,7 @@ def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
         return Array(linear(f"repeat({{0}},{count},{axis})", source, shape))
     counts = _indices(repeats, "repeat")
     _values.check_broadcast(counts.shape, (length,))
-    result = linear(f"repeat({{0}},{{1}},{axis})", source, UNKNOWN, counts)
-    evaluate(parts(result))
-    return Array(each(lambda part: part, result))
+    return Array(with_known_shape(linear(f"repeat({{0}},{{1}},{axis})", source, UNKNOWN, counts)))
 
 
 def take(x: Array, indices: Any, /, axis: int | None = None) -> Array:

@@ -12,7 +12,7 @@ from .._arrays import DeviceArray, Named
 from ._dtypes import DType
 from ._shapes import Shape
 
-# Values of up to so many bytes rest in this process, and travel inside requests and replies.
+# Values of up to so many bytes are held in this process, and travel inside requests and replies.
 HOST_BYTES = 16 << 10
 # The depth of whatever depends on a parameter of a function that is being traced.
 TRACED = math.inf
@@ -46,14 +46,14 @@ class Node:
         self.data: Data | None = None
         # The longest chain of pending operations that ends here.
         self.depth = depth
-        # The identity and size of each device array that this keeps alive.
+        # The id() and bytes of each device array that this keeps alive.
         self.held = held
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def settle(self, data: Data) -> Node:
+    def set_data(self, data: Data) -> Node:
         # Another thread reads the operands first, and trusts them only if there is no data after.
         self.data = data
         self.operands, self.depth = (), 0
@@ -61,20 +61,20 @@ class Node:
         return self
 
 
-class Free(Node):
+class Cheap(Node):
     """Costs nothing to compute again, like a slice or `zeros`, so it is not worth memory."""
 
     __slots__ = ()
 
 
-class Group(Free):
+class TupleNode(Cheap):
     """A tuple, which is no result by itself. Other nodes take its items."""
 
     __slots__ = ()
 
 
 def leaf(data: Data) -> Node:
-    return Node("", (), data.shape, data.dtype).settle(data)
+    return Node("", (), data.shape, data.dtype).set_data(data)
 
 
 def in_order(targets: Iterable[Node]) -> Iterator[tuple[Node, tuple[Node | Number, ...]]]:

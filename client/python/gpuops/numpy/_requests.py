@@ -12,7 +12,7 @@ from .._arrays import DeviceArray, Named
 from .._errors import Error, Status
 from ._device import connection
 from ._dtypes import NAMES
-from ._nodes import HOST_BYTES, TRACED, Free, Group, Node, Number, Text, in_order
+from ._nodes import HOST_BYTES, TRACED, Cheap, Node, Number, Text, TupleNode, in_order
 
 MAX_RESULTS, MAX_VARIABLES = 16, 64
 # These leave room below the daemon's 16 KiB and 1,024 steps.
@@ -22,7 +22,7 @@ MAX_LENGTH, MAX_NODES = 12_000, 256
 UNKNOWN = (-1,)
 
 # What NumPy raises for the mistakes that only data shows, by words of the daemon's message.
-_MISTAKES = (
+_DATA_ERRORS = (
     ("out of range for an axis", IndexError),
     ("singular", np.linalg.LinAlgError),
     ("not positive definite", np.linalg.LinAlgError),
@@ -35,12 +35,12 @@ _REFERENCES_OF_A_LIST = next(map(sys.getrefcount, [object()]))
 
 
 class _Request:
-    """The first of the nodes that some targets need: all, if they fit."""
+    """One request, with as many of the nodes that some targets need as fit, from the earliest."""
 
     def __init__(self, targets: Sequence[Node]) -> None:
         self.variables: dict[str, Any] = {}
         self.nodes: list[Node] = []
-        # Identities must stay unique while this is written, though other threads settle nodes.
+        # Identities must stay unique while this is written, though other threads evaluate nodes.
         self.operands: list[tuple[Node | Number, ...]] = []
         self.text = Text(_Binder(self.variables).bind)
         self.is_whole = False
@@ -77,13 +77,13 @@ class _Request:
         wanted = []
         for node, count in zip(reversed(self.nodes), reversed(counts), strict=True):
             if count - _REFERENCES_OF_A_LIST > uses.get(id(node), 0):
-                if isinstance(node, Free):
+                if isinstance(node, Cheap):
                     uses.update(dict.fromkeys(map(id, node.operands), -1))
                 else:
                     wanted.append(node)
         return wanted
 
-    def ends(self) -> list[Node]:
+    def first_targets(self) -> list[Node]:
         """What to evaluate first, so that the rest is smaller."""
         uses = self.uses()
         return self.wanted_later() or [node for node in self.nodes if id(node) not in uses]
@@ -105,7 +105,7 @@ class _Request:
             if node.shape == UNKNOWN:
                 node.shape = data.shape
                 data = np.asarray(data) if node.nbytes <= HOST_BYTES else data
-            node.settle(data)
+            node.set_data(data)
 
 
 class _Binder:
@@ -123,14 +123,14 @@ class _Binder:
 
 
 def _is_item(operands: tuple[Node | Number, ...]) -> bool:
-    return bool(operands) and type(operands[0]) is Group
+    return bool(operands) and type(operands[0]) is TupleNode
 
 
 def _translated(error: Error) -> Exception:
     message = error.message
     if message.startswith(("line ", "column ")):  # of text that the user never saw
         message = message.partition(": ")[2]
-    for words, kind in _MISTAKES:
+    for words, kind in _DATA_ERRORS:
         if error.status == Status.INVALID and words in message:
             return kind(message)
     return Error(error.status, message)
@@ -147,6 +147,6 @@ def evaluate(nodes: Iterable[Node]) -> None:
             if request.is_whole:
                 request.run(targets)
             else:
-                ends = request.ends()
+                earlier = request.first_targets()
                 del request
-                evaluate(ends)
+                evaluate(earlier)

@@ -1,20 +1,19 @@
-"""Sorting, searching and sets."""
+"""Sorting, searching and counting."""
 
 from __future__ import annotations
 
 import operator
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 from . import _arithmetic
-from ._array import Array, as_array, operand, value
-from ._dtypes import BOOL, FLOAT64, INT64
-from ._graph import make, several
-from ._manipulation import flip, take, take_along_axis
-from ._nodes import Node
-from ._requests import UNKNOWN, evaluate
+from ._array import Array, as_array, evaluated, operand, value
+from ._dtypes import FLOAT64, INT64
+from ._graph import make, make_items
+from ._manipulation import flip, take_along_axis
+from ._requests import UNKNOWN
 from ._shapes import as_axis
 from ._statistics import truth
-from ._values import Complex, real_only
+from ._values import real_only
 
 
 def argsort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
@@ -49,15 +48,12 @@ def searchsorted(
     return Array(make(f"searchsorted({{0}},{{1}},'{side}')", (edges, keys), keys.shape, INT64))
 
 
-def _now(nodes: list[Node]) -> list[Array]:
-    evaluate(nodes)
-    return [*map(Array, nodes)]
-
-
 def nonzero(x: Array, /) -> tuple[Array, ...]:
     if not (mask := truth(x)).shape:
         raise ValueError("nonzero takes no array of zero axes")
-    return tuple(_now(several("nonzero({0})", (mask,), [(UNKNOWN, INT64)] * len(mask.shape))))
+    return tuple(
+        evaluated(make_items("nonzero({0})", (mask,), [(UNKNOWN, INT64)] * len(mask.shape)))
+    )
 
 
 @overload
@@ -71,12 +67,6 @@ def where(condition: Array, /, *choices: Array | complex) -> Array | tuple[Array
     return Array(_arithmetic.where(value(condition), *map(operand, choices)))
 
 
-def isin(x1: Array, x2: Array, /, *, invert: bool = False) -> Array:
-    elements, among = (real_only(each, "isin") for each in (value(x1), value(x2)))
-    text = f"isin({{0}},{{1}},invert={bool(invert)})"
-    return Array(make(text, (elements, among), elements.shape, BOOL))
-
-
 def bincount(x: Array, /, weights: Array | None = None, minlength: int = 0) -> Array:
     bins, length = real_only(value(x), "bincount"), operator.index(minlength)
     if bins.dtype.kind not in "biu":
@@ -84,62 +74,9 @@ def bincount(x: Array, /, weights: Array | None = None, minlength: int = 0) -> A
     if len(bins.shape) != 1 or length < 0:
         raise ValueError(f"bincount takes a vector and a length, not {bins.shape} and {length}")
     if weights is None:
-        return _now([make(f"bincount({{0}},None,{length})", (bins,), UNKNOWN, INT64)])[0]
+        return evaluated([make(f"bincount({{0}},None,{length})", (bins,), UNKNOWN, INT64)])[0]
     if (amounts := real_only(value(weights), "bincount")).shape != bins.shape:
         raise ValueError(f"weights of shape {amounts.shape} do not fit shape {bins.shape}")
-    return _now([make(f"bincount({{0}},{{1}},{length})", (bins, amounts), UNKNOWN, FLOAT64)])[0]
-
-
-class UniqueAllResult(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
-
-
-class UniqueCountsResult(NamedTuple):
-    values: Array
-    counts: Array
-
-
-class UniqueInverseResult(NamedTuple):
-    values: Array
-    inverse_indices: Array
-
-
-def unique_all(x: Array, /) -> UniqueAllResult:
-    source = value(x)
-    if isinstance(source, Complex):  # by a number for each distinct pair of parts
-        real, imag = (unique_inverse(Array(part)) for part in (source.real, source.imag))
-        found = unique_all(real.inverse_indices * imag.values.size + imag.inverse_indices)
-        return found._replace(values=take(x, found.indices))
-    results = [(UNKNOWN, source.dtype), (UNKNOWN, INT64), (source.shape, INT64), (UNKNOWN, INT64)]
-    return UniqueAllResult(*_now(several("unique_all({0})", (source,), results)))
-
-
-def unique_counts(x: Array, /) -> UniqueCountsResult:
-    if isinstance(source := value(x), Complex):
-        found = unique_all(x)
-        return UniqueCountsResult(found.values, found.counts)
-    results = [(UNKNOWN, source.dtype), (UNKNOWN, INT64)]
-    return UniqueCountsResult(*_now(several("unique_counts({0})", (source,), results)))
-
-
-def unique_inverse(x: Array, /) -> UniqueInverseResult:
-    if isinstance(source := value(x), Complex):
-        found = unique_all(x)
-        return UniqueInverseResult(found.values, found.inverse_indices)
-    results = [(UNKNOWN, source.dtype), (source.shape, INT64)]
-    return UniqueInverseResult(*_now(several("unique_inverse({0})", (source,), results)))
-
-
-def unique_values(x: Array, /) -> Array:
-    if isinstance(source := value(x), Complex):
-        return unique_all(x).values
-    return _now([make("unique_values({0})", (source,), UNKNOWN, source.dtype)])[0]
-
-
-def unique(x: Array, /) -> Array:
-    """Unlike `unique_values`, it gives at most one NaN."""
-    source = real_only(value(x), "unique")
-    return _now([make("unique({0})", (source,), UNKNOWN, source.dtype)])[0]
+    return evaluated([make(f"bincount({{0}},{{1}},{length})", (bins, amounts), UNKNOWN, FLOAT64)])[
+        0
+    ]

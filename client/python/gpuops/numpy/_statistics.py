@@ -23,7 +23,7 @@ from ._dtypes import (
     sum_dtype,
 )
 from ._elementwise import sqrt
-from ._graph import checked, make, summary
+from ._graph import evaluate_fallible, make, track_small
 from ._manipulation import broadcast_to, concat, moveaxis
 from ._nodes import Node
 from ._shapes import Axes, as_axes, as_axis, reduced, replaced
@@ -35,7 +35,7 @@ def _reduce(
 ) -> Node:
     axes = as_axes(axis, len(x.shape))
     text = f"{name}({{0}},axis={axes},keepdims={bool(keepdims)}{options})"
-    return summary(make(text, (x,), reduced(x.shape, axes, keepdims), dtype), x)
+    return track_small(make(text, (x,), reduced(x.shape, axes, keepdims), dtype), x)
 
 
 def _accumulated(x: Array, dtype: Any, default: DType) -> tuple[Value, DType, str]:
@@ -140,7 +140,7 @@ def _position(name: str, x: Array, axis: int | None, keepdims: bool) -> Array:
     axis = None if axis is None else as_axis(axis, len(source.shape))
     shape = reduced(source.shape, as_axes(axis, len(source.shape)), keepdims)
     text = f"{name}({{0}},{axis},keepdims={bool(keepdims)})"
-    return Array(summary(make(text, (source,), shape, INT64), source))
+    return Array(track_small(make(text, (source,), shape, INT64), source))
 
 
 def argmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
@@ -238,7 +238,7 @@ def quantile(x: Array, q: Any, /, axis: Axes = None, *, keepdims: bool = False) 
     axes = as_axes(axis, len(source.shape))
     text = f"astype(quantile({{0}},{{1}},{axes},keepdims={bool(keepdims)}),{NAMES[dtype]})"
     shape = (*levels.shape, *reduced(source.shape, axes, keepdims))
-    checked(result := make(text, (source, levels), shape, dtype))
+    evaluate_fallible(result := make(text, (source, levels), shape, dtype))
     return Array(result)
 
 

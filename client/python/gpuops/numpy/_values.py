@@ -12,7 +12,7 @@ from .._arrays import Named
 from ._device import connection
 from ._dtypes import BOOL, COMPLEX64, NAMES, PARTS, DType, as_dtype
 from ._graph import MAX_RANK, make
-from ._nodes import HOST_BYTES, Free, Node, Number, leaf
+from ._nodes import HOST_BYTES, Cheap, Node, Number, leaf
 from ._requests import evaluate
 from ._shapes import Shape
 
@@ -34,7 +34,7 @@ Scalar = Number | complex
 
 def unpack(packed: Node) -> Complex:
     shape, dtype = packed.shape[:-1], packed.dtype
-    real, imag = (make(f"{{0}}[...,{i}]", (packed,), shape, dtype, Free) for i in (0, 1))
+    real, imag = (make(f"{{0}}[...,{i}]", (packed,), shape, dtype, Cheap) for i in (0, 1))
     return Complex(real, imag, packed)
 
 
@@ -68,6 +68,12 @@ def linear(
 ) -> Value:
     """A linear function of {0} that keeps its dtype."""
     return each(lambda node: make(text, (node, *others), shape, node.dtype, kind), value)
+
+
+def with_known_shape(value: Value) -> Value:
+    """Evaluates a value whose shape depends on its data."""
+    evaluate(parts(value))
+    return each(lambda part: part, value)  # A new Complex takes the shape from its parts.
 
 
 def real_only(value: Value, function: str) -> Node:
@@ -110,7 +116,7 @@ def filled(shape: Shape, number: Scalar, dtype: DType) -> Value:
     if dtype in PARTS:
         halves = (filled(shape, part.item(), PARTS[dtype]) for part in (exact.real, exact.imag))
         return Complex(*(real_only(half, "a part") for half in halves))
-    return make(f"full({shape},{{0}},{NAMES[dtype]})", (exact.item(),), shape, dtype, Free)
+    return make(f"full({shape},{{0}},{NAMES[dtype]})", (exact.item(),), shape, dtype, Cheap)
 
 
 def cast(value: Value | Scalar, dtype: DType) -> Value:
@@ -122,7 +128,7 @@ def cast(value: Value | Scalar, dtype: DType) -> Value:
         part = PARTS[dtype]
         if isinstance(value, Complex):
             return each(lambda node: _cast(node, part), value)
-        zeros = make(f"zeros_like({{0}},{NAMES[part]})", (value,), value.shape, part, Free)
+        zeros = make(f"zeros_like({{0}},{NAMES[part]})", (value,), value.shape, part, Cheap)
         return Complex(_cast(value, part), zeros)
     if isinstance(value, Node):
         return _cast(value, dtype)
@@ -156,7 +162,7 @@ def broadcast_to(value: Value, shape: Shape) -> Value:
     if value.shape == shape:
         return value
     check_broadcast(value.shape, shape)
-    return linear(f"broadcast_to({{0}},{shape})", value, shape, kind=Free)
+    return linear(f"broadcast_to({{0}},{shape})", value, shape, kind=Cheap)
 
 
 def reshape(value: Value, shape: Shape) -> Value:
@@ -164,7 +170,7 @@ def reshape(value: Value, shape: Shape) -> Value:
         return value
     # With -1, the text serves a traced function for any length of the first axis.
     lengths = (-1, *shape[1:]) if shape and 0 not in shape else shape
-    return linear(f"reshape({{0}},{lengths})", value, shape, kind=Free)
+    return linear(f"reshape({{0}},{lengths})", value, shape, kind=Cheap)
 
 
 def flat(value: Value) -> Value:
@@ -175,7 +181,7 @@ def transpose(value: Value, axes: tuple[int, ...]) -> Value:
     if axes == tuple(range(len(axes))):
         return value
     shape = tuple(value.shape[axis] for axis in axes)
-    return linear(f"transpose({{0}},{axes})", value, shape, kind=Free)
+    return linear(f"transpose({{0}},{axes})", value, shape, kind=Cheap)
 
 
 def conjugate(value: Value) -> Value:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._graph import make, summary
-from ._nodes import TRACED, Free, Node, Number, leaf
+from ._graph import make, track_small
+from ._nodes import TRACED, Cheap, Node, Number, leaf
 from ._shapes import Shape, Strides
 from ._values import Complex, Value, broadcast_to, each, linear, reshape, transpose
 
@@ -34,7 +34,7 @@ class Selection(NamedTuple):
     """Integers, slices, a permutation and new axes, in one."""
 
     base_shape: Shape
-    # For each axis of the base.
+    # What is taken of each axis of the base.
     picks: tuple[int | range, ...]
     # For each axis of the view, the base's, or None if it is new.
     axes: tuple[int | None, ...]
@@ -53,7 +53,7 @@ class Selection(NamedTuple):
         return tuple([len(self._range(axis)) for axis in self.axes])
 
     def indexed(self, items: list[int | slice | None]) -> Selection | None:
-        """Takes an item for each axis. None if that empties a new axis, which this cannot say."""
+        """Takes an item for each axis. None if that empties a new axis, which it cannot express."""
         picks, axes, old = list(self.picks), [], iter(self.axes)
         for item in items:
             axis = None if item is None else next(old)
@@ -96,14 +96,16 @@ class Selection(NamedTuple):
         if not index:
             return base
         shape = tuple([len(picked) for picked in self.picks if isinstance(picked, range)])
-        return summary(make(f"{{0}}[{index}]", (base, *operands), shape, base.dtype, Free), base)
+        return track_small(
+            make(f"{{0}}[{index}]", (base, *operands), shape, base.dtype, Cheap), base
+        )
 
     def read(self, base: Value) -> Value:
         value = transpose(each(self._pick, base), self._order())
         if None not in self.axes:
             return value
         index = ",".join("None" if axis is None else ":" for axis in self.axes)
-        return linear(f"{{0}}[{index}]", value, self.shape, kind=Free)
+        return linear(f"{{0}}[{index}]", value, self.shape, kind=Cheap)
 
     def _assign(self, base: Node, values: Node) -> Node:
         index, operands = self._index(base)

@@ -18,9 +18,9 @@ from ._array import Array, as_array, value
 from ._creation import eye
 from ._dtypes import FLOAT32, PARTS, inexact, part_dtype, solver_dtype
 from ._elementwise import abs, sqrt
-from ._graph import checked, make, several
+from ._graph import evaluate_fallible, make, make_items
 from ._manipulation import broadcast_to, matrix_transpose, moveaxis, stack
-from ._nodes import Free
+from ._nodes import Cheap
 from ._products import matmul, tensordot, vecdot
 from ._shapes import Axes, Shape, as_axes, broadcast, reduced
 from ._statistics import amax, amin, count_nonzero, sum
@@ -79,9 +79,11 @@ def _solver(
         ((*shape, 2) if is_packed else shape, np.dtype("int32") if kind == "count" else part)
         for (shape, kind), is_packed in zip(results, packed, strict=True)
     ]
-    nodes = several(text, operands, types) if len(types) > 1 else [make(text, operands, *types[0])]
+    nodes = (
+        make_items(text, operands, types) if len(types) > 1 else [make(text, operands, *types[0])]
+    )
     del values, operands  # or they would be kept on the device
-    checked(*nodes)
+    evaluate_fallible(*nodes)
     return [
         Array(unpack(node) if is_packed else node)
         for node, is_packed in zip(nodes, packed, strict=True)
@@ -195,7 +197,7 @@ def diagonal(x: Array, /, offset: int = 0) -> Array:
     shape = (*batch, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0))
 
     def read(matrices: Value) -> Value:
-        return linear(f"diagonal({{0}},{offset},-2,-1)", matrices, shape, kind=Free)
+        return linear(f"diagonal({{0}},{offset},-2,-1)", matrices, shape, kind=Cheap)
 
     *outer, down, across = x._strides()
     return x._viewed(ReadOnly(shape, (*outer, down + across), read))

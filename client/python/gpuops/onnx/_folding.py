@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._indexing import slices
+from ._lengths import Length, choose, compare
 from ._node import MAX_SHAPE_DATA
 from ._shapes import filler
-from ._values import Length, choose
 
 if TYPE_CHECKING:
+    from ._lengths import Integer
     from ._node import Node
-    from ._values import Array, Integer, Value
+    from ._values import Array, Value
 
 Fold = Callable[..., Any]
 
@@ -27,14 +28,6 @@ Fold = Callable[..., Any]
 def _each(function: Fold, arity: int = 2) -> Fold:
     """For an operation that NumPy cannot apply to Lengths."""
     return lambda _, *arrays: np.frompyfunc(function, arity, 1)(*arrays)
-
-
-def _operator(symbol: str, function: Fold) -> Fold:
-    def apply(a: Integer, b: Integer) -> Any:
-        is_known = not isinstance(a, Length) and not isinstance(b, Length)
-        return function(a, b) if is_known else Length(f"({a} {symbol} {b})")
-
-    return _each(apply)
 
 
 def _truncating_quotient(a: Integer, b: Integer) -> Integer:
@@ -73,9 +66,9 @@ ON_INTEGERS: dict[str, Fold] = {
     "Mul": lambda _, a, b: a * b,
     "Neg": lambda _, x: -x,
     "Div": _each(_truncating_quotient),
-    "Equal": _operator("==", lambda a, b: a == b),
-    "Less": _operator("<", lambda a, b: a < b),
-    "Greater": _operator(">", lambda a, b: a > b),
+    "Equal": _each(lambda a, b: compare(a, "==", b)),
+    "Less": _each(lambda a, b: compare(a, "<", b)),
+    "Greater": _each(lambda a, b: compare(a, ">", b)),
     "Where": _each(choose, 3),
     "Cast": lambda _, x: x + 0,  # As an index, a bool would be a mask.
     "Concat": lambda node, *parts: np.concatenate(parts, node.axis()),

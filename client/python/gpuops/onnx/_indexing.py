@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ._lengths import Length, greatest
 from ._node import Node, Outputs, rule
-from ._values import Length, UnsupportedError, greatest
+from ._values import UnsupportedError
 
 if TYPE_CHECKING:
     from ._values import Value

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ._node import Node, Outputs, rule
-from ._shapes import product
 from ._values import UnsupportedError, number_text, tuple_text
 
 
@@ -14,7 +15,7 @@ def softmax(node: Node) -> Outputs:
     x, axis = node[0], node.axis()
     # Before opset 13, these took all axes from `axis` on as one.
     flattens = node.version < 13 and axis != x.rank - 1
-    rows = f"reshape({x}, {tuple_text([*x.lengths[:axis], product(x.lengths[axis:])])})"
+    rows = f"reshape({x}, {tuple_text([*x.lengths[:axis], math.prod(x.lengths[axis:])])})"
     rows = node.text.let(rows) if flattens else x.name
     if node.operator == "Hardmax":
         places = f"arange({rows}.shape[{axis}])[:{', None' * (x.rank - axis - 1) * (not flattens)}]"

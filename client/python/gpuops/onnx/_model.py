@@ -14,7 +14,9 @@ from onnx import numpy_helper
 from .._errors import Error, Status
 from .._values import dtype_number, numpy_dtype
 from ..bundles import quote, save_function
-from . import _arithmetic, _indexing, _layers, _scikit, _shapes, _windows  # noqa: F401 (their rules)
+
+# Importing these registers their rules.
+from . import _arithmetic, _indexing, _layers, _reductions, _scikit, _shapes, _windows  # noqa: F401
 from ._folding import fold
 from ._node import NARROW_LIMITS, RULES, Node, read_type, type_of
 from ._patterns import recognise
@@ -51,7 +53,7 @@ class Function:
 
 @dataclass
 class Scope:
-    values: dict[str, Value | None]  # None follows from something unsupported
+    values: dict[str, Value | None]  # None where it depends on something unsupported
     opsets: dict[str, int]
     attributes: dict[str, onnx.AttributeProto]  # of the call, inside a function
     depth: int = 0
@@ -201,7 +203,7 @@ class Converter:
 
 
 def _is_unchanged(schema: onnx.defs.OpSchema) -> bool:
-    """scikit-learn's exporter states the oldest opset in which its operators are as in ours."""
+    """scikit-learn's exporter states the oldest opset in which its operators are as in OPSETS."""
     oldest = onnx.defs.get_schema(schema.name, OPSETS[schema.domain][0], schema.domain)
     return oldest.since_version == schema.since_version
 

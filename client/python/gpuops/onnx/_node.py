@@ -11,10 +11,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ._values import Length, UnsupportedError, Value, dtype_name
+from ._lengths import Length
+from ._values import UnsupportedError, Value, dtype_name
 
 if TYPE_CHECKING:
-    from ._values import Array, Integer, Shape, Text
+    from ._lengths import Integer, Shape
+    from ._values import Array, Text
 
 # A rule gives each output as text or as a finished value. None leaves the operator to the function
 # by which ONNX defines it.
@@ -24,7 +26,9 @@ RULES: dict[str, Rule] = {}
 
 # Where one of these has a constant input, that is a weight.
 WEIGHTED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "Einsum"}
+# A tensor of up to so many elements may be a shape, so its values are followed at conversion.
 MAX_SHAPE_DATA = 64
+# The dtypes that f32 can narrow to, and the largest finite value of each.
 NARROW_LIMITS = {"f16": (2 - 2**-10) * 2**15, "bf16": (2 - 2**-7) * 2**127}
 
 
@@ -88,6 +92,7 @@ class Node:
         return index < len(self.given) and self.given[index] is not None
 
     def original(self, index: int) -> Value:
+        """An input as it was given. `node[index]` is that input, narrowed."""
         value = self.given[index]
         if value is None:
             raise ValueError(f"input {index} is missing")

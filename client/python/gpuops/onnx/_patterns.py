@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ._arithmetic import reduced_axes
+from ._reductions import reduced_axes
 from ._values import Value, number_text, tuple_text
 
 if TYPE_CHECKING:
@@ -84,19 +84,19 @@ def _normalised(x: Pattern) -> list[Any]:
 CUBE = [("Pow", "x", 3.0), ("Mul", "x", _square("x"))]
 TANH = ("Tanh", ("Mul", math.sqrt(2 / math.pi), ("Add", "x", ("Mul", 0.044715, CUBE))))
 ERF = ("Erf", [("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))])
-BELOW_PEAK = ("Sub", "x", {"first": ("ReduceMax", "x")})
+BELOW_MAX = ("Sub", "x", {"first": ("ReduceMax", "x")})
 LAYERS = {
     "gelu": _half_product(ERF),
     "gelu_tanh": _half_product(TANH),
     "silu": [("Mul", "x", ("Sigmoid", "x"))],
     "layer_norm": _normalised(("Sub", "x", {"first": ("ReduceMean", "x")})),
     "rms_norm": _normalised("x"),
-    "log_softmax": [("Sub", BELOW_PEAK, ("Log", {"second": ("ReduceSum", ("Exp", BELOW_PEAK))}))],
+    "log_softmax": [("Sub", BELOW_MAX, ("Log", {"second": ("ReduceSum", ("Exp", BELOW_MAX))}))],
 }
 SOFTMAX = {"softmax": ("Softmax", "scores")}
 WEIGHTS = [SOFTMAX, ("Where", ("IsNaN", SOFTMAX), 0.0, SOFTMAX)]
 LINEAR = [("Add", ("MatMul", "x", "weight"), "bias"), ("MatMul", "x", "weight")]
-# Added to this, any score is lost in rounding.
+# Adding a score to a number below this leaves that number unchanged.
 MASKING = -1e30
 
 

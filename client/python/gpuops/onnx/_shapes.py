@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx import numpy_helper
 
+from ._lengths import choose, compare, greatest, static
 from ._node import Node, Outputs, rule
-from ._values import Length, UnsupportedError, choose, greatest, number_text, static, tuple_text
+from ._values import UnsupportedError, number_text, tuple_text
 
 if TYPE_CHECKING:
-    from ._values import Integer, Value
-
-
-def product(lengths: list[Integer]) -> Integer:
-    return math.prod(lengths)
+    from ._lengths import Integer
+    from ._values import Value
 
 
 def reshaped(node: Node, x: Value | str, lengths: list[Integer]) -> str:
@@ -69,7 +67,7 @@ def eye(node: Node) -> Outputs:
 @rule("Shape", "Size")
 def shape(node: Node) -> Outputs:
     lengths = node.original(0).lengths[node.get("start", 0) : node.get("end")]
-    known = lengths if node.operator == "Shape" else product(lengths)
+    known = lengths if node.operator == "Shape" else math.prod(lengths)
     return node.text.integers(np.array(known, object), np.dtype(np.int64))
 
 
@@ -78,10 +76,8 @@ def reshape(node: Node) -> Outputs:
     x, lengths = node[0], node.integers(1)
     if not node.get("allowzero"):
         for i, (old, new) in enumerate(zip(x.lengths, lengths, strict=False)):
-            lengths[i] = choose(
-                Length(f"({new} == 0)") if isinstance(new, Length) else new == 0, old, new
-            )
-    size, rest = product(x.lengths), product([n for n in lengths if n != -1])
+            lengths[i] = choose(compare(new, "==", 0), old, new)
+    size, rest = math.prod(x.lengths), math.prod([n for n in lengths if n != -1])
     if -1 in lengths and isinstance(size, int) and isinstance(rest, int) and rest:
         lengths[lengths.index(-1)] = size // rest
     return reshaped(node, x, lengths)
@@ -90,7 +86,7 @@ def reshape(node: Node) -> Outputs:
 @rule("Flatten")
 def flatten(node: Node) -> Outputs:
     lengths, axis = node[0].lengths, node.axis()
-    return reshaped(node, node[0], [product(lengths[:axis]), product(lengths[axis:])])
+    return reshaped(node, node[0], [math.prod(lengths[:axis]), math.prod(lengths[axis:])])
 
 
 @rule("Squeeze")
@@ -122,8 +118,7 @@ def expand(node: Node) -> Outputs:
         if isinstance(old, int) and old != 1:
             lengths.insert(0, old)
         else:
-            is_one = Length(f"({new} == 1)") if isinstance(new, Length) else new == 1
-            lengths.insert(0, new if old == 1 else choose(is_one, old, new))
+            lengths.insert(0, new if old == 1 else choose(compare(new, "==", 1), old, new))
     node.shape = static(lengths)
     return f"broadcast_to({x}, {tuple_text(lengths)})"
 

@@ -11,6 +11,7 @@ import numpy as np
 from .._errors import Error, Status
 from .._values import NAMES, dtype_number
 from ..bundles import quote
+from ._lengths import Integer, Length, Shape
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from ._node import Node
 
 Array: TypeAlias = "NDArray[Any]"
-Shape: TypeAlias = tuple[int | None, ...]
 
 
 class UnsupportedError(Error):
@@ -50,56 +50,6 @@ def number_text(number: object) -> str:
 def tuple_text(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
     return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
-
-
-@dataclass(frozen=True)
-class Length:
-    """An integer that only the daemon knows, such as the length of a dynamic axis."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-    def __add__(self, other: Integer) -> Length:
-        return Length(f"({self} + {other})")
-
-    def __sub__(self, other: Integer) -> Length:
-        return Length(f"({self} - {other})")
-
-    def __rsub__(self, other: Integer) -> Length:
-        return Length(f"({other} - {self})")
-
-    def __mul__(self, other: Integer) -> Length:
-        return Length(f"({self} * {other})")
-
-    def __floordiv__(self, other: Integer) -> Length:
-        return Length(f"({self} // {other})")
-
-    def __neg__(self) -> Length:
-        return 0 - self
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-
-Integer: TypeAlias = int | Length
-
-
-def choose(condition: Integer, a: Integer, b: Integer) -> Integer:
-    if isinstance(condition, Length):
-        return condition * a + (1 - condition) * b
-    return a if condition else b
-
-
-def greatest(a: Integer, b: Integer) -> Integer:
-    if isinstance(a, int) and isinstance(b, int):
-        return max(a, b)
-    return choose(Length(f"({a} > {b})"), a, b)
-
-
-def static(lengths: Iterable[Integer]) -> Shape:
-    return tuple(n if isinstance(n, int) and n >= 0 else None for n in lengths)
 
 
 @dataclass(eq=False)

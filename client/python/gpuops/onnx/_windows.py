@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ._lengths import static
 from ._node import Node, Outputs, rule
-from ._values import UnsupportedError, number_text, static, tuple_text
+from ._values import UnsupportedError, number_text, tuple_text
 
 if TYPE_CHECKING:
-    from ._values import Integer
+    from ._lengths import Integer
 
 MAX_SPATIAL_RANK = 3
 
