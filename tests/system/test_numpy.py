@@ -512,6 +512,27 @@ def test_a_traced_function(gpu, requests):
     gpu.remove("model")
 
 
+def test_traced_indices_serve_any_length(gpu):
+    def pick(x):
+        y = x.copy()
+        y[::2][::-1][:1] = y[-1]
+        y[1:] += 1
+        return x[::2][::-1], x[:5][-2:], x[:-1][:2], x[:20_000], x[:20_000, [1]], y
+
+    def rank(x):
+        return xp.argsort(x[:5], axis=0, descending=True)
+
+    gpu.define("pick", *xp.trace_function(pick, ((None, 2), xp.int64)))
+    gpu.define("rank", *xp.trace_function(rank, ((None, 2), xp.int64)))
+    for rows in 1, 2, 3, 6, 20_001:
+        x = np.arange(2 * rows).reshape(rows, 2)
+        for ours, theirs in zip(gpu.function("pick")(x), pick(x), strict=True):
+            same(ours, theirs)
+        same(gpu.function("rank")(x), np.argsort(-x[:5], axis=0))
+    gpu.remove("pick")
+    gpu.remove("rank")
+
+
 @pytest.mark.parametrize(
     "error, function",
     [

@@ -33,7 +33,7 @@ from ._shapes import (
     reshaped_strides,
 )
 from ._values import Complex, Scalar, Value, cast, filled, from_host, parts, to_host
-from ._views import Part, ReadOnly, Reshaping, Selection, View, view_strides
+from ._views import Part, ReadOnly, Reshaping, Selection, Subscript, View, item_text, view_strides
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 # Slices of slices make one view, and so do reshapes. Past so many changes of kind, one is a copy.
@@ -119,6 +119,11 @@ class Array:
 
     def _bases(self) -> list[Array]:
         return [self] if self._base is None else [self, *self._base._bases()]
+
+    def _is_traced(self) -> bool:
+        if self._base is not None:
+            return self._base._is_traced()
+        return any(part.depth == TRACED for part in parts(self._value))
 
     def _viewed(self, view: View) -> Array:
         if len(self._bases()) > MAX_NESTED_VIEWS:
@@ -229,9 +234,15 @@ class Array:
         basic = [item for item in items if item is None or isinstance(item, (int, slice))]
         if len(basic) < len(items):
             return items, None
-        base, selection = self._selection()
-        picked = selection.indexed(basic)
-        return items, None if picked is None else base._viewed(picked)
+        is_traced = self._is_traced()
+        base, selection = (self, Selection.whole(self.shape)) if is_traced else self._selection()
+        if (picked := selection.indexed(basic)) is None:
+            return items, None
+        if not is_traced:
+            return items, base._viewed(picked)
+        text = ",".join(map(item_text, basic)) or "..."
+        strides = view_strides(picked, self._strides())
+        return items, self._viewed(Subscript(picked.shape, strides, text))
 
     def __getitem__(self, key: Any, /) -> Array:
         items, view = self._index(key)
@@ -372,16 +383,16 @@ class Array:
         return as_array, (to_host(self._read()),)
 
     def __repr__(self) -> str:
-        if parts(shown := self._read())[0].depth == TRACED:
+        if self._is_traced():
             return f"Array(traced, shape={self.shape}, dtype={self.dtype})"
-        text = np.array2string(to_host(shown), separator=", ", prefix="Array(")
+        text = np.array2string(to_host(self._read()), separator=", ", prefix="Array(")
         return f"Array({text}, dtype={self.dtype})"
 
     def __format__(self, specification: str) -> str:
         return format(self._number(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        return repr(self) if parts(self._read())[0].depth == TRACED else str(to_host(self._read()))
+        return repr(self) if self._is_traced() else str(to_host(self._read()))
 
     # NumPy's methods, beyond the standard
 

@@ -13,7 +13,7 @@ from ._nodes import Node
 from ._requests import UNKNOWN
 from ._shapes import Shape, broadcast
 from ._values import Value, check_broadcast, each, linear, reshape, stored, with_known_shape
-from ._views import slice_text
+from ._views import item_text
 
 Item = int | slice | None | Node | EllipsisType
 
@@ -74,9 +74,8 @@ def _describe(items: list[Item], shape: Shape) -> tuple[str, list[Node], Shape]:
     first = axis = 0
     for position, item in enumerate(items):
         if isinstance(item, slice):
-            picked = range(shape[axis])[item]
-            texts.append(slice_text(picked, shape[axis]))
-            lengths.append(len(picked))
+            lengths.append(len(range(shape[axis])[item]))
+            texts.append(item_text(item))
         elif isinstance(item, (int, Node)):
             first = first if positions else len(lengths)
             positions.append(position)

@@ -20,7 +20,8 @@ def argsort(x: Array, /, axis: int = -1, *, descending: bool = False, stable: bo
     x = as_array(x)
     axis = as_axis(axis, x.ndim)
     if descending:  # flipped twice, so that equal elements keep their order
-        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+        order = real_only(value(flip(argsort(flip(x, axis), axis), axis)), "argsort")
+        return Array(make(f"{{0}}.shape[{axis}]-1-{{0}}", (order,), x.shape, INT64))
     return Array(make(f"argsort({{0}},{axis})", (real_only(value(x), "argsort"),), x.shape, INT64))
 
 

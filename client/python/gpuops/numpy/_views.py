@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,14 +21,25 @@ _COPIED_ELEMENTS = 1 << 16
 _MARGIN = 8
 
 
-def slice_text(picked: range, length: int) -> str:
-    """Leaves out the ends of the axis, so that the text serves any length."""
+def item_text(item: int | slice | None) -> str:
+    """As it was written, so that the text serves any length."""
+    if not isinstance(item, slice):
+        return str(item)
+    parts = (
+        "" if n is None else str(operator.index(n)) for n in (item.start, item.stop, item.step)
+    )
+    return ":".join(parts).removesuffix(":")
+
+
+def _range_text(picked: range, length: int) -> str:
     if not picked:
         return ":0"
     step = picked.step if len(picked) > 1 else 1
     first, stop = picked[0], picked[-1] + step
-    start = "" if first == (0 if step > 0 else length - 1) else first
-    return f"{start}:{stop if 0 <= stop < length else ''}" + (f":{step}" if step != 1 else "")
+    start = None if first == (0 if step > 0 else length - 1) else first
+    return item_text(
+        slice(start, stop if 0 <= stop < length else None, None if step == 1 else step)
+    )
 
 
 class Selection(NamedTuple):
@@ -84,7 +96,7 @@ class Selection(NamedTuple):
                 items.append(f"arange({len(picked)})+{slot}")
                 operands.append(picked.start)
             else:
-                items.append(slice_text(picked, length))
+                items.append(_range_text(picked, length))
         return "" if set(items) <= {":"} else ",".join(items), operands
 
     def _order(self) -> tuple[int, ...]:
@@ -127,6 +139,21 @@ def _is_window(picked: range, length: int) -> bool:
     return picked.step == 1 and _MARGIN < picked.start < picked.stop < length - _MARGIN
 
 
+class Subscript(NamedTuple):
+    """An index of a traced array. A Selection would fit it to the length that the trace has."""
+
+    shape: Shape
+    strides: Strides
+    text: str
+
+    def read(self, base: Value) -> Value:
+        return linear(f"{{0}}[{self.text}]", base, self.shape, kind=Cheap)
+
+    def write(self, base: Value, values: Value) -> Value:
+        text = f"assign({{0}},s_[{self.text}],{{1}})"
+        return each(lambda old, new: make(text, (old, new), old.shape, old.dtype), base, values)
+
+
 class Reshaping(NamedTuple):
     shape: Shape
     strides: Strides
@@ -165,7 +192,7 @@ class ReadOnly(NamedTuple):
         raise ValueError("a broadcast, a diagonal or a named array is read-only: write to a copy")
 
 
-View = Selection | Reshaping | Part | ReadOnly
+View = Selection | Subscript | Reshaping | Part | ReadOnly
 
 
 def view_strides(view: View, base: Strides) -> Strides:
