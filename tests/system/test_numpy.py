@@ -23,30 +23,18 @@ def gpu(daemon):
         yield connection
 
 
-class Spy:
-    """Records the text of each request, by standing in for a connection's prepared programs."""
-
-    def __init__(self, gpu):
-        self.texts, self.programs = [], gpu._programs
-        gpu._programs = self
-
-    def get(self, text):
-        self.texts.append(text)
-        return self.programs.get(text)
-
-    def __getattr__(self, name):
-        return getattr(self.programs, name)
-
-    def __iter__(self):
-        return iter(self.programs)
-
-    def __setitem__(self, text, program):
-        self.programs[text] = program
-
-
 @pytest.fixture
-def requests(gpu):
-    return Spy(gpu).texts
+def requests(monkeypatch):
+    """The text of each request, as it is made."""
+    texts = []
+
+    class RecordedText(xp._requests.Text):
+        def ending_in(self, results):
+            texts.append(super().ending_in(results))
+            return texts[-1]
+
+    monkeypatch.setattr(xp._requests, "Text", RecordedText)
+    return texts
 
 
 def same(ours, theirs, rtol=0):
