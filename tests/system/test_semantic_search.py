@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 import pytest
-from harness import PRIVATE, ROOT, wait_until
+from harness import PRIVATE, ROOT
 
 EXAMPLE = ROOT / "client/examples/semantic_search"
 SHARPEN, WILTING = "how to sharpen a blade", "my parsley is wilting"
@@ -44,7 +44,9 @@ def service(start_daemon, tmp_path):
     env = {**os.environ, "GPUOPS_SOCKET": daemon.socket, "PYTHONPATH": paths}
     env["HOME"] = env["XDG_RUNTIME_DIR"] = str(daemon.folder)
     command = [sys.executable, "-m", "gunicorn", "--preload", "--workers=3"]
-    command += [f"--bind=unix:{address}", "test_semantic_search:stored_app()"]
+    # It listens already, so a request waits for gunicorn to start.
+    listener = socket.create_server(str(address), family=socket.AF_UNIX)
+    command += [f"--bind=fd://{listener.fileno()}", "test_semantic_search:stored_app()"]
 
     def ask(method, path, **form):
         connection = http.client.HTTPConnection("localhost")
@@ -55,9 +57,9 @@ def service(start_daemon, tmp_path):
             response = connection.getresponse()
             return json.load(response) if response.status in (200, 201) else response.status
 
-    with subprocess.Popen(command, env=env, cwd=tmp_path) as gunicorn:
+    with subprocess.Popen(command, env=env, cwd=tmp_path, pass_fds=[listener.fileno()]) as gunicorn:
+        listener.close()
         try:
-            wait_until(lambda: address.exists() or gunicorn.poll() is not None, 60)
             yield daemon, ask
         finally:
             gunicorn.terminate()
