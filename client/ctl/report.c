@@ -74,6 +74,7 @@ static void print_arrays(const json_t *arrays) {
         {"OWNER", "owner", STYLE_TEXT},
         {"SHARING", "sharing", STYLE_TEXT},
         {"GENERATION", "generation", STYLE_COUNT},
+        {"KIND", "kind", STYLE_TEXT},
         {"STATE", "state", STYLE_TEXT},
         {0},
     };

@@ -205,7 +205,8 @@ def test_named_arrays(start_daemon):
     daemon.ctl("share", "m", "all")
     daemon.ctl("rm", "twice")
     assert {array["name"] for array in as_json(daemon, "ls", "--all")} == {"m", "ids", "copy"}
-    assert re.search(r"^m +f16 +\(3, 2\) +12 B +\S+ +all +\d+ +\w+$", daemon.ctl("ls").stdout, re.M)
+    row = r"^m +f16 +\(3, 2\) +12 B +\S+ +all +\d+ +array +\w+$"
+    assert re.search(row, daemon.ctl("ls").stdout, re.M)
 
 
 def test_a_large_put_and_get(start_daemon):
