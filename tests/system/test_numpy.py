@@ -521,6 +521,16 @@ def test_traced_indices_serve_any_length(gpu):
     gpu.remove("rank")
 
 
+def test_a_traced_stack_and_variance_serve_any_length(gpu):
+    def spread(x):
+        return xp.var(xp.stack([x, 2 * x]), axis=1, correction=1)
+
+    gpu.define("spread", *xp.trace_function(spread, ((None,), xp.float64)))
+    assert gpu.function("spread")([1.0, 3.0, 5.0]).tolist() == [4, 16]
+    assert np.isnan(gpu.function("spread")([1.0])).all()
+    gpu.remove("spread")
+
+
 @pytest.mark.parametrize(
     "error, function",
     [
@@ -529,6 +539,11 @@ def test_traced_indices_serve_any_length(gpu):
         (TypeError, lambda x: x * 1j),
         (ValueError, lambda x: xp.sum(x) / x.shape[0]),
         (ValueError, lambda x: xp.sum(x) / xp.asarray(x.shape[0])),
+        (ValueError, lambda x: xp.sum(x[:3]) / len(x[:3])),
+        (ValueError, lambda x: x[5] / len(x[:10])),
+        (ValueError, lambda x: xp.zeros_like(x[:3])),
+        (ValueError, lambda x: xp.squeeze(x)),
+        (ValueError, lambda x: x if len(x) > 100 else -x),
     ],
 )
 def test_what_cannot_be_traced(error, function):

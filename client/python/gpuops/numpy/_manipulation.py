@@ -125,8 +125,7 @@ def stack(arrays: Sequence[Array], /, axis: int = 0) -> Array:
     if other := [piece.shape for piece in values if piece.shape != shape]:
         raise ValueError(f"shapes {shape} and {other[0]} cannot be stacked")
     axis = as_axis(axis, len(shape) + 1)
-    raised = (*shape[:axis], 1, *shape[axis:])
-    return Array(join([_values.reshape(piece, raised) for piece in values], axis))
+    return Array(join([value(expand_dims(Array(piece), axis)) for piece in values], axis))
 
 
 def roll(x: Array, /, shift: Any, axis: Axes = None) -> Array:

@@ -92,7 +92,8 @@ def var(
         raise ValueError("correction and ddof are two names for one option")
     x, correction = as_array(x), float(correction or ddof)
     axes = as_axes(axis, x.ndim)
-    if math.prod(x.shape[i] for i in axes) <= correction:  # NumPy may give infinity
+    # The standard wants NaN where NumPy may give infinity. One value gives it anyway, as 0 / 0.
+    if 1 < math.prod(x.shape[i] for i in axes) <= correction:
         return full(reduced(x.shape, axes, keepdims), math.nan, part_dtype(inexact(x.dtype)))
     option = f",ddof={correction}"
     first, *others = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -74,6 +75,22 @@ class _Trace:
         return text.ending_in(self.results)
 
 
+def _shortest_trace(function: Callable[..., Any], signatures: Sequence[Signature]) -> _Trace:
+    """At the least length that the function takes, where a slice such as x[:3] comes out short."""
+
+    def takes(length: int) -> bool:
+        try:
+            _Trace(function, signatures, length)
+        except (IndexError, ValueError):
+            return False
+        return True
+
+    lengths = range(1, _TRIAL_LENGTHS[0] + 1)
+    return _Trace(
+        function, signatures, lengths[0 if takes(1) else bisect_left(lengths, True, key=takes)]
+    )
+
+
 def trace_function(function: Callable[..., Any], /, *parameters: Any) -> Traced:
     """Records what `function` does to arrays of these shapes and dtypes.
 
@@ -89,8 +106,12 @@ def trace_function(function: Callable[..., Any], /, *parameters: Any) -> Traced:
         f"{NAMES[dtype]},{quote(name)})"
         for name, (shape, dtype) in zip(names, signatures, strict=True)
     ]
-    varies = any(None in shape for shape, _ in signatures)
-    first, *others = [_Trace(function, signatures, n) for n in _TRIAL_LENGTHS[: 1 + varies]]
+    first, others = _Trace(function, signatures, _TRIAL_LENGTHS[0]), []
+    if any(None in shape for shape, _ in signatures):
+        others = [
+            _Trace(function, signatures, _TRIAL_LENGTHS[1]),
+            _shortest_trace(function, signatures),
+        ]
     text = first.text(reads)
     arrays = [to_host(node) for node in first.constants]
     for other in others:
