@@ -43,7 +43,8 @@ const struct entry *collection_column_entry(const struct entry *head, size_t col
         return column < head->collection->schema.column_count ? head->collection->columns[column]
                                                               : NULL;
     struct name_key key = column_key(&head->key, column);
-    return catalog_look_up(head->replica->catalog, &key);
+    const struct replica *replica = replica_find(&head->replica->catalog->disk, &key);
+    return replica ? replica->entry : NULL;
 }
 
 static const char *why_unopened(const struct entry *head) {
