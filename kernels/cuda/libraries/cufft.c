@@ -80,8 +80,7 @@ static void give_back(const struct plan *plan) {
         cufftDestroy(oldest);
 }
 
-/* A transform to real values overwrites its input, so that is copied to the start of the scratch.
- */
+/* A transform to real values overwrites its input, so it gets a copy, first in the scratch. */
 static uint64_t copied_bytes(const struct fft_step *fft) {
     uint64_t values = (uint64_t)(fft->batch * fft_count(fft, true));
     return fft->kind == FFT_TO_REAL ? 2 * values * dtype_size(fft->input.dtype) : 0;

@@ -138,8 +138,11 @@ static cusolverStatus_t clear(const struct arguments *it, void *memory, size_t b
     return from_driver(cuMemsetD8Async((uintptr_t)memory, 0, bytes, it->stream));
 }
 
+/* A copy to pageable memory can block other threads' calls while it waits, so the wait is first. */
 static cusolverStatus_t read_info(const struct arguments *it, int *info) {
-    CUresult result = cuMemcpyDtoHAsync(info, (uintptr_t)it->info, sizeof *info, it->stream);
+    CUresult result = cuStreamSynchronize(it->stream);
+    if (!result)
+        result = cuMemcpyDtoHAsync(info, (uintptr_t)it->info, sizeof *info, it->stream);
     return from_driver(result ? result : cuStreamSynchronize(it->stream));
 }
 

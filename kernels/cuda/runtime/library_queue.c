@@ -21,6 +21,7 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct link tasks; /* the first stays here while it runs */
 static pthread_t thread;
 static bool has_thread, is_stopping;
+static _Atomic CUresult stream_status;
 
 /* After a fatal error it leaves its task in the queue, so no further mark is passed. */
 static void *serve(void *argument) {
@@ -35,7 +36,8 @@ static void *serve(void *argument) {
         struct task *task = LIST_FIRST(&tasks, struct task, link);
         pthread_mutex_unlock(&lock);
         task->library->run(&task->call);
-        if (cuStreamSynchronize(task->call.stream))
+        stream_status = cuStreamSynchronize(task->call.stream);
+        if (stream_status)
             return NULL;
         pthread_mutex_lock(&lock);
         list_remove(&task->link);
@@ -87,6 +89,10 @@ void library_queue_mark(uint64_t mark, _Atomic uint64_t *passed) {
     pthread_mutex_unlock(&lock);
 }
 
+CUresult library_queue_status(void) {
+    return stream_status;
+}
+
 void library_queue_close(struct cuda_backend *cuda) {
     (void)cuda;
     if (!has_thread)
@@ -99,4 +105,5 @@ void library_queue_close(struct cuda_backend *cuda) {
     LIST_FOR_EACH (struct task, task, &tasks, link)
         free(task);
     has_thread = is_stopping = false;
+    stream_status = CUDA_SUCCESS;
 }

@@ -37,8 +37,7 @@ bool queues_open(struct cuda_backend *cuda, struct error *error) {
     return stream_create(URGENCY_QUICK, &cuda->clearing, error);
 }
 
-/* Before the first mark, so that a card without stream memory operations is refused at the start.
- */
+/* So that a card without stream memory operations is refused at the start. */
 bool queues_try_marks(struct cuda_backend *cuda, struct error *error) {
     return driver_ok(cuStreamWriteValue64(cuda->streams[0], (CUdeviceptr)&cuda->marks->of[0].passed,
                                           0, CU_STREAM_WRITE_VALUE_DEFAULT),
@@ -74,7 +73,8 @@ uint64_t queues_passed(struct backend *backend, enum queue queue) {
 bool queues_check(struct backend *backend, struct error *error) {
     struct cuda_backend *cuda = cuda_of(backend);
     for (int queue = 0; queue < QUEUE_COUNT && cuda->streams[queue] && !cuda->lost; queue++) {
-        CUresult result = cuStreamQuery(cuda->streams[queue]);
+        CUresult result =
+            queue == QUEUE_LIBRARY ? library_queue_status() : cuStreamQuery(cuda->streams[queue]);
         if (result != CUDA_ERROR_NOT_READY)
             cuda->lost = result;
     }
