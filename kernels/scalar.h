@@ -271,6 +271,8 @@ SCALAR_INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
         return quotient - whole > (type)0.5 ? whole + 1 : whole;                       \
     }                                                                                  \
     SCALAR_INLINE type REAL(log_add_exp)(type a, type b) {                             \
+        if (a != a || b != b) /* below, the NaN's sign would be up to the compiler */  \
+            return a + b;                                                              \
         type distance = a == b ? 0 : REAL(fabs)(a - b); /* also of equal infinities */ \
         return (a > b ? a : b) + REAL(log1p)(REAL(exp)(-distance));                    \
     }
