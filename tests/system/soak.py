@@ -16,7 +16,7 @@ from harness import BACKEND, Daemon, at_rest, wait_until
 # isort: split
 import gpuops
 from numpy.random import default_rng
-from soak_tasks import DOUBLE, REDEFINED_SHARE, TASKS, Ledger, kernel, loans, shared_integers
+from soak_tasks import DOUBLE, REDEFINED_SHARE, TASKS, Ledger, kernel, shared_integers
 from test_batching import shared_batches
 from test_parking import park
 from workloads import exit_status, fork
@@ -123,11 +123,10 @@ def remove_names(daemon):
 
 
 def warm_up(daemon):
-    """Imports what the tasks need, which another uid may not be able to read. A loan would start
-    CUDA, which a forked child could then not use."""
+    """Imports what the tasks need, which another uid may not be able to read."""
     with daemon.connect() as gpu:
         for task in TASKS:
-            if task not in (loans, kernel):
+            if task is not kernel:
                 task(gpu, default_rng(0), new_ledgers("warm-up"))
     remove_names(daemon)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import mmap
 
 from harness import BACKEND
@@ -18,8 +17,6 @@ KEYS = 2048
 REDEFINED_SHARE = 0.1
 WEIGHTS = (np.arange(WIDTH * WIDTH).reshape(WIDTH, WIDTH) % 7 - 3).astype(np.float32)
 DOUBLE = "__global__ void twice(int *x, int n) { if (threadIdx.x < n) x[threadIdx.x] *= 2; }"
-# The library that can use this backend's memory.
-BORROWER = np if BACKEND == "cpu" else importlib.util.find_spec("cupy") and __import__("cupy")
 
 
 def shared_integers(*shape):
@@ -210,9 +207,9 @@ def common_records(gpu, random, _):
 def loans(gpu, random, _):
     """A loan keeps its values when the name is replaced, and when the daemon goes."""
     number, size = int(random.integers(1000)), int(random.integers(1, 1_000_000))
-    private = BORROWER.from_dlpack(gpu.device(np.full(size, number)))
+    private = np.from_dlpack(gpu.device(np.full(size, number)))
     gpu.put("lent", np.full(size, number))
-    named = BORROWER.from_dlpack(gpu.named("lent"))
+    named = np.from_dlpack(gpu.named("lent"))
     first = int(named[0])
     gpu.put("lent", np.full(size, -1))
     assert (private == number).all() and (named == first).all()
@@ -238,5 +235,5 @@ def awaited(gpu, random, _):
 
 TASKS = [small, large, shared, pipelined, cancelled, names, overwritten, batched, functions]
 TASKS += [saved_rows, saved_records, common_records, named_shared, awaited]
-TASKS += [loans] if BORROWER else []
-TASKS += [kernel] if BACKEND == "cuda" else []
+# A loan of a GPU's memory needs CUDA, which a forked client cannot use if its parent has.
+TASKS += [kernel] if BACKEND == "cuda" else [loans]

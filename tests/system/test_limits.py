@@ -25,7 +25,8 @@ def peak_mib(daemon):
 
 @pytest.fixture(scope="module")
 def daemon():
-    with Daemon(state_folder="", spin="no") as started:
+    # On a GPU, a new daemon grows by itself while cuBLASLt unpacks its kernels.
+    with Daemon(backend="cpu", state_folder="", spin="no") as started:
         resource.prlimit(started.process.pid, resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
         before = peak_mib(started)
         yield started
