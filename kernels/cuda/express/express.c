@@ -23,10 +23,10 @@ struct express {
     bool has_room_to_stay;
     uint32_t next_worker, next_stream, shared_limit;
     uint64_t last_launch_ns;
-    struct tally {
+    struct ring_state {
         uint32_t posted, finished, returned;
         uint32_t shared_bytes; /* the most that a job has needed since the worker was idle */
-    } tallies[EXPRESS_WORKERS];
+    } ring_states[EXPRESS_WORKERS];
     void *cookies[EXPRESS_RING][EXPRESS_WORKERS];
     cudaFunction_t kernel;
     cudaStream_t streams[STREAM_COUNT];
@@ -103,8 +103,8 @@ static int choose_worker(struct express *express) {
         return __builtin_ctz(~express->busy);
     for (int tried = 0; tried < EXPRESS_WORKERS; tried++) {
         int worker = express->next_worker++ % EXPRESS_WORKERS;
-        const struct tally *tally = &express->tallies[worker];
-        if (((tally->posted - tally->returned) & EXPRESS_COUNT_MASK) < EXPRESS_RING)
+        const struct ring_state *ring = &express->ring_states[worker];
+        if (((ring->posted - ring->returned) & EXPRESS_COUNT_MASK) < EXPRESS_RING)
             return worker;
     }
     return -1;
@@ -136,11 +136,11 @@ bool express_post(struct backend *backend, const struct express_plan *plan, cons
     int worker = choose_worker(express);
     if (worker < 0)
         return false;
-    struct tally *tally = &express->tallies[worker];
-    uint32_t job = tally->posted;
+    struct ring_state *ring = &express->ring_states[worker];
+    uint32_t job = ring->posted;
     write_packet(express->board->rings[worker][job % EXPRESS_RING], plan, buffers, lap_of(job));
-    tally->posted = following(job);
-    tally->shared_bytes = MAX(job == tally->returned ? 0 : tally->shared_bytes, plan->shared_bytes);
+    ring->posted = following(job);
+    ring->shared_bytes = MAX(job == ring->returned ? 0 : ring->shared_bytes, plan->shared_bytes);
     express->cookies[job % EXPRESS_RING][worker] = cookie;
     express->busy |= 1U << worker;
     return true;
@@ -151,7 +151,7 @@ static void set_stop_flags(struct express *express, bool leave) {
         __atomic_store_n(&express->board->stop_flags[worker].leave, leave, __ATOMIC_RELAXED);
 }
 
-static void dismiss(struct express *express) {
+static void ask_to_leave(struct express *express) {
     if (express->state != KERNEL_RESIDENT)
         return;
     express->state = KERNEL_STOPPING;
@@ -161,10 +161,10 @@ static void dismiss(struct express *express) {
 static void read_statuses(struct express *express, uint32_t workers) {
     FOR_EACH_WORKER(worker, workers & express->running) {
         uint32_t status = __atomic_load_n(&express->board->status[worker], __ATOMIC_ACQUIRE);
-        express->tallies[worker].finished = status / 2;
+        express->ring_states[worker].finished = status / 2;
         if (status % 2) {
             express->running &= ~(1U << worker);
-            dismiss(express);
+            ask_to_leave(express);
         }
     }
     if (!express->running)
@@ -177,12 +177,12 @@ static void start_workers(struct cuda_backend *cuda, uint32_t workers, bool resi
     /* A block that asks for less finds room sooner beside others' kernels. */
     unsigned count = 0, shared_bytes = resident ? express->shared_limit : 0;
     FOR_EACH_WORKER(worker, workers) {
-        const struct tally *tally = &express->tallies[worker];
-        shared_bytes = MAX(shared_bytes, tally->shared_bytes);
-        express->board->status[worker] = 2 * tally->finished;
+        const struct ring_state *ring = &express->ring_states[worker];
+        shared_bytes = MAX(shared_bytes, ring->shared_bytes);
+        express->board->status[worker] = 2 * ring->finished;
         launch.ranges[count].worker = worker;
-        launch.ranges[count].first = tally->finished;
-        launch.ranges[count++].end = tally->posted;
+        launch.ranges[count].first = ring->finished;
+        launch.ranges[count++].end = ring->posted;
     }
     if (resident) {
         set_stop_flags(express, false);
@@ -200,7 +200,7 @@ static void serve_waiting(struct cuda_backend *cuda, bool may_stay) {
     struct express *express = cuda->express;
     uint32_t waiting = 0;
     FOR_EACH_WORKER(worker, express->busy & ~express->running) {
-        if (express->tallies[worker].posted != express->tallies[worker].finished)
+        if (express->ring_states[worker].posted != express->ring_states[worker].finished)
             waiting |= 1U << worker;
     }
     if (!waiting)
@@ -219,7 +219,7 @@ size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size
     struct cuda_backend *cuda = cuda_of(backend);
     struct express *express = cuda->express;
     if (!may_stay)
-        dismiss(express);
+        ask_to_leave(express);
     if (express->state == KERNEL_RESIDENT)
         read_statuses(express, express->busy);
     if (express->state != KERNEL_RESIDENT) {
@@ -228,11 +228,11 @@ size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size
     }
     size_t count = 0;
     FOR_EACH_WORKER(worker, express->busy) {
-        struct tally *tally = &express->tallies[worker];
-        for (; tally->returned != tally->finished && count < capacity;
-             tally->returned = following(tally->returned))
-            cookies[count++] = express->cookies[tally->returned % EXPRESS_RING][worker];
-        if (tally->returned == tally->posted)
+        struct ring_state *ring = &express->ring_states[worker];
+        for (; ring->returned != ring->finished && count < capacity;
+             ring->returned = following(ring->returned))
+            cookies[count++] = express->cookies[ring->returned % EXPRESS_RING][worker];
+        if (ring->returned == ring->posted)
             express->busy &= ~(1U << worker);
     }
     return count;
@@ -242,7 +242,7 @@ bool express_stop(struct backend *backend) {
     struct express *express = cuda_of(backend)->express;
     if (!express)
         return true;
-    dismiss(express);
+    ask_to_leave(express);
     read_statuses(express, ALL_WORKERS);
     return !express->running;
 }

@@ -4,8 +4,9 @@
 static const struct family *const families[] = {
 #define STEP(kind, name, ...) [STEP_##kind] = &name##_family,
 #include "kernels/steps.def"
-    [STEP_LAUNCH] = &launch_family, [STEP_KIND_COUNT] = &transpose_family, /* has no kind of its own
-                                                                            */
+    [STEP_LAUNCH] = &launch_family,
+    /* It has no kind of its own. */
+    [STEP_KIND_COUNT] = &transpose_family,
 };
 
 extern __attribute__((visibility("default"))) const struct backend_ops gpuops_backend;

@@ -8,8 +8,7 @@
 #include <string.h>
 
 enum {
-    /* Measured on an H100: a context takes this, and a stack for each thread that can be resident.
-     */
+    /* Measured on an H100. A context also takes a stack for each thread that can be resident. */
     CONTEXT_BYTES = 264 << 20,
     DEFAULT_STACK_BYTES = 1024,
     /* Nothing is known of the time, and this keeps a kernel off the queue of short jobs. */
