@@ -80,8 +80,10 @@ static bool cuda_prepare(struct backend *backend, const struct step *step,
         family = &transpose_family;
     struct prepared *made = prepare_as(cuda, family, step, error);
     /* Which products the library has an algorithm for depends on its version and on the card. */
-    if (!made && step->kind == STEP_MATMUL && error->status == GPUOPS_UNSUPPORTED)
+    if (!made && step->kind == STEP_MATMUL && error->status == GPUOPS_UNSUPPORTED) {
+        error->status = GPUOPS_OK;
         made = prepare_as(cuda, &plain_matmul_family, step, error);
+    }
     if (made)
         *prepared = made;
     return made;
