@@ -20,7 +20,14 @@ static void print_operand(FILE *file, const struct run *run, const struct operan
         fprintf(file, "result %zu", result + 1);
     else
         fprintf(file, "temporary at %" PRId64, operand->offset);
-    fprintf(file, " (%s)", dtype_name(operand->dtype));
+}
+
+/* An argument is copied to the device as bytes, whatever it holds. */
+static gpuops_dtype shown_dtype(const struct run *run, const struct step *step,
+                                const struct operand *operand) {
+    bool copies_argument = step->kind == STEP_COPY && step->copy.source.on_host &&
+                           step->copy.source.buffer < run->variable_count;
+    return copies_argument ? run->arguments[step->copy.source.buffer].type.dtype : operand->dtype;
 }
 
 static void print_step(FILE *file, const struct run *run, size_t index) {
@@ -38,6 +45,7 @@ static void print_step(FILE *file, const struct run *run, size_t index) {
         fputs(is_output && !after_inputs ? "  -> " : i ? ", " : "  ", file);
         after_inputs = is_output;
         print_operand(file, run, operands.all[i].operand);
+        fprintf(file, " (%s)", dtype_name(shown_dtype(run, step, operands.all[i].operand)));
     }
     fputc('\n', file);
 }

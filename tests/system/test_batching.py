@@ -376,6 +376,7 @@ def test_top_shows_the_size_of_a_clients_batches(server, wires, look_ups):
     [
         ("x + 1", 8, ["express: yes", "batched: no, it is express"]),
         ("cumsum(sort(x))", 8, [" sort ", " scan ", "express: no", "batched: yes"]),
+        ("x[:, None] @ x[None]", 300, ["x (f32)  -> temporary at 0 (f32)"]),
         ("x[x > 0]", 8, ["planned then", "batched: no, a shape depends on its data"]),
         ("sort(x), x + 1", 1 << 20, ["result 2", "express: no", "batched: no"]),
     ],
