@@ -273,6 +273,17 @@ def test_expressions_see_live_records(gpu, docs):
 
 
 @pytest.mark.root
+def test_a_collection_is_no_array(gpu, docs):
+    gpu.define("twice", "x * 2", parameters=["x"])
+    refusal(Status.INVALID, "argument 'x' cannot be a collection", gpu.function("twice"), docs)
+    for text, words in [
+        ("call(c, 1)", "'c' is a collection, not a named function"),
+        ("c + 1", r'not take a collection \(its columns are read as c\["name"\]\)$'),
+    ]:
+        refusal(Status.INVALID, words, gpu.eval, text, c=docs)
+    assert gpu.eval('max(call(f, c["year"]))', f=gpu.named("twice"), c=docs) == 4004
+
+
 def test_sharing(daemon, gpu):
     with acting_as(ALICE):
         alice = daemon.connect()

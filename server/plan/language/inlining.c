@@ -14,12 +14,18 @@ struct inliner {
     ((inliner)->space->at = (term)->at, \
      workspace_fail((inliner)->space, GPUOPS_INVALID, __VA_ARGS__))
 
+static bool is_collection(const struct inliner *inliner, const struct term *term) {
+    return term->kind == TERM_VARIABLE && inliner->arguments[term->number].part == PART_COLLECTION;
+}
+
 static const struct bundle *function_of(const struct inliner *inliner, const struct term *call) {
     const struct term *variable = call->children[0];
     const struct bundle *bundle = inliner->arguments[variable->number].bundle;
     if (!bundle || !bundle->body)
         refuse_term(inliner, call, "call: '%s' is %s, not a named function", variable->literal.text,
-                    bundle ? "a bundle with no expression" : "an array or a number");
+                    bundle                             ? "a bundle with no expression"
+                    : is_collection(inliner, variable) ? "a collection"
+                                                       : "an array or a number");
     return bundle;
 }
 
@@ -63,6 +69,11 @@ static void bind_parameters(const struct inliner *inliner, const struct term *ca
             refuse_term(inliner, call, "call: the function is given '%.200s' twice",
                         function->parameters[index]);
         bound[index] = inliner->copies[call->children[2 + 2 * i]->index];
+        if (is_collection(inliner, bound[index]))
+            refuse_term(inliner, call,
+                        "call: the argument '%.100s' cannot be a collection; pass one of its "
+                        "columns in an expression, as in call(f, c[\"name\"])",
+                        function->parameters[index]);
     }
     for (size_t i = 0; i < function->parameter_count; i++)
         if (!bound[i])

@@ -211,9 +211,12 @@ struct value apply_operator(struct graph *graph, enum opcode opcode, const struc
         return joined;
     }
     /* Python would repeat or compare a tuple itself, which is rarely what was meant. */
-    if (a.kind != VALUE_ARRAY && b.kind != VALUE_ARRAY && !is_list_arithmetic(graph, opcode, a, b))
-        refuse(graph, "does not take %s; make an array with array(...), or pick an item",
-               describe(value_is_weak(a) ? b : a).text);
+    if (a.kind != VALUE_ARRAY && b.kind != VALUE_ARRAY &&
+        !is_list_arithmetic(graph, opcode, a, b)) {
+        struct value wrong = value_is_weak(a) ? b : a;
+        refuse(graph, "does not take %s%s", describe(wrong).text,
+               value_is_sequence(wrong) ? "; make an array with array(...), or pick an item" : "");
+    }
     if (opcode == OP_POWER && b.kind == VALUE_INTEGER &&
         numbers_specialise(&graph->numbers, b).integer == 2)
         return build_square(graph, args, 0);
