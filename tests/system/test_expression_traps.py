@@ -167,6 +167,14 @@ def test_composites_at_the_ends_of_the_half_floats(gpu, dtype, end):
         np.testing.assert_allclose(got.astype(float), value, rtol=float(finfo(dtype).eps))
 
 
+@pytest.mark.parametrize("dtypes", [("i1", "u1", "f2"), ("u2", "i1", "f2"), ("i2", "u2", "f4")])
+def test_three_dtypes_promote_as_in_numpy(gpu, dtypes):
+    arrays = {name: np.array([1, 2], dtype) for name, dtype in zip("abc", dtypes, strict=True)}
+    for text in "concatenate((a, b, c))", "stack((b, a, c))", "clip(a, b, c)", "array([a, b, c])":
+        check(gpu, text, arrays)
+    check(gpu, "einsum('i,i,i', a, b, c)", arrays)
+
+
 def test_products_of_f16_keep_wide_intermediates(gpu):
     a, b = np.float16([[300, -300, 2]] * 2), np.float16([[400, 400, 3]] * 2)
     got = gpu.eval("dot(a[0], b[0]), a @ b.T, norm(f16([300, 400]))", a=a, b=b)

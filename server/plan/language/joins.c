@@ -4,6 +4,7 @@
 static struct array_type joined_type(struct graph *graph, const struct lazy **parts, size_t count,
                                      uint32_t axis, bool stacks) {
     struct array_type type = parts[0]->type;
+    uint32_t dtypes = 1U << type.dtype;
     for (size_t i = 1; i < count; i++) {
         const struct array_type *part = &parts[i]->type;
         bool matches = part->rank == type.rank;
@@ -12,10 +13,10 @@ static struct array_type joined_type(struct graph *graph, const struct lazy **pa
         if (!matches)
             refuse(graph, "shapes %s and %s cannot be joined along axis %u", SHAPE_OF(parts[0]),
                    SHAPE_OF(parts[i]), axis);
-        type.dtype = dtype_promote(type.dtype, part->dtype);
+        dtypes |= 1U << part->dtype;
         if (!stacks)
             type.shape[axis] += part->shape[axis];
-        type = checked_type(graph, type.dtype, type.rank, type.shape);
+        type = checked_type(graph, dtype_promote_set(dtypes), type.rank, type.shape);
     }
     if (!stacks)
         return type;

@@ -83,6 +83,14 @@ gpuops_dtype dtype_promote(gpuops_dtype a, gpuops_dtype b) {
     return MAX(low, holds_unsigned);
 }
 
+gpuops_dtype dtype_promote_set(uint32_t dtypes) {
+    gpuops_dtype common = 0;
+    for (int dtype = DTYPE_END - 1; dtype >= GPUOPS_BOOL; dtype--)
+        if (dtypes >> dtype & 1)
+            common = dtype_promote(common, (gpuops_dtype)dtype);
+    return common;
+}
+
 gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak) {
     if (weak == VALUE_REAL)
         return dtype_as_float(dtype);

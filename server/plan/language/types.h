@@ -13,6 +13,8 @@ gpuops_dtype dtype_quoted(struct workspace *space, const char *text);
 
 /* Either may be 0, for none. */
 gpuops_dtype dtype_promote(gpuops_dtype a, gpuops_dtype b);
+/* Of the dtypes whose bits are set, floats first: f16 holds i8 and u8, but not their i16. */
+gpuops_dtype dtype_promote_set(uint32_t dtypes);
 /* A weak scalar takes the other's dtype, unless it is of a higher kind (bool, integer, float). */
 gpuops_dtype dtype_promote_weak(gpuops_dtype dtype, enum value_kind weak);
 /* A float dtype itself, and f64 for any other. */

@@ -17,8 +17,8 @@ struct description describe(struct value value) {
         [VALUE_TUPLE] = "a tuple",
         [VALUE_LIST] = "a list",
         [VALUE_SLICE] = "a slice",
-        [VALUE_COLLECTION] = "a collection, whose columns are read as c[\"name\"]",
-        [VALUE_BUNDLE] = "a bundle, whose arrays are read as w[\"key\"]"};
+        [VALUE_COLLECTION] = "a collection (its columns are read as c[\"name\"])",
+        [VALUE_BUNDLE] = "a bundle (its arrays are read as w[\"key\"])"};
     struct description result;
     if (value.kind == VALUE_ARRAY)
         snprintf(result.text, sizeof result.text, "an array of %s with shape %s",
@@ -94,6 +94,8 @@ static const struct lazy *nested_to_array(struct graph *graph, struct value valu
         parts[i] = nested_to_array(graph, sequence->items[i], dtype, depth + 1);
         common = dtype_promote(common, parts[i]->type.dtype);
     }
+    /* Unlike stack, NumPy's array promotes from left to right. */
+    parts[0] = lazy_cast(graph, parts[0], common);
     /* i64 and u64 promote to f64, which would round them. */
     bool needs_u64 = !dtype && common == GPUOPS_F64 && holds_only_plain_integers(graph, value);
     sequence->stacked = needs_u64 ? nested_to_array(graph, value, GPUOPS_U64, depth)
@@ -118,10 +120,11 @@ struct value to_operand(struct graph *graph, struct value value) {
 }
 
 gpuops_dtype common_dtype(const struct value *operands, size_t count) {
-    gpuops_dtype dtype = 0;
+    uint32_t dtypes = 0;
     for (size_t i = 0; i < count; i++)
         if (operands[i].kind == VALUE_ARRAY)
-            dtype = dtype_promote(dtype, operands[i].array->type.dtype);
+            dtypes |= 1U << operands[i].array->type.dtype;
+    gpuops_dtype dtype = dtype_promote_set(dtypes);
     for (size_t i = 0; i < count; i++)
         if (value_is_weak(operands[i]))
             dtype = dtype_promote_weak(dtype, operands[i].kind);
