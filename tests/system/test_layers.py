@@ -49,6 +49,17 @@ def test_activations_and_norms(gpu, dtype):
         assert_near(gpu.eval(text, x=x, w=w, b=b), expected, dtype)
 
 
+@pytest.mark.parametrize(
+    "name", ["gelu", "gelu_tanh", "silu", "softplus", "log_softmax", "layer_norm", "rms_norm"]
+)
+def test_integers_and_plain_numbers_are_computed_in_f64(gpu, name):
+    text = f"{name}(x, axis=None)" if name.endswith(("max", "norm")) else f"{name}(x)"
+    for x in *(np.array([1, 0, 3], dtype) for dtype in ("?", "i1", "u2")), 1.3, 2:
+        got, expected = gpu.eval(text, x=x), gpu.eval(text, x=np.array(x, float))
+        np.testing.assert_array_equal(got, expected, strict=True)
+    assert gpu.eval(text, x=np.zeros((2, 0))).shape == (2, 0)
+
+
 @dtypes
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "width", "value_width"),
@@ -138,7 +149,10 @@ def test_pooling(gpu, shape, size, stride, padding, dilation):
         "pad(x, (1, 2), constant_values=7), pad(x[:0], 1), pad(x, 0), pad(x, ((1, 0),))",
         "tile(x, 2), tile(x[0], (2, 1, 3)), tile(x, (0, 1)), tile(x[:1], (3, 1, 1))",
         "a, b = split(x + 1, 2, -1); c, d, e = split(x, (1, -1), 1); a, b, c, d, e",
-        "tril(x), triu(x, 1), tril(x > 0, -1)",
+        "tril(x), triu(x, 1), tril(x > 0, -1), triu(m[1])",
+        "max(x, 1, initial=3), min(m, initial=-0.5), max(m, 0, initial=np.nan)",
+        "min(x[:0], 0, keepdims=True, initial=7), max(m[:0], initial=-np.inf)",
+        "max(x[:0], 1, initial=1), min(x > 0, 0, initial=False), max(x > 0, 0, initial=False)",
         "einsum('bij,bkj->bik', x, x), einsum('...j,...j', x, x), einsum('ijk', x)",
         "einsum('ii', m), einsum('ii->i', m), einsum('ji', m), einsum('i,j', m[0], m[1])",
         "einsum('aij,jk,kl->la', x, m, m), einsum('iji->j', x[:, :, :2])",

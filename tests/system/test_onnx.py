@@ -132,6 +132,41 @@ def test_operators_on_dynamic_axes(gpu, name):
     assert_agrees(gpu, model, [[normal(2, 4, 6, 8)], [normal(1, 4, 8, 7)]])
 
 
+def run_on(gpu, x, shape, operator, *inputs, opset=20, **attributes):
+    b = Builder(opset)
+    y = getattr(b, operator)(b.input("x", x.dtype, *shape), *inputs, **attributes)
+    return Backend.run_model(b.model(y=y), [x], connection=gpu).y
+
+
+@pytest.mark.parametrize("length", [0, "n"])
+@pytest.mark.parametrize(
+    ("operator", "dtype", "expected"),
+    [
+        ("ReduceMin", np.float16, np.inf),
+        ("ReduceMin", np.uint64, 2**64 - 1),
+        ("ReduceMin", np.bool_, True),
+        ("ReduceMax", np.float32, -np.inf),
+        ("ReduceMax", np.int8, -128),
+        ("ReduceMax", np.bool_, False),
+        ("ReduceLogSumExp", np.float32, -np.inf),
+    ],
+)
+def test_a_reduction_of_no_elements(gpu, operator, dtype, expected, length):
+    y = run_on(gpu, np.zeros((2, 0), dtype), (2, length), operator, [1])
+    assert (y.dtype, y.tolist()) == (dtype, [[expected]] * 2)
+
+
+@pytest.mark.parametrize("opset", [11, 20])
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_activations_along_an_axis_that_may_be_empty(gpu, operator, opset):
+    for shape in (2, 0, 3), (2, "n", 3):
+        y = run_on(gpu, normal(2, 0, 3), shape, operator, opset=opset, axis=1)
+        assert (y.dtype, y.shape) == (np.float32, (2, 0, 3))
+    b = Builder(opset)
+    model = b.model(y=getattr(b, operator)(b.input("x", np.float32, 2, "n", 3), axis=1))
+    assert_agrees(gpu, model, [[normal(2, 4, 3)]])
+
+
 @pytest.mark.parametrize(
     "options", [{"auto_pad": "SAME_LOWER", "output_padding": [1, 0]}, {"output_shape": [7, 3]}]
 )

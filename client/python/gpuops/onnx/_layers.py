@@ -19,7 +19,13 @@ def softmax(node: Node) -> Outputs:
     rows = node.text.let(rows) if flattens else x.name
     if node.operator == "Hardmax":
         places = f"arange({rows}.shape[{axis}])[:{', None' * (x.rank - axis - 1) * (not flattens)}]"
-        result = f"astype({places} == argmax({rows}, {axis}, keepdims=True), {x}.dtype)"
+        # An empty axis has no argmax, so it gets one element. The result stays empty.
+        rank = axis + 1 if flattens else x.rank
+        margins = (
+            f"(0, 1 * ({rows}.shape[{i}] == 0))" if i == axis else (0, 0) for i in range(rank)
+        )
+        first = f"argmax(pad({rows}, {tuple_text(margins)}), {axis}, keepdims=True)"
+        result = f"astype({places} == {first}, {x}.dtype)"
     else:
         result = f"{'softmax' if node.operator == 'Softmax' else 'log_softmax'}({rows}, {axis})"
     return f"reshape({result}, {x}.shape)" if flattens else result

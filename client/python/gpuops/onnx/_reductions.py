@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ._node import Node, Outputs, rule
-from ._values import UnsupportedError, tuple_text
+from ._values import Value, number_text, tuple_text
 
 REDUCTIONS = {
     "ReduceSum": "sum({x}, {over})",
@@ -24,6 +26,12 @@ def reduced_axes(node: Node) -> list[int]:
     return sorted({axis + rank if axis < 0 else axis for axis in axes})
 
 
+def _limits(x: Value) -> tuple[float, float]:
+    if x.is_float:
+        return -np.inf, np.inf
+    return (0, 1) if x.dtype == np.bool_ else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+
+
 @rule(*REDUCTIONS, "ReduceLogSum", "ReduceLogSumExp")
 def reduction(node: Node) -> Outputs:
     x, axes, keeps = node[0], reduced_axes(node), bool(node.get("keepdims"))
@@ -31,14 +39,15 @@ def reduction(node: Node) -> Outputs:
         1 if i in axes else n for i, n in enumerate(x.shape) if keeps or i not in axes
     )
     over = f"axis={tuple_text(axes)}, keepdims={keeps}"
-    if node.operator in ("ReduceMax", "ReduceMin") and any(x.shape[i] == 0 for i in axes):
-        raise UnsupportedError("an empty axis")
+    if node.operator in ("ReduceMax", "ReduceMin"):
+        lowest, highest = _limits(x)
+        over += f", initial={number_text(lowest if node.operator == 'ReduceMax' else highest)}"
     if node.operator in REDUCTIONS:
         return REDUCTIONS[node.operator].format(x=x, over=over)
     wide = node.text.let(f"{x} * f32(1)")
-    if node.operator == "ReduceLogSum" or 0 in x.shape:
+    if node.operator == "ReduceLogSum":
         return f"astype(log(sum({wide}, {over})), {x}.dtype)"
-    largest = node.text.let(f"max({wide}, {tuple_text(axes)}, keepdims=True)")
+    largest = node.text.let(f"max({wide}, {tuple_text(axes)}, keepdims=True, initial=-np.inf)")
     largest = node.text.let(f"where(isfinite({largest}), {largest}, 0)")
     return f"astype(log(sum(exp({wide} - {largest}), {over})) + sum({largest}, {over}), {x}.dtype)"
 

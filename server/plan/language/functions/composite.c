@@ -3,13 +3,13 @@
 
 #define COMPOSITE(name, parameters, text_) FUNCTION(name, parameters, text_, .text = (text_))
 #define REDUCING "x, axis=None, *, keepdims=False"
-#define DIAGONAL "arange(x.shape[-1]) - arange(x.shape[-2])[:, None]"
+#define DIAGONAL "arange(x.shape[-1]) - arange(x.shape[-2:][0])[:, None]"
 
 /* A layer computes in at least f32, and rounds once to the float dtype of x. */
 #define LAYER(name, parameters, summary, text_) \
     FUNCTION(name, parameters, summary, .text = "astype(" text_ ", (x * 1.0).dtype)")
-#define WIDE "astype(x, (x * f32(1)).dtype)"
-#define BELOW_MAX "(" WIDE " - max(" WIDE ", axis, keepdims=True))"
+#define WIDE "astype(x, (array(x) * 1.0 * f32(1)).dtype)"
+#define BELOW_MAX "(" WIDE " - max(" WIDE ", axis, keepdims=True, initial=-np.inf))"
 
 /* Each distinct value starts a run of the sorted elements. */
 #define ORDER "argsort(x, None)"

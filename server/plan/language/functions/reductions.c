@@ -9,6 +9,7 @@ enum {
     SKIPS_NAN = 1 << 8,
     OVER_BOOL = 1 << 9,
     TAKES_ROOT = 1 << 10,
+    TAKES_INITIAL = 1 << 11,
 };
 
 static int64_t reduced_count(const struct lazy *x, uint32_t axes) {
@@ -86,6 +87,25 @@ static struct value build_sum(struct graph *graph, const struct value *args, int
     return finish(graph, reduce(graph, x, reducer, axes, dtype, &identity), axes, args[3]);
 }
 
+/* `initial` counts as one more element. At the dtype's far end it adds no work. */
+static const struct lazy *extreme_with(struct graph *graph, const struct lazy *x, bool is_min,
+                                       uint32_t axes, struct value initial) {
+    if (!value_is_weak(initial))
+        refuse(graph, "initial must be a plain number, not %s", describe(initial).text);
+    gpuops_dtype dtype = x->type.dtype;
+    const struct lazy *first = lazy_constant(graph, dtype, initial);
+    const struct lazy *kept =
+        reduce(graph, x, is_min ? REDUCE_MIN : REDUCE_MAX, axes, dtype, &is_min);
+    if (!lazy_count(x))
+        return lazy_broadcast(graph, first, kept->type.rank, kept->type.shape);
+    bool is_identity =
+        dtype_is_float(dtype)
+            ? weak_real(initial) == (is_min ? INFINITY : -INFINITY)
+            : initial.kind != VALUE_REAL &&
+                  initial.integer == (is_min ? dtype_highest(dtype) : dtype_lowest(dtype));
+    return is_identity ? kept : lazy_apply(graph, is_min ? OP_MINIMUM : OP_MAXIMUM, kept, first);
+}
+
 static struct value build_extreme(struct graph *graph, const struct value *args, int variant) {
     const struct lazy *x = to_array(graph, args[0]);
     enum reducer reducer = variant & REDUCER_MASK;
@@ -95,6 +115,8 @@ static struct value build_extreme(struct graph *graph, const struct value *args,
         refuse(graph, "the second argument is an axis; to compare two values use %s(a, b)",
                is_min ? "minimum" : "maximum");
     uint32_t axes = to_axes(graph, args[1], x);
+    if (variant & TAKES_INITIAL && args[3].kind != VALUE_NONE)
+        return finish(graph, extreme_with(graph, x, is_min, axes, args[3]), axes, args[2]);
     if (variant & OVER_BOOL)
         x = lazy_cast(graph, x, GPUOPS_BOOL);
     const struct lazy *counted = counted_mask(graph, x, variant);
@@ -195,8 +217,10 @@ const struct function reduction_functions[] = {
     FUNCTION("std", WITH_DDOF, "the standard deviation", .build = build_variance,
              .variant = TAKES_ROOT),
     FUNCTION("norm", "x, *, axis=None, keepdims=False", "the Euclidean norm", .build = build_norm),
-    FUNCTION("min", PLAIN, "the least element", .build = build_extreme, .variant = REDUCE_MIN),
-    FUNCTION("max", PLAIN, "the greatest element", .build = build_extreme, .variant = REDUCE_MAX),
+    FUNCTION("min", PLAIN ", initial=None", "the least element", .build = build_extreme,
+             .variant = REDUCE_MIN | TAKES_INITIAL),
+    FUNCTION("max", PLAIN ", initial=None", "the greatest element", .build = build_extreme,
+             .variant = REDUCE_MAX | TAKES_INITIAL),
     FUNCTION("any", PLAIN, "whether any element is true", .build = build_extreme,
              .variant = REDUCE_MAX | OVER_BOOL),
     FUNCTION("all", PLAIN, "whether every element is true", .build = build_extreme,
