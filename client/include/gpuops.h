@@ -426,10 +426,10 @@ GPUOPS_API gpuops_status gpuops_collection_get(gpuops_connection *connection, co
                                                size_t count,
                                                const gpuops_collection_options *options,
                                                gpuops_array **arrays);
-/* Searches a column. results[0] gets f32 scores, results[1] keys, and each further result the
- * column that its `name` says. In `where`, a variable with no value is a column, and a
- * `bias` is a column's name, given by gpuops_named. With fewer than
- * `k` candidates, the rest have the score -inf (inf for l2) and stand for no record. */
+/* Searches a column. results[0] gets f32 scores, and each further result the column that its
+ * `name` says. results[1] is for the key, and needs no name. In `where`, a variable with no value
+ * is a column, and a `bias` is a column's name, given by gpuops_named. With fewer than `k`
+ * candidates, the rest have the score -inf (inf for l2) and stand for no record. */
 GPUOPS_API gpuops_status gpuops_collection_search(gpuops_connection *connection, const char *name,
                                                   const char *column, const gpuops_value *queries,
                                                   uint32_t k, gpuops_value *results, size_t count,

@@ -1,5 +1,6 @@
 /* A search, as the expression that calls the language's `search` after the caller's filter. */
 #include "client/lib/call.h"
+#include "proto/padding.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -144,6 +145,23 @@ static gpuops_value stored_column(struct column_path *path, const char *name, co
     return gpuops_named(NULL, path->text);
 }
 
+/* Every u8 array among a filter's variables is text, which would match nothing if not padded. */
+static bool check_texts(const gpuops_search_options *options, struct error *error) {
+    for (size_t i = 0; i < MIN(options->where_arg_count, MAX_ARGUMENTS); i++) {
+        const gpuops_value *value = &options->where_args[i];
+        const gpuops_view *view = &value->as.memory;
+        struct array_type type;
+        if (value->kind == GPUOPS_MEMORY && view->dtype == GPUOPS_U8 && view->rank && view->shape &&
+            view->data &&
+            array_type_init(&type, view->dtype, view->rank, view->shape, &(struct error){0}) &&
+            !texts_are_padded(view->data, array_type_bytes(&type),
+                              (size_t)type.shape[type.rank - 1]))
+            return fail(error, GPUOPS_INVALID, "the variable '%.100s' " BADLY_PADDED,
+                        value->name ?: "");
+    }
+    return true;
+}
+
 static bool search_collection(gpuops_connection *connection, const char *name, const char *column,
                               const gpuops_value *queries, uint32_t k, gpuops_value *results,
                               size_t count, const gpuops_search_options *given) {
@@ -159,13 +177,15 @@ static bool search_collection(gpuops_connection *connection, const char *name, c
         return fail(error, GPUOPS_INVALID,
                     "a collection's rows have no numbers: its search takes no mask and no ids, and "
                     "as its bias the name of a column");
+    if (!check_texts(&options, error))
+        return false;
     struct column_path paths[4 + MAX_RESULTS], *path = paths;
     gpuops_value rows = stored_column(path++, name, column), bias;
     gpuops_value live = stored_column(path++, name, LIVE_COLUMN);
     struct selection selection;
     selection.collection = name;
     selection.count = count > 2 ? count - 1 : 0;
-    selection.columns[0] = stored_column(path++, name, KEY_COLUMN);
+    selection.columns[0] = stored_column(path++, name, results[1].name ?: KEY_COLUMN);
     for (size_t i = 2; i < count; i++)
         selection.columns[i - 1] = stored_column(path++, name, results[i].name ?: "");
     if (options.bias) {

@@ -108,6 +108,7 @@ bool transaction_put_collection(struct transaction *transaction, uint32_t given_
         transaction->targets[i].temporary = temporary;
         if (!transaction_put(transaction, i, i && given_up >> (i - 1) & 1))
             return false;
+        transaction_check_text(transaction, i);
     }
     for (size_t i = count; i < transaction->count; i++)
         transaction->updates[i].next = (struct contents){0};

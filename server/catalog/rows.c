@@ -1,4 +1,5 @@
 /* Appends, and the rows of sets: their shape, and their way into the array's dtype. */
+#include "proto/padding.h"
 #include "server/catalog/transaction.h"
 
 #include <inttypes.h>
@@ -121,6 +122,14 @@ static void detect_difference(struct elements *elements, gpuops_dtype given, gpu
     add_instruction(formula, OP_BITWISE_OR, GPUOPS_BOOL, 0, 0, 1);
 }
 
+/* Sets the target's flag to whether the formula holds for any element. */
+static void flag_any(struct transaction *transaction, size_t index, struct reduce_step *reduce) {
+    reduce->elements.formula.result_dtype = GPUOPS_BOOL;
+    reduce->reducer = REDUCE_MAX;
+    reduce->output = transaction_operand(transaction, &transaction->out_of_range);
+    reduce->output.offset = (int64_t)index;
+}
+
 static void check_range(struct transaction *transaction, size_t index) {
     const struct array *source = &transaction->targets[index].source;
     gpuops_dtype given = source->type.dtype, stored = transaction->updates[index].next.type.dtype;
@@ -134,10 +143,30 @@ static void check_range(struct transaction *transaction, size_t index) {
         detect_overflow(formula);
     else
         detect_difference(&reduce->elements, given, stored);
-    formula->result_dtype = GPUOPS_BOOL;
-    reduce->reducer = REDUCE_MAX;
-    reduce->output = transaction_operand(transaction, &transaction->out_of_range);
-    reduce->output.offset = (int64_t)index;
+    flag_any(transaction, index, reduce);
+}
+
+void transaction_check_text(struct transaction *transaction, size_t index) {
+    struct target *target = &transaction->targets[index];
+    int64_t bytes = (int64_t)array_type_bytes(&target->source.type);
+    int64_t width = (int64_t)bytes_per_row(&transaction->updates[index].next.type);
+    if (!target->is_text || !bytes || width == 1)
+        return;
+    struct reduce_step *reduce = &transaction_step(transaction, STEP_REDUCE)->reduce;
+    struct elements *pairs = &reduce->elements;
+    add_axis(pairs, bytes / width, width);
+    add_axis(pairs, width - 1, 1);
+    convert(transaction, pairs, &target->source, GPUOPS_U8);
+    pairs->inputs[pairs->formula.input_count++] = pairs->inputs[0];
+    pairs->inputs[1].at.offset++;
+    pairs->formula.constant_count = 1;
+    add_instruction(&pairs->formula, OP_INPUT, GPUOPS_U8, 1, 1, 0);
+    add_instruction(&pairs->formula, OP_CONSTANT, GPUOPS_U8, 2, 0, 0);
+    add_instruction(&pairs->formula, OP_EQUAL, GPUOPS_U8, 0, 0, 2);
+    add_instruction(&pairs->formula, OP_NOT_EQUAL, GPUOPS_U8, 1, 1, 2);
+    add_instruction(&pairs->formula, OP_BITWISE_AND, GPUOPS_BOOL, 0, 0, 1);
+    flag_any(transaction, index, reduce);
+    target->checked = true;
 }
 
 void transaction_write_rows(struct transaction *transaction, size_t index, int64_t count,
@@ -146,6 +175,7 @@ void transaction_write_rows(struct transaction *transaction, size_t index, int64
     const struct array_type *type = &transaction->updates[index].next.type;
     int64_t row_length = (int64_t)(bytes_per_row(type) / dtype_size(type->dtype));
     bool repeats = target->source.type.rank < type->rank && count > 1;
+    transaction_check_text(transaction, index);
     if (count * row_length == 0 || (!repeats && target->source.type.dtype == type->dtype)) {
         transaction_copy(transaction, &target->source, version, offset,
                          (uint64_t)count * bytes_per_row(type));
@@ -160,7 +190,7 @@ void transaction_write_rows(struct transaction *transaction, size_t index, int64
         (struct operand){transaction->buffer_count++, type->dtype, (int64_t)offset, false};
     for (uint32_t axis = 0; axis < map->elements.rank; axis++)
         map->output.stride[axis] = axis + 1 < map->elements.rank ? row_length : 1;
-    if (target->checked)
+    if (target->checked && !target->is_text)
         check_range(transaction, index);
 }
 
@@ -168,12 +198,16 @@ bool transaction_rows_fitted(struct transaction *transaction) {
     for (size_t i = 0; i < transaction->count; i++) {
         const struct target *target = &transaction->targets[i];
         gpuops_dtype stored = transaction->updates[i].next.type.dtype;
-        if (target->checked && ((uint8_t *)(uintptr_t)array_address(&transaction->out_of_range))[i])
-            return fail(&transaction->job->error, GPUOPS_INVALID,
-                        "%s holds %s, and one of the %s values given %s", name_of(target).text,
-                        dtype_name(stored), dtype_name(target->source.type.dtype),
-                        dtype_is_float(stored) ? "is too large for that"
-                                               : "does not fit that exactly");
+        if (!target->checked ||
+            !((uint8_t *)(uintptr_t)array_address(&transaction->out_of_range))[i])
+            continue;
+        if (target->is_text)
+            return fail(&transaction->job->error, GPUOPS_INVALID, "%s " BADLY_PADDED,
+                        name_of(target).text);
+        return fail(&transaction->job->error, GPUOPS_INVALID,
+                    "%s holds %s, and one of the %s values given %s", name_of(target).text,
+                    dtype_name(stored), dtype_name(target->source.type.dtype),
+                    dtype_is_float(stored) ? "is too large for that" : "does not fit that exactly");
     }
     return true;
 }

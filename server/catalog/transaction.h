@@ -16,6 +16,7 @@ struct target {
     gpuops_name_kind kind; /* what a put makes the name */
     bool temporary;        /* a put makes it so */
     const char *column;    /* what messages call it, if it is a collection's */
+    bool is_text;          /* it is a collection's column of text */
     bool adopted;          /* the source's slab becomes the array's */
     bool checked;          /* a step looks for values that the array's dtype cannot hold */
 };
@@ -125,7 +126,9 @@ bool transaction_count_rows(struct transaction *transaction, int64_t lone_count,
 /* Adds the steps that write a target's rows, in its array's dtype, at `offset` of `version`. */
 void transaction_write_rows(struct transaction *transaction, size_t index, int64_t count,
                             const struct version *version, uint64_t offset);
-/* After those have run: whether every value was in its dtype's range. */
+/* Adds a step that looks for bytes after a null, if the target is text. */
+void transaction_check_text(struct transaction *transaction, size_t index);
+/* After those have run: whether every value was in its dtype's range, and every text padded. */
 bool transaction_rows_fitted(struct transaction *transaction);
 /* Gives a target so many more rows, for the caller to write. */
 bool transaction_extend(struct transaction *transaction, size_t index, int64_t count);

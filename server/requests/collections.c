@@ -181,9 +181,11 @@ static enum job_state put_columns(struct job *job, const Gpuops__OpenCollection 
     const struct array_type *keys = &head[1].source.type;
     struct array_type piece = key_match_piece_type(keys, keys->shape[0]);
     struct array_type type = {GPUOPS_I64, 1, {SCHEMA_BYTES / sizeof(int64_t)}};
+    struct array_type flags = {GPUOPS_BOOL, 1, {COLLECTION_TARGETS}};
     struct key_match *match = request_alloc(request, 1, sizeof *match);
     if (!match || !request_staged_array(request, &piece, &match->piece) ||
         !request_staged_array(request, &type, &head->source) ||
+        !request_staged_array(request, &flags, &transaction->out_of_range) ||
         !transaction_find_columns(transaction, count, true))
         return request_restart_or_fail(request);
     struct schema *schema =
@@ -193,7 +195,8 @@ static enum job_state put_columns(struct job *job, const Gpuops__OpenCollection 
     for (size_t i = 0; i < wanted->n_columns; i++) {
         const Gpuops__Column *column = wanted->columns[i];
         memcpy(schema->columns[i].name, column->name, strlen(column->name));
-        schema->columns[i].is_text = column->is_text != 0;
+        schema->columns[i].is_text = head[i + 1].is_text = column->is_text != 0;
+        head[i + 1].column = column->name;
     }
     head->temporary = wanted->temporary;
     if (!transaction_put_collection(transaction, given_up)) {

@@ -1,5 +1,6 @@
 /* Upsert, delete and get. */
 #include "kernels/scalar.h"
+#include "proto/padding.h"
 #include "server/requests/collections.h"
 
 #include <inttypes.h>
@@ -68,9 +69,10 @@ static bool bind_columns(struct job *job, const Gpuops__Upsert *upsert) {
         if (target->column)
             return fail(&job->error, GPUOPS_INVALID, "the column '%s' is given twice", value->name);
         target->column = value->name;
+        target->is_text = collection->schema.columns[index].is_text;
         if (!store_bind_value(request_of(job), value, &target->source))
             return false;
-        if (collection->schema.columns[index].is_text && target->source.type.dtype != GPUOPS_U8)
+        if (target->is_text && target->source.type.dtype != GPUOPS_U8)
             return fail(&job->error, GPUOPS_INVALID, "the column '%s' holds text, not %s",
                         value->name, dtype_name(target->source.type.dtype));
     }
@@ -132,6 +134,9 @@ static bool take_keys(struct job *job, const Gpuops__Value *keys) {
     if (keys->data.len > MAX_INLINE_BYTES)
         return fail(error, GPUOPS_LIMIT, "the keys of one request may take %s",
                     size_text(MAX_INLINE_BYTES).text);
+    if (is_text && !texts_are_padded(keys->data.data, keys->data.len, (size_t)column->shape[1]))
+        return fail(error, GPUOPS_INVALID, "the key '%s' " BADLY_PADDED,
+                    records->collection->schema.columns[0].name);
     records->match.count = type.rank == column->rank ? type.shape[0] : 1;
     records->match.keys = keys->data.data;
     records->match.dtype = type.dtype;

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from failing_allocations import Allocations
 from gpuops import Status
+from gpuops._programs import job_options
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
 from test_transactions import ENDLESS, jobs_on_device
@@ -528,6 +529,74 @@ def test_a_put_of_a_collection_checks_its_columns(daemon, gpu):
             put = {"named": name, "values": values, "is_text": is_text}
             assert words in wire.ask(put_collection=put).message
     assert [each["name"] for each in gpu.ls()] == ["plain"]
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 2), (1, 9), (3, 2), (3, 9), (70000, 9)])
+def test_text_with_bytes_after_its_null_is_refused(daemon, gpu, count, width):
+    made = gpu.collection("made", "id", {"id": f"S{width}", "tag": f"S{width}"}, sync=False)
+    good = np.zeros((count, width), np.uint8)
+    good[:, 0] = ord("a")
+    bad = good.copy()
+    bad[-1, -2:] = 0, ord("x")
+
+    def value(name, rows):
+        return {"name": name, "dtype": "U8", "shape": rows.shape, "data": rows.tobytes()}
+
+    with Wire(daemon.socket) as wire:
+        for column, other in [("id", "tag"), ("tag", "id")]:
+            words = f"the column '{column}' is given text with more bytes after its null"
+            values = [value(column, bad), value(other, good)]
+            assert words in wire.ask(upsert={"named": "made", "values": values}).message
+            put = {"named": "made", "values": values, "is_text": [True, True]}
+            assert words in wire.ask(put_collection=put).message
+            on_device = {column: gpu.eval("x", x=bad, place="device"), other: ["a"] * count}
+            refusal(Status.INVALID, words, made.upsert, on_device)
+        assert len(made) == 0
+        # A text that ends in zeroes, and then one that starts without.
+        wire.call(upsert={"named": "made", "values": [value("id", good), value("tag", good)]})
+        for request in "delete_records", "get_records":
+            reply = wire.ask(**{request: {"named": "made", "keys": value("", bad)}})
+            assert "the key 'id' is given text with more bytes after its null" in reply.message
+    assert made.get("a")["tag"].tolist() == ["a"]
+
+
+def test_a_filters_text_with_bytes_after_its_null_is_refused(docs):
+    def search(text):  # Python's own methods give only padded text.
+        variables = {"l": np.frombuffer(text, np.uint8)}
+        arguments = "docs", "vector", [1, 1], 1, 0, "lang == l", variables, None, 0, ("year",)
+        return docs._session.search_records(*arguments, job_options("interactive", None))[1]
+
+    assert search(b"fr\0\0").tolist() == [2001]
+    refusal(Status.INVALID, "the variable 'l' is given text with more bytes", search, b"fr\0x")
+
+
+KINDS = [("S4", "abcd"), ("S8", "abcdefgh"), ("i16", 7), ("f32", 0.5), (("uint8", 4), [255] * 4)]
+
+
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(KINDS, 2)))
+def test_an_object_that_outlives_its_columns_says_so(gpu, old, new):
+    stale = gpu.collection("made", "id", {"id": "i64", "v": ("f32", 1), "x": old[0]}, sync=False)
+    gpu.remove("made")
+    made = gpu.collection("made", "id", {"id": "i64", "v": ("f32", 1), "x": new[0]}, sync=False)
+    made.upsert(id=1, v=[1], x=new[1])
+    refusal(Status.CHANGED, "open it again", stale.get, 1)
+    for queries in [1], [[1], [2]]:
+        refusal(Status.CHANGED, "open it again", stale.search, "v", queries, 2, select=["x"])
+    if isinstance(new[1], str) and len(new[1]) > 4:
+        refusal(Status.CHANGED, "open it again", stale.upsert, id=2, v=[1], x=new[1])
+    assert stale.search("v", [1], 2)["id"].tolist() == [1]
+
+
+def test_an_object_that_outlives_its_key_gives_no_other_column_for_it(gpu):
+    stale = gpu.collection("made", "id", {"id": "i64", "v": ("f32", 1)}, sync=False)
+    gpu.remove("made")
+    made = gpu.collection("made", "n", {"n": "i64", "id": "i64", "v": ("f32", 1)}, sync=False)
+    made.upsert(n=1, id=2, v=[1])
+    assert stale.search("v", [1], 1)["id"].tolist() == [2]
+    gpu.remove("made")
+    gpu.collection("made", "id", {"id": "S8", "v": ("f32", 1)}, sync=False).upsert(id="a", v=[1])
+    refusal(Status.CHANGED, "open it again", stale.search, "v", [1], 1)
+    refusal(Status.CHANGED, "open it again", stale.delete, "a")
 
 
 def test_columns_of_pandas_and_iterators(docs):

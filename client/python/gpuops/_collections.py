@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
     ColumnType = DTypeLike | tuple[DTypeLike, int | tuple[int, ...]]
     Records = dict[str, NDArray[Any]]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _U8 = NAMES.index("u8")
 _METRICS = ("dot", "cosine", "l2", "hamming")
@@ -62,9 +65,18 @@ def _encode(texts: Any, what: str, width: int | None = None) -> NDArray[np.uint8
     return rows if is_lone else rows.reshape(-1, width)
 
 
-def _decode(rows: NDArray[np.uint8]) -> NDArray[Any]:
+def _decode(rows: NDArray[np.uint8], errors: str = "strict") -> NDArray[Any]:
     texts = rows.view(f"S{rows.shape[1]}")[:, 0].tolist()
-    return np.array([text.decode(errors="replace") for text in texts], object)
+    return np.array([text.decode(errors=errors) for text in texts], object)
+
+
+def _could_be_text(rows: NDArray[Any]) -> bool:
+    if rows.dtype != np.uint8:
+        return False
+    try:
+        return any("\0" not in text for text in _decode(rows[:1]))
+    except UnicodeDecodeError:
+        return False
 
 
 def _listed(values: Any) -> Any:
@@ -95,6 +107,21 @@ def _variable(name: str, value: Any) -> Any:
     return array.astype(np.uint16) if array.dtype == np.uint8 and array.ndim else array
 
 
+def _naming_changed_columns(method: _Method) -> _Method:
+    """A value that is refused may have suited the columns that the collection once had."""
+
+    @functools.wraps(method)
+    def checked(self: Collection, /, *args: Any, **keywords: Any) -> Any:
+        try:
+            return method(self, *args, **keywords)
+        except Error as error:
+            if error.status == Status.INVALID:
+                self._check_columns()
+            raise
+
+    return cast("_Method", checked)
+
+
 class Collection(Named):
     """Made by `Connection.collection`. As a variable `c` of an expression, it has `c["column"]`."""
 
@@ -116,6 +143,8 @@ class Collection(Named):
         self._sync = sync
         found, _ = self._session.open_collection(name, tuple(wanted), temporary, sync)
         self.key = found[0][0]
+        self._description = found
+        self._dtypes = {column: dtype for column, dtype, _, _ in found}
         self._shapes = {column: shape for column, _, shape, _ in found}
         self._widths = {column: shape[0] for column, _, shape, is_text in found if is_text}
         #: Each column's type, as `Connection.collection` takes it.
@@ -136,6 +165,30 @@ class Collection(Named):
     def __reduce__(self) -> tuple[object, ...]:
         return Collection, (self._connection, self.name, None, None, False, self._sync)
 
+    def _changed(self) -> Error:
+        advice = "with other columns than this object has: open it again"
+        return Error(Status.CHANGED, f"@{self.name} has been made anew, {advice}")
+
+    def _check_columns(self) -> None:
+        """It takes a request, so only what looks wrong leads here."""
+        try:
+            found, _ = self._session.open_collection(self.name, (), False, False)
+        except Error as error:
+            if error.status in (Status.INVALID, Status.NOT_FOUND):  # It is no collection now.
+                return
+            raise
+        if found != self._description:
+            raise self._changed() from None
+
+    def _check_types(self, columns: Iterable[str], arrays: Iterable[Any], axes: int) -> None:
+        """Each array has so many axes before those of one record's value."""
+        for column, array in zip(columns, arrays, strict=True):
+            if (
+                dtype_number(array.dtype) != self._dtypes.get(column)
+                or array.shape[axes:] != self._shapes[column]
+            ):
+                raise self._changed()
+
     def _values(self, column: str, values: Any) -> Any:
         if isinstance(values, (DeviceArray, Named)):
             return values
@@ -149,11 +202,20 @@ class Collection(Named):
         return plain(self._values(self.key, keys))
 
     def _records(self, columns: Iterable[str], arrays: Iterable[NDArray[Any]]) -> Records:
-        return {
-            column: _decode(array) if column in self._widths else array
-            for column, array in zip(columns, arrays, strict=True)
-        }
+        """Text and a u8 vector of its length have one type, and only their bytes differ."""
+        records = dict(zip(columns, arrays, strict=True))
+        for column, array in records.items():
+            if column in self._widths:
+                try:
+                    records[column] = _decode(array)
+                except UnicodeDecodeError:
+                    self._check_columns()
+                    records[column] = _decode(array, "replace")
+            elif array.ndim == 2 and _could_be_text(array):
+                self._check_columns()
+        return records
 
+    @_naming_changed_columns
     def upsert(self, records: Mapping[str, Any] | None = None, /, **columns: Any) -> None:
         """Adds records, all or none. Each replaces any with its key; the last mention wins.
 
@@ -165,10 +227,12 @@ class Collection(Named):
         values = {column: self._values(column, given[column]) for column in given}
         self._session.upsert(self.name, values, self._sync)
 
+    @_naming_changed_columns
     def delete(self, keys: Any) -> int:
         """Deletes the records with these keys, and gives how many there were."""
         return self._session.delete_records(self.name, self._keys(keys), self._sync)
 
+    @_naming_changed_columns
     def get(
         self, keys: Any, select: Sequence[str] | None = None, *, missing_ok: bool = False
     ) -> Records:
@@ -179,6 +243,7 @@ class Collection(Named):
         columns = (self.key, *self._others(self.columns if select is None else select))
         handles = self._session.get_records(self.name, self._keys(keys), columns, missing_ok)
         arrays = [DeviceArray(self._connection, handle).numpy() for handle in handles]
+        self._check_types(columns, arrays, 1)
         return self._records(columns, arrays)
 
     def _others(self, select: Iterable[str]) -> tuple[str, ...]:
@@ -213,7 +278,7 @@ class Collection(Named):
             self._connection._follow_writers((queries,))
             self._connection._follow_writers(variables.values(), copying=True)
         values = {name: _variable(name, value) for name, value in variables.items()}
-        others = self._others(select)
+        selected = (self.key, *self._others(select))
         arrays = self._session.search_records(
             self.name,
             column,
@@ -224,10 +289,11 @@ class Collection(Named):
             values,
             bias,
             uint32("columns", columns or 0),
-            others,
+            selected,
             job_options(priority, deadline),
         )
-        names = ("score", self.key, *others)
+        self._check_types(selected, arrays[1:], arrays[0].ndim)
+        names = ("score", *selected)
         padding = np.inf if metric in ("l2", "hamming") else -np.inf
 
         def hits(arrays: Sequence[NDArray[Any]]) -> Records:

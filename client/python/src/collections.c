@@ -157,11 +157,11 @@ PyObject *session_search_records(struct session *session, PyObject *args) {
     call_init(&call);
     if (!call_add(&call, session, NULL, queries, ROLE_INPUT) ||
         !call_add_named(&call, session, where_args) ||
-        !call_add_results(&call, session, Py_None, 2 + count) || !call_set_options(&call, job))
+        !call_add_results(&call, session, Py_None, 1 + count) || !call_set_options(&call, job))
         return NULL;
     gpuops_value *results = &call.values[call.first_result], boost = gpuops_named(NULL, bias);
     for (size_t i = 0; i < count; i++)
-        results[2 + i].name = selected[i];
+        results[1 + i].name = selected[i];
     options.where_args = &call.values[1];
     options.where_arg_count = call.first_result - 1;
     options.bias = bias ? &boost : NULL;
@@ -171,5 +171,5 @@ PyObject *session_search_records(struct session *session, PyObject *args) {
         return NULL;
     return call_conclude(&call, session,
                          gpuops_collection_search(session->connection, name, column, call.values, k,
-                                                  results, 2 + count, &options));
+                                                  results, 1 + count, &options));
 }
