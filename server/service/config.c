@@ -3,6 +3,7 @@
 
 #include "proto/util.h"
 #include "server/base/users.h"
+#include "server/catalog/catalog.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -139,6 +140,9 @@ static const char *parse_value(const struct key *key, const char *text, void *fi
         *(uint64_t *)field = UNLIMITED;
         return NULL;
     }
+    /* Taken as it stands, it would be a relative path, and so depend on where the daemon starts. */
+    if (key->type == PATH && *text && strchr("\"'~$", *text))
+        return "a path as it is, with no quotes, '~' or variable";
     switch (key->type) {
     case TEXT:
     case PATH:
@@ -195,6 +199,7 @@ struct reading {
     struct settings *settings;
     const struct key *keys; /* of the current section */
     void *section;          /* where their values go */
+    uint32_t given;         /* a bit for each of those that the section has had */
     int line;
     int preload_lines[MAX_CONFIG_SECTIONS], tenant_lines[MAX_CONFIG_SECTIONS];
 };
@@ -222,8 +227,9 @@ static bool start_array(struct reading *reading, const char *name, struct error 
     reading->preload_lines[settings->preload_count] = reading->line;
     struct preload *preload = &settings->preloads[settings->preload_count++];
     *preload = (struct preload){.owner = geteuid(), .share = "none"};
-    if (strlen(name) >= sizeof preload->name)
-        return fail(error, GPUOPS_INVALID, "the name '%s' is too long", name);
+    if (!name_is_valid(name) || strchr(name, ':'))
+        return fail(error, GPUOPS_INVALID, "a name is 1 to %d of A-Za-z0-9_.-, unlike '%.100s'",
+                    MAX_NAME_LENGTH, name);
     memcpy(preload->name, name, strlen(name));
     reading->keys = array_keys;
     reading->section = preload;
@@ -305,23 +311,44 @@ static bool settle_path(const char *text, struct line *line, struct error *error
                 mark, *mark);
 }
 
+/* inih passes over whatever follows the heading on its line. */
+static bool start_section(struct reading *reading, const char *heading, const char *rest,
+                          struct error *error) {
+    rest += strspn(rest, " \t");
+    if (*rest && !strchr("#;", *rest))
+        return fail(error, GPUOPS_INVALID, "'%.100s' follows a heading: give it a line of its own",
+                    rest);
+    reading->given = 0;
+    if (!strncmp(heading, "user ", 5))
+        return start_user(reading, heading + 5, error);
+    if (!strncmp(heading, "array ", 6))
+        return start_array(reading, heading + 6, error);
+    if (!strncmp(heading, "socket ", 7))
+        return start_socket(reading, heading + 7, error);
+    return fail(error, GPUOPS_INVALID,
+                "[%s] is neither [user NAME] nor [array NAME] nor [socket PATH]", heading);
+}
+
+/* The second may be meant for a heading that is missing, and would give one tenant's socket to
+ * another. */
+static bool note_given(struct reading *reading, const struct key *key, struct error *error) {
+    uint32_t bit = reading->keys == top_keys ? 0 : 1U << (key - reading->keys);
+    if (reading->given & bit)
+        return fail(error, GPUOPS_INVALID, "this section has `%s` already", key->name);
+    reading->given |= bit;
+    return true;
+}
+
 static bool take_line(struct reading *reading, const char *text, struct error *error) {
     struct line line;
     if (!parse_line(text, true, &line))
         return fail(error, GPUOPS_INVALID, "expected `key = value` or `[section]`");
-    if (!strncmp(line.section, "user ", 5))
-        return start_user(reading, line.section + 5, error);
-    if (!strncmp(line.section, "array ", 6))
-        return start_array(reading, line.section + 6, error);
-    if (!strncmp(line.section, "socket ", 7))
-        return start_socket(reading, line.section + 7, error);
-    if (*line.section)
-        return fail(error, GPUOPS_INVALID,
-                    "[%s] is neither [user NAME] nor [array NAME] nor [socket PATH]", line.section);
     if (!*line.name)
-        return true;
+        return text[strcspn(text, "[#;")] != '[' ||
+               start_section(reading, line.section, strchr(text, ']') + 1, error);
     const struct key *key = find_key(reading->keys, line.name, error);
-    if (!key || (key->type == PATH && !settle_path(text, &line, error)))
+    if (!key || !note_given(reading, key, error) ||
+        (key->type == PATH && !settle_path(text, &line, error)))
         return false;
     if (reading->keys == user_keys && key - user_keys < QUOTA_COUNT)
         ((struct user_settings *)reading->section)->has_quota[key - user_keys] = true;
@@ -359,6 +386,9 @@ static bool check_arrays(struct reading *reading, struct error *error) {
         reading->line = reading->preload_lines[i];
         if (!preloads[i].file[0])
             return fail(error, GPUOPS_INVALID, "[array %s] needs a `file`", preloads[i].name);
+        if (preloads[i].share[0] &&
+            !audience_parse(preloads[i].share, &(struct audience){0}, error))
+            return false;
         for (size_t j = 0; j < i; j++)
             if (preloads[j].owner == preloads[i].owner &&
                 !strcmp(preloads[j].name, preloads[i].name))

@@ -158,6 +158,9 @@ static bool provide(struct sockets *sockets, const struct tenant *tenant, struct
         return true;
     if (socket && listener_is_at(tenant->socket))
         return listener_set_mode(tenant->socket, (mode_t)tenant->socket_mode, error);
+    if (listener_is_at(tenant->socket))
+        return fail(error, GPUOPS_EXISTS, "%s is another path to one of this daemon's sockets",
+                    tenant->socket);
     make_folder(tenant->socket);
     if (socket)
         return renew(socket, tenant->socket_mode, net, error);

@@ -210,6 +210,13 @@ def test_what_is_in_one_tenants_folder_harms_no_other(start_daemon, folder):
     wait_until(lambda: daemon.query("status")["healthy"])
 
 
+def test_a_second_path_to_a_socket_is_named_and_changes_nothing(start_daemon, folder):
+    alias = f"[socket {folder}/.{path_of(folder, 'shop').removeprefix(str(folder))}]\nuser = 1\n"
+    daemon = start_daemon(sections=sections(folder, shop=SHOP) + alias)
+    assert "another path to one of this daemon's" in daemon.ctl("status", check=False).stderr
+    assert uid_at(path_of(folder, "shop")) == SHOP
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -219,6 +226,7 @@ def test_what_is_in_one_tenants_folder_harms_no_other(start_daemon, folder):
         ("[socket /a/]\nuser = 1\n", "not the absolute path of a file"),
         (f"[socket /{'a' * 107}]\nuser = 1\n", "may have 107 bytes, not 108"),
         ("[socket /a]\nuser = 1\n[socket /a]\n", "line 3: [socket /a] is on line 1 already"),
+        ("[socket /a]\nuser = 1\n#[socket /b]\nuser = 2\n", "line 4: this section has `user`"),
         ("[socket /a]\nnames = 1\n", "unknown key 'names'"),
         ("".join(f"[socket /{i}]\nuser = 1\n" for i in range(257)), "more than 256 sockets"),
     ],
