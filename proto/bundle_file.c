@@ -136,7 +136,8 @@ static bool list_shards(struct bundle_file *bundle, const char *index, struct er
     size_t size = fread(text, 1, (size_t)info.st_size, bundle->file);
     if (ferror(bundle->file))
         return fail(error, GPUOPS_INVALID, "%s", strerror(errno));
-    json_auto_t *json = json_parse(text, size, "the index", error);
+    size_t mark = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0; /* of byte order */
+    json_auto_t *json = json_parse(text + mark, size - mark, "the index", error);
     if (!json)
         return false;
     json_auto_t *listed = json_object();

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import gpuops
@@ -360,6 +361,32 @@ def test_python_names_a_damaged_archive(daemon, tmp_path):
         file.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
         with daemon.connect() as gpu, pytest.raises(gpuops.Error, match="not sound as an"):
             gpu.load("damaged", file)
+
+
+def test_python_names_the_part_of_a_file_that_is_wrong(gpu, tmp_path):
+    np.savez(tmp_path / "complex.npz", fine=X, z=X.astype(np.complex64))
+    with zipfile.ZipFile(tmp_path / "notes.npz", "w") as archive:
+        archive.writestr("README", "hello")
+    header = b'{"__metadata__": [1]}'
+    (tmp_path / "list.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    (tmp_path / "pointer.safetensors").write_text("a pointer to a file that was never fetched")
+    (tmp_path / "model.index.json").write_text('{"weight_map": {"a": "pointer.safetensors"}}')
+    for name, words in [
+        ("complex.npz", "the array 'z': dtype complex64"),
+        ("notes.npz", "'README' is not a .npy file"),
+        ("list.safetensors", "__metadata__ is not an object"),
+        ("model.index.json", "the shard pointer.safetensors: it does not start"),
+    ]:
+        with refused(words):
+            gpu.load("wrong", tmp_path / name)
+
+
+def test_an_index_may_start_with_a_byte_order_mark(daemon, gpu, tmp_path):
+    bundles.save(tmp_path / "a.safetensors", {"a": X})
+    index = tmp_path / "model.index.json"
+    index.write_text('{"weight_map": {"a": "a.safetensors"}}', "utf-8-sig")
+    daemon.ctl("put", "marked", index)
+    assert np.array_equal(gpu.get("marked")["a"], X)
 
 
 def test_errors_give_no_position_in_text_that_the_caller_did_not_write(daemon, gpu):

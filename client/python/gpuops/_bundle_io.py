@@ -86,6 +86,8 @@ def _parse(text: bytes) -> tuple[list[tuple[str, Any]], dict[str, str]]:
     """A header's entries in the file's order, and its metadata."""
     entries = json.loads(text, object_pairs_hook=_unique)
     metadata = entries.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict):
+        raise ValueError(f"{METADATA} is not an object of strings")
     return sorted(entries.items(), key=lambda item: item[1]["data_offsets"]), metadata
 
 
@@ -123,6 +125,10 @@ def download(snapshot: _core.Handle, generation: int) -> Bundle:
     return bundle
 
 
+def _detail(cause: Exception) -> str:
+    return str(cause) if isinstance(cause, ValueError) else repr(cause)
+
+
 def _read_safetensors(path: Path) -> Contents:
     """The daemon checks each dtype and shape."""
     with path.open("rb") as file:
@@ -151,7 +157,10 @@ def _read_shards(path: Path) -> Contents:
     for name in dict.fromkeys(shards.values()):
         if "/" in name:
             raise ValueError("each shard must be a file in the index's own folder")
-        found, own_metadata = _read_safetensors(path.parent / name)
+        try:
+            found, own_metadata = _read_safetensors(path.parent / name)
+        except _MALFORMED as cause:
+            raise ValueError(f"the shard {name}: {_detail(cause)}") from None
         if any(shards.get(key) != name for key in found):
             raise ValueError(f"the shard {name} has an array that the index does not place there")
         tensors |= found
@@ -168,6 +177,9 @@ def _read_npz(path: Path) -> Contents:
                 arrays = _unique([(key, archive[key]) for key in archive.files])
         except OSError as cause:  # A damaged offset makes a seek fail.
             raise ValueError(str(cause)) from None
+    for key, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise ValueError(f"its member {key!r} is not a .npy file")
     # NumPy saves bf16 as two bytes of no type.
     halves = {key: array for key, array in arrays.items() if array.dtype == "V2"}
     tensors = tensors_of(arrays | {key: array.view(np.uint16) for key, array in halves.items()})
@@ -184,8 +196,7 @@ def read(path: str | os.PathLike[str]) -> Bundle:
     try:
         tensors, metadata = reader(Path(path))
     except _MALFORMED as cause:
-        detail = cause if isinstance(cause, ValueError) else repr(cause)
-        raise Error(Status.INVALID, f"{path} is not sound as {sort}: {detail}") from None
+        raise Error(Status.INVALID, f"{path} is not sound as {sort}: {_detail(cause)}") from None
     bundle = Bundle(tensors)
     bundle.metadata = metadata
     return bundle

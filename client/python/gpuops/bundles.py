@@ -64,8 +64,11 @@ def tensors_of(arrays: Mapping[str, ArrayLike | Tensor]) -> dict[str, Tensor]:
         if isinstance(values, Tensor):
             tensors[key] = values
             continue
-        array = plain(values)
-        dtype = NAMES[dtype_number(array.dtype)].upper()
+        try:
+            array = plain(values)
+            dtype = NAMES[dtype_number(array.dtype)].upper()
+        except Error as error:
+            raise Error(error.status, f"the array {key!r}: {error}") from None
         tensors[key] = Tensor(dtype, array.shape, array.reshape(-1).view(np.uint8))
     return tensors
 
