@@ -44,13 +44,13 @@ class Cluster:
         self.client.wait_for_workers(len(NODES), 120)
         self.daemons = gpuops.dask.daemons(self.client, SOCKETS)
 
-    def start_worker(self, host):
+    def start_worker(self, host, folder=None):
         command = [sys.executable, "-m", "distributed.cli.dask_worker", "--no-nanny"]
         command += ["--host", host, "--dashboard-address", f"{host}:0", "--no-dashboard"]
         command += ["--nthreads=2", "--local-directory=.", self.client.scheduler.address]
         env = os.environ | {"PYTHONPATH": str(PRIVATE / "python")}
-        worker = subprocess.Popen(command, cwd=self.folder / host, env=env)
-        self.workers[host] = self.stack.enter_context(worker)
+        worker = subprocess.Popen(command, cwd=folder or self.folder / host, env=env)
+        self.workers[folder or host] = self.stack.enter_context(worker)
         self.stack.callback(worker.kill)
 
 
@@ -81,6 +81,23 @@ def test_a_function_runs_on_its_daemons_node(cluster):
 def test_a_daemon_that_several_hosts_reach_is_listed_once(cluster):
     found = gpuops.dask.daemons(cluster.client, cluster.folder / "127.0.0.3" / SOCKETS)
     assert [each.hosts for each in found] == [tuple(NODES)]
+
+
+def test_workers_of_one_host_may_have_different_daemons_at_one_path(cluster, tmp_path):
+    with Daemon() as own:
+        (tmp_path / "0.sock").symlink_to(own.socket)
+        cluster.start_worker("127.0.0.3", tmp_path)
+        try:
+            cluster.client.wait_for_workers(len(NODES) + 1, 120)
+            found = gpuops.dask.daemons(cluster.client, f"/proc/self/cwd/{SOCKETS}")
+            pids = []
+            for each in found:
+                tasks = [each.submit(lambda gpu: gpu.query("status")["pid"]) for _ in range(12)]
+                pids += {task.result(60) for task in tasks}
+            assert sorted(pids) == sorted([*cluster.served_by, own.process.pid])
+        finally:
+            cluster.workers[tmp_path].kill()
+            wait_until(lambda: len(cluster.client.nthreads()) == len(NODES), 60)
 
 
 def test_errors_name_their_cause(cluster):

@@ -44,7 +44,10 @@ def _call(function: Callable[..., _Result], socket: str, /, *args: Any) -> _Resu
 
 @dataclasses.dataclass(frozen=True)
 class Daemon:
-    """Made by `daemons`. The workers on `hosts` reach it at `socket`."""
+    """Made by `daemons`. The workers of `hosts` reach it at `socket`.
+
+    Where only some of a host's workers do, their own addresses stand in place of the host's.
+    """
 
     client: Client = dataclasses.field(repr=False)
     socket: str
@@ -79,10 +82,16 @@ def daemons(client: Client, sockets: str | os.PathLike[str] = "/run/gpuops/*.soc
     by_worker = client.run(_find_sockets, pattern)
     paths: dict[_Identity, str] = {}
     hosts: dict[_Identity, set[str]] = {}
+    by_host: dict[str, list[dict[_Identity, str]]] = {}
+    for worker, found in by_worker.items():
+        by_host.setdefault(get_address_host(worker), []).append(found)
     for worker, found in sorted(by_worker.items()):
+        host = get_address_host(worker)
         for identity, path in found.items():
             if paths.setdefault(identity, path) == path:
-                hosts.setdefault(identity, set()).add(get_address_host(worker))
+                # Containers that share an address may each have another daemon at one path.
+                is_hosts = all(other.get(identity) == path for other in by_host[host])
+                hosts.setdefault(identity, set()).add(host if is_hosts else worker)
     if not paths:
         count = len(by_worker)
         raise Error(Status.NO_DAEMON, f"none of {count} Dask workers has a socket at {pattern}")
