@@ -197,6 +197,15 @@ def test_calls(daemon, gpu):
             gpu.eval(text, f=f, x=X)
 
 
+def test_submit_follows_a_new_count_of_results(gpu):
+    gpu.define("grown", "x + 1", ["x"])
+    grown = gpu.function("grown")
+    gpu.define("grown", "x + 1, x + 2", ["x"])
+    with refused("gives 2 results, not 1"):
+        grown.submit(1).wait()
+    assert grown.submit(1).wait() == (2, 3)
+
+
 @pytest.mark.root
 def test_another_user_calls_a_function_only_while_it_is_shared(daemon, gpu):
     gpu.define("mine", "x + a", ["x"], {"a": X})

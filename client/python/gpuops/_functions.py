@@ -34,6 +34,12 @@ class Function:
         description = json.loads(self._connection._session.query(f"function {self.name}"))
         self.parameters: tuple[str, ...] = tuple(description["parameters"])
         self.result_count: int = description["result_count"]
+        self._may_be_outdated = False
+
+    def _note_error(self, error: Error) -> None:
+        drop_position(error)
+        # It may have been replaced by one with another count of results.
+        self._may_be_outdated |= error.status == Status.INVALID
 
     def _prepare(self, positional: int, keywords: tuple[str, ...], result_count: int) -> Call:
         from .bundles import quote
@@ -47,6 +53,9 @@ class Function:
         return self._connection.prepare(text), ("f", *names)
 
     def _bind(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Program, Any]:
+        if self._may_be_outdated:
+            with self._connection._preparing():
+                self._describe()
         key = len(args), tuple(keywords), self.result_count
         if key not in self._calls:
             with self._connection._preparing():
@@ -72,8 +81,7 @@ class Function:
                     variables, out=out, place=place, priority=priority, deadline=deadline
                 )
             except Error as error:
-                drop_position(error)
-                # It may have been replaced by one with another count of results.
+                self._note_error(error)
                 if error.status == Status.INVALID:
                     self._describe()
                 if error.status != Status.INVALID or self.result_count == program.result_count:
@@ -89,9 +97,10 @@ class Function:
         deadline: float | None = None,
         **keywords: Any,
     ) -> Job:
+        """If the function now has another count of results, this job fails and later ones work."""
         program, variables = self._bind(args, keywords)
         job = program.submit(variables, out=out, place=place, priority=priority, deadline=deadline)
-        job._has_callers_text = False
+        job._on_error = self._note_error
         return job
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -11,11 +11,11 @@ import numpy as np
 
 from . import _core
 from ._arrays import DeviceArray, Named
-from ._errors import Error, Status, choice, drop_position, milliseconds
+from ._errors import Error, Status, choice, milliseconds
 from ._values import is_plain, is_shared, plain, refuse_mask
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
     from typing import Literal
 
     from numpy.typing import NDArray
@@ -135,7 +135,7 @@ class Job:
         self._writes = writes
         self._process = os.getpid()
         self._result: Any = None
-        self._has_callers_text = True
+        self._on_error: Callable[[Error], None] | None = None
         if writes.targets:
             connection._writers[self] = None
         if waiters := connection._session.waiters():  # so that the loop moves it on
@@ -164,8 +164,8 @@ class Job:
             try:
                 self._result = self._writes.wrap(self._handle.outcome())
             except Error as error:
-                if not self._has_callers_text:
-                    drop_position(error)
+                if self._on_error:
+                    self._on_error(error)
                 raise
         return self._result
 
