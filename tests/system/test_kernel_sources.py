@@ -90,6 +90,20 @@ def test_python_finds_the_header_beside_a_path(gpu):
     assert gpu.kernel(EXAMPLES / "matrix_add.cu", "matrix_add").parameter(0) == np.float32
 
 
+def test_python_takes_no_files_name_for_source(gpu):
+    with refused("INVALID", "pass Path"):
+        gpu.module(str(EXAMPLES / "mul2.cu"))
+
+
+def test_two_headers_that_a_link_spells_alike_are_refused(daemon, gpu, tmp_path):
+    files = {"real/deep/a.h": '#include "../b.h"', "real/b.h": "#define A", "b.h": "#define B"}
+    write_tree(tmp_path, files | {"k.cu": '#include "link/a.h"\n#include "b.h"'})
+    (tmp_path / "link").symlink_to("real/deep")
+    assert "means both" in daemon.ctl("module", tmp_path / "k.cu", check=False).stderr
+    with refused("INVALID", "different headers"):
+        gpu.module(tmp_path / "k.cu")
+
+
 def test_options_come_from_a_safe_list(daemon, gpu, tmp_path):
     source = "template <class> concept c = true;\n__global__ void k(float *x) { *x = sinf(*x); }"
     write_tree(tmp_path, {"k.cu": source})

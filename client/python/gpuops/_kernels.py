@@ -54,17 +54,24 @@ def _add_headers_beside(path: os.PathLike[str], code: bytes, headers: dict[str, 
     directive = (
         rb'(?m)(?:^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include|__has_include[ \t]*\()[ \t]*"([^"\n\0]+)"'
     )
-    known = {os.path.normpath(name) for name in headers}
+    given = {os.path.normpath(name) for name in headers}
+    found: dict[str, str] = {}
     unread = [("", code)]
     for folder, text in unread:
         for spelling in re.findall(directive, text):
             name = os.path.join(folder, os.fsdecode(spelling))
             file_path = os.path.join(os.path.dirname(path), name)
-            if os.path.normpath(name) not in known and os.path.isfile(file_path):
-                known.add(os.path.normpath(name))
-                with open(file_path, "rb") as file:
-                    headers[name] = file.read()
-                unread.append((os.path.dirname(name), headers[name]))
+            key = os.path.normpath(name)
+            if key in given or not os.path.isfile(file_path):
+                continue
+            with open(file_path, "rb") as file:
+                content = file.read()
+            if key not in found:
+                found[key], headers[name] = name, content
+                unread.append((os.path.dirname(name), content))
+            elif content != headers[found[key]]:  # The daemon has no links for ".." to go through.
+                both = f"{found[key]} and {name} are different headers"
+                raise Error(Status.INVALID, f"{both}, and both are spelt {key} without links")
 
 
 def source_tuple(
@@ -76,6 +83,8 @@ def source_tuple(
 ) -> _core._Source:
     if trusted:
         file = os.fsdecode(code), b""
+    elif isinstance(code, str) and re.fullmatch(r"[^\n;{}#]*\.(cu|cuh|ptx|cubin)", code):
+        raise Error(Status.INVALID, f"a str is the source itself: for a file, pass Path({code!r})")
     else:
         name = os.path.basename(code) if isinstance(code, os.PathLike) else "kernel.cu"
         file = name, _content(code)
