@@ -560,6 +560,16 @@ def test_text_with_bytes_after_its_null_is_refused(daemon, gpu, count, width):
     assert made.get("a")["tag"].tolist() == ["a"]
 
 
+def test_the_most_columns_may_all_be_text(daemon, gpu, tmp_path):
+    names = [f"c{number}" for number in range(32)]
+    wide = gpu.collection("wide", "c0", dict.fromkeys(names, "S3"), sync=False)
+    wide.upsert({name: ["a", name] for name in names})
+    daemon.ctl("backup", tmp_path / "wide.safetensors", "wide")
+    for _ in range(3):  # Later ones get used slabs, which take one more step each.
+        daemon.ctl("restore", tmp_path / "wide.safetensors")
+    assert [values[0] for values in wide.get("c0").values()] == names
+
+
 def test_a_filters_text_with_bytes_after_its_null_is_refused(docs):
     def search(text):  # Python's own methods give only padded text.
         variables = {"l": np.frombuffer(text, np.uint8)}
