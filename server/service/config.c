@@ -330,9 +330,9 @@ static bool start_section(struct reading *reading, const char *heading, const ch
 }
 
 /* The second may be meant for a heading that is missing, and would give one tenant's socket to
- * another. */
+ * another. Elsewhere the last of a key counts. */
 static bool note_given(struct reading *reading, const struct key *key, struct error *error) {
-    uint32_t bit = reading->keys == top_keys ? 0 : 1U << (key - reading->keys);
+    uint32_t bit = reading->keys == socket_keys ? 1U << (key - reading->keys) : 0;
     if (reading->given & bit)
         return fail(error, GPUOPS_INVALID, "this section has `%s` already", key->name);
     reading->given |= bit;

@@ -140,7 +140,6 @@ def test_a_stop_during_a_handover_is_not_lost(start_daemon):
         ("[array v]\nshare = all\n", "[array v] needs a `file`"),
         ("[user 0] names = 1\n", "line 1: 'names = 1' follows a heading"),
         ("[user 0]\n[]\nnames = 1\n", "line 2: [] is neither"),
-        ("[user 0]\nnames = 1\n#[user 1]\nnames = 9\n", "line 4: this section has `names` already"),
         ("[array a b]\nfile = a\n", "line 1: a name is 1 to 64 of"),
         ("[array ]\nfile = a\n", "line 1: a name is 1 to 64 of"),
         ("[array v]\nfile = a\nshare = everyone\n", "line 1: share with none, all or group"),
@@ -162,7 +161,7 @@ def test_a_bad_config_names_its_line(tmp_path, text, complaint):
 def test_a_config_as_people_save_it(start_daemon):
     daemon = start_daemon()
     text = f"\ufeff# quotas\r\nspin=no\r\n\r\n[user {os.getuid()}]\r\n  names = 5\r\n"
-    text += "  device_memory = 6 MiB  # small\r\n"
+    text += "  device_memory = 1G\r\n  device_memory = 6 MiB  # small\r\n"
     (daemon.folder / "config").write_bytes(text.encode())
     daemon.process.send_signal(signal.SIGHUP)
     wait_until(lambda: "reloaded" in daemon.log())
