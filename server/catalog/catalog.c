@@ -308,6 +308,12 @@ void catalog_commit(struct catalog *catalog, const struct update *updates, size_
     }
 }
 
+void catalog_touch(struct catalog *catalog, struct entry *entry, bool is_written_in_place) {
+    struct update update = {
+        .entry = entry, .next = entry->contents, .is_written_in_place = is_written_in_place};
+    catalog_commit(catalog, &update, 1);
+}
+
 struct step redo_step(const struct array_type *type, uint64_t rows) {
     return (struct step){
         .kind = STEP_SCATTER,

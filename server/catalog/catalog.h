@@ -101,6 +101,9 @@ struct update {
 
 /* Makes all the updates at once, and discards the versions that they replace. */
 void catalog_commit(struct catalog *catalog, const struct update *updates, size_t count);
+/* Commits the entry as it is, so that its copy on disk no longer counts as current. It needs no
+ * lock. */
+void catalog_touch(struct catalog *catalog, struct entry *entry, bool is_written_in_place);
 
 /* The step that applies a redo, with the array as buffer 0 and the redo as buffer 1. */
 struct step redo_step(const struct array_type *type, uint64_t rows);

@@ -2,13 +2,15 @@
 #include "server/catalog/transaction.h"
 #include "server/memory/pool.h"
 
-/* A slab goes to one name at most. */
+/* A slab goes to one name at most, and to none while a borrower could change the name unseen. */
 static bool may_adopt(const struct transaction *transaction, size_t index) {
     const struct array *source = &transaction->targets[index].source;
     for (size_t i = 0; i < index; i++)
         if (transaction->targets[i].source.buffer == source->buffer)
             return false;
-    return pool_is_whole(source->buffer) && !source->offset;
+    const struct span *span = source->buffer->span;
+    return pool_is_whole(source->buffer) && !source->offset &&
+           !(span->was_lent && span->references > 1);
 }
 
 void transaction_fill(struct transaction *transaction, const struct array *source,

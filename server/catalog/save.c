@@ -153,7 +153,8 @@ static void take_part(struct save *save, struct part *part) {
     const struct contents *contents = &replica->entry->contents;
     stored->audience = contents->audience;
     replica->may_be_shared |= contents->audience.kind != AUDIENCE_NONE;
-    stored->stamp = contents->stamp;
+    /* The next daemon knows of no loan, so the stamps must tell it to save the array again. */
+    stored->stamp = contents->stamp - contents->version->is_lent;
     stored->kind = contents->kind;
     stored->dtype = contents->type.dtype;
     stored->rank = contents->type.rank;

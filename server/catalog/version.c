@@ -41,14 +41,10 @@ static void destroy(struct buffer *buffer) {
         version_unwatch(version);
         return;
     }
-    /* version_move took this charge away, so that the slabs were not paid for twice. */
-    if (next) {
-        account_force(buffer->span->owner, RESOURCE_DEVICE, buffer->span->size);
-        reader_charges_begin(buffer->span);
+    if (next)
         span_drop(buffer->span);
-    } else {
+    else
         pool_retire(buffer->span);
-    }
     free(version);
     if (next)
         buffer_drop(&next->buffer);
@@ -215,6 +211,8 @@ static bool version_move(struct version **version, uint64_t reserved, struct err
         return fail_no_memory(error);
     }
     (*version)->slabs_in_store = old->slabs_in_store;
+    (*version)->is_lent = old->is_lent;
+    span->successor = span_hold((*version)->buffer.span);
     old->successor = *version;
     buffer_hold(&old->successor->buffer);
     account_refund(span->owner, RESOURCE_DEVICE, span->size);

@@ -19,6 +19,7 @@ struct version {
     struct version *successor;
     size_t slabs_in_store;           /* known to be there, and so fit to be listed in a record */
     struct wait_queue *readers_gone; /* see version_watch */
+    bool is_lent;                    /* a client may write to it at any moment */
     uint64_t ids[MAX_VERSION_SLABS];
 };
 

@@ -287,7 +287,10 @@ static void destroy(struct span *span) {
         list_append(&allocator->dying_regions, &span->link);
         return;
     }
-    account_refund(span->owner, span->is_file ? RESOURCE_PINNED : RESOURCE_DEVICE, span->size);
+    if (span->successor)
+        span_drop(span->successor);
+    else
+        account_refund(span->owner, span->is_file ? RESOURCE_PINNED : RESOURCE_DEVICE, span->size);
     account_refund(span->owner, RESOURCE_DESCRIPTORS, span_descriptors(span));
     span->owner->returning--;
     if (span->is_file) {

@@ -32,6 +32,7 @@ struct span {
     uint32_t references, loans;
     struct reader_charge *reader_charges;
     bool readers_pay;
+    struct span *successor; /* held: has these slabs too, and is charged in this one's place */
     uint64_t address, reserved;
     uint64_t size;           /* of its slabs; on the host, how much is registered */
     uint64_t promised_bytes; /* its part of the allocator's */

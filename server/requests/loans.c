@@ -17,20 +17,43 @@ struct client_loan {
     int socket;
     uint64_t descriptors; /* as charged */
     struct event *event;
-    struct catalog *catalog;
+    struct server *server;
     struct name_key key;
     uint64_t slab_id; /* the first of a plain named array, or else 0 */
 };
 
+/* Null unless the loan is of memory that a name still has. */
+static struct entry *lent_entry(const struct client_loan *loan) {
+    struct entry *entry = loan->slab_id ? catalog_look_up(loan->server->catalog, &loan->key) : NULL;
+    return entry && entry->contents.version && entry->contents.version->ids[0] == loan->slab_id
+               ? entry
+               : NULL;
+}
+
 /* The daemon cannot see a borrower's writes, so it has the whole array saved again. */
 static void note_writes(const struct client_loan *loan) {
-    struct error unused;
-    struct entry *entry = loan->slab_id ? catalog_find(loan->catalog, &loan->key, &unused) : NULL;
-    if (entry && entry->contents.version && entry->contents.version->ids[0] == loan->slab_id)
-        catalog_commit(
-            loan->catalog,
-            &(struct update){.entry = entry, .next = entry->contents, .is_written_in_place = true},
-            1);
+    struct entry *entry = lent_entry(loan);
+    if (entry)
+        catalog_touch(loan->server->catalog, entry, true);
+}
+
+static void note_start(const struct client_loan *loan) {
+    struct entry *entry = lent_entry(loan);
+    if (!entry || entry->contents.version->is_lent)
+        return;
+    entry->contents.version->is_lent = true;
+    catalog_touch(loan->server->catalog, entry, false);
+}
+
+static void note_end(const struct client_loan *loan) {
+    struct entry *entry = lent_entry(loan);
+    if (!entry)
+        return;
+    bool has_other = false;
+    LIST_FOR_EACH (struct client_loan, other, &loan->server->loans, link)
+        has_other |= other != loan && other->slab_id == loan->slab_id;
+    entry->contents.version->is_lent = has_other;
+    note_writes(loan);
 }
 
 void loans_note_writes(struct server *server, const struct account *owner) {
@@ -69,7 +92,7 @@ static void on_hang_up(evutil_socket_t unused, short what, void *context) {
     struct client_loan *loan = context;
     int unread;
     if (ioctl(loan->socket, SIOCOUTQ, &unread) || !unread) {
-        note_writes(loan);
+        note_end(loan);
         end_loan(loan);
         return;
     }
@@ -137,7 +160,7 @@ static bool lend(struct request *request, const struct array *array, const struc
     *loan = (struct client_loan){
         .span = span_hold(span), .socket = request->descriptor, .descriptors = descriptors};
     if (entry) {
-        loan->catalog = server->catalog;
+        loan->server = server;
         loan->key = entry->key;
         loan->slab_id = entry->contents.version->ids[0];
     }
@@ -146,8 +169,10 @@ static bool lend(struct request *request, const struct array *array, const struc
     span->exposed = span->was_lent = true;
     loan->event = event_new(server->events, loan->socket, EV_READ, on_hang_up, loan);
     if (loan->event && !event_add(loan->event, NULL) ? send_slabs(loan->socket, span, error)
-                                                     : fail_no_memory(error))
+                                                     : fail_no_memory(error)) {
+        note_start(loan);
         return true;
+    }
     end_loan(loan);
     return false;
 }

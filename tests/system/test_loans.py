@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import socket
 
@@ -121,6 +122,62 @@ def test_what_a_borrower_writes_is_saved(start_daemon):
     daemon.kill()
     with daemon.start().connect() as gpu:
         assert (gpu.get("ended")[0], gpu.get("synced")[0]) == (1, 2)
+
+
+@pytest.mark.parametrize("restart", ["handover", "crash"])
+@pytest.mark.parametrize("was_synced", [False, True])
+def test_what_a_borrower_wrote_before_a_restart_is_saved(restart, was_synced):
+    with DaemonWithStore() as daemon, daemon.connect() as gpu:
+        gpu.put("x", np.zeros(3))
+        gpu.sync()
+        borrowed, ended = borrow(gpu.named("x")), borrow(gpu.named("x"))
+        del ended
+        if was_synced:
+            gpu.sync()
+        borrowed += 1
+        assert on_host(borrowed)[0] == 1
+        if restart == "crash":
+            daemon.crash_and_restart()
+        else:
+            with handing_over(daemon):
+                daemon.process.send_signal(signal.SIGUSR2)
+        daemon.ctl("sync")
+        with Daemon(state_folder=shutil.copytree(daemon.state, daemon.folder / "copy")) as copy:
+            assert copy.connect().get("x").tolist() == [1] * 3
+
+
+def test_an_array_whose_loan_has_ended_is_not_saved_again_at_a_restart(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect() as gpu:
+        gpu.put("x", np.zeros(3))
+        assert on_host(borrow(gpu.named("x")))[0] == 0
+        gpu.sync()
+        with handing_over(daemon):
+            daemon.process.send_signal(signal.SIGUSR2)
+        gpu.sync()
+        assert daemon.counter("disk_bytes_written") == 0
+
+
+def test_a_device_array_on_loan_does_not_become_a_name(gpu):
+    array = gpu.device(np.zeros(MIB))
+    borrowed = borrow(array)
+    gpu.put("x", array, take=True)
+    gpu.set("x", [0], [5])
+    borrowed += 1
+    assert on_host(borrowed)[:2].tolist() == [1, 1]
+    assert gpu.get("x")[:2].tolist() == [5, 0]
+
+
+def test_an_array_that_grows_during_a_loan_is_charged_once():
+    with Daemon(idle_slab_seconds=0, device_memory="64M") as daemon, daemon.connect() as gpu:
+        gpu.put("x", gpu.device(np.ones((40, MIB), np.uint8)), take=True)
+        borrowed = borrow(gpu.named("x"))
+        gpu.append({"x": np.zeros(MIB, np.uint8)})
+        assert pool_bytes(daemon) <= 50 * MIB
+        gpu.remove("x")
+        assert pool_bytes(daemon) >= 40 * MIB and on_host(borrowed).all()
+        del borrowed
+        wait_until(lambda: pool_bytes(daemon) == 0)
 
 
 def test_lent_memory_serves_no_other_array_after_a_handover(start_daemon):
