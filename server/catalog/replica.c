@@ -226,7 +226,8 @@ void replica_note_loss(struct disk *disk) {
     for (struct replica *replica = disk->names; replica; replica = replica->hh.next)
         if (replica_is_live(replica)) {
             mark_tail(replica, 0);
-            replica_note(replica, replica->entry->contents.stamp, first);
+            /* From the first commit on, so that those who wait for an earlier change wait on. */
+            replica_note(replica, 1, first);
             first = first ? first : replica;
         }
 }

@@ -36,6 +36,14 @@ static uint64_t note_failure(struct disk *disk, const struct error *error) {
     return ++disk->failure_count;
 }
 
+/* The manifest still lists the files, so the next daemon must see other stamps than it has. */
+static void note_loss(struct catalog *catalog) {
+    replica_note_loss(&catalog->disk);
+    for (struct entry *entry = catalog->entries; entry; entry = entry->hh.next)
+        if (replica_is_live(entry->replica))
+            catalog_touch(catalog, entry, false);
+}
+
 /* The end of a save */
 
 static void start_commit(struct catalog *catalog);
@@ -144,7 +152,7 @@ static void end_commit(struct task *task) {
     bool failed = commit->error.status;
     disk->needs_checkpoint = disk->folder.needs_checkpoint;
     if (disk->folder.was_emptied)
-        replica_note_loss(disk);
+        note_loss(catalog);
     disk->failure = failed && (disk->needs_checkpoint || !commit->changes)
                         ? note_failure(disk, &commit->error)
                         : 0;
@@ -365,7 +373,7 @@ void saver_hurry(struct catalog *catalog, bool only_small) {
         if (save->is_large && (only_small || save->is_rewrite))
             job_stop(&save->job, GPUOPS_CANCELLED);
     if (!only_small && !disk->is_committing && state_folder_was_emptied(&disk->folder))
-        replica_note_loss(disk);
+        note_loss(catalog);
     /* What has failed gets one more try. */
     for (struct replica *replica = disk->names; replica; replica = replica->hh.next)
         replica->failure = 0;

@@ -61,21 +61,36 @@ bool open_state_folder(struct server *server, struct error *failure) {
     return result != FOLDER_IN_USE;
 }
 
-/* The last daemon may have died between a removal and its save. */
-static void finish_removals(struct catalog *catalog) {
+/* A column that its collection has lost leaves the disk only with that collection's next save. */
+static bool goes_with_its_head(const struct catalog *catalog, const struct entry *entry) {
+    struct name_key key = {.uid = entry->key.uid};
+    memcpy(key.name, entry->key.name, strcspn(entry->key.name, ":"));
+    const struct entry *head = catalog_look_up(catalog, &key);
+    return head && replica_is_live(head->replica);
+}
+
+/* The last daemon may have ended between a removal and its save. Such a name gets an empty entry,
+ * and stays unsaved until a commit, since the checkpoint may fail. */
+static bool resume_removals(struct catalog *catalog, struct error *error) {
     struct state_folder *folder = &catalog->disk.folder;
     for (uint32_t slot = 0; slot < catalog->file.image->slot_count; slot++) {
         struct name_key key;
         uint64_t stamp = catalog_file_removal(&catalog->file, slot, &key);
-        struct stored_name *name = stamp ? state_folder_find(folder, &key) : NULL;
-        if (name && name->stored.stamp < stamp)
-            state_folder_forget(folder, name);
+        const struct stored_name *name = stamp ? state_folder_find(folder, &key) : NULL;
+        if (!name || name->stored.stamp >= stamp || catalog_look_up(catalog, &key))
+            continue;
+        struct entry *entry = catalog_add(catalog, &key, slot, error);
+        if (!entry)
+            return false;
+        entry->contents.stamp = stamp;
     }
     for (const struct entry *entry = catalog->entries; entry; entry = entry->hh.next) {
         struct stored_name *name = state_folder_find(folder, &entry->key);
-        if (name && entry->contents.temporary)
+        entry->replica->may_be_stored = name;
+        if (name && !replica_is_live(entry->replica) && !goes_with_its_head(catalog, entry))
             state_folder_forget(folder, name);
     }
+    return true;
 }
 
 static int compare_sizes(const struct stored_name *a, const struct stored_name *b) {
@@ -110,7 +125,7 @@ static bool load_missing(struct server *server, struct error *error) {
     for (struct stored_name *name = catalog->disk.folder.names; name; name = name->hh.next) {
         struct stored *stored = &name->stored;
         struct error unused;
-        if (catalog_find(catalog, &stored->key, &unused))
+        if (catalog_look_up(catalog, &stored->key))
             continue;
         struct load load = {.name = name, .fd = -1};
         bool loaded = run_startup_job(server, &load.job, stored->key.uid, NULL, load_start);
@@ -131,38 +146,56 @@ static bool load_missing(struct server *server, struct error *error) {
     return true;
 }
 
+/* With all the bytes that no patch has. */
 static bool has_its_file(const struct state_folder *folder, const struct stored_name *name) {
+    uint64_t needed = 0, patched = 0;
+    for (const struct patch *patch = name->patches; patch; patch = patch->next) {
+        needed = patch->position > patched ? patch->position : needed;
+        patched = patch->position + patch->size;
+    }
+    needed = name->stored.length > patched ? name->stored.length : needed;
     struct stat status;
-    return name->patches || !name->stored.length ||
-           (!fstatat(folder->fd, data_file_name(name->stored.file).text, &status, 0) &&
-            (uint64_t)status.st_size >= name->stored.length);
+    return !needed || (!fstatat(folder->fd, data_file_name(name->stored.file).text, &status, 0) &&
+                       (uint64_t)status.st_size >= needed);
 }
 
-/* What changed together is no longer known, so all that differs from the disk is one group. */
+/* Before the checkpoint, whose patches would give such a file its length back. */
+static void note_missing_files(struct catalog *catalog) {
+    struct state_folder *folder = &catalog->disk.folder;
+    for (struct stored_name *name = folder->names; name; name = name->hh.next)
+        if (catalog_look_up(catalog, &name->stored.key) && !has_its_file(folder, name))
+            name->stored.stamp = 0;
+}
+
+/* What changed together is no longer known, so all that differs from the disk is one group. Only
+ * removals are another, which no large save holds up. */
 static void compare_with_disk(struct catalog *catalog) {
     const struct state_folder *folder = &catalog->disk.folder;
-    struct replica *first = NULL;
-    for (const struct entry *entry = catalog->entries; entry; entry = entry->hh.next) {
+    struct replica *first_changed = NULL, *first_removed = NULL;
+    for (struct entry *entry = catalog->entries, *next; entry; entry = next) {
+        next = entry->hh.next;
         struct replica *replica = entry->replica;
         const struct stored_name *name = state_folder_find(folder, &entry->key);
-        if (entry->contents.temporary)
-            continue;
-        replica_charge(replica, array_type_bytes(&entry->contents.type));
         if (name) {
             replica->stored_file = name->stored.file;
             replica->may_be_stored = true;
             replica->may_be_shared = name->stored.audience.kind != AUDIENCE_NONE;
         }
-        if (entry->unavailable)
+        bool is_live = replica_is_live(replica);
+        if (is_live || entry->unavailable)
+            replica_charge(replica, array_type_bytes(&entry->contents.type));
+        if (entry->unavailable || !(is_live || replica->may_be_stored))
             continue;
-        if (name && name->stored.stamp == entry->contents.stamp && has_its_file(folder, name)) {
+        if (is_live && name && name->stored.stamp == entry->contents.stamp) {
             replica->copy = (struct file_copy){name->stored.file,
                                                name->stored.length,
                                                {.tail = array_type_bytes(&entry->contents.type)}};
-        } else {
-            replica_note(replica, entry->contents.stamp, first);
-            first = first ? first : replica;
+            continue;
         }
+        struct replica **first = is_live || name ? &first_changed : &first_removed;
+        replica_note(replica, entry->contents.stamp, *first);
+        *first = *first ? *first : replica;
+        catalog_release(catalog, entry);
     }
 }
 
@@ -171,7 +204,9 @@ bool load_saved_names(struct server *server, struct error *failure, struct error
     struct state_folder *folder = &catalog->disk.folder;
     if (!*server->settings->state_folder)
         return true;
-    finish_removals(catalog);
+    if (!resume_removals(catalog, error))
+        return false;
+    note_missing_files(catalog);
     /* Past every number that a client may have seen, whatever the clock says. */
     catalog->file.image->committed = MAX(catalog->file.image->committed, folder->last_stamp);
     server->allocator.ignores_quotas = true;

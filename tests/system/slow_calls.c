@@ -40,6 +40,8 @@ SLOW(getpwuid_r, (uid_t uid, struct passwd *record, char *text, size_t size, str
 /* The CPU backend clears and frees slabs with these. */
 SLOW(fallocate, (int fd, int mode, off_t from, off_t size), (fd, mode, from, size))
 SLOW(madvise, (void *at, size_t size, int advice), (at, size, advice))
+/* Every commit to the state folder calls this. */
+SLOW(fdatasync, (int fd), (fd))
 /* Only a large save calls this. */
 SLOW(sync_file_range, (int fd, off_t from, off_t size, unsigned flags), (fd, from, size, flags))
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

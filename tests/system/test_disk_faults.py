@@ -3,12 +3,15 @@
 import errno
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import gpuops
 import numpy as np
 import pytest
+from descriptor_store import handing_over
 from faulty_disk import FaultyDaemon
 from harness import ROOT, wait_until
+from slow_calls import SlowDaemon
 from test_saving import assert_holds, listing, noise, reboot
 
 
@@ -91,6 +94,75 @@ def test_a_removal_that_missed_the_disk_is_finished_by_the_next_daemon(faulty):
         assert not listing(faulty)
     wait_until(lambda: gpu.put("b", [2]) or not gpu.sync())
     assert_holds(reboot(faulty), {"b": np.array([2])})
+
+
+def hand_over(daemon):
+    with handing_over(daemon):
+        daemon.process.send_signal(signal.SIGUSR2)
+
+
+@pytest.mark.parametrize("change", ["remove", "make temporary"])
+def test_a_removal_stays_unsaved_through_handovers_until_it_is_on_disk(faulty, change):
+    gpu = faulty.connect()
+    gpu.put("a", [1])
+    gpu.sync()
+    with faulty.failing("pwrite", errno.EIO):
+        if change == "remove":
+            with pytest.raises(gpuops.Error, match="in memory, but not on disk"):
+                gpu.remove("a")
+        else:
+            gpu.put("a", [2], temporary=True)
+        for _ in range(2):
+            hand_over(faulty)
+            with pytest.raises(gpuops.Error, match="in memory, but not on disk"):
+                gpu.sync()
+            gpu.put("b", [2], temporary=True)
+            assert [name for name, each in listing(faulty).items() if not each["temporary"]] == []
+    gpu.sync()
+    assert_holds(reboot(faulty), {})
+    assert not list(faulty.state.glob("*.data"))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_column_stays_on_disk_until_the_collection_that_lacks_it_is_saved(faulty, is_saved):
+    gpu, backup = faulty.connect(), faulty.folder / "backup.safetensors"
+    gpu.collection("c", key="id", columns={"id": "i64"}).upsert(id=np.arange(100_000))
+    faulty.ctl("backup", backup)
+    gpu.remove("c")
+    gpu.collection("c", key="id", columns={"id": "i64", "year": "i16"}).upsert(id=1, year=2020)
+    faulty.stop()
+    faulty.start()
+    with faulty.failing("fdatasync", errno.ENOSPC, ".data"):
+        assert "No space left" in faulty.ctl("restore", backup, check=False).stderr
+        hand_over(faulty)
+        if not is_saved:
+            reboot(faulty)
+    gpu.sync()
+    records = reboot(faulty).collection("c")
+    if is_saved:
+        assert len(records) == 100_000 and len(list(faulty.state.glob("*.data"))) == 2
+    else:
+        assert records.get(1)["year"].tolist() == [2020]
+
+
+@pytest.mark.parametrize("lost", ["*.data", "*"])
+def test_a_handover_saves_again_a_name_whose_file_is_gone(faulty, lost):
+    gpu, table = faulty.connect(), noise(1000, 256)
+    gpu.put("t", table)
+    gpu.sync()
+    gpu.set("t", [0], table[:1])
+    gpu.sync()
+    for file in faulty.state.glob(lost):
+        file.unlink()
+    with faulty.failing("pwrite", errno.ENOSPC, "2.data"):
+        if lost == "*":
+            gpu.set("t", [0], table[:1])
+            with pytest.raises(gpuops.Error, match="No space left"):
+                gpu.sync()
+        hand_over(faulty)
+        hand_over(faulty)
+    gpu.sync()
+    assert_holds(reboot(faulty), {"t": table})
 
 
 def test_a_generation_does_not_come_back_when_the_clock_does(faulty):
@@ -224,3 +296,18 @@ def test_a_folder_that_is_emptied_is_filled_again(start_daemon, then):
     daemon.start()
     assert gpu.collection("c").get(99_999)["id"].tolist() == [99_999]
     assert all(np.array_equal(gpu.get(name), array) for name, array in arrays.items())
+
+
+def test_a_change_that_finds_the_folder_emptied_waits_though_a_later_one_follows():
+    with SlowDaemon(backend="cpu") as daemon, ThreadPoolExecutor() as threads:
+        first = daemon.connect().collection("c", key="id", columns={"id": "i64"})
+        later = daemon.connect().collection("c", sync=False)
+        first.upsert(id=np.arange(1_000_000))
+        for file in daemon.state.iterdir():
+            file.unlink()
+        with daemon.holding("fdatasync") as called:
+            upsert = threads.submit(first.upsert, id=-1)
+            called()
+            later.upsert(id=-2)
+        upsert.result()
+        assert reboot(daemon).collection("c").get([-1, 7])["id"].tolist() == [-1, 7]
