@@ -90,7 +90,7 @@ static enum job_state give_up(struct transaction *transaction) {
 static enum job_state prepare_and_run(struct transaction *transaction, bool past_quota,
                                       bool (*prepare)(struct transaction *), job_stage *then) {
     struct allocator *allocator = transaction->catalog->allocator;
-    allocator->ignores_quotas = past_quota;
+    allocator->ignores_quotas = transaction->job->ignores_quotas = past_quota;
     bool prepared = prepare(transaction);
     allocator->ignores_quotas = false;
     return prepared ? transaction_run(transaction, then) : give_up(transaction);

@@ -38,10 +38,17 @@ void key_index_free(struct key_index *index) {
 bool key_index_reserve(struct key_index *index, int64_t rows, struct error *error) {
     if (index->reserved && rows <= index->reserved)
         return true;
-    int64_t wanted = MIN(MAX(rows + rows / 2, LEAST_ROWS), MAX_INDEXED_ROWS);
-    if (!account_charge(index->owner, RESOURCE_PINNED, bytes_for(index, wanted - index->reserved),
-                        error))
-        return false;
+    int64_t least = MAX(rows, 1), wanted = MIN(MAX(rows + rows / 2, LEAST_ROWS), MAX_INDEXED_ROWS);
+    struct error attempt;
+    /* Less spare room will do, so an index that once fitted the quota can be built again. */
+    while (!account_charge(index->owner, RESOURCE_PINNED,
+                           bytes_for(index, wanted - index->reserved), &attempt)) {
+        if (wanted == least) {
+            *error = attempt;
+            return false;
+        }
+        wanted = least + (wanted - least) / 2;
+    }
     index->reserved = wanted;
     return true;
 }

@@ -92,8 +92,7 @@ static void free_matching(struct task *task) {
     free(matching);
 }
 
-/* What it takes is about 10 bytes a row, and an owner who is at the quota must be able to delete.
- */
+/* It takes the index and about 10 bytes a row, and an owner at the quota must be able to delete. */
 static void waive_quota_to_delete(struct job *job, bool waived) {
     job->transaction->catalog->allocator->ignores_quotas =
         waived && matching_of(job)->match->action == KEYS_DELETE;
@@ -144,7 +143,10 @@ static enum job_state start_piece(struct job *job) {
     struct key_index *index = matching->index;
     if (!index)
         return job_fail(job, GPUOPS_NO_MEMORY, "out of host memory");
-    if (!key_index_reserve(index, key_column(job)->type.shape[0], &job->error))
+    waive_quota_to_delete(job, true);
+    bool has_room = key_index_reserve(index, key_column(job)->type.shape[0], &job->error);
+    waive_quota_to_delete(job, false);
+    if (!has_room)
         return JOB_DONE;
     int64_t work = matching->count + (index->capacity < index->reserved ? index->reserved : 0);
     if ((uint64_t)work * index->width <= QUICK_BYTES) {

@@ -117,9 +117,13 @@ enum job_state job_await_task(struct job *job, struct task *task, const char *re
 }
 
 bool job_alloc(struct job *job, enum purpose purpose, uint64_t size, struct buffer **buffer) {
+    struct allocator *allocator = job->queue->account->allocator;
+    bool ignored_quotas = allocator->ignores_quotas;
+    allocator->ignores_quotas |= job->ignores_quotas;
     job_begin_allocating(job);
     bool allocated = pool_alloc(job->queue->account, purpose, size, buffer, &job->error);
     job_end_allocating(job);
+    allocator->ignores_quotas = ignored_quotas;
     return allocated;
 }
 
@@ -219,7 +223,7 @@ void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, 
     job->interrupt = NULL;
     job->deadline_ns = 0;
     job->stop = job->error.status = GPUOPS_OK;
-    job->committed = job->lets_next_start = job->has_ended = false;
+    job->committed = job->ignores_quotas = job->lets_next_start = job->has_ended = false;
     job->execution.executable = NULL;
     list_init(&job->link);
     list_init(&job->in_deadlines);

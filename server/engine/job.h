@@ -72,6 +72,7 @@ struct job {
     gpuops_status stop;    /* why it should end early, or GPUOPS_OK */
     bool has_low_priority; /* that which clients call "batch" */
     bool may_start_early, lets_next_start, has_ended;
+    bool ignores_quotas;             /* set by a stage, for job_alloc and its steps' scratch */
     bool committed;                  /* set by a stage: too late to stop it */
     struct transaction *transaction; /* of a job that changes names: see catalog/transaction.h */
     struct link uncleared_spans; /* its new memory, which is cleared before its next steps run */

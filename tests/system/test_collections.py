@@ -461,6 +461,33 @@ def test_a_collection_that_fills_its_quota_can_still_change(start_daemon):
             assert np.array_equal(full.get(some)["v"][:, -1], some)
 
 
+def test_a_compaction_needs_no_room_for_its_scratch(start_daemon):
+    """With this many rows, the masks leave no part of a slab free."""
+    daemon = start_daemon()
+    daemon.connect().collection("c", "id", {"id": "i32"}).upsert(id=np.arange(1_000_000))
+    daemon.stop()
+    daemon.configure(device_memory="8M")
+    full = daemon.start().connect().collection("c")
+    assert full.delete(np.arange(300_000)) == 300_000
+    daemon.stop()
+    daemon.configure(device_memory="64M")
+    daemon.start()
+    assert full.get([299_999, 300_000], missing_ok=True)["id"].tolist() == [300_000]
+
+
+def test_a_collection_whose_index_fills_its_quota_can_be_read_and_can_shrink(start_daemon):
+    daemon = start_daemon(pinned_memory="1M")
+    full = daemon.connect().collection("c", "id", {"id": "S200"}, sync=False)
+    with pytest.raises(gpuops.Error, match="quota on pinned memory"):
+        while True:
+            full.upsert(id=[str(key) for key in np.arange(10) + len(full)])
+    assert full.get("7")["id"].tolist() == ["7"]
+    daemon.stop()
+    daemon.configure(pinned_memory="512K")
+    daemon.start()
+    assert full.delete("7") == 1
+
+
 def test_a_restart_keeps_records_and_deletions(start_daemon):
     daemon = start_daemon()
     with daemon.connect() as gpu:
