@@ -175,6 +175,20 @@ def test_three_dtypes_promote_as_in_numpy(gpu, dtypes):
     check(gpu, "einsum('i,i,i', a, b, c)", arrays)
 
 
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("einsum('i,i,i->', large, large, small)", 2**15),
+        ("einsum('i,j->', large, small)", 2),
+        ("scatter(-large, [0, 0], large, reduce='add')[0]", 2**15),
+        ("scatter(small, [1, 1], f16([512, 512]), reduce='multiply')[1]", 4),
+    ],
+)
+def test_einsum_and_scatter_of_f16_round_once(gpu, text, wanted):
+    got = gpu.eval(text, large=np.full(2, 2**15, "f2"), small=np.full(2, 2**-16, "f2"))
+    assert (got.dtype, got) == (np.float16, wanted)
+
+
 def test_products_of_f16_keep_wide_intermediates(gpu):
     a, b = np.float16([[300, -300, 2]] * 2), np.float16([[400, 400, 3]] * 2)
     got = gpu.eval("dot(a[0], b[0]), a @ b.T, norm(f16([300, 400]))", a=a, b=b)

@@ -227,6 +227,13 @@ static struct labels result_labels(struct graph *graph, const struct equation *e
     return labels;
 }
 
+/* Of two factors, one is summed first over any label that only it has. */
+static bool has_intermediates(const struct equation *equation, label_set result) {
+    if (equation->count != 2)
+        return equation->count > 2;
+    return (set_of(&equation->factors[0].labels) ^ set_of(&equation->factors[1].labels)) & ~result;
+}
+
 static struct value build_einsum(struct graph *graph, const struct value *args, int variant) {
     (void)variant;
     if (args[0].kind != VALUE_TEXT)
@@ -246,6 +253,11 @@ static struct value build_einsum(struct graph *graph, const struct value *args, 
         text += length;
     }
     struct labels result = result_labels(graph, &equation, text);
+    /* An intermediate of 16 bits could overflow where the result does not. */
+    if (dtype_is_float(dtype) && has_intermediates(&equation, set_of(&result)))
+        for (uint32_t i = 0; i < count; i++)
+            equation.factors[i].array =
+                lazy_cast(graph, equation.factors[i].array, dtype_class(dtype));
     struct factor product = equation.factors[0];
     for (uint32_t i = 1; i < count; i++) {
         label_set needed = set_of(&result);
@@ -254,7 +266,7 @@ static struct value build_einsum(struct graph *graph, const struct value *args, 
         product = contract(graph, product, equation.factors[i], needed, equation.lengths);
     }
     product = keep_only(graph, product, set_of(&result));
-    return array_value(arrange(graph, &product, &result));
+    return array_value(lazy_cast(graph, arrange(graph, &product, &result), dtype));
 }
 
 const struct function einsum_functions[] = {

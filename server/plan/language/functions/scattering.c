@@ -45,8 +45,12 @@ static const struct lazy *scatter_rows(struct graph *graph, const struct lazy *t
     rows = lazy_take(graph, rows, 0, order);
     if (reduce.kind != VALUE_NONE) {
         enum opcode opcode = opcodes[to_choice(graph, reduce, "reduce", names)];
-        rows = combine_runs(graph, rows, sorted, opcode);
-        rows = lazy_apply(graph, opcode, lazy_take(graph, table, 0, sorted), rows);
+        gpuops_dtype dtype = table->type.dtype;
+        bool rounds = dtype_is_float(dtype) && (opcode == OP_ADD || opcode == OP_MULTIPLY);
+        gpuops_dtype wide = rounds ? dtype_class(dtype) : dtype;
+        rows = combine_runs(graph, lazy_cast(graph, rows, wide), sorted, opcode);
+        const struct lazy *old = lazy_cast(graph, lazy_take(graph, table, 0, sorted), wide);
+        rows = lazy_cast(graph, lazy_apply(graph, opcode, old, rows), dtype);
     }
     const struct lazy *skipped = lazy_constant(graph, GPUOPS_I64, integer_value(length));
     indices = join_two(graph,
