@@ -82,6 +82,14 @@ def test_attention(gpu, dtype, batch, queries, keys, width, value_width):
         assert_near(got, softmax(masked) @ v, dtype)
 
 
+@dtypes
+def test_a_mask_may_have_more_batches_than_the_queries(gpu, dtype):
+    x, mask = normal(2, 5, 8, dtype=dtype), normal(3, 1, 1, 5)
+    d = x.astype(float)
+    expected = softmax(d @ d.mT / 8**0.5 + mask) @ d
+    assert_near(gpu.eval("attention(x, x, x, mask)", x=x, mask=mask), expected, dtype)
+
+
 def test_attention_reads_views_at_any_offset(gpu):
     x = normal(2, 9, 100, dtype=np.float16)
     for start in 0, 3:
@@ -199,6 +207,7 @@ def test_resize(gpu):
         ("conv(x, x, padding=2 ** 62)", "too large"),
         ("max_pool(x, 5)", "a window of 5 does not fit axis 2"),
         ("attention(x, x, x, i64(x[..., :3]))", "mask must be bools"),
+        ("max_pool(x[..., :0], 2, padding='same')", "a window of 2 does not fit"),
         ("attention(x, x, x[:, :2])", "do not match"),
         ("pad(x, -1)", "cannot be negative"),
         ("pad(x, 1, 'mean')", 'must be one of "constant", "edge"'),

@@ -6,7 +6,7 @@
 struct attention {
     const struct lazy *queries, *keys, *values;
     const struct lazy *mask;  /* to add to the scores, or null */
-    struct array_type scores; /* the shape of queries @ keys.mT */
+    struct array_type scores; /* the shape of queries @ keys.mT + mask */
     double scale;
     bool is_causal;
 };
@@ -126,6 +126,11 @@ static struct value build_attention(struct graph *graph, const struct value *arg
         if (own.rank < 2)
             refuse(graph, "needs matrices, not %s", describe(operands[i]).text);
         own.rank -= 2;
+        batch = broadcast_type(graph, &batch, &own);
+    }
+    if (args[3].kind != VALUE_NONE) {
+        struct array_type own = to_array(graph, args[3])->type;
+        own.rank -= MIN(own.rank, 2);
         batch = broadcast_type(graph, &batch, &own);
     }
     gpuops_dtype dtype = dtype_as_float(common_dtype(operands, 3));

@@ -58,7 +58,8 @@ static void read_options(struct graph *graph, struct window *window, const struc
     int is_lower = to_choice(graph, options[1], "padding", paddings);
     for (uint32_t axis = 0; axis < window->rank; axis++) {
         int64_t length = x->type.shape[axis + 2];
-        int64_t last_start = (length - 1) / window->stride[axis] * window->stride[axis];
+        int64_t stride = window->stride[axis];
+        int64_t last_start = ((length + stride - 1) / stride - 1) * stride;
         int64_t total = MAX(last_start + extent(window, axis) - length, 0);
         int64_t before = (total + is_lower) / 2;
         window->margins[axis + 1] = (struct margin){before, total - before, 0};
