@@ -156,6 +156,20 @@ def test_a_reduction_of_no_elements(gpu, operator, dtype, expected, length):
     assert (y.dtype, y.tolist()) == (dtype, [[expected]] * 2)
 
 
+@pytest.mark.parametrize(
+    ("operator", "attributes", "expected"),
+    [
+        ("LpPool", {"kernel_shape": [2]}, [50000]),
+        ("GlobalLpPool", {}, [50000]),
+        ("LpNormalization", {"p": 1}, [3 / 7, 4 / 7]),
+    ],
+)
+def test_norms_of_f16_do_not_overflow_on_the_way(gpu, operator, attributes, expected):
+    y = run_on(gpu, np.float16([[[30000, 40000]]]), (1, 1, 2), operator, **attributes)
+    assert y.dtype == np.float16
+    np.testing.assert_allclose(y[0, 0], expected, rtol=1e-3)
+
+
 @pytest.mark.parametrize("opset", [11, 20])
 @pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax", "Hardmax"])
 def test_activations_along_an_axis_that_may_be_empty(gpu, operator, opset):

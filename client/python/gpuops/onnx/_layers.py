@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ._node import Node, Outputs, rule
-from ._values import UnsupportedError, number_text, tuple_text
+from ._values import UnsupportedError, number_text, tuple_text, widened
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
@@ -87,8 +87,9 @@ def batch_norm(node: Node) -> Outputs:
 @rule("LpNormalization")
 def lp_norm(node: Node) -> Outputs:
     x, over = node[0], f"axis={node.axis()}, keepdims=True"
-    norm = node.text.let(f"sum(abs({x}), {over})" if node.get("p") == 1 else f"norm({x}, {over})")
-    return f"where({norm} == 0, 0, {x} / {norm})"
+    total = f"sum(abs({widened(x)}), {over})"
+    norm = node.text.let(total if node.get("p") == 1 else f"norm({x}, {over})")
+    return f"astype(where({norm} == 0, 0, {x} / {norm}), {x}.dtype)"
 
 
 @rule("LRN")

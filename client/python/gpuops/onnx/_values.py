@@ -52,6 +52,11 @@ def tuple_text(items: Iterable[object]) -> str:
     return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
 
 
+def widened(x: Value) -> str:
+    """In at least f32, for powers and sums that overflow 16 bits on the way to a result."""
+    return f"astype({x}, ({x} * f32(1)).dtype)"
+
+
 @dataclass(eq=False)
 class Value:
     name: str  # in the function's text

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._lengths import static
 from ._node import Node, Outputs, rule
-from ._values import UnsupportedError, number_text, tuple_text
+from ._values import UnsupportedError, number_text, tuple_text, widened
 
 if TYPE_CHECKING:
     from ._lengths import Integer
@@ -87,7 +87,8 @@ def pool(node: Node) -> Outputs:
     if rounds_up:
         raise UnsupportedError("ceil_mode")
     p = node.get("p")
-    return f"(avg_pool(abs({x}) ** {p}, {options}) * {np.prod(size)}) ** (1 / {p})"
+    total = f"avg_pool(abs({widened(x)}) ** {p}, {options}) * {np.prod(size)}"
+    return f"astype(({total}) ** (1 / {p}), {x}.dtype)"
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
@@ -95,7 +96,7 @@ def pool_globally(node: Node) -> Outputs:
     x, p = node[0], node.get("p")
     over = f"{tuple_text(range(2, x.rank))}, keepdims=True"
     if p:
-        return f"sum(abs({x}) ** {p}, {over}) ** (1 / {p})"
+        return f"astype(sum(abs({widened(x)}) ** {p}, {over}) ** (1 / {p}), {x}.dtype)"
     return f"{'max' if node.operator == 'GlobalMaxPool' else 'mean'}({x}, {over})"
 
 
