@@ -272,6 +272,7 @@ def test_numpy_code_beyond_the_standard():
         "xp.sqrt(xp.arange(3, dtype='i1')) + 1",
         "(x > 0) + (x > 1) * 2 < 2 ** 70",
         "xp.linalg.lstsq(x, x[:, 0])[2]",
+        "xp.linalg.solve(x[:, :4].astype('f4'), xp.arange(4, dtype='i1'))",
         "xp.where(x > 0, x > 1, True)",
         "xp.arange(3) / 2 ** 70",
         "xp.arange(2, 3, xp.inf)",
@@ -281,6 +282,10 @@ def test_numpy_code_beyond_the_standard():
         ours, theirs = (eval(text, {"np": np, "xp": m, "x": m.asarray(host)}) for m in (xp, np))
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), text
         same(ours, theirs, 1e-6)
+
+
+def test_the_median_of_nothing_is_nan():
+    assert np.isnan(np.asarray(xp.median(xp.zeros((0, 2)), axis=0))).tolist() == [True, True]
 
 
 def relax(xp, u, turn):

@@ -225,7 +225,7 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
 
 
 def median(x: Array, /, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    source = _not_empty("median", x, axis)
+    source = real_only(value(x), "median")
     return Array(_reduce("median", source, axis, keepdims, inexact(source.dtype)))
 
 

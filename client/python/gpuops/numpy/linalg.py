@@ -24,7 +24,7 @@ from ._nodes import Cheap
 from ._products import matmul, tensordot, vecdot
 from ._shapes import Axes, Shape, as_axes, broadcast, reduced
 from ._statistics import amax, amin, count_nonzero, sum
-from ._values import Complex, Value, cast, common_dtype, linear, pack, unpack
+from ._values import Complex, Value, cast, linear, pack, unpack
 from ._views import ReadOnly
 
 __all__ = [
@@ -69,7 +69,7 @@ def _solver(
 ) -> list[Array]:
     """A result's kind is "same" as the arrays', "real" or "count". `call` lacks its bracket."""
     values = [value(x) for x in arrays]
-    dtype = solver_dtype(common_dtype(*values))
+    dtype = np.result_type(*(solver_dtype(each.dtype) for each in values))
     is_complex, part = dtype in PARTS, part_dtype(dtype)
     values = [cast(each, dtype) for each in values] + ([] if cutoff is None else [value(cutoff)])
     operands = tuple(pack(each) if isinstance(each, Complex) else each for each in values)
