@@ -170,6 +170,13 @@ def test_norms_of_f16_do_not_overflow_on_the_way(gpu, operator, attributes, expe
     np.testing.assert_allclose(y[0, 0], expected, rtol=1e-3)
 
 
+def test_a_scalar_and_an_empty_tensor_keep_their_shapes(gpu):
+    y = run_on(gpu, np.array(-1, np.float32), (), "Celu", alpha=2.0)
+    assert y.shape == () and y == pytest.approx(2 * np.expm1(-0.5))
+    y = run_on(gpu, normal(3, 0), ("n", "m"), "ScatterND", [[1]], normal(1, 0))
+    assert y.shape == (3, 0)
+
+
 @pytest.mark.parametrize("opset", [11, 20])
 @pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax", "Hardmax"])
 def test_activations_along_an_axis_that_may_be_empty(gpu, operator, opset):

@@ -36,6 +36,7 @@ FORMULAS = {
     "Where": "where({0}, {1}, {2})",
     "IsInf": "isinf({0}) & where({0} > 0, {detect_positive} != 0, {detect_negative} != 0)",
     "Elu": "where({0} < 0, {alpha} * expm1({0}), {0})",
+    "Celu": "where({0} < 0, {alpha} * expm1({0} / {alpha}), {0})",
     "Selu": "{gamma} * where({0} > 0, {0}, {alpha} * expm1({0}))",
     "LeakyRelu": "where({0} < 0, {alpha} * {0}, {0})",
     "PRelu": "where({0} < 0, {0} * {1}, {0})",

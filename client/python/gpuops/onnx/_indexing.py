@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from ._lengths import Length, greatest
@@ -87,7 +88,8 @@ def _scatter(node: Node, index: str, indexed_rank: int) -> str:
     name = node.choice("reduction", "none", *names) if node.get("reduction") else "none"
     reduce = f', reduce="{names[name]}"' if name in names else ""
     x = node[0]
-    table = node.text.let(f"reshape({x}, (-1,) + {x}.shape[{indexed_rank}:])")
+    count = math.prod(x.lengths[:indexed_rank])
+    table = node.text.let(f"reshape({x}, ({count},) + {x}.shape[{indexed_rank}:])")
     rows = f"reshape(arange(len({table})), {x}.shape[:{indexed_rank}])[{index}]"
     return f"reshape(scatter({table}, {rows}, {node[2]}{reduce}), {x}.shape)"
 
