@@ -61,6 +61,7 @@ static bool open_collection(gpuops_connection *connection, const char *name,
     Gpuops__Request *request = REQUEST(OPEN_COLLECTION, open_collection, &message);
     gpuops_job *job = call_request(connection, request, NULL);
     if (job) {
+        job->request.creates = count != 0;
         job->accept = accept_columns;
         job->deliver = deliver_info;
         job->outputs[0] = info;

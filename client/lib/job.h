@@ -114,6 +114,7 @@ struct gpuops_job {
         struct {
             Gpuops__Request *message; /* the job's own once it is submitted */
             bool changes;             /* running it twice would show */
+            bool creates;             /* it makes a name, unless that exists */
             /* The job's own socket pair, whose second end goes with the message. */
             bool has_sockets;
             int sockets[2];

@@ -160,7 +160,9 @@ gpuops_status gpuops_shared_open(gpuops_connection *connection, const char *name
     message.n_shape = type.rank;
     message.shape = type.shape;
     gpuops_job *job = call_request(connection, REQUEST(OPEN_SHARED, open_shared, &message), NULL);
-    if (job)
+    if (job) {
+        job->request.creates = dtype != 0;
         job->accept = accept_shared;
+    }
     return call_end(connection, run_with_sockets(job, call_deliver_array, (void *)array));
 }

@@ -277,16 +277,27 @@ void job_discard_results(gpuops_job *job, bool all) {
     }
 }
 
+/* Without the ring, new results share the reply with this one and may leave it no room. It is then
+ * fetched after later jobs' replies. */
+static bool comes_with_reply(const gpuops_job *job, const struct operand *result) {
+    for (const struct operand *other = job->operands; !result->staged && other < result; other++)
+        if (other->value.kind == GPUOPS_NEW_HOST)
+            return false;
+    return true;
+}
+
 bool job_depends_on(const gpuops_job *job, const gpuops_job *earlier) {
     for (size_t i = 0; i < earlier->count; i++) {
         const struct operand *theirs = &earlier->operands[i];
         for (size_t j = 0; theirs->written && !theirs->discarded && j < job->count; j++) {
             const struct operand *mine = &job->operands[j];
+            if (!overlap(mine, theirs))
+                continue;
             /* The daemon keeps the order of what is in place, and replies keep that of results. */
             bool ordered =
-                mine->route == theirs->route &&
-                (mine->route == ROUTE_IN_PLACE || (mine->route == ROUTE_DIRECT && !mine->read));
-            if (!ordered && overlap(mine, theirs))
+                mine->route == ROUTE_IN_PLACE ||
+                (mine->route == ROUTE_DIRECT && !mine->read && comes_with_reply(earlier, theirs));
+            if (!ordered || mine->route != theirs->route)
                 return true;
         }
     }
@@ -313,7 +324,8 @@ static enum effect effect_of_writing(const gpuops_array *array) {
 }
 
 enum effect job_effect(const gpuops_job *job) {
-    if (job->kind == JOB_STORE || (job->kind == JOB_REQUEST && job->request.changes))
+    if (job->kind == JOB_STORE ||
+        (job->kind == JOB_REQUEST && (job->request.changes || job->request.creates)))
         return EFFECT_LASTING;
     if (job->kind == JOB_WRITE || job->kind == JOB_HOST_WRITE)
         return effect_of_writing(job->array);

@@ -169,6 +169,16 @@ def test_jobs_keep_their_order_through_copies(gpu):
     same(gpu.eval("x", x=x), np.full((3, 2), 6))
 
 
+def test_a_result_that_large_ones_crowd_out_of_the_reply_keeps_its_order(gpu):
+    """A new connection has no staging ring, so `y` comes in a device array, and is fetched."""
+    y = np.zeros(4, np.int64)
+    first, second = gpu.prepare("arange(n), arange(4)"), gpu.prepare("arange(4) + 10")
+    jobs = [first.submit(n=1 << 17, out=(None, y)), second.submit(out=y)]
+    for job in jobs:
+        job.wait()
+    same(y, np.arange(4) + 10)
+
+
 def test_a_job_keeps_its_arguments_and_its_outcome(gpu):
     job = gpu.prepare("a + b").submit(a=GRID + 0, b=gpu.device(GRID))
     gc.collect()

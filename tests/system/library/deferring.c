@@ -134,9 +134,29 @@ static void a_job_waits_while_the_daemon_is_away(void) {
     ask_test("crash");
 }
 
+static void a_freed_call_still_creates_its_name(void) {
+    int64_t length = SMALL;
+    gpuops_column key = {.name = "id", .dtype = GPUOPS_I32};
+    gpuops_value keys = vector("id", counting(SMALL), &length);
+    gpuops_collection_info info;
+    gpuops_array *shared = NULL;
+    ask_test("pause");
+    reconnect((gpuops_connect_options){.lazy = true});
+    DEFER(gpuops_collection_open(gpu, "records", &key, 1, NULL, NULL));
+    DEFER(gpuops_collection_upsert(gpu, "records", &keys, 1, NULL));
+    DEFER(gpuops_shared_open(gpu, "frames", GPUOPS_I32, 1, &length, &shared));
+    free_all();
+    ask_test("resume");
+    reconnect((gpuops_connect_options){0});
+    OK(gpuops_collection_open(gpu, "records", NULL, 0, NULL, &info));
+    CHECK(info.length == SMALL && !shared);
+    OK(gpuops_shared_open(gpu, "frames", 0, 0, NULL, &shared));
+}
+
 const struct scenario deferring_scenarios[] = {
     SCENARIO(every_call_can_be_deferred),
     SCENARIO(a_deferred_call_fails_as_a_blocking_one_does),
     SCENARIO(a_job_waits_while_the_daemon_is_away),
+    SCENARIO(a_freed_call_still_creates_its_name),
     {0},
 };
