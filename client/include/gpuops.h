@@ -134,7 +134,7 @@ GPUOPS_API gpuops_status gpuops_array_new(gpuops_connection *connection, gpuops_
                                           gpuops_array **array);
 /* A shared array that all of this uid's processes can open, and that stays until the name is
  * removed. If there is none it is created, zeroed; one of another type is an error. With a dtype
- * of 0 it must exist, and may have any type. */
+ * of 0 it must exist, and may have any type. Opening it twice gives one array, to free twice. */
 GPUOPS_API gpuops_status gpuops_shared_open(gpuops_connection *connection, const char *name,
                                             gpuops_dtype dtype, uint32_t rank, const int64_t *shape,
                                             gpuops_array **array);

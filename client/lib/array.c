@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 enum {
     /* From here on, huge pages make the first touch several times faster. */
@@ -101,6 +102,13 @@ gpuops_array *array_new_shared(gpuops_connection *connection, const struct array
 
 gpuops_array *array_map_shared(gpuops_connection *connection, const struct array_type *type,
                                int *memfd, struct error *error) {
+    struct stat status = {0};
+    fstat(*memfd, &status);
+    LIST_FOR_EACH (gpuops_array, open, &connection->shared_arrays, link)
+        if (open->inode && open->inode == status.st_ino && array_type_equal(&open->type, type)) {
+            open->references++;
+            return open;
+        }
     gpuops_array *array = allocate(connection, GPUOPS_SHARED, type, 0, error);
     if (!array)
         return NULL;
@@ -112,6 +120,7 @@ gpuops_array *array_map_shared(gpuops_connection *connection, const struct array
         array_destroy(array);
         return NULL;
     }
+    array->inode = status.st_ino;
     array->memfd = *memfd;
     *memfd = -1;
     return list_as_shared(array, size);

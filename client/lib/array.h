@@ -12,7 +12,8 @@ struct gpuops_array {
     gpuops_connection *connection;
     size_t references; /* the caller's, and one for each job */
     gpuops_place place;
-    int memfd; /* of a shared array */
+    int memfd;      /* of a shared array */
+    uint64_t inode; /* of a named one's memfd */
     void *data;
     size_t mapped_bytes;    /* 0 where the data is part of this allocation */
     uint64_t handle, epoch; /* a device array, or a shared one's region */
@@ -29,7 +30,8 @@ gpuops_array *array_new_on_host(gpuops_connection *connection, const struct arra
 /* The daemon learns of it when a job needs it. */
 gpuops_array *array_new_shared(gpuops_connection *connection, const struct array_type *type,
                                struct error *error);
-/* Of memory that the daemon made. Takes *memfd on success. */
+/* Of memory that the daemon made, and may take *memfd. Memory that the connection has already gives
+ * the same array again, since jobs are ordered by their addresses. */
 gpuops_array *array_map_shared(gpuops_connection *connection, const struct array_type *type,
                                int *memfd, struct error *error);
 /* Its type is not known yet. */

@@ -13,7 +13,7 @@ from harness import BACKEND, Daemon, wait_until
 from kernel_harness import connect_as, refused
 from numpy.testing import assert_array_equal
 from wire import Wire, status_name
-from workloads import exit_status, fork
+from workloads import LONG, LONG_INPUT, exit_status, fork
 
 MIB = 1 << 20
 ALICE, BOB = 60001, 60002
@@ -266,6 +266,22 @@ def test_processes_open_the_same_shared_array(daemon, gpu):
     gpu.remove("frames")
     assert gpu.eval("sum(x)", x=frames) == 45
     assert not gpu.shared((2, 3), "uint8", name="frames").any()
+
+
+def test_a_name_that_a_connection_opens_twice_is_one_array(daemon, gpu):
+    first, second = (gpu.shared(MIB, "int32", name="twice") for _ in range(2))
+    total, fill = gpu.prepare("sum(x)"), gpu.prepare("x + 1")
+    assert total(x=first) == 0
+    pinned = daemon.query("status")["memory"]["pinned"]
+    assert total(x=second) == 0
+    assert daemon.query("status")["memory"]["pinned"] <= pinned
+
+    # A part that is not aligned is copied, which has to wait for the job that writes it.
+    busy = gpu.prepare(LONG).submit(x=LONG_INPUT[: len(LONG_INPUT) // 16])
+    fill.submit(x=first, out=first)
+    assert total(x=second[1:3]) == 2 and busy.done()
+    del first
+    assert total(x=second) == MIB
 
 
 def test_a_shared_name_is_used_only_as_what_it_is(gpu):

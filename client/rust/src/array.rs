@@ -65,7 +65,11 @@ impl Untyped<'_> {
 
 impl Drop for Untyped<'_> {
     fn drop(&mut self) {
-        self.connection.shared.borrow_mut().retain(|entry| entry.1 != self.raw);
+        // A name that was opened twice has an entry for each time.
+        let mut shared = self.connection.shared.borrow_mut();
+        if let Some(index) = shared.iter().position(|entry| entry.1 == self.raw) {
+            shared.swap_remove(index);
+        }
         // SAFETY: the library keeps what a job still uses.
         unsafe { ffi::gpuops_array_free(self.raw) }
     }
