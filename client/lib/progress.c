@@ -119,6 +119,8 @@ void progress_advance(gpuops_connection *connection) {
 }
 
 void progress_hang_up(gpuops_connection *connection, gpuops_status status, const char *message) {
+    /* An event loop may still be watching for a reply, also to a job that has been freed. */
+    connection->watch.news |= connection->channel.count && !connection->forked;
     connection_close_channel(connection);
     jobs_end_all(connection, status, message);
     connection->unwanted_count = 0;

@@ -1,6 +1,7 @@
 """gpuops.aio and gevent: calls that wait without stopping the loop."""
 
 import asyncio
+import gc
 import inspect
 import os
 import pickle
@@ -38,6 +39,11 @@ def in_loop(daemon, test, **options):
 
 def jobs_of(daemon):
     return sum(client["jobs"] for client in daemon.query("clients")["clients"]) - 1
+
+
+def descriptor_count():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
 
 
 async def until(condition):
@@ -183,6 +189,42 @@ def test_closing_waits_for_dropped_jobs(daemon):
     with daemon.connect() as gpu:
         assert_array_equal(gpu.get("late"), X + 1)
         gpu.remove("late")
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "cancel of the call"])
+def test_closing_ends_although_the_daemon_is_stopped(start_daemon, ending):
+    daemon = start_daemon()
+
+    async def test():
+        descriptors = descriptor_count()
+        gpu = await gpuops.aio.connect(daemon.socket, timeout=2 if ending == "timeout" else None)
+        program = await gpu.prepare("1")
+        daemon.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
+        if ending == "cancel of the call":
+            await cancel(gpu.put("late", 1))
+        else:
+            await program.submit(out=gpu.named("late"))
+        await (cancel(gpu.close()) if ending == "cancel" else gpu.close())
+        assert rescue.is_alive()
+        del gpu, program
+        await until(lambda: descriptor_count() <= descriptors)
+
+    async def cancel(call):
+        task = asyncio.ensure_future(call)
+        for _ in range(10):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    rescue = threading.Timer(20, daemon.process.send_signal, [signal.SIGCONT])
+    rescue.start()
+    try:
+        asyncio.run(asyncio.wait_for(test(), 60))
+    finally:
+        rescue.cancel()
+        daemon.process.send_signal(signal.SIGCONT)
 
 
 def test_a_connection_outlives_its_loop_a_fork_and_a_pickle(daemon):

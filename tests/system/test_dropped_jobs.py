@@ -29,6 +29,13 @@ for i in range(6):
         assert [np.asarray(gpu.named(f"n{i}"))[0] for i in range(6)] == [1, 2, 3, 4, 5, 6]
 
 
+def test_closing_waits_for_one_that_writes_a_column_of_a_shared_array(daemon):
+    with daemon.connect() as gpu:
+        table = gpu.shared((4, 2), "i64")
+        gpu.prepare("arange(4)").submit(out=table[:, 0])
+    assert table[:, 0].tolist() == [0, 1, 2, 3]
+
+
 def test_ctrl_c_ends_the_wait_of_close(start_daemon):
     daemon = start_daemon()
     script = f"""

@@ -109,7 +109,20 @@ class Connection:
         self._hang_up()
 
     def _hang_up(self) -> None:
-        self._session.close()
+        try:
+            self._finish_shared_copies()
+        finally:
+            self._session.close()
+
+    def _finish_shared_copies(self) -> None:
+        """The library cannot see that a job writes to a shared array by way of a copy."""
+        try:
+            for job in list(self._writers):
+                is_lasting = any(is_shared(array) for array, _ in job._writes.copies)
+                if is_lasting and not job._ends_within(self._options[1] or math.inf):
+                    return
+        except Exception:
+            return  # It is closed, cannot wait here, or Python has cleared its modules to exit.
 
     def __del__(self) -> None:
         # Results keep the session for their memory, but must not keep the socket open.

@@ -12,7 +12,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
+import math
+import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,7 @@ from ._programs import Job
 from ._waiting import TURN_TIMEOUT, Waiters
 
 if TYPE_CHECKING:
+    import os
     from collections.abc import Callable, Generator, Hashable, Iterator
 
     from . import _core
@@ -170,10 +172,21 @@ class _AsyncioWaiters(Waiters):
             if timer:
                 timer.cancel()
 
-    def finish(self) -> None:
-        """Waits for every job."""
-        while self._callbacks and self._process == os.getpid():
-            self.wait(next(reversed(self._callbacks)), None)
+    def _unfinished(self) -> list[_core.Handle]:
+        """Without those of calls that were cancelled or timed out."""
+        self._notice_fork()
+        self.advance()
+        return list(self._callbacks)
+
+    def finish(self, seconds: float | None) -> None:
+        """Waits for every job, or for that long."""
+        end = time.monotonic() + (seconds or math.inf)
+        while (jobs := self._unfinished()) and (left := end - time.monotonic()) > 0:
+            self.wait(jobs[-1], left if seconds else None)
+
+    def cancel_all(self) -> None:
+        for job in self._unfinished():
+            job.cancel()
 
 
 def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -262,11 +275,13 @@ class Connection(_Methods):  # type: ignore[misc]
         return await _run(self._order, function, *args, **keywords)
 
     async def close(self) -> None:
-        """Waits for the jobs that are under way, and hangs up."""
+        """Waits for the jobs that are under way, and hangs up. The timeout ends that wait too."""
+        if not (waiters := self._session.waiters()):
+            return
         try:
-            if waiters := self._session.waiters():
-                await _run(self._order, waiters.finish)
+            await _run(self._order, waiters.finish, self._options[1])
         finally:
+            waiters.cancel_all()  # Hanging up would wait for them, and block the loop.
             self._hang_up()
 
     def __enter__(self) -> Connection:
