@@ -19,6 +19,8 @@ struct upload {
     gpuops_connection *connection;
     gpuops_array *target;
     char *piece;
+    gpuops_array **snapshots; /* for each array of a definition; null unless it is a name */
+    size_t snapshot_count;
 };
 
 static gpuops_status refuse(gpuops_connection *connection, struct error error) {
@@ -39,10 +41,12 @@ __attribute__((format(printf, 2, 3))) static struct error error_of(gpuops_status
     return error;
 }
 
+static gpuops_status refuse_deferring(gpuops_connection *connection) {
+    return REFUSE(connection, GPUOPS_UNSUPPORTED,
+                  "this call cannot be deferred: give gpuops_store the bytes of the file");
+}
+
 static gpuops_status upload_begin(struct upload *upload, uint64_t bytes) {
-    if (upload->connection->deferred)
-        return REFUSE(upload->connection, GPUOPS_UNSUPPORTED,
-                      "this call cannot be deferred: give gpuops_store the bytes of the file");
     if (!(upload->piece = malloc(MIN(bytes + 1, PIECE_BYTES))))
         return REFUSE(upload->connection, GPUOPS_NO_MEMORY, "out of host memory");
     return gpuops_array_new(upload->connection, GPUOPS_DEVICE, GPUOPS_U8, 1,
@@ -53,6 +57,9 @@ static gpuops_status upload_begin(struct upload *upload, uint64_t bytes) {
 static gpuops_status upload_end(struct upload *upload, gpuops_status status, const char *name,
                                 const gpuops_store_options *given) {
     gpuops_connection *connection = upload->connection;
+    while (upload->snapshot_count)
+        gpuops_array_free(upload->snapshots[--upload->snapshot_count]);
+    free((void *)upload->snapshots);
     gpuops_store_options options;
     if (!status && !options_read(connection, given, &options, sizeof options))
         status = refuse(connection, connection->error);
@@ -70,6 +77,8 @@ static gpuops_status upload_end(struct upload *upload, gpuops_status status, con
 
 gpuops_status gpuops_load(gpuops_connection *connection, const char *name, const char *path,
                           const gpuops_store_options *options) {
+    if (connection->deferred)
+        return refuse_deferring(connection);
     CLEANUP(close_fd) int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat info;
     if (fd < 0 || fstat(fd, &info) != 0)
@@ -161,6 +170,36 @@ static char *make_header(const gpuops_definition *definition, const struct array
     return memcpy(header, &(uint64_t){*bytes - LENGTH_BYTES}, LENGTH_BYTES);
 }
 
+/* An opened name has the type of its last view, and may change while it is copied. */
+static gpuops_status hold_names(struct upload *upload, const gpuops_definition *definition) {
+    gpuops_connection *connection = upload->connection;
+    upload->snapshots = (gpuops_array **)calloc(definition->array_count + 1, sizeof(void *));
+    if (!upload->snapshots)
+        return REFUSE(connection, GPUOPS_NO_MEMORY, "out of host memory");
+    upload->snapshot_count = definition->array_count;
+    gpuops_status status = GPUOPS_OK;
+    for (size_t i = 0; !status && i < definition->array_count; i++) {
+        if (definition->arrays[i].kind != GPUOPS_ARRAY)
+            continue;
+        const gpuops_array *array = definition->arrays[i].as.array;
+        if (!array || array->connection != connection)
+            return REFUSE(connection, GPUOPS_INVALID, "%s",
+                          array ? "an array belongs to another connection" : "an array is null");
+        if (array->place == PLACE_NAMED)
+            status =
+                gpuops_snapshot(connection, &(const char *){array->tail}, 1, &upload->snapshots[i]);
+    }
+    return status;
+}
+
+static gpuops_value source_of(const struct upload *upload, const gpuops_definition *definition,
+                              size_t index) {
+    gpuops_value value = definition->arrays[index];
+    if (upload->snapshots[index])
+        value.as.array = upload->snapshots[index];
+    return value;
+}
+
 static bool find_type(const gpuops_value *value, struct array_type *type, struct error *error) {
     if (!value->name || (value->kind != GPUOPS_MEMORY && value->kind != GPUOPS_ARRAY))
         return fail(error, GPUOPS_INVALID,
@@ -194,30 +233,39 @@ static gpuops_status upload_definition(struct upload *upload, const gpuops_defin
     if (count > MAX_BUNDLE_ARRAYS)
         return REFUSE(upload->connection, GPUOPS_LIMIT, "a bundle has at most %d arrays, not %zu",
                       MAX_BUNDLE_ARRAYS, count);
+    gpuops_status status = hold_names(upload, definition);
+    if (status)
+        return status;
     CLEANUP(free_pointer) struct array_type *types = calloc(count + 1, sizeof *types);
-    for (size_t i = 0; types && i < count; i++)
-        if (!find_type(&definition->arrays[i], &types[i], &error))
+    for (size_t i = 0; types && i < count; i++) {
+        gpuops_value source = source_of(upload, definition, i);
+        if (!find_type(&source, &types[i], &error))
             // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see CLEANUP
             return refuse(upload->connection, error);
+    }
     CLEANUP(free_pointer)
     char *header = types ? make_header(definition, types, &header_bytes) : NULL;
     if (!header)
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): likewise
         return REFUSE(upload->connection, GPUOPS_NO_MEMORY, "out of host memory");
     uint64_t end = header_bytes;
     for (size_t i = 0; i < count; i++)
         bundle_place(&end, array_type_bytes(&types[i]));
-    gpuops_status status = upload_begin(upload, end);
+    status = upload_begin(upload, end);
     if (!status)
         status = gpuops_array_write(upload->target, 0, header, end = header_bytes);
     for (size_t i = 0; !status && i < count; i++) {
         uint64_t bytes = array_type_bytes(&types[i]);
-        status = upload_array(upload, &definition->arrays[i], bundle_place(&end, bytes), bytes);
+        gpuops_value source = source_of(upload, definition, i);
+        status = upload_array(upload, &source, bundle_place(&end, bytes), bytes);
     }
     return status;
 }
 
 gpuops_status gpuops_define(gpuops_connection *connection, const char *name,
                             const gpuops_definition *given, const gpuops_store_options *options) {
+    if (connection->deferred)
+        return refuse_deferring(connection);
     gpuops_definition definition;
     if (!options_read(connection, given, &definition, sizeof definition))
         return refuse(connection, connection->error);

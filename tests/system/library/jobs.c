@@ -294,6 +294,34 @@ static void each_allocation_fails_in_turn(void) {
     }
 }
 
+static void a_bundle_takes_a_name_as_it_now_is(void) {
+    int64_t length = SMALL, count = 0;
+    gpuops_value rows = vector("rows", counting(SMALL), &length);
+    gpuops_value bundle = gpuops_named("b", "bundle");
+    gpuops_value result = gpuops_memory(NULL, &count, GPUOPS_I64, 0, NULL);
+    gpuops_array *named;
+    OK(gpuops_store(gpu, &rows, 1, NULL, NULL));
+    OK(gpuops_array_open(gpu, "rows", &named));
+    gpuops_value member = gpuops_use("w", named);
+    gpuops_definition definition = {.size = sizeof definition, .arrays = &member, .array_count = 1};
+    const gpuops_store_mode modes[] = {GPUOPS_APPEND, GPUOPS_PUT};
+    for (size_t i = 0; i < COUNT_OF(modes); i++) {
+        gpuops_store_options options = {.size = sizeof options, .mode = modes[i]};
+        OK(gpuops_store(gpu, &rows, 1, &options, NULL));
+        OK(gpuops_define(gpu, "bundle", &definition, NULL));
+        OK(gpuops_eval(gpu, "sum(b[\"w\"] >= 0)", &bundle, 1, &result, 1, NULL));
+        CHECK(count == (modes[i] == GPUOPS_APPEND ? 2 * SMALL : SMALL));
+    }
+
+    gpuops_connection *other;
+    OK(gpuops_connect(NULL, &other));
+    EXPECT(GPUOPS_INVALID, gpuops_define(other, "bundle", &definition, NULL));
+    CHECK(strstr(gpuops_error_message(other), "another connection"));
+    gpuops_close(other);
+    member.as.array = NULL;
+    EXPECT(GPUOPS_INVALID, gpuops_define(gpu, "bundle", &definition, NULL));
+}
+
 const struct scenario job_scenarios[] = {
     SCENARIO(every_size),
     SCENARIO(shared_memory_comes_only_when_busy),
@@ -305,5 +333,6 @@ const struct scenario job_scenarios[] = {
     SCENARIO(snapshots),
     SCENARIO(mistakes),
     SCENARIO(each_allocation_fails_in_turn),
+    SCENARIO(a_bundle_takes_a_name_as_it_now_is),
     {0},
 };
