@@ -106,7 +106,8 @@ gpuops_source source_gather(const char *path) {
     struct gathering gathering = {.source = path,
                                   .headers = allocate(MAX_HEADERS, sizeof(gpuops_file))};
     if (regcomp(&gathering.directive,
-                "(^(\ufeff)?[ \t]*#[ \t]*include|__has_include[ \t]*[(])[ \t]*[\"<]([^\">]+)[\">]",
+                "((^|^\ufeff|\r)[ \t]*#[ \t]*include|__has_include[ \t]*[(])"
+                "[ \t]*[\"<]([^\">]+)[\">]",
                 REG_EXTENDED | REG_NEWLINE) != 0)
         die(EXIT_FAILURE, "out of memory");
     gpuops_file code = input_file(path);

@@ -65,6 +65,21 @@ def test_has_include_sees_the_systems_headers(gpu):
     assert b"found" in gpu.compile(source)
 
 
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+@pytest.mark.parametrize("start", ["// first\n", "\ufeff"])
+def test_files_as_other_systems_save_them(daemon, gpu, tmp_path, start, ending):
+    files = {
+        "k.cu": '#include "a.h"\n__global__ void k(int *x) { *x = A + B; }',
+        "a.h": '#include "b.h"\n#define A \\\n4000\n',
+        "b.h": "#define B 321\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(start + text, encoding="utf-8", newline=ending)
+    assert b"4321" in gpu.compile(tmp_path / "k.cu")
+    daemon.ctl("compile", tmp_path / "k.cu", "-o", tmp_path / "k.ptx")
+    assert "4321" in (tmp_path / "k.ptx").read_text()
+
+
 def test_each_folder_has_its_own_config(daemon, gpu, tmp_path):
     kernel = "__global__ void k(int *x) { *x = A + B + C; }"
     files = {

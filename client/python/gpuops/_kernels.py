@@ -52,7 +52,8 @@ def _content(code: Code) -> bytes:
 def _add_headers_beside(path: os.PathLike[str], code: bytes, headers: dict[str, bytes]) -> None:
     """Follows each #include "..." that names a file beside the one that has it."""
     directive = (
-        rb'(?m)(?:^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include|__has_include[ \t]*\()[ \t]*"([^"\n\0]+)"'
+        rb"(?m)(?:(?:^|^\xef\xbb\xbf|\r)[ \t]*#[ \t]*include|__has_include[ \t]*\()"
+        rb'[ \t]*"([^"\n\0]+)"'
     )
     given = {os.path.normpath(name) for name in headers}
     found: dict[str, str] = {}

@@ -75,6 +75,13 @@ static char *terminated(const ProtobufCBinaryData *content) {
     return text && content->len ? memcpy(text, content->data, content->len) : text;
 }
 
+/* nvcc takes a lone CR for the end of a line, but NVRTC lets a // comment run past it. */
+static void end_lines_with_lf(char *text, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        if (text[i] == '\r' && (i + 1 == size || text[i + 1] != '\n'))
+            text[i] = '\n';
+}
+
 /* Runs one of the toolkit's programs, and adds what it prints to the log. */
 static bool run_tool(struct translation *t, const char *argv[], struct error *error) {
     static char path[PATH_MAX];
@@ -142,6 +149,7 @@ static bool write_headers(struct translation *t, struct error *error) {
     for (size_t i = 0; i < source->n_headers; i++) {
         const Gpuops__File *header = source->headers[i];
         const ProtobufCBinaryData *content = &header->content;
+        end_lines_with_lf((char *)content->data, content->len);
         if (*header->name != '/' && !write_file(header->name, content->data, content->len, error))
             return false;
         if (content->len && memmem(content->data, content->len, question, strlen(question)))
@@ -357,6 +365,7 @@ static bool make_image(struct translation *t, Gpuops__Translation *shared, Gpuop
                     t->name);
     if (!strncmp(t->code, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)))
         t->code += strlen(BYTE_ORDER_MARK);
+    end_lines_with_lf(t->code, strlen(t->code));
     char folder[] = WORK_FOLDER LOG_FILE;
     if (!write_file(folder, "", 0, error) || chdir(WORK_FOLDER))
         return fail(error, GPUOPS_LIMIT, "cannot write the compiler's folder: %s", strerror(errno));
