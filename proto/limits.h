@@ -21,6 +21,7 @@ enum {
     MAX_RESULTS = 16,
     MAX_COLUMNS = 32,    /* of a collection */
     SCHEMA_BYTES = 4096, /* before the numbers of its dead rows */
+    MAX_TEXT_BYTES = 1 << 16,
     MAX_EXPRESSION_BYTES = 16 << 10,
     MAX_EXPRESSION_DEPTH = 64,
     MAX_NAME_LENGTH = 64,

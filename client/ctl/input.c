@@ -3,10 +3,12 @@
 
 #include "client/ctl/number.h"
 #include "client/ctl/progress.h"
+#include "client/ctl/records.h"
 #include "client/ctl/session.h"
 #include "client/ctl/sheet.h"
 #include "client/ctl/table.h"
 #include "proto/bundle_file.h"
+#include "proto/limits.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -279,6 +281,30 @@ static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype
     return value;
 }
 
+/* Sn:FILE[NAME], as a collection holds such text. False if it has no such prefix. */
+static bool read_texts(const char *spec, gpuops_value *value) {
+    size_t digits = *spec == 'S' ? strspn(spec + 1, "0123456789") : 0;
+    if (!digits || spec[1 + digits] != ':' || access(spec, F_OK) == 0)
+        return false;
+    struct array_type type = {GPUOPS_U8, 2, {0, strtoll(spec + 1, NULL, 10)}};
+    char *path = text_of("%s", spec + digits + 2), *name = split_columns(path);
+    if (!name || type.shape[1] < 1 || type.shape[1] > MAX_TEXT_BYTES)
+        die(EXIT_USAGE,
+            "\"%s\" is not a column of text: write it like S36:allowed.csv[id], with 1 to %d bytes",
+            spec, MAX_TEXT_BYTES);
+    gpuops_column column = {name, type.shape + 1, .dtype = GPUOPS_U8, .rank = 1, .is_text = true};
+    gpuops_file text = input_text(path);
+    struct table_options options = input_table_options();
+    struct error error;
+    void *elements = NULL;
+    bool parsed =
+        records_parse(text.data, text.size, &options, &column, 1, &elements, type.shape, &error);
+    *value = memory_value(&type, elements ? keep(elements) : NULL);
+    if (!parsed)
+        die(EXIT_FAILURE, "%s: %s", text.name, error.message);
+    return true;
+}
+
 struct description {
     const char *name;
     gpuops_dtype dtype;
@@ -367,7 +393,7 @@ static gpuops_value read_input(const char *spec, gpuops_dtype text_dtype, bool m
     gpuops_value value;
     if (*spec == '@')
         return read_named(spec + 1, dtype);
-    if (read_literal(spec, text_dtype, may_be_weak, &value))
+    if (read_literal(spec, text_dtype, may_be_weak, &value) || (!dtype && read_texts(spec, &value)))
         return value;
     return read_file(spec, dtype, text_dtype);
 }

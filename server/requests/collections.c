@@ -4,10 +4,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum {
-    MAX_TEXT_BYTES = 1 << 16
-};
-
 /* What is wrong with a column's name, or null. It must do as a variable of a filter. */
 static const char *name_mistake(const Gpuops__OpenCollection *open, size_t index) {
     static const char *const reserved[] = {"score", "pi",    "e",    "nan",     "inf", "_",

@@ -79,6 +79,40 @@ def test_records_are_printed_as_text(ctl):
     assert ctl("create", "other", "id:text", check=False).returncode == 2
 
 
+@pytest.mark.parametrize(
+    ("table", "found"),
+    [
+        ("note\n007\nNew York\nnowhere\n", ["a", "b"]),
+        ('\ufeffrank;Note\r\n1;"New York"\r\n2;7\r\n', ["b", "c"]),
+        ("note\nNew\n", []),
+    ],
+)
+def test_a_list_of_texts_comes_from_a_file(ctl, tmp_path, table, found):
+    records = "id,v,note,year\na,[3 0],007,1\nb,[2 0],New York,2\nc,[1 0],7,3\n"
+    ctl("upsert", "docs", "-", input=records)
+    (path := tmp_path / "allowed.csv").write_text(table, encoding="utf-8", newline="")
+    search = ("--json", "search", "docs", "1,0", "-k", 3, "--where", "isin(note, mine)")
+    for width in (8, 40):
+        hits = json.loads(ctl(*search, f"mine=S{width}:{path}[note]").stdout)
+        assert [hit["id"] for hit in hits] == found
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("S4:-", "S36:allowed.csv[id]"),
+        ("S0:-[id]", "1 to 65536 bytes"),
+        ("S99999999999999999999:-[id]", "1 to 65536 bytes"),
+        ("S4:-[other]", 'no header with the key column "other"'),
+        ("S4:-[id]", "line 3, column 1: the text has 6"),
+    ],
+)
+def test_a_bad_list_of_texts(ctl, spec, words):
+    search = ("search", "docs", "1,0", "-k", 3, "--where", "isin(id, mine)", f"mine={spec}")
+    done = ctl(*search, input="id\na\nlonger\n", check=False)
+    assert done.returncode and words in done.stderr
+
+
 def test_printed_records_are_read_back_unchanged(ctl):
     notes = {"-5": "+1 555", "'-5": "'=' assigns", "'a": "@home"}
     table = "id,v,note,year\n" + "".join(f"{key},[1 0],{note},1\n" for key, note in notes.items())
