@@ -273,7 +273,6 @@ def test_expressions_see_live_records(gpu, docs):
     refusal(Status.INVALID, "no column 'x'", gpu.eval, "c['x']", c=docs)
 
 
-@pytest.mark.root
 def test_a_collection_is_no_array(gpu, docs):
     gpu.define("twice", "x * 2", parameters=["x"])
     refusal(Status.INVALID, "argument 'x' cannot be a collection", gpu.function("twice"), docs)
@@ -285,6 +284,7 @@ def test_a_collection_is_no_array(gpu, docs):
     assert gpu.eval('max(call(f, c["year"]))', f=gpu.named("twice"), c=docs) == 4004
 
 
+@pytest.mark.root
 def test_sharing(daemon, gpu):
     with acting_as(ALICE):
         alice = daemon.connect()
