@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 import socket
 import threading
 
@@ -99,3 +100,9 @@ def handing_over(daemon):
     starts = daemon.log().count(" serves ")
     yield
     wait_until(lambda: daemon.log().count(" serves ") > starts, 60, "the handover")
+
+
+def hand_over(daemon):
+    with handing_over(daemon):
+        daemon.process.send_signal(signal.SIGUSR2)
+    assert "cannot keep" not in daemon.log()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpuops
 import numpy as np
 import pytest
-from descriptor_store import handing_over
+from descriptor_store import hand_over
 from faulty_disk import FaultyDaemon
 from harness import ROOT, wait_until
 from slow_calls import SlowDaemon
@@ -94,11 +94,6 @@ def test_a_removal_that_missed_the_disk_is_finished_by_the_next_daemon(faulty):
         assert not listing(faulty)
     wait_until(lambda: gpu.put("b", [2]) or not gpu.sync())
     assert_holds(reboot(faulty), {"b": np.array([2])})
-
-
-def hand_over(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
 
 
 @pytest.mark.parametrize("change", ["remove", "make temporary"])

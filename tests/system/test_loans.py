@@ -8,7 +8,7 @@ import socket
 
 import numpy as np
 import pytest
-from descriptor_store import DaemonWithStore, handing_over
+from descriptor_store import DaemonWithStore, hand_over, handing_over
 from harness import BACKEND, Daemon, wait_until
 from kernel_harness import connect_as, refused
 from numpy.testing import assert_array_equal
@@ -139,8 +139,7 @@ def test_what_a_borrower_wrote_before_a_restart_is_saved(restart, was_synced):
         if restart == "crash":
             daemon.crash_and_restart()
         else:
-            with handing_over(daemon):
-                daemon.process.send_signal(signal.SIGUSR2)
+            hand_over(daemon)
         daemon.ctl("sync")
         with Daemon(state_folder=shutil.copytree(daemon.state, daemon.folder / "copy")) as copy:
             assert copy.connect().get("x").tolist() == [1] * 3
@@ -152,8 +151,7 @@ def test_an_array_whose_loan_has_ended_is_not_saved_again_at_a_restart(start_dae
         gpu.put("x", np.zeros(3))
         assert on_host(borrow(gpu.named("x")))[0] == 0
         gpu.sync()
-        with handing_over(daemon):
-            daemon.process.send_signal(signal.SIGUSR2)
+        hand_over(daemon)
         gpu.sync()
         assert daemon.counter("disk_bytes_written") == 0
 

@@ -3,12 +3,11 @@
 import asyncio
 import json
 import os
-import signal
 
 import gpuops
 import numpy as np
 import pytest
-from descriptor_store import handing_over
+from descriptor_store import hand_over
 from harness import wait_until
 from kernel_harness import ONE, kernel_daemon, refused, sandbox_pids
 from test_kernel_variables import end_sandbox, result
@@ -54,12 +53,6 @@ def daemon(tmp_path_factory):
 def gpu(daemon):
     with daemon.connect() as connection:
         yield connection
-
-
-def hand_over(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
-    assert "cannot keep" not in daemon.log()
 
 
 def test_a_module_lists_what_its_source_has_and_needs_no_cache():

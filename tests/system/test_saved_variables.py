@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from descriptor_store import handing_over
+from descriptor_store import hand_over
 from harness import wait_until
 from kernel_harness import ONE, connect_as, kernel_daemon, refused, sandbox_pids
 from test_kernel_variables import COUNTING, SCALING, end_sandbox, result
@@ -40,12 +40,6 @@ def daemon(tmp_path_factory):
 def gpu(daemon):
     with daemon.connect() as connection:
         yield connection
-
-
-def hand_over(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
-    assert "cannot keep" not in daemon.log()
 
 
 def exchange(kernel, value, index):

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from descriptor_store import handing_over
+from descriptor_store import hand_over
 from harness import PREFIX, Daemon, wait_until
 from kernel_harness import connect_as, refused
 from wire import Wire, inline, status_name
@@ -39,12 +38,6 @@ def wire_as(daemon, uid):
         os.seteuid(0)
     wire.call(hello={"protocol": 1})
     return wire
-
-
-def hand_over(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
-    assert "cannot keep" not in daemon.log()
 
 
 def used(daemon):
