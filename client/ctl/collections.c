@@ -84,18 +84,11 @@ gpuops_value column_value(const gpuops_column *column, void *elements, int64_t c
 void verb_upsert(struct words operands) {
     const char *name = input_name(operands.items[0]);
     gpuops_collection_info info = describe_collection(name);
-    gpuops_file text = input_text(operands.items[1]);
-    struct table_options options = input_table_options();
     void *elements[MAX_COLUMNS] = {0};
-    int64_t count = 0;
-    struct error error;
-    bool parsed = records_parse(text.data, text.size, &options, info.columns, info.column_count,
-                                elements, &count, &error);
+    int64_t count = input_records(operands.items[1], info.columns, info.column_count, elements);
     gpuops_value values[MAX_COLUMNS];
-    for (size_t i = 0; i < info.column_count && elements[i]; i++)
-        values[i] = column_value(&info.columns[i], keep(elements[i]), count);
-    if (!parsed)
-        die(EXIT_FAILURE, "%s: %s", text.name, error.message);
+    for (size_t i = 0; i < info.column_count; i++)
+        values[i] = column_value(&info.columns[i], elements[i], count);
     check(
         gpuops_collection_upsert(connection(), name, values, info.column_count, change_options()));
 }

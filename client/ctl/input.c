@@ -281,6 +281,21 @@ static gpuops_value read_file(const char *spec, gpuops_dtype dtype, gpuops_dtype
     return value;
 }
 
+int64_t input_records(const char *path, const gpuops_column *columns, size_t column_count,
+                      void **elements) {
+    gpuops_file text = input_text(path);
+    struct table_options options = input_table_options();
+    int64_t count = 0;
+    struct error error;
+    bool parsed = records_parse(text.data, text.size, &options, columns, column_count, elements,
+                                &count, &error);
+    for (size_t i = 0; i < column_count && elements[i]; i++)
+        keep(elements[i]);
+    if (!parsed)
+        die(EXIT_FAILURE, "%s: %s", text.name, error.message);
+    return count;
+}
+
 /* Sn:FILE[NAME], as a collection holds such text. False if it has no such prefix. */
 static bool read_texts(const char *spec, gpuops_value *value) {
     size_t digits = *spec == 'S' ? strspn(spec + 1, "0123456789") : 0;
@@ -293,15 +308,9 @@ static bool read_texts(const char *spec, gpuops_value *value) {
             "\"%s\" is not a column of text: write it like S36:allowed.csv[id], with 1 to %d bytes",
             spec, MAX_TEXT_BYTES);
     gpuops_column column = {name, type.shape + 1, .dtype = GPUOPS_U8, .rank = 1, .is_text = true};
-    gpuops_file text = input_text(path);
-    struct table_options options = input_table_options();
-    struct error error;
     void *elements = NULL;
-    bool parsed =
-        records_parse(text.data, text.size, &options, &column, 1, &elements, type.shape, &error);
-    *value = memory_value(&type, elements ? keep(elements) : NULL);
-    if (!parsed)
-        die(EXIT_FAILURE, "%s: %s", text.name, error.message);
+    type.shape[0] = input_records(path, &column, 1, &elements);
+    *value = memory_value(&type, elements);
     return true;
 }
 

@@ -31,6 +31,9 @@ uint64_t input_generation(const char *name);
 gpuops_file input_file(const char *path);
 /* Likewise, but refuses what is not text. */
 gpuops_file input_text(const char *path);
+/* Reads these columns of a table into `elements`, which start null, and gives the count of rows. */
+int64_t input_records(const char *path, const gpuops_column *columns, size_t column_count,
+                      void **elements);
 /* What the options say of a table. */
 struct table_options input_table_options(void);
 /* 0 if the option is not given. */

@@ -43,3 +43,12 @@ gpuops_array *array_find_shared(gpuops_connection *connection, const void *data,
 bool array_check_alive(const gpuops_array *array, struct error *error);
 void array_drop(gpuops_array *array);
 void array_destroy(gpuops_array *array);
+
+/* For an array that the caller gave, which may be null. */
+static inline bool array_check_connection(const gpuops_array *array,
+                                          const gpuops_connection *connection,
+                                          struct error *error) {
+    return (array && array->connection == connection) ||
+           fail(error, GPUOPS_INVALID, "%s",
+                array ? "an array belongs to another connection" : "an array is null");
+}

@@ -182,9 +182,9 @@ static gpuops_status hold_names(struct upload *upload, const gpuops_definition *
         if (definition->arrays[i].kind != GPUOPS_ARRAY)
             continue;
         const gpuops_array *array = definition->arrays[i].as.array;
-        if (!array || array->connection != connection)
-            return REFUSE(connection, GPUOPS_INVALID, "%s",
-                          array ? "an array belongs to another connection" : "an array is null");
+        struct error error;
+        if (!array_check_connection(array, connection, &error))
+            return refuse(connection, error);
         if (array->place == PLACE_NAMED)
             status =
                 gpuops_snapshot(connection, &(const char *){array->tail}, 1, &upload->snapshots[i]);

@@ -6,9 +6,8 @@
 static bool take_array(gpuops_job *job, struct operand *operand) {
     gpuops_value *value = &operand->value;
     gpuops_array *array = value->as.array;
-    if (!array || array->connection != job->connection)
-        return fail(&job->connection->error, GPUOPS_INVALID, "%s",
-                    array ? "an array belongs to another connection" : "an array is null");
+    if (!array_check_connection(array, job->connection, &job->connection->error))
+        return false;
     if (array->is_snapshot)
         return fail(&job->connection->error, GPUOPS_INVALID,
                     "a snapshot can only be read: give a job the name");

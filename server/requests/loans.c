@@ -53,7 +53,7 @@ static void note_end(const struct client_loan *loan) {
     LIST_FOR_EACH (struct client_loan, other, &loan->server->loans, link)
         has_other |= other != loan && other->slab_id == loan->slab_id;
     entry->contents.version->is_lent = has_other;
-    note_writes(loan);
+    catalog_touch(loan->server->catalog, entry, true);
 }
 
 void loans_note_writes(struct server *server, const struct account *owner) {

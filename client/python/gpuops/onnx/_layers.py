@@ -96,7 +96,7 @@ def lp_norm(node: Node) -> Outputs:
 def local_response_norm(node: Node) -> Outputs:
     x, size = node[0], node.get("size")
     alpha, beta, bias = (number_text(node.get(name)) for name in ("alpha", "beta", "bias"))
-    squares = f"reshape(({x} * f32(1)) ** 2, {x}.shape[:1] + (1, {x}.shape[1], -1))"
+    squares = f"reshape({widened(x)} ** 2, {x}.shape[:1] + (1, {x}.shape[1], -1))"
     means = f"avg_pool({squares}, ({size}, 1), 1, (({(size - 1) // 2}, {size // 2}), 0))"
     return f"astype({x} / ({bias} + {alpha} * reshape({means}, {x}.shape)) ** {beta}, {x}.dtype)"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ._node import Node, Outputs, rule
-from ._values import Value, number_text, tuple_text
+from ._values import Value, number_text, tuple_text, widened
 
 REDUCTIONS = {
     "ReduceSum": "sum({x}, {over})",
@@ -44,7 +44,7 @@ def reduction(node: Node) -> Outputs:
         over += f", initial={number_text(lowest if node.operator == 'ReduceMax' else highest)}"
     if node.operator in REDUCTIONS:
         return REDUCTIONS[node.operator].format(x=x, over=over)
-    wide = node.text.let(f"{x} * f32(1)")
+    wide = node.text.let(widened(x))
     if node.operator == "ReduceLogSum":
         return f"astype(log(sum({wide}, {over})), {x}.dtype)"
     largest = node.text.let(f"max({wide}, {tuple_text(axes)}, keepdims=True, initial=-np.inf)")
