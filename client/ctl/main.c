@@ -5,8 +5,9 @@
 #define ANY SIZE_MAX
 #define READS                                                                                  \
     (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(HEADER) | TAKES(ROW_NAMES) | TAKES(TOTAL_ROW) | \
-     TAKES(MISSING) | TAKES(NDMIN))
-#define RECORDS (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(TOTAL_ROW) | TAKES(MISSING))
+     TAKES(ESCAPED) | TAKES(MISSING) | TAKES(NDMIN))
+#define RECORDS \
+    (TAKES(DELIMITER) | TAKES(DECIMAL) | TAKES(TOTAL_ROW) | TAKES(ESCAPED) | TAKES(MISSING))
 #define WRITES \
     (TAKES(OUTPUT) | TAKES(OUTPUT_HEADER) | TAKES(OUTPUT_DELIMITER) | TAKES(OUTPUT_DECIMAL))
 #define STORES (READS | TAKES(IF_GENERATION))
@@ -45,7 +46,7 @@ static const struct verb verbs[] = {
     {"restore", verb_restore, 1, 1, 0, "FILE.safetensors", "bring back the names in a backup"},
     {"create", verb_create, 2, ANY, TAKES(TEMPORARY) | TAKES(NO_SYNC),
      "NAME KEY:TYPE [COLUMN:TYPE]...", "create a collection; a TYPE is like S36, i16 or f16:384"},
-    {"upsert", verb_upsert, 2, 2, RECORDS | TAKES(ESCAPED) | TAKES(NO_SYNC), "NAME TABLE",
+    {"upsert", verb_upsert, 2, 2, RECORDS | TAKES(NO_SYNC), "NAME TABLE",
      "add or replace a collection's records, from a table with a header"},
     {"delete", verb_delete, 2, ANY, TAKES(NO_SYNC), "NAME KEY...",
      "delete a collection's records, and print how many there were"},

@@ -14,7 +14,7 @@ import pytest
 from harness import BACKEND, PREFIX, ROOT, wait_until
 
 CTL = PREFIX / "bin/gpuopsctl"
-READS = " --delimiter --decimal --header --row-names --total-row --missing --ndmin"
+READS = " --delimiter --decimal --header --row-names --total-row --escaped --missing --ndmin"
 WRITES = " --output-header --output-delimiter --output-decimal"
 JOB = " --priority --deadline"
 FLAGS = {

@@ -122,6 +122,9 @@ def test_printed_records_are_read_back_unchanged(ctl):
     ctl("upsert", "docs", "-", "--escaped", "yes", input=printed)
     records = json.loads(ctl("--json", "get", "docs", "--", *notes).stdout)
     assert {record["id"]: record["note"] for record in records} == notes
+    search = ("--json", "search", "docs", "1,0", "-k", 3, "--where", "isin(id, mine)")
+    hits = json.loads(ctl(*search, "mine=S4:-[id]", "--escaped", "yes", input=printed).stdout)
+    assert {hit["id"] for hit in hits} == set(notes)
 
 
 def test_keys_that_a_spreadsheet_rounded_are_refused(daemon):
