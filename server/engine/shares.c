@@ -24,6 +24,10 @@ static const uint64_t SATURATION_NS = 10 * MILLISECOND;
 /* A shorter pause does not end saturation: clients that slept through a turn are slow to wake. */
 static const uint64_t MAX_PAUSE_NS = 400 * MICROSECOND;
 
+/* A switch to a sandbox's context and back takes about 0.28 ms on an H100. */
+static const uint64_t WINDOW_NS = SLICE_NS;
+static const uint64_t GAP_NS = 800 * MICROSECOND;
+
 struct share {
     uid_t uid;
     uint64_t clock_ns, connection_floor_ns;
@@ -41,12 +45,16 @@ struct share {
     uint64_t busy_since_ns, paused_ns;
     bool saturates;
 
+    uint32_t isolated_jobs;
+    uint64_t small_ended_ns;
+
     UT_hash_handle hh;
 };
 
 void shares_init(struct shares *shares, const uint64_t *now_ns) {
     *shares = (struct shares){.device_is_free = true, .now_ns = now_ns};
     list_init(&shares->contenders);
+    list_init(&shares->outside_window);
 }
 
 struct share *share_of(struct shares *shares, uid_t uid) {
@@ -87,6 +95,53 @@ static void contend(struct shares *shares, struct share *share) {
     list_append(&shares->contenders, &share->in_contenders);
 }
 
+/* Windows
+ *
+ * Each small job that comes between two kernels of a sandbox costs both two context switches. So
+ * while a uid sends small jobs one after another, those wait for a window in which the sandboxes
+ * have the device, and then the sandboxes wait for a gap. An occasional small job never waits. */
+
+static bool is_in_gap(const struct shares *shares) {
+    uint64_t now = *shares->now_ns;
+    return now < shares->gap_ends_ns ||
+           (now >= shares->window_ends_ns && !list_is_empty(&shares->outside_window));
+}
+
+/* The driver preempts a long kernel, so nothing is gained by waiting for its end. */
+static bool has_long_kernel(const struct shares *shares) {
+    return shares->isolated_slices && *shares->now_ns - shares->isolated_launched_ns > WINDOW_NS;
+}
+
+static bool must_wait_for_window(const struct shares *shares, const struct share *share) {
+    uint64_t now = *shares->now_ns;
+    return !share->isolated_jobs && now < shares->window_ends_ns &&
+           now - share->small_ended_ns < ANTICIPATION_NS;
+}
+
+static void open_window(struct shares *shares) {
+    shares->isolated_slices++;
+    shares->isolated_launched_ns = *shares->now_ns;
+    if (*shares->now_ns >= shares->window_ends_ns)
+        shares->window_ends_ns = *shares->now_ns + WINDOW_NS;
+}
+
+static void close_window(struct shares *shares) {
+    uint64_t now = *shares->now_ns;
+    /* Between two launches, a client that waits for each has no job for a moment. */
+    bool is_abandoned =
+        !shares->isolated_jobs && now - shares->isolated_launched_ns > WINDOW_NS / 4;
+    if (list_is_empty(&shares->outside_window) ||
+        (shares->isolated_slices ? !has_long_kernel(shares)
+                                 : now < shares->window_ends_ns && !is_abandoned))
+        return;
+    shares->window_ends_ns = now;
+    shares->gap_ends_ns = now + GAP_NS;
+    LIST_FOR_EACH (struct job, job, &shares->outside_window, link) {
+        list_remove(&job->link);
+        shares_enqueue(job);
+    }
+}
+
 /* Jobs */
 
 void shares_enter(struct run_queue *queue, struct job *job) {
@@ -94,6 +149,8 @@ void shares_enter(struct run_queue *queue, struct job *job) {
     uint64_t now = *queue->shares->now_ns;
     job->execution.run_queue = queue;
     queue->job_count++;
+    share->isolated_jobs += queue->class == JOBS_ISOLATED;
+    queue->shares->isolated_jobs += queue->class == JOBS_ISOLATED;
     if (queue->class != JOBS_SMALL) {
         if (!share->large_jobs++)
             share->is_prompt = now - share->idle_since_ns < ANTICIPATION_NS;
@@ -111,6 +168,10 @@ void shares_leave(struct job *job) {
     struct run_queue *queue = job->execution.run_queue;
     struct share *share = job->queue->share;
     queue->job_count--;
+    share->isolated_jobs -= queue->class == JOBS_ISOLATED;
+    queue->shares->isolated_jobs -= queue->class == JOBS_ISOLATED;
+    if (queue->class == JOBS_SMALL)
+        share->small_ended_ns = *queue->shares->now_ns;
     if (queue->class != JOBS_SMALL) {
         if (!--share->large_jobs)
             share->idle_since_ns = *queue->shares->now_ns;
@@ -143,6 +204,8 @@ void shares_enqueue(struct job *job) {
         *clock_ns = MIN(*clock_ns, share->connection_floor_ns + LOW_PRIORITY_WEIGHT * CREDIT_NS);
         limit_credit(clock_ns, share->connection_floor_ns);
         list_append(&share->queued, &job->link);
+    } else if (!share->saturates && must_wait_for_window(queue->shares, share)) {
+        list_append(&queue->shares->outside_window, &job->link);
     } else if (!share->held_jobs && admits_small_jobs(queue->shares, share)) {
         admit(job);
     } else {
@@ -161,6 +224,8 @@ void shares_dequeue(struct job *job) {
 
 static bool may_launch(const struct run_queue *queue, const struct share *share) {
     const struct shares *shares = queue->shares;
+    if (queue->class == JOBS_ISOLATED && is_in_gap(shares))
+        return false;
     return share == shares->holder && shares->may_launch &&
            share->clock_ns + share->expected_ns <= shares->limit_ns &&
            (queue->class == JOBS_ISOLATED || !queue->slice_count || queue->last_share == share);
@@ -205,6 +270,9 @@ size_t shares_companions(struct run_queue *queue,
 struct job *shares_any_queued(struct run_queue *queue) {
     if (!list_is_empty(&queue->admitted))
         return LIST_FIRST(&queue->admitted, struct job, link);
+    LIST_FOR_EACH (struct job, job, &queue->shares->outside_window, link)
+        if (job->execution.run_queue == queue)
+            return job;
     LIST_FOR_EACH (struct share, share, &queue->shares->contenders, in_contenders) {
         struct link *jobs = queue->class == JOBS_SMALL ? &share->held : &share->queued;
         LIST_FOR_EACH (struct job, job, jobs, link)
@@ -217,6 +285,8 @@ struct job *shares_any_queued(struct run_queue *queue) {
 void shares_launched(struct job *job, uint64_t expected_ns) {
     struct run_queue *queue = job->execution.run_queue;
     struct share *share = queue->last_share = job->queue->share;
+    if (queue->class == JOBS_ISOLATED)
+        open_window(queue->shares);
     queue->slice_count++;
     share->slice_count++;
     share->expected_ns += expected_ns;
@@ -225,7 +295,9 @@ void shares_launched(struct job *job, uint64_t expected_ns) {
 
 void shares_completed(struct job *job, uint64_t expected_ns) {
     struct share *share = job->queue->share;
-    job->execution.run_queue->slice_count--;
+    struct run_queue *queue = job->execution.run_queue;
+    queue->shares->isolated_slices -= queue->class == JOBS_ISOLATED;
+    queue->slice_count--;
     share->slice_count--;
     share->expected_ns -= expected_ns;
 }
@@ -330,6 +402,7 @@ static void choose_holder(struct shares *shares) {
 }
 
 void shares_update(struct shares *shares) {
+    close_window(shares);
     if (list_is_empty(&shares->contenders))
         return;
     if (shares->holder)
@@ -355,5 +428,6 @@ void shares_update(struct shares *shares) {
 }
 
 bool shares_are_contended(const struct shares *shares) {
-    return shares->contenders.next != shares->contenders.previous;
+    return shares->contenders.next != shares->contenders.previous ||
+           (shares->isolated_jobs && is_in_gap(shares));
 }

@@ -34,6 +34,12 @@ struct shares {
     uint64_t floor_ns;    /* follows the lowest contender's clock, and never falls */
     uint64_t overtaken_ns, updated_ns;
     const uint64_t *now_ns;
+
+    /* Sandboxes and steady small jobs alternate: see "Windows" in shares.c. */
+    struct link outside_window; /* small jobs that wait for the sandboxes' window to end */
+    uint32_t isolated_jobs, isolated_slices;
+    uint64_t window_ends_ns, isolated_launched_ns;
+    uint64_t gap_ends_ns; /* no sandbox launches before this */
 };
 
 void shares_init(struct shares *shares, const uint64_t *now_ns);
