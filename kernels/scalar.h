@@ -252,10 +252,39 @@ SCALAR_INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
     return x | (uint64_t)y << 32;
 }
 
-/* The remainder has the divisor's sign, and the quotient is the whole number that goes with it. */
+/* exact_rest is fmod. The libraries' takes a turn for each bit between the two exponents, so data
+ * could make a step a thousand times slower than its estimate. Here a turn takes nearly as many
+ * bits as the type has, and is exact, since `rest` is a multiple of the divisor's last bit and
+ * below 1.
+ *
+ * hypotenuse is hypot, of which CUDA's may round the largest number up to infinity.
+ *
+ * A modulo has the divisor's sign, and the quotient is the whole number that goes with it. */
 #define DEFINE_REAL_HELPERS(type)                                                      \
+    SCALAR_INLINE type REAL(exact_rest)(type a, type b) {                              \
+        if (!isfinite(a) || b != b || b == 0)                                          \
+            return (a * b) / (a * b);                                                  \
+        if (REAL(fabs)(a) < REAL(fabs)(b))                                             \
+            return a;                                                                  \
+        const int most_bits = sizeof(type) == sizeof(float) ? 19 : 48;                 \
+        int high, low;                                                                 \
+        type rest = REAL(frexp)(REAL(fabs)(a), &high);                                 \
+        type divisor = REAL(frexp)(REAL(fabs)(b), &low), inverse = 1 / divisor;        \
+        do {                                                                           \
+            int bits = high - low < most_bits ? high - low : most_bits;                \
+            rest *= (type)((int64_t)1 << bits);                                        \
+            rest = REAL(fma)(-REAL(rint)(rest * inverse), divisor, rest);              \
+            high -= bits;                                                              \
+        } while (high > low);                                                          \
+        return REAL(copysign)(REAL(ldexp)(rest < 0 ? rest + divisor : rest, low), a);  \
+    }                                                                                  \
+    SCALAR_INLINE type REAL(hypotenuse)(type a, type b) {                              \
+        const type negligible = (type)1 / (1 << 27);                                   \
+        a = REAL(fabs)(a), b = REAL(fabs)(b);                                          \
+        return b <= a * negligible ? a : a <= b * negligible ? b : REAL(hypot)(a, b);  \
+    }                                                                                  \
     SCALAR_INLINE type REAL(modulo)(type a, type b) {                                  \
-        type rest = REAL(fmod)(a, b);                                                  \
+        type rest = REAL(exact_rest)(a, b);                                            \
         if (rest == 0)                                                                 \
             return REAL(copysign)((type)0, b);                                         \
         return (rest < 0) != (b < 0) ? rest + b : rest;                                \
@@ -263,7 +292,7 @@ SCALAR_INLINE uint64_t threefry(uint64_t key, uint64_t counter) {
     SCALAR_INLINE type REAL(floor_divide)(type a, type b) {                            \
         if (b == 0)                                                                    \
             return a / b;                                                              \
-        type rest = REAL(fmod)(a, b);                                                  \
+        type rest = REAL(exact_rest)(a, b);                                            \
         type quotient = (a - rest) / b - (type)(rest != 0 && (rest < 0) != (b < 0));   \
         if (quotient == 0)                                                             \
             return REAL(copysign)((type)0, a / b);                                     \

@@ -144,10 +144,20 @@ def test_padding_is_no_index(gpu, text):
         ("histogram(q, i8([-128, 0]) + i8([0, 127]), density=True)[0]", [1 / 255]),
         ("histogram(q, [0, 2.5, 9], weights=[2**60, 1, -3])[0]", [2**60 + 1, -3]),
         ("astype(q * 1e19, i64)[0]", 2**63 - 1),
+        ("hypot([1.7976931348623157e308], [1, 1e300])", [1.7976931348623157e308] * 2),
     ],
 )
 def test_values(gpu, text, wanted):
     assert gpu.eval(PADDED + text, VARIABLES).tolist() == wanted
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_remainders_are_exact_however_far_apart_the_exponents(gpu, dtype):
+    x, y = np.frombuffer(np.random.default_rng(2).bytes(1 << 20), dtype).reshape(2, -1)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(
+            gpu.eval("fmod(x, y), x % y", x=x, y=y), [np.fmod(x, y), x % y]
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
