@@ -300,9 +300,27 @@ def test_transfers_span_the_slabs_of_a_grown_array(gpu):
 
 @pytest.mark.gpu
 def test_a_reduction_that_cannot_be_sliced_finely_enough_is_refused(gpu):
-    a, b = gpu.zeros(2**24, "uint8"), gpu.zeros(2**23, "uint8")
+    a, b = gpu.zeros(2**23, "uint8"), gpu.zeros(2**23, "uint8")
     with pytest.raises(gpuops.Error, match="reduce it in pieces"):
-        gpu.eval("max(a[:, None] % b[::2] % 7 % 5 % 3, axis=1)", a=a, b=b, deadline=0.1)
+        gpu.eval(f"max(a[:, None]{' % b' * 57})", a=a, b=b, deadline=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "kept", "reduced"), [("u1", 70_001, 40_003), ("i4", 9001, 2**24)]
+)
+def test_a_reduction_with_more_parts_than_its_scratch_holds(gpu, dtype, kept, reduced):
+    """The narrower dtype lays a block's threads across the results."""
+    random = np.random.default_rng(8)
+    a, b = (
+        random.integers(100, size=kept, dtype=dtype),
+        random.integers(100, size=reduced, dtype="i4"),
+    )
+    b[-2] = 100
+    assert_array_equal(
+        gpu.eval("sum(a[:, None] + b, 1)", a=a, b=b), a * np.int64(reduced) + b.sum()
+    )
+    assert_array_equal(gpu.eval("argmax(a[:, None] * b, 1)", a=a, b=b), (a > 0) * (reduced - 2))
 
 
 # Each is true, and needs no data from the host.

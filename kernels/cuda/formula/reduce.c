@@ -17,6 +17,7 @@ enum {
     BLOCKS_TO_FILL_DEVICE = 1024,
     /* Wider rows leave a block fewer of them, and so make more parts to write and join. */
     WIDEST_ROW_ACROSS = 16,
+    /* Results take the scratch in chunks, so that more of them need no longer blocks. */
     MOST_PARTIALS = 1 << 24,
 };
 
@@ -24,7 +25,7 @@ static const uint64_t LONGEST_SLICE_NS = SECOND / 2;
 
 struct prepared_reduce {
     struct prepared_formula formula;
-    uint64_t block_count, part_count;
+    uint64_t block_count, part_count, tile_length, chunk_tiles;
     struct reduce_work work;
 };
 
@@ -95,9 +96,13 @@ static gpuops_dtype partial_dtype(const struct reduce_step *reduce) {
     return widest[class_of(reduce->elements.formula.result_dtype)];
 }
 
+static uint64_t partial_count(const struct prepared_reduce *made) {
+    return made->part_count * MIN(made->chunk_tiles * made->tile_length, made->work.kept);
+}
+
 static uint64_t positions_bytes(const struct prepared_reduce *made) {
     bool has_positions = made->formula.fusable.base.base.step->reduce.reducer >= REDUCE_ARGMIN;
-    return has_positions ? made->part_count * made->work.kept * sizeof(int64_t) : 0;
+    return has_positions ? partial_count(made) * sizeof(int64_t) : 0;
 }
 
 static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct error *error) {
@@ -117,18 +122,21 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
 
     /* What a block covers at once, along each direction. */
     uint64_t along_row = PACK_LENGTH << work->row_shift, rows = BLOCK_THREADS >> work->row_shift;
-    uint64_t tiles = divide_up(work->kept, work->across ? along_row : rows);
+    made->tile_length = work->across ? along_row : rows;
+    uint64_t tiles = divide_up(work->kept, made->tile_length);
     uint64_t stride = work->across ? rows : along_row;
     uint64_t depth = choose_depth(&order->elements, order_kept * work->reduced);
-    uint64_t parts =
-        MIN(divide_up(work->reduced, stride * depth), divide_up(MOST_PARTIALS, order_kept));
+    uint64_t parts = MIN(divide_up(work->reduced, stride * depth),
+                         MOST_PARTIALS / MIN(order_kept, made->tile_length));
     work->span = round_up(divide_up(work->reduced, parts), stride * SMALL_DEPTH);
     made->part_count = divide_up(work->reduced, work->span);
-    work->blocks_in_row = make_divisor(work->across ? tiles : made->part_count);
 
-    if (made->part_count > 1)
-        prepared->scratch_bytes = positions_bytes(made) +
-                                  made->part_count * work->kept * dtype_size(partial_dtype(reduce));
+    made->chunk_tiles = tiles;
+    if (made->part_count > 1) {
+        made->chunk_tiles = divide_up(MOST_PARTIALS, made->part_count * made->tile_length);
+        prepared->scratch_bytes =
+            positions_bytes(made) + partial_count(made) * dtype_size(partial_dtype(reduce));
+    }
     made->block_count = tiles * made->part_count;
     prepared->estimate_ns = formula_ns(cuda, elements, &reduce->output, work->kept);
     prepared->fusable = true;
@@ -139,30 +147,53 @@ static bool prepare(struct cuda_backend *cuda, struct prepared *prepared, struct
                 "the reduction is too long to share the GPU: reduce it in pieces");
 }
 
+/* Points the work at the chunk that has this block, and gives the rest of that chunk's blocks. */
+static uint64_t enter_chunk(const struct prepared_reduce *made, uint64_t block,
+                            struct reduce_work *work) {
+    uint64_t chunk_blocks = made->chunk_tiles * made->part_count;
+    uint64_t whole_length = made->chunk_tiles * made->tile_length;
+    work->first_block = block % chunk_blocks;
+    work->chunk_start = block / chunk_blocks * whole_length;
+    work->chunk_length = MIN(whole_length, work->kept - work->chunk_start);
+    uint64_t tiles = divide_up(work->chunk_length, made->tile_length);
+    work->blocks_in_row = make_divisor(work->across ? tiles : made->part_count);
+    return tiles * made->part_count - work->first_block;
+}
+
+static struct results output_from(const struct reduce_step *reduce, const uint64_t *buffers,
+                                  uint64_t first) {
+    struct results output = {.dtype = reduce->output.dtype};
+    *(reduce->reducer >= REDUCE_ARGMIN ? &output.positions : &output.values) =
+        (uintptr_t)operand_pointer(&reduce->output, buffers) + first * dtype_size(output.dtype);
+    return output;
+}
+
 static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepared,
                          const struct launch *launch, cudaStream_t stream, struct error *error) {
     const struct prepared_reduce *made = (const struct prepared_reduce *)prepared;
     const struct reduce_step *reduce = &prepared->step->reduce;
     struct reduce_work bound = made->work, *work = &bound;
-    struct results output = {.dtype = reduce->output.dtype};
-    *(reduce->reducer >= REDUCE_ARGMIN ? &output.positions : &output.values) =
-        (uintptr_t)operand_pointer(&reduce->output, launch->buffers);
     struct results parts = {.values = launch->scratch + positions_bytes(made),
                             .positions = launch->scratch,
                             .dtype = partial_dtype(reduce)};
     struct range blocks =
         take_elements(prepared, launch, made->block_count, 1, BLOCKS_TO_FILL_DEVICE);
-    work->first_block = blocks.first;
-    work->results = made->part_count > 1 ? parts : output;
     layout_bind(&work->layout, &reduce->elements, launch->buffers);
-
     const struct fused_kernels *fused = fused_find(cuda, prepared);
-    if (!fused)
-        interpret_reduce(&made->formula, work, blocks.count, stream);
-    else if (!fused_launch(fused->general, blocks.count, BLOCK_THREADS, work, stream, error))
-        return false;
-    if (made->part_count > 1 && blocks.first + blocks.count == made->block_count)
-        join_parts((enum fold)reduce->reducer, parts, made->part_count, work->kept, output, stream);
+
+    for (uint64_t done = 0, count; done < blocks.count; done += count) {
+        uint64_t rest = enter_chunk(made, blocks.first + done, work);
+        struct results output = output_from(reduce, launch->buffers, work->chunk_start);
+        count = MIN(rest, blocks.count - done);
+        work->results = made->part_count > 1 ? parts : output;
+        if (!fused)
+            interpret_reduce(&made->formula, work, count, stream);
+        else if (!fused_launch(fused->general, count, BLOCK_THREADS, work, stream, error))
+            return false;
+        if (made->part_count > 1 && count == rest)
+            join_parts((enum fold)reduce->reducer, parts, made->part_count, work->chunk_length,
+                       output, stream);
+    }
     return true;
 }
 

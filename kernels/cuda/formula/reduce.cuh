@@ -152,7 +152,8 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
     const uint64_t block_y = quotient(block, work.blocks_in_row);
     const uint64_t block_x = block - block_y * work.blocks_in_row.value;
     const uint64_t part = across ? block_y : block_x;
-    const uint64_t kept = across ? (block_x * row + x) * PACK_LENGTH : block_y * rows + y;
+    const uint64_t in_chunk = across ? (block_x * row + x) * PACK_LENGTH : block_y * rows + y;
+    const uint64_t kept = work.chunk_start + in_chunk;
 
     Sweep<Program> sweep = {program, folder, across};
     sweep.width = count_before(kept, work.kept, across ? PACK_LENGTH : 1);
@@ -192,7 +193,7 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
         Partial result = folder.join_threads<BLOCK_THREADS>(partials[0], across ? row : 1,
                                                             across ? (uint32_t)BLOCK_THREADS : row);
         if ((across ? y : x) == 0 && element < sweep.width)
-            folder.write(work.results, part * work.kept + kept + element, result);
+            folder.write(work.results, part * work.chunk_length + in_chunk + element, result);
         /* Indexing by `element` would move the array out of registers. */
         partials[0] = partials[1], partials[1] = partials[2], partials[2] = partials[3];
     }

@@ -70,11 +70,12 @@ enum packing {
 /* Each of `kept` results folds `reduced` elements, in parts of `span`. A block takes one part of a
  * tile of results. Neighbouring threads, 1 << row_shift of them, read neighbouring packs, which
  * lie along the reduced axes or, if `across`, along the kept ones. Those axes are the layout's
- * fastest, and blocks count along them first. */
+ * fastest, and blocks count along them first. A launch stays within one chunk of the results. */
 struct reduce_work {
-    uint64_t kept, reduced, span, first_block;
+    uint64_t kept, reduced, span;
+    uint64_t chunk_start, chunk_length, first_block /* of the chunk's */;
     struct divisor blocks_in_row;
     uint32_t across, row_shift, packing;
-    struct results results; /* (parts, kept) */
+    struct results results; /* (parts, chunk_length) */
     struct layout layout;
 };
