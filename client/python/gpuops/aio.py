@@ -13,9 +13,10 @@ import contextlib
 import functools
 import inspect
 import math
+import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import greenlet
 
@@ -39,28 +40,58 @@ _Result = TypeVar("_Result")
 _IMMEDIATE = {"named", "fileno", "process", "done", "bind", "sequence", "__getitem__"}
 # Python needs their answers at once, so they cannot be awaited.
 _BLOCKING = {"__array__", "__bool__", "__len__", "__copy__", "__dlpack__", "__dlpack_device__"}
+_MAX_IDLE_CALLS = 256
 _WOULD_BLOCK = "this would block the event loop: use await gpu.run(function, ...)"
 
 
 class _Call(greenlet.greenlet):
-    """Runs a blocking method. It switches to its parent once it has set `awaited`."""
+    """Runs blocking methods, one after another. It switches to its parent once it has set
+    `awaited`, and when a method has ended."""
 
     awaited: asyncio.Future[None]
+    loop: asyncio.AbstractEventLoop
+    function: Callback
     result: Any = None
     failure: BaseException | None = None
-    is_preparing = False
+    is_preparing = is_running = has_ended = False
 
-    def __init__(self, function: Callback) -> None:
-        super().__init__()
-        self.gr_context = greenlet.getcurrent().gr_context
-        self.loop = asyncio.get_running_loop()
-        self._function = function
+    @staticmethod
+    def run() -> None:
+        """Holds no reference to its greenlet, so that an idle one can be collected."""
+        while True:
+            parent = cast("_Call", greenlet.getcurrent()).call_function()
+            parent.switch()
 
-    def run(self) -> None:
+    def call_function(self) -> greenlet.greenlet:
+        self.is_running = True
         try:
-            self.result = self._function()
+            self.result = self.function()
         except BaseException as error:  # for its own task, as another may have started it
             self.failure = error
+        self.is_running, self.has_ended = False, True
+        return cast("greenlet.greenlet", self.parent)
+
+
+class _IdleCalls(threading.local):
+    """Python maps memory for each new greenlet, which takes as long as the rest of a call."""
+
+    def __init__(self) -> None:
+        self._calls: deque[_Call] = deque(maxlen=_MAX_IDLE_CALLS)
+
+    def take(self, function: Callback) -> _Call:
+        call = self._calls.pop() if self._calls else _Call()
+        call.parent = current = greenlet.getcurrent()
+        call.gr_context = current.gr_context
+        call.function, call.loop = function, asyncio.get_running_loop()
+        return call
+
+    def give_back(self, call: _Call) -> None:
+        vars(call).clear()
+        call.gr_context = None
+        self._calls.append(call)
+
+
+_idle_calls = _IdleCalls()
 
 
 class _Order:
@@ -111,27 +142,29 @@ class _Order:
 async def _run(
     order: _Order, function: Callable[..., _Result], /, *args: Any, **keywords: Any
 ) -> _Result:
-    call = _Call(functools.partial(function, *args, **keywords))
+    call = _idle_calls.take(functools.partial(function, *args, **keywords))
     order.start(call)
-    while not call.dead:
+    while not call.has_ended:
+        if call.dead:  # A signal handler raised as another task started it.
+            raise Error(Status.INTERRUPTED, "the call was interrupted")
         awaited = call.awaited
         try:
             await awaited
         except BaseException as error:
-            if not call:  # It has not started, or has ended.
+            if not call.is_running:
                 awaited.cancel()
                 raise
             order.resume(call, error)
         else:
-            if call and call.awaited is awaited:
+            if call.is_running and call.awaited is awaited:
                 order.resume(call)
-    if call.failure:
-        try:
+    try:
+        if call.failure:
             raise call.failure
-        finally:
-            call.failure = None  # Its traceback has the call.
-    result: _Result = _made_async(call.result)
-    return result
+        result: _Result = _made_async(call.result)
+        return result
+    finally:
+        _idle_calls.give_back(call)
 
 
 class _AsyncioWaiters(Waiters):
