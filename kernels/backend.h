@@ -69,7 +69,8 @@ struct interval {
 struct launch {
     enum queue queue;
     /* Parts are launched in order on one queue, maybe with others' work in between. The backend
-     * moves the end on to where it can cut the step. No result depends on where that is. */
+     * moves the end on to where it can cut the step. No result depends on where that is. If the
+     * launch would block, it moves the end back to the beginning, for a later turn to try again. */
     struct interval *part;
     const uint64_t *buffers;
     uint64_t scratch; /* a multiple of 256; its contents are arbitrary before the first part */

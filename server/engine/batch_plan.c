@@ -47,12 +47,16 @@ void batch_plan_free(struct batch_plan *plan) {
 bool batch_launch_step(const struct batch_plan *plan, uint32_t *step, struct launch launch,
                        struct error *error) {
     struct backend *backend = plan->executable->backend;
-    const struct prepared *prepared = executable_has_group(plan->executable, *step)
-                                          ? executable_take(plan->executable, step)
-                                          : plan->executable->prepared[(*step)++];
+    uint32_t next = *step;
+    const struct prepared *prepared = executable_has_group(plan->executable, next)
+                                          ? executable_take(plan->executable, &next)
+                                          : plan->executable->prepared[next++];
     struct interval whole = {0, prepared->estimate_ns};
     launch.part = &whole;
-    return backend->ops->launch(backend, prepared, &launch, error);
+    bool is_launched = backend->ops->launch(backend, prepared, &launch, error);
+    if (whole.end_ns >= prepared->estimate_ns)
+        *step = next;
+    return is_launched;
 }
 
 static bool is_all_fused(const struct executable *executable) {
@@ -65,19 +69,25 @@ static bool is_all_fused(const struct executable *executable) {
     return true;
 }
 
-static struct launch_graph *record(const struct batch_plan *plan, const struct launch *launch) {
+/* False if a step was postponed, so that another try may work. */
+static bool record(const struct batch_plan *plan, const struct launch *launch,
+                   struct launch_graph **graph) {
     struct backend *backend = plan->executable->backend;
     if (!backend->ops->graph_begin(backend, launch->queue))
-        return NULL;
+        return true;
     struct error unused;
-    bool is_whole = true;
-    for (uint32_t step = 0; is_whole && step < plan->step_count;)
-        is_whole = batch_launch_step(plan, &step, *launch, &unused);
-    struct launch_graph *graph = backend->ops->graph_end(backend, launch->queue);
-    if (is_whole || !graph)
-        return graph;
-    backend->ops->graph_free(backend, graph);
-    return NULL;
+    bool has_failed = false, is_postponed = false;
+    for (uint32_t step = 0; !has_failed && !is_postponed && step < plan->step_count;) {
+        uint32_t before = step;
+        has_failed = !batch_launch_step(plan, &step, *launch, &unused);
+        is_postponed = !has_failed && step == before;
+    }
+    *graph = backend->ops->graph_end(backend, launch->queue);
+    if (*graph && (has_failed || is_postponed)) {
+        backend->ops->graph_free(backend, *graph);
+        *graph = NULL;
+    }
+    return !is_postponed;
 }
 
 void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool expects_fused) {
@@ -94,9 +104,12 @@ void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bo
         return;
     *made = (struct batch_graph){.finishing = {.run = finish_graph, .destroy = free_graph},
                                  .backend = plan->executable->backend,
-                                 .graph = record(plan, launch),
                                  .scratch = launch->scratch,
                                  .is_final = is_final};
+    if (!record(plan, launch, &made->graph)) {
+        drop_graph(place);
+        return;
+    }
     if (!made->graph)
         return;
     counters.graphs_recorded++;

@@ -8,12 +8,16 @@ import time
 
 import gpuops
 import numpy as np
-from harness import wait_until
+from harness import Daemon, wait_until
 from load import outcome, start_load
+from onnx_models import encoder, resnet
+from rows_models import clients, load_model
 from slow_calls import SlowDaemon
 from timing import is_wanted, row
 from wire import Wire
 from workloads import LONG
+
+from gpuops.onnx import convert  # isort: skip
 
 SECONDS = 0.5
 WARM_UP_SECONDS = 0.1
@@ -38,6 +42,11 @@ def large_zeros(daemon, gpu):
     return lambda: gpu.eval("zeros(n, u8)", n=size, place="device")
 
 
+def first_allocation(daemon, gpu):
+    """The driver is still clearing what was freed."""
+    return lambda: gpu.eval("zeros(3 << 20, u8)", place="device")
+
+
 def data_dependent_shapes(daemon, gpu):
     text = "".join(f"x = sin(x[x > -{2 + i}]) * cos(sum(x) / len(x)) / 2; " for i in range(60))
     lengths = iter(range(100, 1 << 20))
@@ -53,6 +62,17 @@ def first_products(daemon, gpu):
         gpu.eval(f"a = ones(({side + more}, 256), {dtype}); sum(a @ a.T)")
 
     return multiply
+
+
+def first_calls(daemon, gpu):
+    convert(resnet(), daemon.folder / "resnet", "f16")
+    images = (np.zeros((count, 224, 224, 3), np.uint8) for count in itertools.cycle((1, 2, 3)))
+
+    def load_and_call():
+        gpu.load("resnet", daemon.folder / "resnet", temporary=True)
+        gpu.function("resnet")(next(images))
+
+    return load_and_call
 
 
 def on_device(gpu, text):
@@ -77,12 +97,14 @@ def huge_remainders(daemon, gpu):
 # The word for --only, the row's name, and what sets the slow work up.
 STALLS = [
     ("names", "a slow name service", slow_name_service),
-    ("zeros", "zeros of 20 GiB", large_zeros),
     ("planning", "60 shapes that depend on data", data_dependent_shapes),
     ("products", "cuBLASLt's first use of kernels", first_products),
+    ("model", "the load and first call of ResNet-50", first_calls),
     ("bincount", "a bincount with 2 hot bins", hot_bins),
     ("pairs", "an all-pairs l1 distance", all_pairs),
     ("remainder", "% of huge by tiny floats", huge_remainders),
+    ("zeros", "zeros of 20 GiB", large_zeros),
+    ("zeros", "a small allocation after those", first_allocation),
 ]
 # Slices that are too long hold up large jobs, and small ones overtake them.
 SLICED = {"bincount", "pairs", "remainder"}
@@ -128,23 +150,33 @@ def felt_beside_long_job(daemon, gpu, hands_over):
     return felt
 
 
+def felt_beside_first_crowd(daemon, gpu):
+    """Each length and size of batch is planned, compiled and recorded meanwhile."""
+    load_model(gpu, "minilm", encoder())
+    with clients(daemon, 12) as measure:
+        return felt_beside(daemon, SMALL_JOBS, lambda: measure("spread", 0.2))
+
+
 def rows(options):
+    if is_wanted(options, "crowd"):
+        with Daemon() as daemon, daemon.connect() as gpu:
+            felt = felt_beside_first_crowd(daemon, gpu)
+        yield from bystander_rows("12 processes' first calls of MiniLM", felt)
+    if is_wanted(options, "handover"):
+        with Daemon() as daemon, daemon.connect() as gpu:
+            yield from bystander_rows("a long job", felt_beside_long_job(daemon, gpu, False))
+            felt = felt_beside_long_job(daemon, gpu, True)
+            yield from bystander_rows("a handover that waits for that job", felt)
     with SlowDaemon() as daemon, daemon.connect() as gpu:
         for word, name, set_up in STALLS:
             if not is_wanted(options, word):
                 continue
-            daemon.configure(idle_slab_seconds=0 if word == "zeros" else 10)
+            daemon.configure(idle_slab_seconds=0 if set_up is large_zeros else 10)
             reloads = daemon.log().count("reloaded")
             daemon.process.send_signal(signal.SIGHUP)
             wait_until(lambda: daemon.log().count("reloaded") > reloads)  # noqa: B023
             stall = set_up(daemon, gpu)
             yield from bystander_rows(name, felt_beside(daemon, SMALL_JOBS, stall))
-            if word == "zeros":
-                time.sleep(0.2)  # The driver scrubs freed memory, which would show in the next row.
             if word in SLICED:
                 longest = felt_beside(daemon, LARGE_JOBS, stall)["max_us"]
                 yield row("  maximum for large jobs", "us", longest, target=("<=", 10_000))
-        if is_wanted(options, "handover"):
-            yield from bystander_rows("a long job", felt_beside_long_job(daemon, gpu, False))
-            felt = felt_beside_long_job(daemon, gpu, True)
-            yield from bystander_rows("a handover that waits for that job", felt)

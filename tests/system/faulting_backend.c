@@ -1,5 +1,6 @@
 /* The CPU backend with fatal (sticky) errors, like a GPU. A test installs this in the
- * backend's place. A scatter causes one if the file $FAULT_FILE exists, and removes that file. */
+ * backend's place. A scatter causes one if the file $FAULT_FILE exists, and removes that file.
+ * With $POSTPONES it puts off one launch in three, as a GPU does while its library is busy. */
 #include "kernels/backend.h"
 
 #include <dlfcn.h>
@@ -12,6 +13,11 @@ static uint64_t last_passed[QUEUE_COUNT];
 
 static bool launch(struct backend *backend, const struct prepared *prepared,
                    const struct launch *what, struct error *error) {
+    static unsigned launches;
+    if (getenv("POSTPONES") && ++launches % 3 == 0) {
+        what->part->end_ns = what->part->begin_ns;
+        return true;
+    }
     const char *file = getenv("FAULT_FILE");
     has_faulted |= prepared->step->kind == STEP_SCATTER && file && !unlink(file);
     return has_faulted || real->launch(backend, prepared, what, error);

@@ -14,6 +14,7 @@ from harness import BACKEND, Daemon
 from oracle import values
 from random_expressions import EVERYTHING, NUMBERS, Case
 from test_between_users import ALICE, BOB, acting_as
+from test_handover import faulting_daemon
 from wire import HEADER, Wire, inline, messages, status_name, to_numpy
 from workloads import sealed_memory
 
@@ -406,3 +407,13 @@ def test_jobs_that_fit_a_quota_one_at_a_time_still_fit(start_daemon):
     with Wire(daemon.socket) as wire:
         assert not any(reply.status for reply in alone(wire, requests))
         assert check_batches(daemon, [wire], requests)
+
+
+def test_a_launch_that_is_postponed_is_made_later(tmp_path):
+    x = np.arange(3000) % 7
+    requests = [run("cumsum(sort(cumsum(x * s) % 11)[::-1] + 1) * 2", x=x, s=s) for s in range(9)]
+    with faulting_daemon(tmp_path, POSTPONES="1") as server, connections(server) as wires:
+        for s, reply in enumerate(alone(wires[0], requests)):
+            wanted = np.cumsum(np.sort(np.cumsum(x * s) % 11)[::-1] + 1) * 2
+            np.testing.assert_array_equal(to_numpy(reply.values[0]), wanted)
+        assert check_batches(server, wires, requests)

@@ -67,6 +67,10 @@ def kept():
         yield daemon
 
 
+def listing_but_for_saving(gpu):
+    return [entry | {"state": None, "unsaved_bytes": None} for entry in gpu.ls()]
+
+
 @pytest.mark.parametrize(
     "kind, restart",
     [
@@ -85,9 +89,9 @@ def test_arrays_and_a_running_client_carry_on(kind, restart):
         total = gpu.prepare("sum(x)")
         for first, end in (1, 2000), (2000, 5000):
             assert gpu.append({"grown": bits[first:end]}) == first
-            before = gpu.ls()
+            before = listing_but_for_saving(gpu)
             restart(daemon)
-            assert gpu.ls() == before
+            assert listing_but_for_saving(gpu) == before
             assert total(x=gpu.named("grown")) == bits[:end].sum()
         gpu.append({"taken": bits})
         expected = {"grown": bits, "empty": TABLE[:0], "scalar": 2.5}
@@ -378,9 +382,9 @@ def test_what_a_crash_left_unsaved_is_saved_by_the_next_daemon(kept):
         assert_equal(everything(new), {"x": [3, 2]})
 
 
-def faulting_daemon(prefix):
+def faulting_daemon(prefix, **more_env):
     env = {"REAL_BACKEND": str(PRIVATE / "gpuops-cpu.so"), "FAULT_FILE": str(prefix / "fault")}
-    return daemon_from_copy(prefix, "faulting-backend.so", env=env)
+    return daemon_from_copy(prefix, "faulting-backend.so", env=env | more_env)
 
 
 def fault_in_a_set(daemon, gpu):

@@ -246,8 +246,11 @@ static void multiply_by_library(Phases &phases, const matmul_step &step, const E
         return blas_multiply(&product, &algorithms.by_shape[shape], phases.stream, phases.error);
     };
     phases.run(pieces, ns, [&](range part) {
+        if (!blas_try_lock())
+            return phases.postpone();
         for (uint64_t i = 0; phases.ok && i < part.count; i++)
             phases.ok = start_piece(part.first + i);
+        blas_unlock();
     });
 }
 

@@ -54,6 +54,12 @@ class Phases {
         return made;
     }
 
+    /* Launches nothing this time. Only a step's first phase may do so. */
+    void postpone() {
+        job->part->end_ns = job->part->begin_ns;
+        is_postponed = true;
+    }
+
     step_report *report() const {
         return job ? job->report : nullptr;
     }
@@ -72,7 +78,7 @@ class Phases {
     void run(uint64_t units, uint64_t ns, Start start, uint64_t least_units = 1) {
         stretch phase = {elapsed_ns, ns + launch_ns(), units, least_units};
         elapsed_ns += phase.ns;
-        range part = job ? take_units(job->part, phase) : range{};
+        range part = job && !is_postponed ? take_units(job->part, phase) : range{};
         if (ok && part.count)
             start(part);
     }
@@ -97,6 +103,7 @@ class Phases {
     const prepared &state;
     const struct launch *const job = nullptr;
     uint64_t elapsed_ns = 0, scratch_bytes = 0;
+    bool is_postponed = false;
 
     uint64_t launch_ns() const {
         return estimate_ns(&cuda, 0, 0);

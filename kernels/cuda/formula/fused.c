@@ -20,7 +20,7 @@ struct fused_module {
     char *suffix;
     CUmodule module;
     struct fused_kernels kernels;
-    uint64_t last_use;
+    uint64_t last_use, generation /* the first that had it */;
 };
 
 struct fused {
@@ -98,7 +98,8 @@ const struct fused_kernels *fused_find(struct cuda_backend *cuda, const struct p
     struct fused *fused = cuda->fused;
     if (!fused)
         return NULL;
-    if (prepared->generation != fused->generation) {
+    if (prepared->generation <
+        (prepared->module ? prepared->module->generation : fused->generation)) {
         char *suffix = make_source("", step);
         if (!suffix)
             return NULL;
@@ -170,8 +171,8 @@ bool fused_load(struct backend *backend, const char *source, const void *cubin, 
     }
     struct fused_module *place = least_recently_used(fused);
     unload(place);
+    made.generation = ++fused->generation;
     *place = made;
-    fused->generation++;
     return true;
 }
 

@@ -3,11 +3,13 @@
 
 #include <cublasLt.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
 
 enum {
     MAX_ALIGNMENT = 16, /* all that is known of a buffer's address at prepare */
     WARM_UP_SIDE = 4096,
+    YIELD_NS = 200000,
 };
 
 _Static_assert(sizeof(struct blas_algorithm) == sizeof(cublasLtMatmulAlgo_t), "holds one");
@@ -15,6 +17,8 @@ _Static_assert(sizeof(struct blas_algorithm) == sizeof(cublasLtMatmulAlgo_t), "h
 static cublasLtHandle_t library;
 static pthread_t unpacker;
 static bool has_unpacker;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool is_lock_wanted;
 
 struct description {
     cublasLtMatmulDescOpaque_t operation;
@@ -169,6 +173,27 @@ static void load_kernel(struct blas_product product, struct description *it,
     cudaGetLastError();
 }
 
+bool blas_try_lock(void) {
+    bool is_taken = !pthread_mutex_trylock(&lock);
+    if (!is_taken)
+        is_lock_wanted = true;
+    return is_taken;
+}
+
+void blas_unlock(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+/* With a pause for those that wait to launch, or they would wait for all of a model's products. */
+static void lock_for_choice(void) {
+    pthread_mutex_lock(&lock);
+    if (!atomic_exchange(&is_lock_wanted, false))
+        return;
+    blas_unlock();
+    nanosleep(&(struct timespec){.tv_nsec = YIELD_NS}, NULL);
+    pthread_mutex_lock(&lock);
+}
+
 bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *product,
                  struct blas_algorithm *algorithm, struct error *error) {
     struct description it;
@@ -176,12 +201,16 @@ bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *pro
     const char *action = "plan the matrix product";
     /* The library asks for the calling thread's device. */
     if (!runtime_ok(cudaSetDevice(cuda->device), action, error) ||
-        !blas_ok(describe(product, &it), action, error) ||
-        !blas_ok(choose(product, &it, &choice), action, error))
+        !blas_ok(describe(product, &it), action, error))
         return false;
-    load_kernel(*product, &it, &choice.algo);
-    memcpy(algorithm, &choice.algo, sizeof *algorithm);
-    return true;
+    lock_for_choice();
+    bool is_chosen = blas_ok(choose(product, &it, &choice), action, error);
+    if (is_chosen) {
+        load_kernel(*product, &it, &choice.algo);
+        memcpy(algorithm, &choice.algo, sizeof *algorithm);
+    }
+    blas_unlock();
+    return is_chosen;
 }
 
 bool blas_multiply(const struct blas_product *product, const struct blas_algorithm *algorithm,

@@ -39,6 +39,10 @@ void blas_close(struct cuda_backend *cuda);
  * matrices start a multiple of 16 bytes or of their batch stride further on. */
 bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *product,
                  struct blas_algorithm *algorithm, struct error *error);
+/* Around blas_multiply. It fails while another thread chooses, which may hold the library's own
+ * lock for milliseconds. */
+bool blas_try_lock(void);
+void blas_unlock(void);
 bool blas_multiply(const struct blas_product *product, const struct blas_algorithm *algorithm,
                    cudaStream_t stream, struct error *error);
 

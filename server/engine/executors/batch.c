@@ -10,8 +10,6 @@
 #include <sys/mman.h>
 
 enum {
-    /* Each launch takes some microseconds of the daemon's thread. */
-    LAUNCHES_IN_A_TURN = 32,
     /* Recording graphs gets at most about this fraction of the thread's time. */
     RECORDING_DIVISOR = 4,
     SLOW_FACTOR = 8,
@@ -158,15 +156,18 @@ static bool has_more(const struct batch *batch) {
     return batch->count && !batch->has_failed && batch->launched_steps < batch->plan->step_count;
 }
 
-static void launch_more(struct engine *engine, struct batch *batch) {
+static void launch_more(struct engine *engine, struct batch *batch, uint64_t until_ns) {
     struct launch launch = launch_of(batch);
     struct error unused; /* each job meets it again when it runs alone */
     batch->is_graph = !batch->launched_steps && batch_graph_launch(batch->plan, &launch);
     if (batch->is_graph)
         batch->launched_steps = batch->plan->executable->count;
-    for (int i = 0; i < LAUNCHES_IN_A_TURN && has_more(batch); i++)
+    for (bool goes_on = true; goes_on && has_more(batch);) {
+        uint32_t step = batch->launched_steps;
         batch->has_failed =
             !batch_launch_step(batch->plan, &batch->launched_steps, launch, &unused);
+        goes_on = batch->launched_steps != step && now_ns() < until_ns;
+    }
     batch->mark = engine_mark(engine, batch->queue);
 }
 
@@ -189,7 +190,7 @@ static bool is_in_cohort(const struct job *job, const void *cohort) {
     return job->execution.cohort == cohort;
 }
 
-static void start_batch(struct batcher *self, struct job *leader) {
+static void start_batch(struct batcher *self, struct job *leader, uint64_t until_ns) {
     struct engine *engine = self->base.engine;
     struct batch_cohort *cohort = leader->execution.cohort;
     struct job *jobs[MAX_BATCH_JOBS];
@@ -218,7 +219,7 @@ static void start_batch(struct batcher *self, struct job *leader) {
     batch->started_ns = engine->now_ns;
     engine->batch_backlog_ns += plan->executable->estimate_ns;
     fill_list(batch);
-    launch_more(engine, batch);
+    launch_more(engine, batch, until_ns);
 }
 
 static bool dispatch(struct executor *executor) {
@@ -226,16 +227,17 @@ static bool dispatch(struct executor *executor) {
     struct engine *engine = executor->engine;
     if (!engine_may_launch(engine))
         return false;
+    uint64_t until_ns = now_ns() + LAUNCHING_NS;
     bool any = false;
     for (struct batch *batch = self->batches; batch < self->batches + BATCH_QUEUES; batch++)
         if (has_more(batch)) {
-            launch_more(engine, batch);
+            launch_more(engine, batch, until_ns);
             any = true;
         }
     struct job *leader = shares_next(&executor->queue);
     if (!leader || engine->batch_backlog_ns >= BACKLOG_NS || !free_batch(self, 0))
         return any;
-    start_batch(self, leader);
+    start_batch(self, leader, until_ns);
     return true;
 }
 

@@ -8,9 +8,6 @@ enum {
     MAX_SLICES = 64,
     /* One slice runs while the next waits, so the device does not idle between them. */
     BULK_SLICES = 2,
-    /* Each launch takes some microseconds of the daemon's thread. */
-    MAX_SLICE_LAUNCHES = 32,
-    QUICK_JOBS_IN_A_TURN = 8,
     /* From one slice to the next, since a cheap start says little of the rest. */
     MAX_GROWTH = 8,
 };
@@ -92,22 +89,25 @@ static uint64_t launch_part(struct stream *stream, struct job *job, const struct
 }
 
 /* It must be marked even after a failed launch, since some of it may be using the job's memory. */
-static struct slice *launch_slice(struct stream *stream, struct job *job) {
+static struct slice *launch_slice(struct stream *stream, struct job *job, uint64_t until_ns) {
     struct execution *execution = &job->execution;
     struct slice *slice = slice_at(stream, stream->count++);
     *slice = (struct slice){.job = job, .launched_ns = stream->base.engine->now_ns};
     uint64_t first_ns =
         execution->executable->kept_to_estimate ? FIRST_SLICE_NS : SHORT_FIRST_SLICE_NS;
     uint64_t measured_ns = execution->slice_ns, length_ns = measured_ns ?: first_ns;
-    for (int launches = 0; launches < MAX_SLICE_LAUNCHES && has_more(stream, job); launches++) {
+    while (has_more(stream, job)) {
         const struct prepared *work = choose_work(execution);
         /* A short remainder is not worth a slice of its own. */
         uint64_t rest_ns = work->estimate_ns - execution->position_ns;
         bool fits = slice->estimate_ns + rest_ns <= length_ns * 3 / 2;
-        if (launches && (!fits || measured_ns))
+        if (slice->estimate_ns && (!fits || measured_ns || now_ns() >= until_ns))
             break;
         slice->last_step = execution->step;
-        slice->estimate_ns += launch_part(stream, job, work, fits ? rest_ns : length_ns);
+        uint64_t launched_ns = launch_part(stream, job, work, fits ? rest_ns : length_ns);
+        if (!launched_ns)
+            break;
+        slice->estimate_ns += launched_ns;
     }
     slice->expected_ns = measured_ns ? MIN(slice->estimate_ns * SLICE_NS / measured_ns, SLICE_NS)
                                      : slice->estimate_ns;
@@ -118,6 +118,8 @@ static struct slice *launch_slice(struct stream *stream, struct job *job) {
 
 static void measure(const struct slice *slice, uint64_t took_ns) {
     struct execution *execution = &slice->job->execution;
+    if (!slice->estimate_ns)
+        return;
     execution->exceeded_estimate |= took_ns > MAX_GROWTH * slice->estimate_ns + SLICE_NS / 4;
     execution->executable->kept_to_estimate = !execution->exceeded_estimate;
     if (slice->last_step != execution->step)
@@ -184,12 +186,13 @@ static bool quick_takes(const struct job *job) {
 static bool dispatch_quick(struct executor *executor) {
     struct stream *stream = stream_of(executor);
     uint32_t before = stream->count;
+    uint64_t until_ns = now_ns() + LAUNCHING_NS;
     struct job *job;
     while (engine_may_launch(executor->engine) && stream->backlog_ns < QUICK_BACKLOG_NS &&
-           stream->count < MIN(before + QUICK_JOBS_IN_A_TURN, MAX_SLICES) &&
+           stream->count < MAX_SLICES && (stream->count == before || now_ns() < until_ns) &&
            (job = shares_next(&executor->queue))) {
         executor_dequeue(job);
-        launch_slice(stream, job);
+        launch_slice(stream, job, until_ns + LAUNCHING_NS);
     }
     if (stream->count == before)
         return false;
@@ -223,11 +226,12 @@ static bool bulk_takes(const struct job *job) {
 
 static bool dispatch_slices(struct executor *executor, uint32_t most) {
     struct stream *stream = stream_of(executor);
+    uint64_t until_ns = now_ns() + LAUNCHING_NS;
     bool any = false;
     struct job *job;
     while (engine_may_launch(executor->engine) && stream->count < most &&
            (job = shares_next(&executor->queue))) {
-        struct slice *slice = launch_slice(stream, job);
+        struct slice *slice = launch_slice(stream, job, until_ns);
         slice->mark = engine_mark(executor->engine, stream->queue);
         /* Else a long call would keep its uid's other jobs from their turns. */
         if (stream->queue == QUEUE_LIBRARY)
