@@ -16,6 +16,7 @@
 #include <errno.h>
 #include <event2/event.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -25,7 +26,9 @@
 
 enum {
     MAX_RUNNING_FOR_USERS = 4,
-    MAX_RUNNING_FOR_ONE = 2, /* of one uid, or of the daemon's own */
+    MAX_RUNNING_FOR_UID = 2,
+    /* A model has dozens of fused kernels, and is several times slower until they are all there. */
+    MAX_RUNNING_FOR_DAEMON = 4,
     MAX_HEADERS = 256,
     MAX_WORD_BYTES = 4096, /* a define, or the name of a file */
 };
@@ -159,14 +162,17 @@ static bool run(struct compilation *compilation, struct error *error) {
 /* The oldest of those whose owner has the fewest running. */
 static struct compilation *choose_next(struct compiler *compiler) {
     struct compilation *best = NULL;
-    int fewest = MAX_RUNNING_FOR_ONE;
+    int fewest = INT_MAX;
     LIST_FOR_EACH (struct compilation, candidate, &compiler->waiting, link) {
         int own = 0, users = 0;
         LIST_FOR_EACH (struct compilation, other, &compiler->running, link) {
             own += other->owner == candidate->owner;
             users += other->owner != THE_DAEMON;
         }
-        if (own < fewest && (candidate->owner == THE_DAEMON || users < MAX_RUNNING_FOR_USERS)) {
+        bool has_room = candidate->owner == THE_DAEMON
+                            ? own < MAX_RUNNING_FOR_DAEMON
+                            : own < MAX_RUNNING_FOR_UID && users < MAX_RUNNING_FOR_USERS;
+        if (has_room && own < fewest) {
             best = candidate;
             fewest = own;
         }

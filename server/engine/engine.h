@@ -57,6 +57,7 @@ bool engine_turn(struct engine *engine);
 bool engine_is_busy(const struct engine *engine);
 /* Whether the device would idle if the next turn came tens of microseconds late. */
 bool engine_is_urgent(const struct engine *engine);
+size_t engine_pending_kernels(const struct engine *engine);
 
 /* The rest is in device.c. */
 

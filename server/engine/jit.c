@@ -145,11 +145,11 @@ static bool lacks_kernel(const struct jit *jit, const struct prepared *prepared)
     return prepared && prepared->fusable && !backend->ops->is_fused(backend, prepared);
 }
 
-static bool has_live_build(const struct jit *jit) {
-    LIST_FOR_EACH (const struct build, build, &jit->builds, link)
-        if (!build->failed_ns)
-            return true;
-    return false;
+size_t engine_pending_kernels(const struct engine *engine) {
+    size_t count = 0;
+    LIST_FOR_EACH (const struct build, build, &engine->jit->builds, link)
+        count += !build->failed_ns;
+    return count;
 }
 
 bool jit_require(struct jit *jit, struct executable *executable, struct wait_queue **compiled,
@@ -164,7 +164,7 @@ bool jit_require(struct jit *jit, struct executable *executable, struct wait_que
             *error = build->failure;
             return false;
         }
-        if (!build && !has_live_build(jit))
+        if (!build && !engine_pending_kernels(jit->engine))
             return fail(error, GPUOPS_NO_MEMORY, "there is no room to compile a fused kernel");
         *compiled = &jit->build_ended;
     }

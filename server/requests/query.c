@@ -189,6 +189,8 @@ static json_t *gauges(const struct server *server) {
         {"unsaved_names", "Names with a change that is not on disk yet", disk.unsaved_names},
         {"unloaded_names", "Names that are on disk, but are damaged or do not fit",
          disk.unavailable_names},
+        {"fused_kernels_pending", "Fused kernels that are being compiled or loaded",
+         engine_pending_kernels(&server->engine)},
         {"sandboxes", "Running sandboxes", kernels_sandbox_count(server)},
         {"parked", "1 while the daemon has given up the device", server->parked.is_parked},
     };

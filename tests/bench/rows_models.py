@@ -17,12 +17,11 @@ import onnxruntime
 from harness import Daemon
 from mps import mps
 from onnx_models import encoder, resnet
-from timing import SPREAD_LENGTHS, TOKEN_COUNTS, is_wanted, rate_of, row
+from timing import SPREAD_LENGTHS, TOKEN_COUNTS, is_wanted, rate_of, row, warm_up
 
 from gpuops.onnx import convert  # isort: skip
 
 FEW, MANY = 12, 64
-WARM_UP_SECONDS = 1
 RANDOM = np.random.default_rng(0)
 
 
@@ -101,7 +100,7 @@ def measure_gpuops(seconds):
             expected = build and load_model(gpu, name, build())
             for count, measure in crowds.items():
                 # Each size of batch is planned and compiled when it first comes up.
-                measure(name, WARM_UP_SECONDS)
+                rates[name, count, "warm-up"] = warm_up(daemon, partial(measure, name, 0.25))
                 rates[name, count] = measure(name, seconds, expected)
             rates[name, "MiB"] = device_mib() - idle_mib
     return rates
@@ -146,5 +145,7 @@ def rows(options):
         for count, target in (FEW, few), (MANY, many):
             rival = f"{FEW} PyTorch graphs under MPS", theirs.get(name)
             yield compared(f"  {count} processes", "requests/s", ours[name, count], *rival, target)
+        for count in 1, FEW, MANY:
+            yield row(f"  until all is compiled for {count}", "s", ours[name, count, "warm-up"])
         limit = ("<=", 2048) if name != "resnet" else None
         yield row("  device memory", "MiB", ours[name, "MiB"], target=limit)

@@ -9,7 +9,7 @@ import math
 import gpuops.numpy
 import numpy as np
 from harness import Daemon
-from timing import is_wanted, median_seconds, row
+from timing import is_wanted, median_seconds, row, warm_up
 
 
 def normal_cdf(xp, d):
@@ -79,7 +79,7 @@ def cases(shrink):
     ]  # fmt: skip
 
 
-def compared(options, peer, fetch, wait, shrink=1):
+def compared(options, daemon, peer, fetch, wait, shrink=1):
     """`fetch` and `wait` bring the peer's array to the host, and wait for its work."""
     xp, seconds = gpuops.numpy, 0.2 if options.quick else 1
     for word, name, function, inputs, target in cases(shrink):
@@ -93,15 +93,12 @@ def compared(options, peer, fetch, wait, shrink=1):
             reference = fetch(reference)
             assert abs(np.asarray(result) - reference).max() <= 1e-3 * abs(reference).max(), name
         del results, result
-        # Enough warm-ups for the kernels to be compiled.
-        warm_ups = 2 if target > 1 else 40
-        times = [
-            median_seconds(call, seconds, warm_ups=warm_ups) * 1e3
-            for call in (
-                lambda f=function, inputs=ours: xp.evaluate(*f(xp, *inputs)),
-                lambda f=function, inputs=theirs: (f(peer, *inputs), wait()),
-            )
+        calls = [
+            lambda f=function, inputs=ours: xp.evaluate(*f(xp, *inputs)),
+            lambda f=function, inputs=theirs: (f(peer, *inputs), wait()),
         ]
+        warm_up(daemon, calls[0])
+        times = [median_seconds(call, seconds) * 1e3 for call in calls]
         yield row(name, "ms", times[0], "CuPy", times[1], ("<=", target))
     if is_wanted(options, "small"):
         x = np.linspace(0, 1, 1000, dtype=np.float32)
@@ -120,4 +117,6 @@ def rows(options):
 
     with Daemon() as daemon, daemon.connect() as gpu:
         gpuops.numpy.use(gpu)
-        yield from compared(options, cupy, cupy.asnumpy, cupy.cuda.get_current_stream().synchronize)
+        yield from compared(
+            options, daemon, cupy, cupy.asnumpy, cupy.cuda.get_current_stream().synchronize
+        )

@@ -22,6 +22,23 @@ def median_seconds(call, seconds=0.2, least=5, warm_ups=2):
     return statistics.median(times)
 
 
+def warm_up(daemon, call):
+    """Repeats call() until the daemon has compiled nothing for a second, which outlasts the planning
+    that comes before a compilation. Gives the seconds until then."""
+
+    def look():
+        metrics = daemon.query("metrics")
+        pending = metrics["gauges"]["fused_kernels_pending"]["value"]
+        return pending, metrics["counters"]["fused_kernels_loaded"]["value"]
+
+    start = time.perf_counter()
+    while True:
+        began, (_, loaded) = time.perf_counter(), look()
+        median_seconds(call, 1, 1, 0)
+        if look() == (0, loaded):
+            return began - start
+
+
 def rate_of(calls, seconds, seed=0):
     """Calls a second, of `calls` picked at random, one at a time."""
     pick, count, start = random.Random(seed).choice, 0, time.perf_counter()
