@@ -21,6 +21,8 @@ enum {
     ALONE_SLICE_NS = SLICE_NS / 2,
     /* A shorter slice's time is mostly that of launching it. */
     LEAST_SLICE_NS = 50 * MICROSECOND,
+    /* A search waits for a slice to join, which should be a small part of its round. */
+    SLICES_IN_A_ROUND = 4,
 };
 
 /* A job's search. Its queries go round the rows in groups of up to SEARCH_BATCH. */
@@ -356,15 +358,26 @@ static void end_groups(struct searches *searches, struct pass *pass) {
     }
 }
 
+static uint64_t choose_slice_ns(const struct searches *searches, struct pass *pass) {
+    const struct engine *engine = searches->base.engine;
+    const struct search_ops *ops = engine->backend->ops->search;
+    uint64_t usual_ns = ops->shared_slice_ns, ns = usual_ns;
+    if (engine->now_ns - searches->shared_ns > ALONE_NS && searches->base.queue.job_count == 1)
+        return MAX(usual_ns, ALONE_SLICE_NS);
+    uint32_t rows = ops->slice_rows(engine->backend, &pass->rows,
+                                    MIN(pass->query_count, SEARCH_BATCH), false, &ns);
+    uint64_t round_ns = ns * row_count(LIST_FIRST(&pass->active, struct search, link)) / rows;
+    return round_ns < usual_ns ? usual_ns
+                               : MIN(MAX(round_ns / SLICES_IN_A_ROUND, usual_ns / 2), usual_ns);
+}
+
 static void launch_slice(struct searches *searches, struct pass *pass, struct job *payer) {
     struct engine *engine = searches->base.engine;
     const struct search_ops *ops = engine->backend->ops->search;
     if (furthest_reach(pass) <= pass->cursor)
         pass->cursor = 0;
 
-    uint64_t ns = ops->shared_slice_ns;
-    if (engine->now_ns - searches->shared_ns > ALONE_NS && searches->base.queue.job_count == 1)
-        ns = MAX(ns, ALONE_SLICE_NS);
+    uint64_t ns = choose_slice_ns(searches, pass);
     if (ns * searches->slowdown > SLICE_NS)
         ns = SLICE_NS / searches->slowdown;
     uint32_t whole =
