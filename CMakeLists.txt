@@ -99,6 +99,10 @@ if(NOT GPUOPS_CLIENT_ONLY)
     gpuops_install_notice(protobuf-c protobuf-c/protobuf-c.h daemon)
     gpuops_install_notice(xxhash xxhash.h daemon)
     add_subdirectory(kernels)
+    # A request passes through some sixty small functions, in most of the daemon's files. The
+    # backends are left out, since nvcc's host compiler may be another one.
+    include(CheckIPOSupported)
+    check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE LANGUAGES C)
     add_subdirectory(server)
     add_subdirectory(client/ctl)
     add_subdirectory(deploy)
