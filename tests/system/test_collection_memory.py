@@ -65,9 +65,11 @@ def test_a_delete_succeeds_though_its_compaction_gives_way_to_a_job(start_daemon
 def test_a_get_that_is_given_up_leaves_nothing(start_daemon):
     daemon = start_daemon(idle_slab_seconds=0, tier="interpreter")
     names = [f"c{i}" for i in range(32)]
-    with daemon.connect(timeout=1) as gpu:
-        wide = gpu.collection("wide", "c0", dict.fromkeys(names, "i32"), temporary=True)
+    with daemon.connect() as patient:
+        wide = patient.collection("wide", "c0", dict.fromkeys(names, "i32"), temporary=True)
         wide.upsert(**dict.fromkeys(names, 1))
+    with daemon.connect(timeout=1) as gpu:
+        wide = gpu.collection("wide")
         daemon.process.send_signal(signal.SIGSTOP)
         try:
             refusal(Status.TIMEOUT, "timed out", wide.get, [1])

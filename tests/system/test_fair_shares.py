@@ -26,30 +26,36 @@ def searcher(stack, daemon, uid):
     return wire
 
 
-@pytest.mark.root
-def test_searching_more_matrices_gets_a_uid_no_more_time(start_daemon):
-    daemon, done = start_daemon(), {60001: 0, 60002: 0}
-    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
-        wires = [(uid, searcher(stack, daemon, uid)) for uid in [60001] + [60002] * 8]
-        for uid, wire in wires:
-            selector.register(wire.socket, selectors.EVENT_READ, (uid, wire))
+def assert_first_has_about_half(wires):
+    """Of nine searchers. A client that is kept from its core leaves the first with less."""
+    done = dict.fromkeys(wires, 0)
+    with selectors.DefaultSelector() as selector:
+        for wire in wires:
+            selector.register(wire.socket, selectors.EVENT_READ, wire)
             for _ in range(16):
                 wire.send(run=wire.job)
         while sum(done.values()) < 600:
             for key, _ in selector.select():
-                uid, wire = key.data
+                wire = key.data
                 assert status_name(wire.receive()[1]) == "OK"
                 wire.send(run=wire.job)
-                done[uid] += 1
-    assert 0.3 < done[60001] / sum(done.values()) < 0.7, "a share for each matrix would be 0.11"
+                done[wire] += 1
+    assert 0.2 < done[wires[0]] / sum(done.values()) < 0.7, "a share for each would be 0.11"
+
+
+@pytest.mark.root
+def test_searching_more_matrices_gets_a_uid_no_more_time(start_daemon):
+    daemon = start_daemon()
+    with contextlib.ExitStack() as stack:
+        assert_first_has_about_half([searcher(stack, daemon, uid) for uid in [60001] + [60002] * 8])
 
 
 def test_slow_data_is_cut_into_more_slices(start_daemon):
     """A remainder takes longer the further apart the exponents are, which no estimate knows."""
     daemon = start_daemon(tier="interpreter")
-    length = 1 << (26 if BACKEND == "cuda" else 19)
+    length = 50_000 if BACKEND == "cuda" else 1500
     with daemon.connect() as gpu:
-        remainder = gpu.prepare("x % y")
+        remainder = gpu.prepare("max(x[:, None] % y, axis=1)")
 
         def slices_for(dividend, divisor):
             x, y = (

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import pwd
-import selectors
 import signal
 import socket
 import stat
@@ -20,7 +19,7 @@ import pytest
 from descriptor_store import DaemonWithStore, handing_over
 from harness import PREFIX, Daemon, wait_until
 from kernel_harness import refused
-from test_fair_shares import searcher
+from test_fair_shares import assert_first_has_about_half, searcher
 from test_parking import park, reload
 from wire import Wire, status_name
 
@@ -84,22 +83,9 @@ def test_containers_of_one_uid_have_their_own_names_and_quotas(start_daemon, fol
 
 def test_tenants_of_one_uid_have_their_own_shares(start_daemon, folder):
     start_daemon(sections=sections(folder, shop=SHOP, mail=MAIL))
-    done = {"shop": 0, "mail": 0}
-    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
-        for name in ["shop"] + ["mail"] * 8:
-            tenant = SimpleNamespace(socket=path_of(folder, name))
-            wire = searcher(stack, tenant, os.getuid())
-            selector.register(wire.socket, selectors.EVENT_READ, (name, wire))
-        for key in selector.get_map().values():
-            for _ in range(16):
-                key.data[1].send(run=key.data[1].job)
-        while sum(done.values()) < 600:
-            for key, _ in selector.select():
-                name, wire = key.data
-                assert status_name(wire.receive()[1]) == "OK"
-                wire.send(run=wire.job)
-                done[name] += 1
-    assert 0.3 < done["shop"] / sum(done.values()) < 0.7, "as one uid it would be 0.11"
+    tenants = [SimpleNamespace(socket=path_of(folder, name)) for name in ["shop"] + ["mail"] * 8]
+    with contextlib.ExitStack() as stack:
+        assert_first_has_about_half([searcher(stack, tenant, os.getuid()) for tenant in tenants])
 
 
 def test_a_peer_brings_none_of_its_own_rights_and_gets_the_users_groups(start_daemon, folder):
