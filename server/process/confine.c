@@ -106,6 +106,11 @@ static const char *const role_calls[] = {
                      "sched_get_priority_max sched_get_priority_min",
 };
 
+/* The driver goes on without MPS if it cannot reach it, and nobody can make a folder there. */
+bool confine_from_mps(struct error *error) {
+    return !setenv("CUDA_MPS_PIPE_DIRECTORY", "/proc/no-mps", 1) || fail_no_memory(error);
+}
+
 static bool allow_named(scmp_filter_ctx filter, const char *names) {
     char name[32];
     for (int length; sscanf(names, "%31s%n", name, &length) == 1; names += length) {

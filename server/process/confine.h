@@ -20,6 +20,9 @@ struct path_rule {
  * system's libraries, no view of other processes, and no privilege. */
 bool confine_files(const struct path_rule *rules, size_t count, struct error *error);
 
+/* Before CUDA starts. MPS's clients share a context, so one's fault would fail all the others. */
+bool confine_from_mps(struct error *error);
+
 enum role {
     ROLE_COMPILER, /* runs programs, in its own process group */
     ROLE_SANDBOX,  /* makes threads, and talks to the driver */

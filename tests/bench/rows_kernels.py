@@ -205,7 +205,10 @@ def joins_mps(daemon, env):
 def mps_rows(options):
     with mps() as env:
         with kernel_daemon(env=env) as daemon:
-            yield row("MPS: a confined sandbox can join it", "", int(joins_mps(daemon, env)))
+            joins = int(joins_mps(daemon, env))
+            assert daemon.process.pid in clients(env), daemon.log()
+            yield row("MPS for the daemon alone: its sandbox joins", "", joins, target=("<=", 0))
+            yield from containment_rows(daemon, "MPS for the daemon alone: ")
         with kernel_daemon(env=env, sandbox="bench-unconfined-sandbox") as daemon:
             assert joins_mps(daemon, env), daemon.log()
             yield from sharing_rows(daemon, options, "MPS: ")

@@ -1,9 +1,13 @@
-/* For a sandbox that only the benchmark runs. A client of MPS needs files and a socket that a real
- * sandbox may not open, so this one is not confined. */
+/* For a sandbox that only the benchmark runs. It is not confined, and so may join MPS. */
 #include "server/process/confine.h"
 
 bool confine_files(const struct path_rule *rules, size_t count, struct error *error) {
     (void)rules, (void)count, (void)error;
+    return true;
+}
+
+bool confine_from_mps(struct error *error) {
+    (void)error;
     return true;
 }
 

@@ -211,6 +211,9 @@ static bool open_stand_in(const char *device, bool bare, struct backend **backen
     static const struct user_kernel_ops user_kernel = {context_bytes, load,  unload,       check,
                                                        start,         await, copy_variable};
     static struct backend_ops ops;
+    const char *mps = getenv("CUDA_MPS_PIPE_DIRECTORY");
+    if (bare && mps && !access(mps, F_OK))
+        return fail(error, GPUOPS_DEVICE_FAILED, "the sandbox would join MPS");
     if (!backend_open("cpu", device, bare, backend, error))
         return false;
     ops = *(*backend)->ops;

@@ -264,6 +264,14 @@ def test_a_sandbox_cannot_touch_the_daemon_or_its_files():
         assert errors.tolist() == [errno.EPERM] * 5 + [errno.EACCES] * 3
 
 
+def test_a_sandbox_is_not_led_to_the_daemons_mps(tmp_path):
+    env = {"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)}
+    with kernel_daemon(stand_in=True, env=env) as daemon, daemon.connect() as gpu:
+        x = np.ones(1, np.int32)
+        gpu.kernel(KERNELS, "twice")(x, 1, **ONE)
+        assert x == 2
+
+
 def test_cancelling_ends_a_running_launch_and_spares_the_next(daemon, gpu):
     misbehave = gpu.kernel(KERNELS, "misbehave")
     misbehave(BEHAVE, 0, **ONE)

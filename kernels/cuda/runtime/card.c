@@ -95,11 +95,11 @@ static bool open_context(struct cuda_backend *cuda, int number, struct error *er
     if (attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) != CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
         return false;
     struct error cause = *error;
-    return fail(error, cause.status,
-                "%.200s. It is in exclusive-process mode, so %s: run MPS, or nvidia-smi -c DEFAULT",
-                cause.message,
-                cuda->bare ? "users' kernels get no context beside the daemon's"
-                           : "the daemon gets no context while another process has one");
+    return fail(
+        error, cause.status, "%.200s. It is in exclusive-process mode, so %s nvidia-smi -c DEFAULT",
+        cause.message,
+        cuda->bare ? "users' kernels get no context beside the daemon's: run"
+                   : "the daemon gets no context while another process has one: run MPS, or");
 }
 
 static void describe(struct cuda_backend *cuda) {

@@ -74,7 +74,7 @@ static bool confine_to_driver(char *libraries, struct error *error) {
 /* Landlock comes first, so that the driver's threads inherit it. Seccomp reaches them afterwards,
  * and so need not allow what only the driver's start needs, such as sockets. */
 static bool open_backend(char **argv, struct error *error) {
-    return confine_to_driver(argv[3], error) &&
+    return confine_from_mps(error) && confine_to_driver(argv[3], error) &&
            backend_open(argv[1], argv[2], true, &backend, error) &&
            confine_calls(ROLE_SANDBOX, error);
 }
