@@ -33,10 +33,26 @@ static size_t blocks_for(uint64_t size) {
     return divide_up(MAX(size, 1), BLOCK_BYTES);
 }
 
+static uint64_t idle_limit_ns(const struct allocator *allocator, bool is_excess) {
+    uint64_t limit = allocator->settings->idle_slab_seconds * SECOND;
+    return is_excess ? MIN(limit, EXCESS_IDLE_NS) : limit;
+}
+
+static void trim_within(struct allocator *allocator, uint64_t now, uint64_t delay) {
+    if (allocator->next_trim_ns && allocator->next_trim_ns <= now + delay)
+        return;
+    allocator->next_trim_ns = now + delay;
+    timer_set(allocator->trim_timer, delay);
+}
+
 static void stop_idling(struct allocator *allocator, struct pool_slab *slab) {
-    if (!list_is_empty(&slab->in_idle))
-        allocator->idle_bytes -= slab->span->size;
+    if (list_is_empty(&slab->in_idle))
+        return;
+    allocator->idle_bytes -= slab->span->size;
     list_remove(&slab->in_idle);
+    /* If it was the largest, the others may now be too much. */
+    if (allocator->idle_bytes > IDLE_BYTES)
+        trim_within(allocator, now_ns(), idle_limit_ns(allocator, true));
 }
 
 static void free_slab(struct allocator *allocator, struct pool_slab *slab) {
@@ -59,18 +75,6 @@ static bool is_too_much_idle(struct allocator *allocator) {
     return true;
 }
 
-static uint64_t idle_limit_ns(const struct allocator *allocator, bool is_excess) {
-    uint64_t limit = allocator->settings->idle_slab_seconds * SECOND;
-    return is_excess ? MIN(limit, EXCESS_IDLE_NS) : limit;
-}
-
-static void trim_within(struct allocator *allocator, uint64_t now, uint64_t delay) {
-    if (allocator->next_trim_ns && allocator->next_trim_ns <= now + delay)
-        return;
-    allocator->next_trim_ns = now + delay;
-    timer_set(allocator->trim_timer, delay);
-}
-
 /* One slab at a time, so that requests are served in between. */
 static void trim_oldest(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
@@ -83,9 +87,7 @@ static void trim_oldest(evutil_socket_t unused, short what, void *context) {
     uint64_t now = now_ns();
     if (now >= due)
         free_slab(allocator, oldest);
-    /* Taking the largest slab back into use lowers the bound, and sets no timer. */
-    uint64_t next_look = idle_limit_ns(allocator, allocator->idle_bytes > IDLE_BYTES);
-    trim_within(allocator, now, now >= due ? MILLISECOND : MIN(due - now, next_look));
+    trim_within(allocator, now, now >= due ? MILLISECOND : due - now);
 }
 
 static void start_idling(struct allocator *allocator, struct pool_slab *slab) {

@@ -2,10 +2,11 @@
 
 import itertools
 import resource
+import time
 
 import numpy as np
 import pytest
-from harness import wait_until
+from harness import at_rest, wait_until
 from kernel_harness import connect_as, refused
 
 MIB = 1 << 20
@@ -64,6 +65,18 @@ def test_a_large_slab_may_idle_past_the_bound_and_small_ones_go(start_daemon):
         while arrays:
             del arrays[0]
         wait_until(lambda: idle_bytes(gpu) == 270 * MIB)
+
+
+def test_the_daemon_sleeps_beside_a_large_idle_slab_and_trims_once_it_is_taken(start_daemon):
+    daemon = start_daemon(idle_slab_seconds=1000)
+    with daemon.connect() as gpu:
+        arrays = [gpu.zeros(mebibytes * MIB, "uint8") for mebibytes in (100, 100, 100, 300)]
+        while arrays:
+            arrays.pop()
+        assert at_rest(lambda: time.sleep(0.3) or daemon.cpu_seconds("gpuops"))
+        assert idle_bytes(gpu) == 600 * MIB
+        arrays.append(gpu.zeros(300 * MIB, "uint8"))
+        wait_until(lambda: idle_bytes(gpu) == 200 * MIB)
 
 
 def test_replacing_a_small_array_makes_no_slab(start_daemon):
