@@ -23,8 +23,8 @@ def median_seconds(call, seconds=0.2, least=5, warm_ups=2):
 
 
 def warm_up(daemon, call):
-    """Repeats call() until the daemon has compiled nothing for a second, which outlasts the planning
-    that comes before a compilation. Gives the seconds until then."""
+    """Repeats call() until the daemon has compiled nothing for a second, which outlasts the
+    planning that comes before a compilation. Gives the seconds until then."""
 
     def look():
         metrics = daemon.query("metrics")
