@@ -19,6 +19,8 @@ static pthread_t unpacker;
 static bool has_unpacker;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_lock_wanted;
+/* Taken first by those that choose, so that none takes the lock during another's pause. */
+static pthread_mutex_t choosers_lock = PTHREAD_MUTEX_INITIALIZER;
 
 struct description {
     cublasLtMatmulDescOpaque_t operation;
@@ -186,6 +188,7 @@ void blas_unlock(void) {
 
 /* With a pause for those that wait to launch, or they would wait for all of a model's products. */
 static void lock_for_choice(void) {
+    pthread_mutex_lock(&choosers_lock);
     pthread_mutex_lock(&lock);
     if (!atomic_exchange(&is_lock_wanted, false))
         return;
@@ -210,6 +213,7 @@ bool blas_choose(const struct cuda_backend *cuda, const struct blas_product *pro
         memcpy(algorithm, &choice.algo, sizeof *algorithm);
     }
     blas_unlock();
+    pthread_mutex_unlock(&choosers_lock);
     return is_chosen;
 }
 
