@@ -112,9 +112,11 @@ static bool has_long_kernel(const struct shares *shares) {
     return shares->isolated_slices && *shares->now_ns - shares->isolated_launched_ns > WINDOW_NS;
 }
 
-static bool must_wait_for_window(const struct shares *shares, const struct share *share) {
+/* A job that comes back for its next steps is not one that follows another. */
+static bool must_wait_for_window(const struct shares *shares, const struct job *job) {
+    const struct share *share = job->queue->share;
     uint64_t now = *shares->now_ns;
-    return !share->isolated_jobs && now < shares->window_ends_ns &&
+    return !job->execution.step && !share->isolated_jobs && now < shares->window_ends_ns &&
            now - share->small_ended_ns < ANTICIPATION_NS;
 }
 
@@ -204,7 +206,7 @@ void shares_enqueue(struct job *job) {
         *clock_ns = MIN(*clock_ns, share->connection_floor_ns + LOW_PRIORITY_WEIGHT * CREDIT_NS);
         limit_credit(clock_ns, share->connection_floor_ns);
         list_append(&share->queued, &job->link);
-    } else if (!share->saturates && must_wait_for_window(queue->shares, share)) {
+    } else if (!share->saturates && must_wait_for_window(queue->shares, job)) {
         list_append(&queue->shares->outside_window, &job->link);
     } else if (!share->held_jobs && admits_small_jobs(queue->shares, share)) {
         admit(job);

@@ -103,10 +103,11 @@ static struct slice *launch_slice(struct stream *stream, struct job *job, uint64
         bool fits = slice->estimate_ns + rest_ns <= length_ns * 3 / 2;
         if (slice->estimate_ns && (!fits || measured_ns || now_ns() >= until_ns))
             break;
-        slice->last_step = execution->step;
+        uint32_t step = execution->step;
         uint64_t launched_ns = launch_part(stream, job, work, fits ? rest_ns : length_ns);
         if (!launched_ns)
             break;
+        slice->last_step = step;
         slice->estimate_ns += launched_ns;
     }
     slice->expected_ns = measured_ns ? MIN(slice->estimate_ns * SLICE_NS / measured_ns, SLICE_NS)
