@@ -87,8 +87,9 @@ class _IdleCalls(threading.local):
 
     def give_back(self, call: _Call) -> None:
         vars(call).clear()
-        call.gr_context = None
-        self._calls.append(call)
+        if not call.dead:
+            call.gr_context = None
+            self._calls.append(call)
 
 
 _idle_calls = _IdleCalls()
