@@ -101,8 +101,10 @@ if(NOT GPUOPS_CLIENT_ONLY)
     add_subdirectory(kernels)
     # A request passes through some sixty small functions, in most of the daemon's files. The
     # backends are left out, since nvcc's host compiler may be another one.
-    include(CheckIPOSupported)
-    check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE LANGUAGES C)
+    if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION AND CMAKE_BUILD_TYPE STREQUAL "Release")
+        include(CheckIPOSupported)
+        check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES C)
+    endif()
     add_subdirectory(server)
     add_subdirectory(client/ctl)
     add_subdirectory(deploy)
