@@ -376,6 +376,7 @@ def test_what_a_crash_left_unsaved_is_saved_by_the_next_daemon(kept):
         gpu.set("x", 0, 3)
     kept.crash_and_restart()
     kept.ctl("sync")
+    kept.kill()
     with Daemon(
         backend="cpu", state_folder=shutil.copytree(kept.state, kept.folder / "copy")
     ) as new:

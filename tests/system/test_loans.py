@@ -141,6 +141,7 @@ def test_what_a_borrower_wrote_before_a_restart_is_saved(restart, was_synced):
         else:
             hand_over(daemon)
         daemon.ctl("sync")
+        daemon.kill()
         with Daemon(state_folder=shutil.copytree(daemon.state, daemon.folder / "copy")) as copy:
             assert copy.connect().get("x").tolist() == [1] * 3
 
