@@ -27,7 +27,7 @@ def searcher(stack, daemon, uid):
 
 
 def assert_first_has_about_half(wires):
-    """Of nine searchers. A client that is kept from its core leaves the first with less."""
+    """Of nine searchers."""
     done = dict.fromkeys(wires, 0)
     with selectors.DefaultSelector() as selector:
         for wire in wires:
@@ -40,7 +40,7 @@ def assert_first_has_about_half(wires):
                 assert status_name(wire.receive()[1]) == "OK"
                 wire.send(run=wire.job)
                 done[wire] += 1
-    assert 0.2 < done[wires[0]] / sum(done.values()) < 0.7, "a share for each would be 0.11"
+    assert 0.3 < done[wires[0]] / sum(done.values()) < 0.7, "a share for each would be 0.11"
 
 
 @pytest.mark.root

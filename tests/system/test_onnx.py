@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from harness import PRIVATE
+from harness import BACKEND, PRIVATE
 from onnx import helper, numpy_helper
 from onnx_models import Builder, encoder, resnet, tokens
 from oracle import gpuops
@@ -319,6 +319,13 @@ def test_the_backend_takes_constants_from_each_run(gpu):
     assert len(gpu.ls()) == names
 
 
+# Their tolerance is one step of f16, and their own values are rounded at each operation.
+F16_SLACKS = dict.fromkeys(
+    (f"test_attention_4d_{name}" for name in ("fp16", "causal_fp16", "causal_fp16_expanded")),
+    4 if BACKEND == "cuda" else 2,
+)
+
+
 def agrees(case, got, expected, f16_slack):
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return False
@@ -343,8 +350,7 @@ def node_test_outcome(gpu, case):
     pairs = [
         pair for results, wanted in runs for pair in zip(results, map(array, wanted), strict=True)
     ]
-    # The cases' tolerance is one step of f16, and their own values are rounded at each operation.
-    for outcome, f16_slack in ("passed", 1), ("close", 4):
+    for outcome, f16_slack in ("passed", 1), ("close", F16_SLACKS.get(case.name, 1)):
         if all(agrees(case, *pair, f16_slack) for pair in pairs):
             return outcome
     return "wrong"
