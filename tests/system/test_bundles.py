@@ -11,11 +11,11 @@ import gpuops
 import ml_dtypes
 import numpy as np
 import pytest
+from descriptor_store import hand_over
 from gpuops import Status, bundles
 from harness import ROOT, Daemon
 from numpy.testing import assert_allclose, assert_array_equal
 from test_between_users import connect_as
-from test_handover import send_sigusr2
 from wire import Wire
 
 ARRAYS = {
@@ -350,7 +350,7 @@ def test_the_config_loads_them_and_a_handover_keeps_them(start_daemon, tmp_path)
         assert_holds(gpu, "z", ARRAYS)
         gpu.define("g", "x * a", ["x"], {"a": X})
         g = gpu.function("g")
-        send_sigusr2(daemon)
+        hand_over(daemon)
         assert_array_equal(g(2), X * 2)
         assert_holds(gpu, "shards", ARRAYS)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import gpuops
 import numpy as np
 import pytest
-from descriptor_store import DaemonWithStore, handing_over
+from descriptor_store import DaemonWithStore, hand_over, handing_over
 from harness import BACKEND, PREFIX, PRIVATE, Daemon, wait_until
 from numpy.testing import assert_array_equal, assert_equal
 from wire import Wire, inline
@@ -56,11 +56,6 @@ def everything(daemon):
         return {array["name"]: gpu.get(array["name"]) for array in gpu.ls()}
 
 
-def send_sigusr2(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
-
-
 @pytest.fixture
 def kept():
     with DaemonWithStore() as daemon:
@@ -74,8 +69,8 @@ def listing_but_for_saving(gpu):
 @pytest.mark.parametrize(
     "kind, restart",
     [
-        (Daemon, send_sigusr2),
-        (DaemonWithStore, send_sigusr2),
+        (Daemon, hand_over),
+        (DaemonWithStore, hand_over),
         (DaemonWithStore, DaemonWithStore.crash_and_restart),
     ],
 )
@@ -118,7 +113,7 @@ def test_a_busy_client_loses_nothing_to_sigusr2(start_daemon):
                 wait_until(
                     lambda rows=rows: appending.done() or daemon.query("arrays")[0]["shape"] > rows
                 )
-                send_sigusr2(daemon)
+                hand_over(daemon)
         finally:
             done.set()
         count = appending.result()
@@ -147,7 +142,7 @@ def test_sigusr2_waits_for_a_program_and_a_config_that_can_start(tmp_path):
         daemon.process.send_signal(signal.SIGUSR2)
         wait_until(lambda: "no handover until the config" in daemon.log())
         daemon.configure(names=5)
-        send_sigusr2(daemon)
+        hand_over(daemon)
         assert os.readlink(f"/proc/{daemon.process.pid}/exe") == str(program)
         assert_array_equal(gpu.get("x"), TABLE)
 
@@ -337,7 +332,7 @@ def test_a_catalog_that_cannot_be_restored_is_left_alone(kept, offset, damage, w
                 call()
         assert (kept.store.slabs(), os.pread(catalog, MIB, 0)) == (slabs, image)
         os.pwrite(catalog, sound, offset)
-        send_sigusr2(kept)
+        hand_over(kept)
         assert_array_equal(gpu.get("x"), TABLE)
 
 
@@ -434,5 +429,5 @@ def test_the_config_lists_arrays_to_load(start_daemon, tmp_path):
         assert [array["name"] for array in gpu.ls(all=True)] == ["large", "small"]
         assert_array_equal(gpu.get("60001/large"), large)
         gpu.append({"small": TABLE})
-        send_sigusr2(daemon)
+        hand_over(daemon)
         assert_array_equal(gpu.get("small"), np.concatenate([TABLE, TABLE]))

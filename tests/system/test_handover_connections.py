@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from descriptor_store import DaemonWithStore, handing_over
+from descriptor_store import DaemonWithStore, hand_over, handing_over
 from harness import BACKEND, PREFIX, Daemon, wait_until
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
@@ -22,11 +22,6 @@ MIB = 1 << 20
 HANDOVERS = int(os.environ.get("GPUOPS_HANDOVERS", 30 if BACKEND == "cpu" else 5))
 
 
-def sigusr2(daemon):
-    with handing_over(daemon):
-        daemon.process.send_signal(signal.SIGUSR2)
-
-
 def restart(daemon):
     """As `systemctl restart` does it."""
     daemon.process.send_signal(signal.SIGINT)
@@ -34,7 +29,9 @@ def restart(daemon):
     daemon.start()
 
 
-@pytest.fixture(params=[(Daemon, sigusr2), (DaemonWithStore, restart)], ids=["sigusr2", "restart"])
+@pytest.fixture(
+    params=[(Daemon, hand_over), (DaemonWithStore, restart)], ids=["sigusr2", "restart"]
+)
 def planned(request):
     """A daemon, and a function that hands it over."""
     kind, hand_over = request.param
@@ -170,7 +167,7 @@ def test_lower_quotas_take_nothing_away(start_daemon):
     with daemon.connect() as first, daemon.connect() as gpu:
         x, shared = gpu.device(np.ones(8 * MIB, np.uint8)), gpu.shared(8 * MIB, "uint8")
         daemon.configure(device_memory="2M", pinned_memory="1M", connections=1, max_connections=1)
-        sigusr2(daemon)
+        hand_over(daemon)
         gpu.eval("x", x=x, out=shared)
         assert shared.all() and first.query("status")["clients"] == 2
 
@@ -178,7 +175,7 @@ def test_lower_quotas_take_nothing_away(start_daemon):
 def test_more_descriptors_than_one_message_holds(start_daemon):
     daemon = start_daemon()
     wires = [Wire(daemon.socket) for _ in range(300)]
-    sigusr2(daemon)
+    hand_over(daemon)
     for i, wire in enumerate(wires):
         with wire:
             assert wire.eval("x + 1", x=i) == i + 1
@@ -191,7 +188,8 @@ def test_a_connection_that_cannot_be_kept_gets_a_farewell_and_the_others_go_on(s
             greedy.call(new_array={"dtype": 6, "shape": [2 * MIB]})
         limit = max(map(int, os.listdir(f"/proc/{daemon.process.pid}/fd"))) + 10
         resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (limit, limit))
-        sigusr2(daemon)
+        with handing_over(daemon):
+            daemon.process.send_signal(signal.SIGUSR2)
         assert status_name(greedy.receive()[1]) == "NO_DAEMON"
         assert modest.eval("x + 1", x=1) == 2
     assert "cannot keep a connection" in daemon.log()
@@ -256,7 +254,7 @@ def test_busy_processes_notice_none_of_many_handovers(start_daemon):
         wait_until(turns.all, 60, "a turn of every worker")
         for pause in default_rng(7).uniform(0, 0.1, HANDOVERS):
             time.sleep(pause)
-            sigusr2(daemon)
+            hand_over(daemon)
     finally:
         stop[0] = 1
         statuses = [exit_status(pid) for pid in workers]

@@ -184,8 +184,7 @@ def test_lent_memory_serves_no_other_array_after_a_handover(start_daemon):
     with daemon.connect() as gpu:
         neighbour, lent = gpu.device([0] * 10), gpu.device([4] * 10)
         borrowed = borrow(lent)
-        with handing_over(daemon):
-            daemon.process.send_signal(signal.SIGUSR2)
+        hand_over(daemon)
         del lent
         later = [gpu.device([9] * 10) for _ in range(3)]
         assert on_host(borrowed).tolist() == [4] * 10
@@ -308,8 +307,7 @@ def test_a_shared_name_outlives_the_daemon_and_counts_against_the_quota():
         ring = gpu.shared(MIB, "uint8", name="ring")
         with refused("LIMIT", "pinned"):
             gpu.shared(7 * MIB, "uint8", name="more")
-        with handing_over(daemon):
-            daemon.process.send_signal(signal.SIGUSR2)
+        hand_over(daemon)
         daemon.crash_and_restart()
         ring[5] = 3
         assert gpu.eval("sum(x)", x=gpu.shared(name="ring")) == 3

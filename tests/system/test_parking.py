@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from descriptor_store import DaemonWithStore, handing_over
+from descriptor_store import DaemonWithStore, hand_over, handing_over
 from faulty_disk import FaultyDaemon
 from harness import BACKEND, PREFIX, PRIVATE, Daemon, wait_until
 from kernel_harness import kernel_daemon, refused
@@ -156,8 +156,7 @@ def test_a_handover_a_restart_a_crash_and_a_stop_while_parked():
         private = gpu.device(VALUES)
 
         park(daemon)
-        with handing_over(daemon):
-            daemon.process.send_signal(signal.SIGUSR2)
+        hand_over(daemon)
         park(daemon)
         daemon.process.send_signal(signal.SIGINT)
         assert daemon.process.wait(60) == 0, daemon.log()

@@ -2,14 +2,13 @@
 
 import pickle
 import random
-import signal
 import time
 from typing import NamedTuple
 
 import gpuops
 import numpy as np
 import pytest
-from descriptor_store import handing_over
+from descriptor_store import hand_over
 from harness import wait_until
 from workloads import exit_status, fork
 
@@ -115,8 +114,7 @@ def test_a_history_with_handovers_is_serial(start_daemon, tmp_path, seed):
     try:
         for _ in range(3):
             serve_some()
-            with handing_over(daemon):
-                daemon.process.send_signal(signal.SIGUSR2)
+            hand_over(daemon)
         serve_some()
     finally:
         (tmp_path / "stop").touch()
