@@ -57,6 +57,7 @@ bool engine_turn(struct engine *engine);
 bool engine_is_busy(const struct engine *engine);
 /* Whether the device would idle if the next turn came tens of microseconds late. */
 bool engine_is_urgent(const struct engine *engine);
+/* Fused kernels that are being compiled, or wait to be loaded. */
 size_t engine_pending_kernels(const struct engine *engine);
 
 /* The rest is in device.c. */

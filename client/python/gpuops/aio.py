@@ -73,7 +73,7 @@ class _Call(greenlet.greenlet):
 
 
 class _IdleCalls(threading.local):
-    """Python maps memory for each new greenlet, which takes as long as the rest of a call."""
+    """Kept for reuse, since Python maps and unmaps a stack for each new greenlet."""
 
     def __init__(self) -> None:
         self._calls: deque[_Call] = deque(maxlen=_MAX_IDLE_CALLS)
