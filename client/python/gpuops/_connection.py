@@ -15,12 +15,8 @@ import numpy as np
 
 from . import _core
 from ._arrays import BUNDLE, DEVICE, DLPACK_CPU, DLPACK_CUDA, SHARED, Bundle, DeviceArray, Named
-from ._collections import Collection
 from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
-from ._functions import Function
-from ._kernels import Kernel, Module, source_tuple
 from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
-from ._sequences import Sequence as LaunchSequence
 from ._values import NAMES, dtype_number, is_plain, is_shared, plain
 
 if TYPE_CHECKING:
@@ -29,9 +25,11 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-    from ._collections import ColumnType
-    from ._kernels import Code, Defines, Launch
+    from ._collections import Collection, ColumnType
+    from ._functions import Function
+    from ._kernels import Code, Defines, Kernel, Launch, Module
     from ._programs import Outputs, Place, Priority
+    from ._sequences import Sequence as LaunchSequence
 
     Generations = int | Mapping[str, int] | None
 
@@ -461,7 +459,9 @@ class Connection:
         self.put(name, bundle, **options)
 
     def function(self, name: str) -> Function:
-        return Function(self, name)
+        from . import _functions
+
+        return _functions.Function(self, name)
 
     # Collections
 
@@ -479,7 +479,9 @@ class Connection:
         A column's type is a dtype, a dtype and a shape, or "Sn" for UTF-8 of at most n bytes.
         Without `sync`, changes through this object do not wait until they are on disk.
         """
-        return Collection(self, name, key, columns, temporary, sync)
+        from . import _collections
+
+        return _collections.Collection(self, name, key, columns, temporary, sync)
 
     # Users' kernels
 
@@ -499,8 +501,10 @@ class Connection:
         nvcc's, such as "--std=c++20". With `trusted`, `source` names a file in the operator's
         folder of trusted kernels.
         """
-        files = source_tuple(source, headers, defines, options, trusted)
-        return Kernel(self, name, *self._session.load(files, name))
+        from . import _kernels
+
+        files = _kernels.source_tuple(source, headers, defines, options, trusted)
+        return _kernels.Kernel(self, name, *self._session.load(files, name))
 
     def module(
         self,
@@ -512,11 +516,16 @@ class Connection:
         trusted: bool = False,
     ) -> Module:
         """Like `kernel`, for all of the source's kernels and variables."""
-        return Module(self, source_tuple(source, headers, defines, options, trusted))
+        from . import _kernels
+
+        files = _kernels.source_tuple(source, headers, defines, options, trusted)
+        return _kernels.Module(self, files)
 
     def sequence(self, launches: Iterable[Launch]) -> LaunchSequence:
         """Makes one job of up to 64 launches from `Kernel.bind`. Call it, or `submit` it."""
-        return LaunchSequence(self, launches)
+        from . import _sequences
+
+        return _sequences.Sequence(self, launches)
 
     def compile(
         self,
@@ -529,9 +538,11 @@ class Connection:
         options: Iterable[str] = (),
     ) -> bytes:
         """`arch` is like "sm_90"; None means the daemon's GPU."""
+        from . import _kernels
+
         number = choice("format", format, ("ptx", "cubin"))
         image, messages = self._session.compile(
-            source_tuple(source, headers, defines, options), number, arch
+            _kernels.source_tuple(source, headers, defines, options), number, arch
         )
         if messages.strip():
             warnings.warn(messages, CompilerWarning, stacklevel=2)

@@ -3,10 +3,17 @@
 import enum
 import math
 import operator
-from typing import SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+# Making an enum would be a sixth of a first result's time. So in this package a status is a plain
+# int, and `status_enum` makes the public class from these when it is first needed.
+if TYPE_CHECKING:
+    from enum import IntEnum as _Numbers
+else:
+    _Numbers = object
 
 
-class Status(enum.IntEnum):
+class Status(_Numbers):
     """The numbers of gpuops.h, which explains them."""
 
     OK = 0
@@ -33,6 +40,20 @@ class Status(enum.IntEnum):
     DISK_FAILED = 21
 
 
+_enums: list[type[Status]] = []
+
+
+def status_enum() -> type[Status]:
+    """Should a thread or a signal handler make it at the same time, both give the first one."""
+    if not _enums:
+        members = {name: number for name, number in vars(Status).items() if name.isupper()}
+        make: Any = enum.IntEnum
+        made = make("Status", members, module="gpuops")
+        made.__doc__ = Status.__doc__
+        _enums.append(made)
+    return _enums[0]
+
+
 class Error(Exception):
     """A failed call. The text names the cause."""
 
@@ -40,7 +61,7 @@ class Error(Exception):
         super().__init__(status, message)
         self.message = message
         try:
-            self.status: Status | int = Status(status)
+            self.status: Status | int = status_enum()(status)
         except ValueError:  # from a newer daemon
             self.status = status
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ._kernels import KernelWrites, Launch
+from . import _kernels
 from ._programs import Job, Writes, job_options
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from ._connection import Connection
+    from ._kernels import Launch
     from ._programs import Priority
 
 
@@ -21,7 +22,7 @@ class Sequence:
         self._connection = connection
         self.launches = tuple(launches)
         for launch in self.launches:
-            if not isinstance(launch, Launch):
+            if not isinstance(launch, _kernels.Launch):
                 given = type(launch).__name__
                 raise TypeError(f"a sequence takes what `Kernel.bind` gives, not {given}")
 
@@ -40,7 +41,7 @@ class Sequence:
         return Job(self._connection, handle, writes)
 
     def _lower(self, submitter: Connection | None) -> tuple[tuple[object, ...], Writes]:
-        writes = KernelWrites()
+        writes = _kernels.KernelWrites()
         lowered = []
         for kernel, args, symbols, geometry in self.launches:
             writes.earlier_count = len(writes.targets)

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import greenlet
 
-from . import _connection
+# Those that gpuops loads at first use too, so that the loop does not wait for their files.
+from . import _collections, _connection, _functions, _kernels, _sequences  # noqa: F401
 from ._arrays import Member, Named
 from ._errors import Error, Status
 from ._programs import Job
