@@ -260,16 +260,14 @@ class Connection:
             self._follow_writers((*arrays, *where_args.values(), *outputs(out)))
         results = None if out is None and place == "host" else Results(self, 2, out, place)
         made = self._session.search(
-            Named(self, rows) if isinstance(rows, str) else rows,
+            rows,
             queries,
             uint32("k", k),
             choice("metric", metric, ("dot", "cosine", "l2", "hamming")),
             text,
-            (
-                mask,
-                Named(self, bias) if isinstance(bias, str) else bias,
-                Named(self, ids) if isinstance(ids, str) else ids,
-            ),
+            mask,
+            bias,
+            ids,
             0 if columns is None else uint32("columns", columns),
             where_args,
             results.places if results else None,

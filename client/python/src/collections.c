@@ -72,19 +72,17 @@ PyObject *session_upsert(struct session *session, PyObject *args) {
     int sync;
     if (!PyArg_ParseTuple(args, "sO!p", &name, &PyDict_Type, &values, &sync))
         return NULL;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
+    CLEANUP(call_free) struct call *call = call_new();
     gpuops_collection_options options = {sizeof options, .no_sync = !sync};
-    if (!call_add_named(&call, session, values) ||
-        !SESSION_CALL(session, gpuops_collection_upsert(session->connection, name, call.values,
-                                                        call.count, &options)))
+    if (!call || !call_add_named(call, session, values) ||
+        !SESSION_CALL(session, gpuops_collection_upsert(session->connection, name, call->values,
+                                                        call->count, &options)))
         return NULL;
     Py_RETURN_NONE;
 }
 
 static bool add_keys(struct call *call, struct session *session, PyObject *keys) {
-    call_init(call);
-    return call_add(call, session, NULL, keys, ROLE_INPUT) &&
+    return call && call_add(call, session, NULL, keys, ROLE_INPUT) &&
            (call->values[0].kind == GPUOPS_MEMORY ||
             raise_error(GPUOPS_INVALID, "keys must be a NumPy array"));
 }
@@ -95,13 +93,13 @@ PyObject *session_delete_records(struct session *session, PyObject *args) {
     int sync;
     if (!PyArg_ParseTuple(args, "sOp", &name, &keys, &sync))
         return NULL;
-    CLEANUP(call_clear) struct call call;
+    CLEANUP(call_free) struct call *call = call_new();
     gpuops_collection_options options = {sizeof options, .no_sync = !sync};
     int64_t deleted = 0;
-    if (!add_keys(&call, session, keys) ||
+    if (!add_keys(call, session, keys) ||
         !SESSION_CALL(session,
-                      gpuops_collection_delete(session->connection, name, &call.values[0].as.memory,
-                                               &options, &deleted)))
+                      gpuops_collection_delete(session->connection, name,
+                                               &call->values[0].as.memory, &options, &deleted)))
         return NULL;
     return PyLong_FromLongLong(deleted);
 }
@@ -123,13 +121,13 @@ PyObject *session_get_records(struct session *session, PyObject *args) {
     if (!PyArg_ParseTuple(args, "sOO!p", &name, &keys, &PyTuple_Type, &tuple, &missing_ok) ||
         !parse_names(tuple, columns, &count))
         return NULL;
-    CLEANUP(call_clear) struct call call;
+    CLEANUP(call_free) struct call *call = call_new();
     gpuops_collection_options options = {sizeof options, .missing_ok = missing_ok};
     gpuops_array *arrays[MAX_COLUMNS] = {0};
-    bool succeeded = add_keys(&call, session, keys) &&
+    bool succeeded = add_keys(call, session, keys) &&
                      SESSION_CALL(session, gpuops_collection_get(session->connection, name,
-                                                                 &call.values[0].as.memory, columns,
-                                                                 count, &options, arrays));
+                                                                 &call->values[0].as.memory,
+                                                                 columns, count, &options, arrays));
     PyObject *handles = succeeded ? PyTuple_New((Py_ssize_t)count) : NULL;
     /* A signal handler may have raised although the call succeeded. */
     for (size_t i = 0; i < count && arrays[i]; i++) {
@@ -153,23 +151,22 @@ PyObject *session_search_records(struct session *session, PyObject *args) {
                           &select, &job) ||
         !parse_names(select, selected, &count))
         return NULL;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!call_add(&call, session, NULL, queries, ROLE_INPUT) ||
-        !call_add_named(&call, session, where_args) ||
-        !call_add_results(&call, session, Py_None, 1 + count) || !call_set_options(&call, job))
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !call_add(call, session, NULL, queries, ROLE_INPUT) ||
+        !call_add_named(call, session, where_args) ||
+        !call_add_results(call, session, Py_None, 1 + count) || !call_set_options(call, job))
         return NULL;
-    gpuops_value *results = &call.values[call.first_result], boost = gpuops_named(NULL, bias);
+    gpuops_value *results = &call->values[call->first_result], boost = gpuops_named(NULL, bias);
     for (size_t i = 0; i < count; i++)
         results[1 + i].name = selected[i];
-    options.where_args = &call.values[1];
-    options.where_arg_count = call.first_result - 1;
+    options.where_args = &call->values[1];
+    options.where_arg_count = call->first_result - 1;
     options.bias = bias ? &boost : NULL;
     options.columns = prefix;
-    options.job = &call.options;
+    options.job = &call->options;
     if (!session_enter(session))
         return NULL;
-    return call_conclude(&call, session,
-                         gpuops_collection_search(session->connection, name, column, call.values, k,
-                                                  results, 1 + count, &options));
+    return call_conclude(call, session,
+                         gpuops_collection_search(session->connection, name, column, call->values,
+                                                  k, results, 1 + count, &options));
 }

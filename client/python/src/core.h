@@ -15,6 +15,7 @@
 struct hooks {
     PyObject *error, *ndarray, *numpy_dtype, *convert, *gevent_waiters;
     PyObject *modules, *gevent;  /* sys.modules, and that key of it */
+    PyObject *wait;              /* the name of the waiters' method */
     PyObject *dtypes[DTYPE_END]; /* numpy_dtype's answers so far */
 };
 extern struct hooks hooks;
@@ -28,7 +29,7 @@ struct call {
     gpuops_kind asked[MAX_RESULTS]; /* each result's kind, before the job changed it */
     PyObject *made[MAX_RESULTS];    /* the handles of the new results, once the job has ended */
     PyObject *kept;                 /* a list, or null */
-    struct call *next;              /* from malloc: that of a sequence's next launch, or null */
+    struct call *next;              /* that of a sequence's next launch, or null */
     gpuops_job_options options;
     gpuops_view views[MAX_RESULTS]; /* of the new results in host memory */
     gpuops_value values[MAX_ARGUMENTS + MAX_RESULTS];
@@ -116,10 +117,13 @@ enum role {
     ROLE_OUTPUT,
 };
 
-void call_init(struct call *call);
-void call_clear(struct call *call);
+/* Null with an exception. A call is large, and greenlet copies the stack at each wait. */
+struct call *call_new(void);
+void call_free(struct call **first);
 bool call_add(struct call *call, struct session *session, PyObject *name, PyObject *object,
               enum role role);
+/* One of the call's first few inputs, for which a str is a name. The caller keeps it alive. */
+bool call_add_array(struct call *call, struct session *session, PyObject *object);
 bool call_add_named(struct call *call, struct session *session, PyObject *dict);
 /* `places` is None for `count` new host arrays, or a tuple. */
 bool call_add_results(struct call *call, struct session *session, PyObject *places, size_t count);
@@ -153,7 +157,7 @@ PyObject *module_cuda_ordinal(PyObject *module, PyObject *args);
 PyObject *session_open(struct session *session, PyObject *args);
 PyObject *session_snapshot(struct session *session, PyObject *args);
 PyObject *session_store(struct session *session, PyObject *args);
-PyObject *session_search(struct session *session, PyObject *args);
+PyObject *session_search(struct session *session, PyObject *const *args, Py_ssize_t count);
 PyObject *session_share(struct session *session, PyObject *args);
 PyObject *session_remove(struct session *session, PyObject *args);
 PyObject *session_sync(struct session *session, PyObject *unused);

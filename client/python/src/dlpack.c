@@ -110,14 +110,14 @@ PyObject *session_dlpack(struct session *session, PyObject *args) {
     PyObject *array;
     const char *key;
     int versioned;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!PyArg_ParseTuple(args, "Ozp", &array, &key, &versioned) ||
-        !call_add(&call, session, NULL, array, ROLE_INPUT))
+    if (!PyArg_ParseTuple(args, "Ozp", &array, &key, &versioned))
+        return NULL;
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !call_add(call, session, NULL, array, ROLE_INPUT))
         return NULL;
     gpuops_loan *loan = NULL;
     bool borrowed =
-        SESSION_CALL(session, gpuops_borrow(session->connection, call.values, key, &loan));
+        SESSION_CALL(session, gpuops_borrow(session->connection, call->values, key, &loan));
     struct export *export = borrowed ? malloc(sizeof *export) : NULL;
     if (!export) {
         gpuops_loan_end(loan);

@@ -104,24 +104,22 @@ static bool fill_call(struct handle *handle, struct call *call, PyObject *const 
 /* Gives the results, or a kernel's output if there are none. */
 static PyObject *handle_run(struct handle *handle, PyObject *const *args, Py_ssize_t count) {
     struct session *session = handle->session;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!fill_call(handle, &call, args, count) || !session_enter(session))
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !fill_call(handle, call, args, count) || !session_enter(session))
         return NULL;
     bool succeeded = session_return(
-        session, gpuops_run(handle->resource->program, call.values, call.first_result,
-                            call.values + call.first_result, call.made_count, &call.options));
-    call_adopt_results(&call, session);
+        session, gpuops_run(handle->resource->program, call->values, call->first_result,
+                            call->values + call->first_result, call->made_count, &call->options));
+    call_adopt_results(call, session);
     PyObject *output =
-        succeeded && !call.made_count ? text_new(gpuops_output(session->connection)) : NULL;
-    return session_leave(session, succeeded) && call.made_count ? call_results(&call) : output;
+        succeeded && !call->made_count ? text_new(gpuops_output(session->connection)) : NULL;
+    return session_leave(session, succeeded) && call->made_count ? call_results(call) : output;
 }
 
 static PyObject *handle_submit(struct handle *handle, PyObject *const *args, Py_ssize_t count) {
-    struct call *call = malloc(sizeof *call);
+    struct call *call = call_new();
     if (!call)
-        return PyErr_NoMemory();
-    call_init(call);
+        return NULL;
     struct handle *job =
         (struct handle *)handle_new(handle->session, (struct resource){.call = call});
     if (job && !(fill_call(handle, call, args, count) &&

@@ -127,11 +127,11 @@ PyObject *handle_kernel(struct handle *handle, PyObject *args) {
 
 static PyObject *copy_variables(struct handle *handle, PyObject *values, bool reads) {
     gpuops_module *module = handle->resource->module;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!call_add_named(&call, handle->session, values) ||
-        !SESSION_CALL(handle->session, reads ? gpuops_module_get(module, call.values, call.count)
-                                             : gpuops_module_set(module, call.values, call.count)))
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !call_add_named(call, handle->session, values) ||
+        !SESSION_CALL(handle->session, reads
+                                           ? gpuops_module_get(module, call->values, call->count)
+                                           : gpuops_module_set(module, call->values, call->count)))
         return NULL;
     Py_RETURN_NONE;
 }
@@ -182,11 +182,8 @@ static bool parse_sequence(struct session *session, PyObject *args, struct call 
     /* The library refuses too high a count before it reads the launches. */
     sequence->count = (size_t)PyTuple_Size(launches);
     for (size_t i = 0; i < sequence->count && i < MAX_LAUNCHES; i++) {
-        if (i) {
-            if (!(call = call->next = malloc(sizeof *call)))
-                return PyErr_NoMemory();
-            call_init(call);
-        }
+        if (i && !(call = call->next = call_new()))
+            return false;
         if (!parse_launch(session, PyTuple_GetItem(launches, (Py_ssize_t)i), call,
                           &sequence->launches[i]))
             return false;
@@ -195,24 +192,22 @@ static bool parse_sequence(struct session *session, PyObject *args, struct call 
 }
 
 PyObject *session_run_sequence(struct session *session, PyObject *args) {
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
     struct sequence sequence;
-    if (!parse_sequence(session, args, &call, &sequence) || !session_enter(session))
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !parse_sequence(session, args, call, &sequence) || !session_enter(session))
         return NULL;
     bool succeeded =
         session_return(session, gpuops_sequence_run(session->connection, sequence.launches,
-                                                    sequence.count, &call.options));
+                                                    sequence.count, &call->options));
     PyObject *output = succeeded ? text_new(gpuops_output(session->connection)) : NULL;
     session_leave(session, succeeded);
     return output;
 }
 
 PyObject *session_submit_sequence(struct session *session, PyObject *args) {
-    struct call *call = malloc(sizeof *call);
+    struct call *call = call_new();
     if (!call)
-        return PyErr_NoMemory();
-    call_init(call);
+        return NULL;
     struct sequence sequence;
     struct handle *job = (struct handle *)handle_new(session, (struct resource){.call = call});
     if (job && !(parse_sequence(session, args, call, &sequence) &&

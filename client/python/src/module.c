@@ -28,7 +28,8 @@ static PyObject *set_hooks(PyObject *module, PyObject *args) {
     (void)module;
     if (!PyArg_ParseTuple(args, "OOOOO", &hooks.error, &hooks.ndarray, &hooks.numpy_dtype,
                           &hooks.convert, &hooks.gevent_waiters) ||
-        !(hooks.gevent = PyUnicode_InternFromString("gevent.hub")))
+        !(hooks.gevent = PyUnicode_InternFromString("gevent.hub")) ||
+        !(hooks.wait = PyUnicode_InternFromString("wait")))
         return NULL;
     hooks.modules = Py_NewRef(PyImport_GetModuleDict());
     Py_INCREF(args); /* for good */

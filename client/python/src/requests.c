@@ -105,12 +105,11 @@ PyObject *session_store(struct session *session, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!iOpOz#p", &PyDict_Type, &values, &mode, &rows, &take, &expected,
                           &given_kinds, &kind_count, &temporary))
         return NULL;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!call_add_named(&call, session, values))
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !call_add_named(call, session, values))
         return NULL;
-    size_t count = call.count;
-    if (rows != Py_None && !call_add(&call, session, NULL, rows, ROLE_INPUT))
+    size_t count = call->count;
+    if (rows != Py_None && !call_add(call, session, NULL, rows, ROLE_INPUT))
         return NULL;
     uint64_t generations[MAX_ARGUMENTS];
     for (size_t i = 0; expected != Py_None && i < count; i++) {
@@ -124,13 +123,13 @@ PyObject *session_store(struct session *session, PyObject *args) {
     gpuops_store_options options = {.size = sizeof options,
                                     .kinds = given_kinds ? kinds : NULL,
                                     .mode = (gpuops_store_mode)mode,
-                                    .rows = rows == Py_None ? NULL : &call.values[count],
+                                    .rows = rows == Py_None ? NULL : &call->values[count],
                                     .take = take,
                                     .if_generations = expected == Py_None ? NULL : generations,
                                     .temporary = temporary};
     int64_t first_row = 0;
     if (!SESSION_CALL(session,
-                      gpuops_store(session->connection, call.values, count, &options, &first_row)))
+                      gpuops_store(session->connection, call->values, count, &options, &first_row)))
         return NULL;
     return PyLong_FromLongLong(first_row);
 }
@@ -158,39 +157,42 @@ PyObject *session_sync(struct session *session, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-PyObject *session_search(struct session *session, PyObject *args) {
-    gpuops_search_options options = {.size = sizeof options};
-    PyObject *rows, *queries, *for_each_row[3], *where_args, *places, *job;
-    unsigned k, columns;
-    if (!PyArg_ParseTuple(args, "OOIIz(OOO)IO!OO", &rows, &queries, &k, &options.metric,
-                          &options.where, &for_each_row[0], &for_each_row[1], &for_each_row[2],
-                          &columns, &PyDict_Type, &where_args, &places, &job))
+/* The package has checked the numbers. */
+PyObject *session_search(struct session *session, PyObject *const *args, Py_ssize_t count) {
+    if (count != 12 || !PyDict_Check(args[9])) {
+        PyErr_BadArgument();
         return NULL;
-    CLEANUP(call_clear) struct call call;
-    call_init(&call);
-    if (!call_add(&call, session, NULL, rows, ROLE_INPUT) ||
-        !call_add(&call, session, NULL, queries, ROLE_INPUT))
+    }
+    PyObject *rows = args[0], *queries = args[1], *where = args[4], *const *for_each_row = &args[5];
+    PyObject *where_args = args[9], *places = args[10], *job = args[11];
+    uint32_t k = (uint32_t)PyLong_AsSize_t(args[2]);
+    gpuops_search_options options = {.size = sizeof options,
+                                     .metric = (gpuops_metric)PyLong_AsSize_t(args[3]),
+                                     .columns = PyLong_AsSize_t(args[8])};
+    if (PyErr_Occurred() || (where != Py_None && !PyArg_Parse(where, "s", &options.where)))
+        return NULL;
+    CLEANUP(call_free) struct call *call = call_new();
+    if (!call || !call_add_array(call, session, rows) ||
+        !call_add(call, session, NULL, queries, ROLE_INPUT))
         return NULL;
     for (size_t i = 0; i < 3; i++)
-        if (for_each_row[i] != Py_None &&
-            !call_add(&call, session, NULL, for_each_row[i], ROLE_INPUT))
+        if (for_each_row[i] != Py_None && !call_add_array(call, session, for_each_row[i]))
             return NULL;
-    if (!call_add_named(&call, session, where_args) ||
-        !call_add_results(&call, session, places, 2) || !call_set_options(&call, job))
+    if (!call_add_named(call, session, where_args) || !call_add_results(call, session, places, 2) ||
+        !call_set_options(call, job))
         return NULL;
-    if (call.count - call.first_result != 2)
+    if (call->count - call->first_result != 2)
         return raise_error(GPUOPS_INVALID, "a search has two results: scores and rows");
-    const gpuops_value *next = &call.values[2];
+    const gpuops_value *next = &call->values[2];
     options.mask = for_each_row[0] != Py_None ? next++ : NULL;
     options.bias = for_each_row[1] != Py_None ? next++ : NULL;
     options.ids = for_each_row[2] != Py_None ? next++ : NULL;
-    options.columns = columns;
     options.where_args = next;
-    options.where_arg_count = (size_t)(&call.values[call.first_result] - next);
-    options.job = &call.options;
+    options.where_arg_count = (size_t)(&call->values[call->first_result] - next);
+    options.job = &call->options;
     if (!session_enter(session))
         return NULL;
-    return call_conclude(&call, session,
-                         gpuops_search(session->connection, &call.values[0], &call.values[1], k,
-                                       &call.values[call.first_result], &options));
+    return call_conclude(call, session,
+                         gpuops_search(session->connection, &call->values[0], &call->values[1], k,
+                                       &call->values[call->first_result], &options));
 }

@@ -132,9 +132,7 @@ bool session_leave(struct session *session, bool succeeded) {
     /* Python code may run from here on. */
     for (struct resource *next; garbage; garbage = next) {
         next = garbage->next;
-        if (garbage->call)
-            call_clear(garbage->call);
-        free(garbage->call);
+        call_free(&garbage->call);
         free(garbage);
     }
     if (failure)
@@ -291,10 +289,11 @@ static gpuops_status await_deferred(struct session *session, PyObject *waiters) 
     handle->resource->job = ended->job = job;
     if (!gpuops_job_has_ended(job)) {
         session_leave(session, true);
-        Py_XDECREF(
-            session->timeout_ms
-                ? PyObject_CallMethod(waiters, "wait", "Od", handle, session->timeout_ms / 1e3)
-                : PyObject_CallMethod(waiters, "wait", "OO", handle, Py_None));
+        PyObject *seconds = session->timeout_ms ? PyFloat_FromDouble(session->timeout_ms / 1e3)
+                                                : Py_NewRef(Py_None);
+        if (seconds)
+            Py_XDECREF(PyObject_CallMethodObjArgs(waiters, hooks.wait, handle, seconds, NULL));
+        Py_XDECREF(seconds);
         take_turn_again(session);
     }
     handle->resource->job = NULL;
@@ -427,7 +426,7 @@ static PyObject *session_process(struct session *session, PyObject *unused) {
 }
 
 #define METHOD(name, flags) \
-    { #name, (PyCFunction)session_##name, flags, NULL }
+    { #name, (PyCFunction)(void (*)(void))session_##name, flags, NULL }
 static PyMethodDef methods[] = {
     METHOD(close, METH_NOARGS),
     METHOD(path, METH_NOARGS),
@@ -443,7 +442,7 @@ static PyMethodDef methods[] = {
     METHOD(new_array, METH_VARARGS),
     METHOD(open, METH_VARARGS),
     METHOD(store, METH_VARARGS),
-    METHOD(search, METH_VARARGS),
+    METHOD(search, METH_FASTCALL),
     METHOD(open_collection, METH_VARARGS),
     METHOD(upsert, METH_VARARGS),
     METHOD(delete_records, METH_VARARGS),

@@ -3,11 +3,24 @@
 
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "a buffer's shape is passed as it lies");
 
-void call_init(struct call *call) {
+/* Freed calls are kept for reuse, as malloc is slow at this size. The GIL guards them. */
+enum {
+    MAX_SPARE_CALLS = 64
+};
+static struct call *spare_calls[MAX_SPARE_CALLS];
+static size_t spare_count;
+
+struct call *call_new(void) {
+    struct call *call = spare_count ? spare_calls[--spare_count] : malloc(sizeof *call);
+    if (!call) {
+        PyErr_NoMemory();
+        return NULL;
+    }
     call->count = call->buffer_count = call->first_result = call->made_count = 0;
     call->kept = NULL;
     call->next = NULL;
     call->options = (gpuops_job_options){.size = sizeof call->options};
+    return call;
 }
 
 static void release_values(struct call *call) {
@@ -18,11 +31,14 @@ static void release_values(struct call *call) {
     Py_CLEAR(call->kept);
 }
 
-void call_clear(struct call *call) {
-    release_values(call);
-    for (struct call *next; (next = call->next); free(next)) {
-        call->next = next->next;
-        release_values(next);
+void call_free(struct call **first) {
+    for (struct call *call; (call = *first);) {
+        *first = call->next;
+        release_values(call);
+        if (spare_count < MAX_SPARE_CALLS)
+            spare_calls[spare_count++] = call;
+        else
+            free(call);
     }
 }
 
@@ -150,6 +166,14 @@ bool call_add(struct call *call, struct session *session, PyObject *name, PyObje
     bool set = lowered && set_lowered(call, session, value, lowered, role);
     Py_XDECREF(lowered);
     return set;
+}
+
+bool call_add_array(struct call *call, struct session *session, PyObject *object) {
+    if (!PyUnicode_Check(object))
+        return call_add(call, session, NULL, object, ROLE_INPUT);
+    gpuops_value *value = &call->values[call->count++];
+    *value = (gpuops_value){.kind = GPUOPS_NAMED};
+    return PyArg_Parse(object, "s", &value->as.named);
 }
 
 bool call_add_named(struct call *call, struct session *session, PyObject *dict) {
