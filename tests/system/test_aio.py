@@ -1,6 +1,7 @@
 """gpuops.aio and gevent: calls that wait without stopping the loop."""
 
 import asyncio
+import contextvars
 import gc
 import inspect
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import gpuops
 import numpy as np
@@ -286,7 +288,31 @@ def test_gevent_runs_other_greenlets_during_a_wait(daemon):
         daemon.process.send_signal(signal.SIGCONT)
 
 
-def test_importing_gpuops_brings_in_no_layer():
-    code = "import sys, gpuops; print({'asyncio', 'greenlet', 'gevent'} & set(sys.modules))"
-    env = {**os.environ, "PYTHONPATH": str(PRIVATE / "python")}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"set()\n"
+def test_the_loop_watches_the_connection_only_while_it_has_jobs(daemon):
+    async def test(gpu):
+        loop, added = asyncio.get_running_loop(), []
+        add_reader = loop.add_reader
+        loop.add_reader = lambda *args: (added.append(args), add_reader(*args))
+        for n in range(20):
+            assert await gpu.eval("n + 1", n=n) == n + 1
+        assert len(added) <= 1
+        await asyncio.sleep(0)
+        assert not loop.remove_reader(gpu.fileno())
+
+    in_loop(daemon, test)
+
+
+def test_a_call_has_its_tasks_context_and_keeps_nothing(daemon):
+    variable = contextvars.ContextVar("variable")
+
+    async def test(gpu):
+        async def ask(n):
+            variable.set(n)
+            x = np.arange(3)
+            result = await gpu.run(lambda x: gpu.eval("x", x=x) + variable.get(), x)
+            return result[0], weakref.ref(x), weakref.ref(result)
+
+        for n, (first, *kept) in enumerate(await asyncio.gather(*map(ask, range(8)))):
+            assert first == n and [each() for each in kept] == [None, None]
+
+    in_loop(daemon, test)

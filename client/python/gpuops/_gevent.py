@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _READ = 1
 
 
-class GeventWaiters(Waiters):
+class GeventWaiters(Waiters[gevent.event.Event]):
     def _forget(self) -> None:
         super()._forget()
         self._turn = gevent.lock.RLock()
@@ -51,9 +51,16 @@ class GeventWaiters(Waiters):
 
         return stop
 
+    def call_soon(self, callback: Callback) -> None:
+        gevent.get_hub().loop.run_callback(callback)
+
+    def wake(self, waiters: list[gevent.event.Event]) -> None:
+        for event in waiters:
+            event.set()
+
     def wait(self, job: _core.Handle, seconds: float | None) -> None:
         ended = gevent.event.Event()
-        self.on_end(job, ended.set)
+        self.follow(job, gevent.get_hub()).append(ended)
         ended.wait(seconds)
 
 

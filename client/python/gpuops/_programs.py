@@ -139,7 +139,7 @@ class Job:
         if writes.targets:
             connection._writers[self] = None
         if waiters := connection._session.waiters():  # so that the loop moves it on
-            waiters.on_end(handle, bool)
+            waiters.follow(handle, waiters.current_loop())
 
     def _ends_within(self, seconds: float) -> bool:
         end = time.monotonic() + seconds

@@ -8,17 +8,18 @@ Each call runs the blocking method in a greenlet, which is set aside wherever it
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
 import math
 import threading
 import time
+from asyncio import AbstractEventLoop, Future, get_running_loop
 from collections import deque
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import greenlet
+from numpy import ndarray
 
 # Those that gpuops loads at first use too, so that the loop does not wait for their files.
 from . import _collections, _connection, _functions, _kernels, _sequences  # noqa: F401
@@ -42,6 +43,7 @@ _IMMEDIATE = {"named", "fileno", "process", "done", "bind", "sequence", "__getit
 # Python needs their answers at once, so they cannot be awaited.
 _BLOCKING = {"__array__", "__bool__", "__len__", "__copy__", "__dlpack__", "__dlpack_device__"}
 _MAX_IDLE_CALLS = 256
+_current: Callable[[], Any] = greenlet.getcurrent
 _WOULD_BLOCK = "this would block the event loop: use await gpu.run(function, ...)"
 
 
@@ -49,51 +51,43 @@ class _Call(greenlet.greenlet):
     """Runs blocking methods, one after another. It switches to its parent once it has set
     `awaited`, and when a method has ended."""
 
-    awaited: asyncio.Future[None]
-    loop: asyncio.AbstractEventLoop
-    function: Callback
-    result: Any = None
-    failure: BaseException | None = None
-    is_preparing = is_running = has_ended = False
+    __slots__ = ("awaited", "failure", "is_preparing", "is_running", "loop", "result", "work")
+    parent: greenlet.greenlet
+    awaited: Any  # a future
+    loop: Any
+    work: Any  # a function, its arguments and its keywords, or None once it has ended
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.result: Any = None
+        self.failure: BaseException | None = None
+        self.is_preparing = self.is_running = False
 
     @staticmethod
     def run() -> None:
         """Holds no reference to its greenlet, so that an idle one can be collected."""
         while True:
-            parent = cast("_Call", greenlet.getcurrent()).call_function()
-            parent.switch()
+            _current().call_function().switch()
 
-    def call_function(self) -> greenlet.greenlet:
+    def call_function(self) -> Any:
         self.is_running = True
         try:
-            self.result = self.function()
+            function, args, keywords = self.work
+            self.result = function(*args, **keywords)
         except BaseException as error:  # for its own task, as another may have started it
             self.failure = error
-        self.is_running, self.has_ended = False, True
-        return cast("greenlet.greenlet", self.parent)
+        self.is_running, self.work = False, None
+        return self.parent
 
 
-class _IdleCalls(threading.local):
-    """Kept for reuse, since Python maps and unmaps a stack for each new greenlet."""
+class _Idle(threading.local):
+    """Calls are kept for reuse, since Python maps and unmaps a stack for each new greenlet."""
 
     def __init__(self) -> None:
-        self._calls: deque[_Call] = deque(maxlen=_MAX_IDLE_CALLS)
-
-    def take(self, function: Callback) -> _Call:
-        call = self._calls.pop() if self._calls else _Call()
-        call.parent = current = greenlet.getcurrent()
-        call.gr_context = current.gr_context
-        call.function, call.loop = function, asyncio.get_running_loop()
-        return call
-
-    def give_back(self, call: _Call) -> None:
-        vars(call).clear()
-        if not call.dead:
-            call.gr_context = None
-            self._calls.append(call)
+        self.calls: deque[_Call] = deque(maxlen=_MAX_IDLE_CALLS)
 
 
-_idle_calls = _IdleCalls()
+_idle = _Idle()
 
 
 class _Order:
@@ -102,13 +96,10 @@ class _Order:
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
         # For each loop, the call that is preparing, and then those that wait.
-        self._queues: dict[asyncio.AbstractEventLoop, deque[_Call]] = {}
+        self.queues: dict[AbstractEventLoop, deque[_Call]] = {}
 
-    def start(self, call: _Call) -> None:
-        if not (queue := self._queues.get(call.loop)):
-            self.resume(call)
-            return
-        queue.append(call)
+    def enqueue(self, call: _Call) -> None:
+        self.queues[call.loop].append(call)
         turn = call.awaited = call.loop.create_future()
         if self._timeout:
             error = Error(Status.TIMEOUT, TURN_TIMEOUT)
@@ -117,16 +108,13 @@ class _Order:
             )
             turn.add_done_callback(lambda _: timer.cancel())
 
-    def resume(self, call: _Call, error: BaseException | None = None) -> None:
-        if error is None:
-            call.switch()
-        else:
-            call.throw(type(error), error, error.__traceback__)
-        queue = self._queues.get(call.loop)
+    def update(self, call: _Call) -> None:
+        """After the call has run, and so may have begun or finished preparing."""
+        queue = self.queues.get(call.loop)
         if not queue and call.is_preparing:
-            self._queues[call.loop] = deque([call])
+            self.queues[call.loop] = deque([call])
         elif queue and queue[0] is call and not self._start_waiting(queue):
-            del self._queues[call.loop]
+            del self.queues[call.loop]
 
     @staticmethod
     def _start_waiting(queue: deque[_Call]) -> bool:
@@ -142,11 +130,26 @@ class _Order:
 
 
 async def _run(
-    order: _Order, function: Callable[..., _Result], /, *args: Any, **keywords: Any
+    order: _Order,
+    function: Callable[..., _Result],
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
 ) -> _Result:
-    call = _idle_calls.take(functools.partial(function, *args, **keywords))
-    order.start(call)
-    while not call.has_ended:
+    """Every request takes this path, so it calls no Python function that it can do without."""
+    idle, queues = _idle.calls, order.queues
+    call = idle.pop() if idle else _Call()
+    call.parent = current = _current()
+    call.gr_context = current.gr_context
+    call.loop, call.work = get_running_loop(), (function, args, keywords)
+    if queues and queues.get(call.loop):
+        order.enqueue(call)
+    else:
+        call.switch()
+    while True:
+        if queues or call.is_preparing:
+            order.update(call)
+        if not call.work:
+            break
         if call.dead:  # A signal handler raised as another task started it.
             raise Error(Status.INTERRUPTED, "the call was interrupted")
         awaited = call.awaited
@@ -156,24 +159,27 @@ async def _run(
             if not call.is_running:
                 awaited.cancel()
                 raise
-            order.resume(call, error)
+            call.throw(type(error), error, error.__traceback__)
         else:
             if call.is_running and call.awaited is awaited:
-                order.resume(call)
+                call.switch()
     try:
         if call.failure:
             raise call.failure
-        result: _Result = _made_async(call.result)
-        return result
+        result: _Result = call.result
+        return result if type(result) is ndarray else _made_async(result)
     finally:
-        _idle_calls.give_back(call)
+        call.result = call.failure = call.awaited = call.loop = None
+        if not call.dead:
+            call.gr_context = None
+            idle.append(call)
 
 
-class _AsyncioWaiters(Waiters):
+class _AsyncioWaiters(Waiters[Future[None]]):
     @contextlib.contextmanager
     def preparing(self, seconds: float | None) -> Iterator[None]:
-        call = greenlet.getcurrent()
-        if not isinstance(call, _Call):
+        call = _current()
+        if type(call) is not _Call:
             raise RuntimeError(_WOULD_BLOCK)
         was_preparing, call.is_preparing = call.is_preparing, True
         try:
@@ -182,25 +188,28 @@ class _AsyncioWaiters(Waiters):
             call.is_preparing = was_preparing
 
     def current_loop(self) -> Hashable:
-        return asyncio.get_running_loop()
+        return get_running_loop()
 
     def watch(self, descriptor: int, on_readable: Callback) -> Callback:
-        loop = asyncio.get_running_loop()
+        loop = get_running_loop()
         loop.add_reader(descriptor, on_readable)
         return functools.partial(loop.remove_reader, descriptor)
 
-    def wait(self, job: _core.Handle, seconds: float | None) -> None:
-        call = greenlet.getcurrent()
-        if not isinstance(call, _Call) or call.parent is None:
-            raise RuntimeError(_WOULD_BLOCK)
-        future = call.awaited = call.loop.create_future()
+    def call_soon(self, callback: Callback) -> None:
+        get_running_loop().call_soon(callback)
 
-        def wake() -> None:
+    def wake(self, waiters: list[Future[None]]) -> None:
+        for future in waiters:
             if not future.done():
                 future.set_result(None)
 
-        self.on_end(job, wake)
-        timer = None if seconds is None else call.loop.call_later(seconds, wake)
+    def wait(self, job: _core.Handle, seconds: float | None) -> None:
+        call = _current()
+        if type(call) is not _Call:
+            raise RuntimeError(_WOULD_BLOCK)
+        future = call.awaited = Future(loop=call.loop)
+        self.follow(job, call.loop).append(future)
+        timer = None if seconds is None else call.loop.call_later(seconds, self.wake, [future])
         try:
             call.parent.switch()
         finally:
@@ -211,7 +220,7 @@ class _AsyncioWaiters(Waiters):
         """Without those of calls that were cancelled or timed out."""
         self._notice_fork()
         self.advance()
-        return list(self._callbacks)
+        return list(self._jobs)
 
     def finish(self, seconds: float | None) -> None:
         """Waits for every job, or for that long."""
@@ -226,12 +235,10 @@ class _AsyncioWaiters(Waiters):
 
 def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def start(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        if isinstance(greenlet.getcurrent(), _Call):  # One blocking method calls another.
-            return method(self, *args, **keywords)
-        # A job has its place already, and the calls that are ahead may be waiting for it.
-        order = _Order(None) if isinstance(self, Job) else getattr(self, "_connection", self)._order
-        return _run(order, method, self, *args, **keywords)
+    def start(*args: Any, **keywords: Any) -> Any:
+        if type(_current()) is _Call:  # One blocking method calls another.
+            return method(*args, **keywords)
+        return _run(args[0]._order, method, args, keywords)
 
     return start
 
@@ -239,7 +246,7 @@ def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
 def _only_in_run(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def check(*args: Any, **keywords: Any) -> Any:
-        if not isinstance(greenlet.getcurrent(), _Call):
+        if type(_current()) is not _Call:
             raise RuntimeError(_WOULD_BLOCK)
         return method(*args, **keywords)
 
@@ -257,6 +264,10 @@ def _itself(self: _Result) -> Generator[Any, None, _Result]:
 
 def _async_members(blocking: type) -> dict[str, Any]:
     members: dict[str, Any] = {"_is_async": True, "__await__": _itself}
+    if issubclass(blocking, Job):  # It has its place, and the calls ahead may be waiting for it.
+        members["_order"] = property(lambda _: _Order(None))
+    elif blocking is not _connection.Connection:
+        members["_order"] = property(lambda self: self._connection._order)
     for name, member in inspect.getmembers(blocking):
         if name in _IMMEDIATE:
             members[name] = _immediate(member)
@@ -282,7 +293,8 @@ def _made_async(result: Any) -> Any:
     """Programs, jobs, arrays on the device and the like get methods to await."""
     if type(result) is tuple:
         for each in result:
-            _made_async(each)
+            if type(each) is not ndarray:
+                _made_async(each)
     elif hasattr(result, "_connection") and not hasattr(result, "_is_async"):
         blocking: type = type(result)
         result.__class__ = _async_class(blocking)
@@ -307,14 +319,14 @@ class Connection(_Methods):  # type: ignore[misc]
         self, function: Callable[..., _Result], /, *args: Any, **keywords: Any
     ) -> _Result:
         """Calls a function that uses this connection as a blocking one, such as `len`."""
-        return await _run(self._order, function, *args, **keywords)
+        return await _run(self._order, function, args, keywords)
 
     async def close(self) -> None:
         """Waits for the jobs that are under way, and hangs up. The timeout ends that wait too."""
         if not (waiters := self._session.waiters()):
             return
         try:
-            await _run(self._order, waiters.finish, self._options[1])
+            await _run(self._order, waiters.finish, (self._options[1],), {})
         finally:
             waiters.cancel_all()  # Hanging up would wait for them, and block the loop.
             self._hang_up()
