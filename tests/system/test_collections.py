@@ -8,7 +8,7 @@ import gpuops
 import numpy as np
 import pytest
 from gpuops import Status
-from gpuops._programs import job_options
+from gpuops._errors import job_options
 from harness import wait_until
 from test_between_users import ALICE, BOB, acting_as
 from wire import Wire

@@ -25,7 +25,7 @@ print(*sorted(sys.modules.keys() - before - {"__future__"}))
 
 
 def test_a_first_result_loads_only_what_it_needs(daemon):
-    parts = "arrays", "connection", "core", "errors", "programs", "values"
+    parts = "arrays", "connection", "core", "errors", "values"
     assert run(FIRST_RESULT, daemon.socket) == ["gpuops", *(f"gpuops._{part}" for part in parts)]
 
 

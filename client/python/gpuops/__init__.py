@@ -13,19 +13,22 @@ from ._arrays import Bundle, DeviceArray, Named, Snapshot
 from ._connection import Connection, connect
 from ._core import RELEASE as __version__
 from ._errors import CompilerWarning, Error
-from ._programs import Job, Program
 
 if _typing.TYPE_CHECKING:
     from ._collections import Collection
     from ._errors import Status
     from ._functions import Function
     from ._kernels import In, Kernel, Launch, Module, Out
+    from ._programs import Job, Program
     from ._sequences import Sequence
 
-# A first result needs none of these modules. `from . import _kernels` loads one through `_load`.
+# A first result needs none of these modules. `gpuops._kernels` and `from . import _kernels` go
+# through `_load`, which `from ._kernels import Kernel` does not.
 _LAZY = {
     "Collection": "_collections",
     "Function": "_functions",
+    "Job": "_programs",
+    "Program": "_programs",
     "Sequence": "_sequences",
     **dict.fromkeys(("In", "Kernel", "Launch", "Module", "Out"), "_kernels"),
 }

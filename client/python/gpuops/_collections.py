@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from ._arrays import DeviceArray, Member, Named
-from ._errors import Error, Status, choice, uint32
-from ._programs import job_options
+from ._errors import Error, Status, choice, job_options, uint32
 from ._values import NAMES, dtype_number, is_sequence, plain, refuse_mask
 
 if TYPE_CHECKING:

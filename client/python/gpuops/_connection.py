@@ -13,10 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import gpuops
+
 from . import _core
 from ._arrays import BUNDLE, DEVICE, DLPACK_CPU, DLPACK_CUDA, SHARED, Bundle, DeviceArray, Named
-from ._errors import CompilerWarning, Error, Status, choice, milliseconds, uint32
-from ._programs import Job, Program, Results, add_variables, job_options, outputs, run
+from ._errors import (
+    CompilerWarning,
+    Error,
+    Status,
+    add_variables,
+    choice,
+    job_options,
+    milliseconds,
+    uint32,
+)
 from ._values import NAMES, dtype_number, is_plain, is_shared, plain
 
 if TYPE_CHECKING:
@@ -28,7 +38,7 @@ if TYPE_CHECKING:
     from ._collections import Collection, ColumnType
     from ._functions import Function
     from ._kernels import Code, Defines, Kernel, Launch, Module
-    from ._programs import Outputs, Place, Priority
+    from ._programs import Job, Output, Outputs, Place, Priority, Program
     from ._sequences import Sequence as LaunchSequence
 
     Generations = int | Mapping[str, int] | None
@@ -71,6 +81,30 @@ def _generations(names: list[str], given: int | Mapping[str, int]) -> tuple[int,
     if not all(0 <= generation < 1 << 64 for generation in generations):
         raise Error(Status.INVALID, f"if_generation must be from 0 to 2**64 - 1, not {given}")
     return generations
+
+
+def outputs(out: Outputs) -> tuple[Output | None, ...]:
+    return out if isinstance(out, tuple) else (out,)
+
+
+def run(
+    connection: Connection,
+    program: _core.Handle,
+    args: dict[str, Any],
+    out: Outputs,
+    place: Place,
+    options: tuple[int, int] | None,
+) -> Any:
+    if connection._writers:
+        connection._follow_writers((*args.values(), *outputs(out)))
+    if out is None and place == "host":
+        made = program.run((), args, None, options)
+        return made[0] if len(made) == 1 else made
+    if type(out) is np.ndarray and place == "host" and out.flags.carray and out.dtype.isnative:
+        program.run((), args, (out,), options)
+        return out
+    results = gpuops._programs.Results(connection, program.result_count(), out, place)
+    return results.collect(program.run((), args, results.places, options))
 
 
 class Connection:
@@ -221,7 +255,7 @@ class Connection:
         return program
 
     def prepare(self, expression: str) -> Program:
-        return Program(self, expression)
+        return gpuops.Program(self, expression)
 
     def search(
         self,
@@ -258,7 +292,8 @@ class Connection:
         if self._writers:
             arrays = rows, queries, mask, bias, ids
             self._follow_writers((*arrays, *where_args.values(), *outputs(out)))
-        results = None if out is None and place == "host" else Results(self, 2, out, place)
+        is_default = out is None and place == "host"
+        results = None if is_default else gpuops._programs.Results(self, 2, out, place)
         made = self._session.search(
             rows,
             queries,
@@ -457,9 +492,7 @@ class Connection:
         self.put(name, bundle, **options)
 
     def function(self, name: str) -> Function:
-        from . import _functions
-
-        return _functions.Function(self, name)
+        return gpuops.Function(self, name)
 
     # Collections
 
@@ -477,9 +510,7 @@ class Connection:
         A column's type is a dtype, a dtype and a shape, or "Sn" for UTF-8 of at most n bytes.
         Without `sync`, changes through this object do not wait until they are on disk.
         """
-        from . import _collections
-
-        return _collections.Collection(self, name, key, columns, temporary, sync)
+        return gpuops.Collection(self, name, key, columns, temporary, sync)
 
     # Users' kernels
 
@@ -499,10 +530,8 @@ class Connection:
         nvcc's, such as "--std=c++20". With `trusted`, `source` names a file in the operator's
         folder of trusted kernels.
         """
-        from . import _kernels
-
-        files = _kernels.source_tuple(source, headers, defines, options, trusted)
-        return _kernels.Kernel(self, name, *self._session.load(files, name))
+        files = gpuops._kernels.source_tuple(source, headers, defines, options, trusted)
+        return gpuops.Kernel(self, name, *self._session.load(files, name))
 
     def module(
         self,
@@ -514,16 +543,12 @@ class Connection:
         trusted: bool = False,
     ) -> Module:
         """Like `kernel`, for all of the source's kernels and variables."""
-        from . import _kernels
-
-        files = _kernels.source_tuple(source, headers, defines, options, trusted)
-        return _kernels.Module(self, files)
+        files = gpuops._kernels.source_tuple(source, headers, defines, options, trusted)
+        return gpuops.Module(self, files)
 
     def sequence(self, launches: Iterable[Launch]) -> LaunchSequence:
         """Makes one job of up to 64 launches from `Kernel.bind`. Call it, or `submit` it."""
-        from . import _sequences
-
-        return _sequences.Sequence(self, launches)
+        return gpuops.Sequence(self, launches)
 
     def compile(
         self,
@@ -536,11 +561,9 @@ class Connection:
         options: Iterable[str] = (),
     ) -> bytes:
         """`arch` is like "sm_90"; None means the daemon's GPU."""
-        from . import _kernels
-
         number = choice("format", format, ("ptx", "cubin"))
         image, messages = self._session.compile(
-            _kernels.source_tuple(source, headers, defines, options), number, arch
+            gpuops._kernels.source_tuple(source, headers, defines, options), number, arch
         )
         if messages.strip():
             warnings.warn(messages, CompilerWarning, stacklevel=2)

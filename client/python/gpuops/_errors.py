@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 # Making an enum would be a sixth of a first result's time. So in this package a status is a plain
 # int, and `status_enum` makes the public class from these when it is first needed.
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from enum import IntEnum as _Numbers
 else:
     _Numbers = object
@@ -100,3 +101,17 @@ def milliseconds(option: str, seconds: float | None) -> int:
     if not seconds > 0:
         raise Error(Status.INVALID, f"{option} must be above 0 seconds, or None, not {seconds}")
     return math.ceil(min(seconds * 1000, (1 << 32) - 1))
+
+
+def job_options(priority: str, deadline: float | None) -> tuple[int, int] | None:
+    if priority == "interactive" and deadline is None:
+        return None
+    return choice("priority", priority, ("interactive", "batch")), milliseconds(
+        "deadline", deadline
+    )
+
+
+def add_variables(args: dict[str, Any], variables: "Mapping[str, Any]") -> None:
+    if args and (twice := args.keys() & variables.keys()):
+        raise Error(Status.INVALID, f"{min(twice)!r} is given both in the dict and as a keyword")
+    args.update(variables)

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from . import _core
+from . import _core, _programs
 from ._arrays import IN, INOUT, OUT, Lowered, lower_memory
-from ._errors import Error, Status, uint32
-from ._programs import Job, Writes, job_options, private_copy
+from ._errors import Error, Status, job_options, uint32
 from ._values import dtype_number, is_plain, is_sequence, numpy_dtype, plain, refuse_mask
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     from ._connection import Connection
-    from ._programs import Priority
+    from ._programs import Job, Priority
 
     Code = str | bytes | os.PathLike[str]
     Defines = Mapping[str, object] | Iterable[str]
@@ -140,7 +139,7 @@ def _layout(array: NDArray[Any]) -> tuple[object, ...]:
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
-class KernelWrites(Writes):
+class KernelWrites(_programs.Writes):
     """The library sees to memory that kernels are given more than once. So no copy that is made
     here may hide that it is the same."""
 
@@ -188,7 +187,8 @@ def _argument(value: object, writes: KernelWrites, submitter: Connection | None)
             array = _structs_as_bytes(np.asarray(array))
         if (written := writes.written_earlier(array)) is not None:
             return lower_memory(written, IN)
-        return lower_memory(plain(private_copy(submitter, array) if submitter else array), IN)
+        given = _programs.private_copy(submitter, array) if submitter else array
+        return lower_memory(plain(given), IN)
     if isinstance(value, Out):
         return lower_memory(writes.target(_structs_as_bytes(value.array)), OUT)
     if isinstance(value, (bytes, np.void)):
@@ -268,7 +268,8 @@ class Kernel:
         options = _options(grid, block, shared_bytes, priority, deadline)
         writes = KernelWrites()
         parameters, named = self._arguments(args, symbols or {}, writes, self._connection)
-        return Job(self._connection, self._handle.submit(parameters, named, None, options), writes)
+        handle = self._handle.submit(parameters, named, None, options)
+        return _programs.Job(self._connection, handle, writes)
 
     def bind(
         self,

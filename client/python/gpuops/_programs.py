@@ -11,7 +11,8 @@ import numpy as np
 
 from . import _core
 from ._arrays import DeviceArray, Named
-from ._errors import Error, Status, choice, milliseconds
+from ._connection import outputs, run
+from ._errors import Error, Status, add_variables, choice, job_options
 from ._values import is_plain, is_shared, plain, refuse_mask
 
 if TYPE_CHECKING:
@@ -31,26 +32,8 @@ if TYPE_CHECKING:
 _WAIT_SLICE_MS = 10
 
 
-def job_options(priority: Priority, deadline: float | None) -> tuple[int, int] | None:
-    if priority == "interactive" and deadline is None:
-        return None
-    return choice("priority", priority, ("interactive", "batch")), milliseconds(
-        "deadline", deadline
-    )
-
-
 def _slice_ms(seconds: float) -> int:
     return _WAIT_SLICE_MS if seconds * 1e3 >= _WAIT_SLICE_MS else math.ceil(max(seconds, 0) * 1e3)
-
-
-def outputs(out: Outputs) -> tuple[Output | None, ...]:
-    return out if isinstance(out, tuple) else (out,)
-
-
-def add_variables(args: dict[str, Any], variables: Mapping[str, Any]) -> None:
-    if args and (twice := args.keys() & variables.keys()):
-        raise Error(Status.INVALID, f"{min(twice)!r} is given both in the dict and as a keyword")
-    args.update(variables)
 
 
 def private_copy(connection: Connection, value: object) -> object:
@@ -179,26 +162,6 @@ class Job:
     def cancel(self) -> None:
         """Asks for the job to end early. `wait` tells whether it did."""
         self._handle.cancel()
-
-
-def run(
-    connection: Connection,
-    program: _core.Handle,
-    args: dict[str, Any],
-    out: Outputs,
-    place: Place,
-    options: tuple[int, int] | None,
-) -> Any:
-    if connection._writers:
-        connection._follow_writers((*args.values(), *outputs(out)))
-    if out is None and place == "host":
-        made = program.run((), args, None, options)
-        return made[0] if len(made) == 1 else made
-    if type(out) is np.ndarray and place == "host" and out.flags.carray and out.dtype.isnative:
-        program.run((), args, (out,), options)
-        return out
-    results = Results(connection, program.result_count(), out, place)
-    return results.collect(program.run((), args, results.places, options))
 
 
 class Program:

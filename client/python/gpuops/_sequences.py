@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from . import _kernels
-from ._programs import Job, Writes, job_options
+from . import _kernels, _programs
+from ._errors import job_options
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from ._connection import Connection
     from ._kernels import Launch
-    from ._programs import Priority
+    from ._programs import Job, Priority, Writes
 
 
 class Sequence:
@@ -38,7 +38,7 @@ class Sequence:
         handle = self._connection._session.submit_sequence(
             launches, job_options(priority, deadline)
         )
-        return Job(self._connection, handle, writes)
+        return _programs.Job(self._connection, handle, writes)
 
     def _lower(self, submitter: Connection | None) -> tuple[tuple[object, ...], Writes]:
         writes = _kernels.KernelWrites()

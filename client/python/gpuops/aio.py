@@ -22,10 +22,9 @@ import greenlet
 from numpy import ndarray
 
 # Those that gpuops loads at first use too, so that the loop does not wait for their files.
-from . import _collections, _connection, _functions, _kernels, _sequences  # noqa: F401
+from . import _collections, _connection, _functions, _kernels, _programs, _sequences  # noqa: F401
 from ._arrays import Member, Named
 from ._errors import Error, Status
-from ._programs import Job
 from ._waiting import TURN_TIMEOUT, Waiters
 
 if TYPE_CHECKING:
@@ -264,7 +263,8 @@ def _itself(self: _Result) -> Generator[Any, None, _Result]:
 
 def _async_members(blocking: type) -> dict[str, Any]:
     members: dict[str, Any] = {"_is_async": True, "__await__": _itself}
-    if issubclass(blocking, Job):  # It has its place, and the calls ahead may be waiting for it.
+    if issubclass(blocking, _programs.Job):
+        # A job has its place already, and the calls that are ahead may be waiting for it.
         members["_order"] = property(lambda _: _Order(None))
     elif blocking is not _connection.Connection:
         members["_order"] = property(lambda self: self._connection._order)
