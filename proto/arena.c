@@ -33,33 +33,19 @@ void *arena_alloc_block(struct arena *arena, size_t size) {
     return arena->next - size;
 }
 
-static void *allocate(void *arena, size_t size) {
+void *arena_allocate_for_protobuf(void *arena, size_t size) {
     return arena_alloc(arena, size);
 }
 
-static void keep(void *arena, void *pointer) {
+void arena_keep_for_protobuf(void *arena, void *pointer) {
     (void)arena;
     (void)pointer;
 }
 
-void arena_init(struct arena *arena, void *first, size_t first_size, size_t allowance) {
-    *arena = (struct arena){.allocator = {allocate, keep, arena}, .allowance = allowance};
-    if (first_size >= ARENA_ALIGNMENT) {
-        arena->next = (char *)first + (-(uintptr_t)first & (ARENA_ALIGNMENT - 1));
-        arena->end = arena->next +
-                     ((char *)first + first_size - arena->next) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
-    }
-}
-
-void arena_rewind(struct arena *arena, const struct arena *earlier) {
-    while (arena->blocks != earlier->blocks) {
+void arena_free_blocks(struct arena *arena, const struct arena_block *kept) {
+    while (arena->blocks != kept) {
         struct arena_block *block = arena->blocks;
         arena->blocks = block->next;
         free(block);
     }
-    *arena = *earlier;
-}
-
-void arena_free(struct arena *arena) {
-    arena_rewind(arena, &(struct arena){.allocator = arena->allocator});
 }

@@ -16,18 +16,42 @@ struct arena {
     bool heap_ran_out;
 };
 
-/* `allowance` bounds what is taken from the heap once the caller's `first` bytes are used up. */
-void arena_init(struct arena *arena, void *first, size_t first_size, size_t allowance);
-/* Frees what was taken since `earlier` was copied from it. */
-void arena_rewind(struct arena *arena, const struct arena *earlier);
-void arena_free(struct arena *arena);
-/* For arena_alloc, when the size is 0 or the current block has no room. */
+/* For the functions below. The first is for a size of 0, or one that the block has no room for. */
 void *arena_alloc_block(struct arena *arena, size_t size);
+void arena_free_blocks(struct arena *arena, const struct arena_block *kept);
+void *arena_allocate_for_protobuf(void *arena, size_t size);
+void arena_keep_for_protobuf(void *arena, void *pointer);
+
+/* `allowance` bounds what is taken from the heap once the caller's `first` bytes are used up. */
+static inline void arena_init(struct arena *arena, void *first, size_t first_size,
+                              size_t allowance) {
+    *arena =
+        (struct arena){.allocator = {arena_allocate_for_protobuf, arena_keep_for_protobuf, arena},
+                       .allowance = allowance};
+    if (first_size >= ARENA_ALIGNMENT) {
+        size_t skipped = -(uintptr_t)first & (ARENA_ALIGNMENT - 1);
+        arena->next = (char *)first + skipped;
+        arena->end = arena->next + (first_size - skipped) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
+    }
+}
+
+/* Frees what was taken since `earlier` was copied from it. */
+static inline void arena_rewind(struct arena *arena, const struct arena *earlier) {
+    arena_free_blocks(arena, earlier->blocks);
+    *arena = *earlier;
+}
+
+/* It takes arena_init to use it again. */
+static inline void arena_free(struct arena *arena) {
+    if (arena->blocks)
+        arena_free_blocks(arena, NULL);
+}
 
 /* Not zeroed. Null past the allowance. */
 static inline void *arena_alloc(struct arena *arena, size_t size) {
-    /* Both ends are aligned, so a size that fits still does when it is rounded up. */
-    if (!size || size > (size_t)(arena->end - arena->next))
+    /* Both ends are aligned, so a size that fits still does when it is rounded up. A size of
+     * 0 wraps around. */
+    if (__builtin_expect(size - 1 >= (size_t)(arena->end - arena->next), false))
         return arena_alloc_block(arena, size);
     char *memory = arena->next;
     arena->next += (size + ARENA_ALIGNMENT - 1) & -(size_t)ARENA_ALIGNMENT;

@@ -4,10 +4,11 @@
  *   or:      1, priority, deadline_ms, a count of launches, and each of those
  *   launch:  program, shared_bytes, the grid and the block (each a count and lengths), values
  *   reply:   0, values
- *   values:  a count, and for each its place, its name, and what the place holds
+ *   values:  a count, and for each a `struct head`, its name, what its place holds, and its lengths
  *
- * A weak scalar holds its 8 bytes. Any other place holds its handle, name or bytes, an offset and a
- * room if it is a region, and then a dtype, a rank and the lengths. */
+ * A weak scalar holds its 8 bytes, and a region its handle, room and offset. Any other place holds
+ * its handle, name or bytes. An offset or a length takes 4 bytes: these change from one request to
+ * the next, so a branch on their size would often be mispredicted. */
 #include "proto/compact.h"
 
 #include "proto/lane.h"
@@ -21,7 +22,7 @@
 enum {
     MAX_VARINT_BYTES = 10,
     /* Besides its texts and lengths. */
-    MAX_VALUE_BYTES = 6 * MAX_VARINT_BYTES,
+    MAX_VALUE_BYTES = 3 * MAX_VARINT_BYTES,
     /* Besides its values: a handle, and nine numbers of 32 bits. */
     MAX_LAUNCH_BYTES = MAX_VARINT_BYTES + 9 * 5,
     SEQUENCE_MARK = 1,
@@ -31,10 +32,9 @@ _Static_assert(offsetof(Gpuops__Run, what_case) - offsetof(Gpuops__Run, n_args) 
                    2 * (sizeof(size_t) + sizeof(void *)) + sizeof(char *),
                "a new field of Run needs a place here");
 
-INLINE bool is_scalar(Gpuops__Value__PlaceCase place) {
-    return place == GPUOPS__VALUE__PLACE_INTEGER || place == GPUOPS__VALUE__PLACE_NATURAL ||
-           place == GPUOPS__VALUE__PLACE_REAL;
-}
+struct head {
+    uint8_t place, dtype, rank, name_length;
+};
 
 /* Writing. Each function gives the position after what it wrote, or null. */
 
@@ -45,54 +45,68 @@ INLINE uint8_t *put(uint8_t *at, uint64_t number) {
     return at + 1;
 }
 
-INLINE uint8_t *put_text(uint8_t *at, const char *text, size_t length) {
+INLINE uint8_t *put_word(uint8_t *at, uint64_t number) {
+    return mempcpy(at, &(uint32_t){(uint32_t)number}, sizeof(uint32_t));
+}
+
+static uint8_t *put_text(uint8_t *at, const uint8_t *end, const void *text, size_t length) {
+    if (MAX_VARINT_BYTES + length > (size_t)(end - at))
+        return NULL;
     at = put(at, length);
     return length ? mempcpy(at, text, length) : at;
 }
 
 INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__Value *value) {
-    size_t name_length = value->name[0] ? strlen(value->name) : 0;
-    size_t named_length =
-        value->place_case == GPUOPS__VALUE__PLACE_NAMED ? strlen(value->named) : 0;
-    if (value->revision || value->generation || value->access ||
-        MAX_VALUE_BYTES + name_length + named_length + value->n_shape * MAX_VARINT_BYTES >
-            (size_t)(end - at))
+    size_t name_length = value->name[0] ? strlen(value->name) : 0, rank = value->n_shape;
+    if ((value->revision | value->generation | value->access) ||
+        ((uint32_t)value->dtype | rank | name_length) > UINT8_MAX ||
+        MAX_VALUE_BYTES + name_length + rank * sizeof(uint32_t) > (size_t)(end - at))
         return NULL;
-    *at++ = (uint8_t)value->place_case;
-    at = put_text(at, value->name, name_length);
-    if (is_scalar(value->place_case))
-        return mempcpy(at, &value->natural, sizeof value->natural);
+    at[offsetof(struct head, place)] = (uint8_t)value->place_case;
+    at[offsetof(struct head, dtype)] = (uint8_t)value->dtype;
+    at[offsetof(struct head, rank)] = (uint8_t)rank;
+    at[offsetof(struct head, name_length)] = (uint8_t)name_length;
+    at += sizeof(struct head);
+    if (name_length)
+        at = mempcpy(at, value->name, name_length);
+    uint64_t all_words = 0;
     switch (value->place_case) {
+    case GPUOPS__VALUE__PLACE_INTEGER:
+    case GPUOPS__VALUE__PLACE_NATURAL:
+    case GPUOPS__VALUE__PLACE_REAL:
+        at = mempcpy(at, &value->natural, sizeof value->natural);
+        break;
     case GPUOPS__VALUE__PLACE_REGION:
-        at = put(put(put(at, value->region), value->offset), value->room);
+        all_words = value->offset;
+        at = put_word(put(put(at, value->region), value->room), all_words);
         break;
     case GPUOPS__VALUE__PLACE_ARRAY:
         at = put(at, value->array);
         break;
     case GPUOPS__VALUE__PLACE_NAMED:
-        at = put_text(at, value->named, named_length);
+        at = put_text(at, end - rank * sizeof(uint32_t), value->named, strlen(value->named));
         break;
     case GPUOPS__VALUE__PLACE_TRUTH:
     case GPUOPS__VALUE__PLACE_NEW_ARRAY:
         at = put(at, value->truth != 0);
         break;
     case GPUOPS__VALUE__PLACE_PARAMETER:
-        if (value->n_shape || value->parameter.len + MAX_VALUE_BYTES > (size_t)(end - at))
-            return NULL;
-        at = put_text(at, (const char *)value->parameter.data, value->parameter.len);
+        at = put_text(at, end - rank * sizeof(uint32_t), value->parameter.data,
+                      value->parameter.len);
         break;
     case GPUOPS__VALUE__PLACE__NOT_SET:
         break;
     default:
         return NULL;
     }
-    at = put(put(at, (uint32_t)value->dtype), value->n_shape);
-    for (size_t axis = 0; axis < value->n_shape; axis++)
-        at = put(at, (uint64_t)value->shape[axis]);
-    return at;
+    for (size_t axis = 0; at && axis < rank; axis++) {
+        all_words |= (uint64_t)value->shape[axis];
+        at = put_word(at, (uint64_t)value->shape[axis]);
+    }
+    return all_words <= UINT32_MAX ? at : NULL;
 }
 
-static uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
+INLINE uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
                            Gpuops__Value *const *values) {
     if (!at || end - at < MAX_VARINT_BYTES)
         return NULL;
@@ -147,180 +161,205 @@ size_t compact_pack_reply(const Gpuops__Reply *reply, uint8_t *message) {
     return at ? (size_t)(at - message) : 0;
 }
 
-/* Reading. After a mistake the reader stays at the end, and gives zeroes. */
+/* Reading. Each function is false if the message is malformed or the arena runs out. */
 
 struct reader {
     const uint8_t *at, *end;
-    bool failed;
+    struct arena *arena;
 };
 
-INLINE void give_up(struct reader *reader) {
-    reader->at = reader->end;
-    reader->failed = true;
+INLINE bool has(const struct reader *reader, uint64_t size) {
+    return __builtin_expect(size <= (uint64_t)(reader->end - reader->at), true);
 }
 
-INLINE uint64_t get(struct reader *reader) {
-    if (__builtin_expect(reader->at != reader->end && *reader->at < 0x80, true))
-        return *reader->at++;
-    uint64_t number = 0;
-    for (unsigned shift = 0; shift < 64 && reader->at != reader->end; shift += 7) {
-        number |= (uint64_t)(*reader->at & 0x7f) << shift;
-        if (*reader->at++ < 0x80)
-            return number;
+INLINE bool get_bytes(struct reader *reader, void *bytes, size_t size) {
+    if (!has(reader, size))
+        return false;
+    memcpy(bytes, reader->at, size);
+    reader->at += size;
+    return true;
+}
+
+INLINE bool get(struct reader *reader, uint64_t *number) {
+    if (__builtin_expect(reader->at != reader->end && *reader->at < 0x80, true)) {
+        *number = *reader->at++;
+        return true;
     }
-    give_up(reader);
-    return 0;
+    uint64_t sum = 0;
+    for (unsigned shift = 0; shift < 64 && reader->at != reader->end; shift += 7) {
+        sum |= (uint64_t)(*reader->at & 0x7f) << shift;
+        if (*reader->at++ < 0x80) {
+            *number = sum;
+            return true;
+        }
+    }
+    return false;
 }
 
-/* Reads a count of things that each take a byte or more, and makes room for them. */
-INLINE void *get_list(struct reader *reader, struct arena *arena, size_t item_size, size_t extra,
-                      size_t *count) {
-    uint64_t claimed = get(reader);
-    *count = 0;
-    if (!claimed)
+INLINE bool get_narrow(struct reader *reader, uint32_t *number) {
+    uint64_t wide;
+    if (!get(reader, &wide))
+        return false;
+    *number = (uint32_t)wide;
+    return true;
+}
+
+/* A count of things that each take a byte or more. */
+INLINE bool get_count(struct reader *reader, size_t *count) {
+    uint64_t claimed;
+    if (!get(reader, &claimed) || !has(reader, claimed))
+        return false;
+    *count = claimed;
+    return true;
+}
+
+/* Null on failure. Even an empty one is a copy, since a handover would pack protobuf_c_empty_string
+ * as no place at all. */
+INLINE char *get_text(struct reader *reader, size_t length) {
+    char *text = arena_alloc(reader->arena, length + 1);
+    if (!text || !get_bytes(reader, text, opaque_size(length)))
         return NULL;
-    void *items = claimed <= (uint64_t)(reader->end - reader->at)
-                      ? arena_alloc(arena, claimed * item_size + extra)
-                      : NULL;
-    if (items)
-        *count = claimed;
-    else
-        give_up(reader);
-    return items;
-}
-
-INLINE char *get_text(struct reader *reader, struct arena *arena) {
-    size_t length;
-    char *text = get_list(reader, arena, 1, 1, &length);
-    /* Not protobuf_c_empty_string, which a handover would pack as no place at all. */
-    if (!text)
-        return "";
-    *(char *)mempcpy(text, reader->at, length) = '\0';
-    reader->at += length;
+    text[length] = '\0';
     return text;
 }
 
-INLINE void get_value(struct reader *reader, struct arena *arena, Gpuops__Value *value) {
-    value_init(value);
-    value->place_case = (Gpuops__Value__PlaceCase)get(reader);
-    value->name = get_text(reader, arena);
-    if (is_scalar(value->place_case) &&
-        (size_t)(reader->end - reader->at) >= sizeof value->natural) {
-        memcpy(&value->natural, reader->at, sizeof value->natural);
-        reader->at += sizeof value->natural;
-        return;
-    }
+INLINE bool get_place(struct reader *reader, Gpuops__Value *value) {
+    uint32_t word;
+    size_t length;
     switch (value->place_case) {
+    case GPUOPS__VALUE__PLACE_INTEGER:
+    case GPUOPS__VALUE__PLACE_NATURAL:
+    case GPUOPS__VALUE__PLACE_REAL:
+        return get_bytes(reader, &value->natural, sizeof value->natural);
     case GPUOPS__VALUE__PLACE_REGION:
-        value->region = get(reader);
-        value->offset = get(reader);
-        value->room = get(reader);
-        break;
+        if (!get(reader, &value->region) || !get(reader, &value->room) ||
+            !get_bytes(reader, &word, sizeof word))
+            return false;
+        value->offset = word;
+        return true;
     case GPUOPS__VALUE__PLACE_ARRAY:
-        value->array = get(reader);
-        break;
+        return get(reader, &value->array);
     case GPUOPS__VALUE__PLACE_NAMED:
-        value->named = get_text(reader, arena);
-        break;
+        return get_count(reader, &length) && (value->named = get_text(reader, length));
     case GPUOPS__VALUE__PLACE_TRUTH:
     case GPUOPS__VALUE__PLACE_NEW_ARRAY:
-        value->truth = get(reader) != 0;
-        break;
+        if (!get_narrow(reader, &word))
+            return false;
+        value->truth = word != 0;
+        return true;
     case GPUOPS__VALUE__PLACE_PARAMETER:
-        value->parameter.data = get_list(reader, arena, 1, 0, &value->parameter.len);
-        if (value->parameter.data)
-            memcpy(value->parameter.data, reader->at, value->parameter.len);
-        reader->at += value->parameter.len;
-        break;
-    case GPUOPS__VALUE__PLACE__NOT_SET:
-        break;
+        return get_count(reader, &value->parameter.len) &&
+               (value->parameter.data = (uint8_t *)get_text(reader, value->parameter.len));
     default:
-        give_up(reader);
+        return value->place_case == GPUOPS__VALUE__PLACE__NOT_SET;
     }
-    value->dtype = (Gpuops__Dtype)get(reader);
-    value->shape = get_list(reader, arena, sizeof *value->shape, 0, &value->n_shape);
-    for (size_t axis = 0; axis < value->n_shape; axis++)
-        value->shape[axis] = (int64_t)get(reader);
 }
 
-INLINE Gpuops__Value **get_values(struct reader *reader, struct arena *arena, size_t *count) {
-    Gpuops__Value **pointers =
-        get_list(reader, arena, sizeof *pointers + sizeof **pointers, 0, count);
-    for (size_t i = 0; i < *count; i++)
-        get_value(reader, arena, pointers[i] = (Gpuops__Value *)(pointers + *count) + i);
-    return pointers;
+INLINE bool get_value(struct reader *reader, Gpuops__Value *value) {
+    struct head head;
+    if (!get_bytes(reader, &head, sizeof head))
+        return false;
+    value_init(value);
+    value->place_case = (Gpuops__Value__PlaceCase)head.place;
+    value->dtype = (Gpuops__Dtype)head.dtype;
+    if ((head.name_length && !(value->name = get_text(reader, head.name_length))) ||
+        !get_place(reader, value))
+        return false;
+    if (!head.rank)
+        return true;
+    value->n_shape = head.rank;
+    int64_t *shape = value->shape = arena_alloc(reader->arena, head.rank * sizeof *shape);
+    if (!shape)
+        return false;
+    for (size_t axis = 0; axis < head.rank; axis++) {
+        uint32_t length;
+        if (!get_bytes(reader, &length, sizeof length))
+            return false;
+        shape[axis] = length;
+    }
+    return true;
 }
 
-INLINE uint32_t *get_extent(struct reader *reader, struct arena *arena, size_t *count) {
-    uint32_t *lengths = get_list(reader, arena, sizeof *lengths, 0, count);
+INLINE bool get_values(struct reader *reader, size_t *count, Gpuops__Value ***values) {
+    if (!get_count(reader, count))
+        return false;
+    Gpuops__Value **pointer = *values =
+        arena_alloc(reader->arena, *count * (sizeof *pointer + sizeof **pointer));
+    if (!pointer)
+        return false;
+    Gpuops__Value **end = pointer + *count, *value = (Gpuops__Value *)end;
+    for (; pointer != end; pointer++)
+        if (!get_value(reader, *pointer = value++))
+            return false;
+    return true;
+}
+
+INLINE bool get_extent(struct reader *reader, size_t *count, uint32_t **lengths) {
+    if (!get_count(reader, count) ||
+        !(*lengths = arena_alloc(reader->arena, *count * sizeof **lengths)))
+        return false;
     for (size_t axis = 0; axis < *count; axis++)
-        lengths[axis] = (uint32_t)get(reader);
-    return lengths;
+        if (!get_narrow(reader, &(*lengths)[axis]))
+            return false;
+    return true;
 }
 
-static Gpuops__Request *unpack_sequence(struct arena *arena, const uint8_t *message, size_t size) {
-    struct reader reader = {message + 1, message + size, false};
-    struct {
-        Gpuops__Request request;
-        Gpuops__Sequence sequence;
-    } *made = arena_alloc(arena, sizeof *made);
-    if (!made)
-        return NULL;
-    Gpuops__Request *request = &made->request;
-    Gpuops__Sequence *sequence = &made->sequence;
-    *request = (Gpuops__Request)GPUOPS__REQUEST__INIT;
+INLINE bool get_run(struct reader *reader, Gpuops__Request *request) {
+    static const Gpuops__Run empty = GPUOPS__RUN__INIT;
+    Gpuops__Run *run = request->run = arena_alloc(reader->arena, sizeof *run);
+    if (!run)
+        return false;
+    memcpy(run, &empty, sizeof empty);
+    request->kind_case = GPUOPS__REQUEST__KIND_RUN;
+    run->what_case = GPUOPS__RUN__WHAT_PROGRAM;
+    return get(reader, &run->program) && get_values(reader, &run->n_args, &run->args) &&
+           get_values(reader, &run->n_results, &run->results);
+}
+
+INLINE bool get_sequence(struct reader *reader, Gpuops__Request *request) {
+    size_t count;
+    if (!get_count(reader, &count))
+        return false;
+    Gpuops__Sequence *sequence = request->sequence = arena_alloc(
+        reader->arena, sizeof *sequence + count * (sizeof(void *) + sizeof(Gpuops__Launch)));
+    if (!sequence)
+        return false;
     *sequence = (Gpuops__Sequence)GPUOPS__SEQUENCE__INIT;
     request->kind_case = GPUOPS__REQUEST__KIND_SEQUENCE;
-    request->sequence = sequence;
-    request->priority = (Gpuops__Request__Priority)get(&reader);
-    request->deadline_ms = (uint32_t)get(&reader);
-    Gpuops__Launch **pointers = sequence->launches =
-        get_list(&reader, arena, sizeof(void *) + sizeof **pointers, 0, &sequence->n_launches);
-    for (size_t i = 0; pointers && i < sequence->n_launches; i++) {
-        Gpuops__Launch *launch = pointers[i] =
-            (Gpuops__Launch *)(pointers + sequence->n_launches) + i;
+    sequence->n_launches = count;
+    Gpuops__Launch **pointers = sequence->launches = (Gpuops__Launch **)(sequence + 1);
+    for (size_t i = 0; i < count; i++) {
+        Gpuops__Launch *launch = pointers[i] = (Gpuops__Launch *)(pointers + count) + i;
         *launch = (Gpuops__Launch)GPUOPS__LAUNCH__INIT;
-        launch->program = get(&reader);
-        launch->shared_bytes = (uint32_t)get(&reader);
-        launch->grid = get_extent(&reader, arena, &launch->n_grid);
-        launch->block = get_extent(&reader, arena, &launch->n_block);
-        launch->args = get_values(&reader, arena, &launch->n_args);
+        if (!get(reader, &launch->program) || !get_narrow(reader, &launch->shared_bytes) ||
+            !get_extent(reader, &launch->n_grid, &launch->grid) ||
+            !get_extent(reader, &launch->n_block, &launch->block) ||
+            !get_values(reader, &launch->n_args, &launch->args))
+            return false;
     }
-    return reader.failed || reader.at != reader.end ? NULL : request;
+    return true;
 }
 
 Gpuops__Request *compact_unpack_request(struct arena *arena, const uint8_t *message, size_t size) {
-    if (size && message[0] == SEQUENCE_MARK)
-        return unpack_sequence(arena, message, size);
-    struct reader reader = {message + 1, message + size, false};
-    struct {
-        Gpuops__Request request;
-        Gpuops__Run run;
-    } *made = arena_alloc(arena, sizeof *made);
-    if (!made)
+    struct reader reader = {message + 1, message + size, arena};
+    Gpuops__Request *request = arena_alloc(arena, sizeof *request);
+    uint32_t priority;
+    if (!size || !request || !get_narrow(&reader, &priority))
         return NULL;
-    Gpuops__Request *request = &made->request;
-    Gpuops__Run *run = &made->run;
     *request = (Gpuops__Request)GPUOPS__REQUEST__INIT;
-    *run = (Gpuops__Run)GPUOPS__RUN__INIT;
-    request->kind_case = GPUOPS__REQUEST__KIND_RUN;
-    request->run = run;
-    request->priority = (Gpuops__Request__Priority)get(&reader);
-    request->deadline_ms = (uint32_t)get(&reader);
-    run->what_case = GPUOPS__RUN__WHAT_PROGRAM;
-    run->program = get(&reader);
-    run->args = get_values(&reader, arena, &run->n_args);
-    run->results = get_values(&reader, arena, &run->n_results);
-    return reader.failed || reader.at != reader.end ? NULL : request;
+    request->priority = (Gpuops__Request__Priority)priority;
+    bool is_whole = get_narrow(&reader, &request->deadline_ms) &&
+                    (message[0] == SEQUENCE_MARK ? get_sequence(&reader, request)
+                                                 : get_run(&reader, request));
+    return is_whole && reader.at == reader.end ? request : NULL;
 }
 
 Gpuops__Reply *compact_unpack_reply(struct arena *arena, const uint8_t *message, size_t size) {
-    static const Gpuops__Reply empty = GPUOPS__REPLY__INIT;
-    struct reader reader = {message + 1, message + size, false};
+    struct reader reader = {message + 1, message + size, arena};
     Gpuops__Reply *reply = arena_alloc(arena, sizeof *reply);
-    if (!reply)
+    if (!size || !reply)
         return NULL;
-    memcpy(reply, &empty, sizeof empty);
-    reply->values = get_values(&reader, arena, &reply->n_values);
-    return reader.failed || reader.at != reader.end ? NULL : reply;
+    reply_init(reply);
+    return get_values(&reader, &reply->n_values, &reply->values) && reader.at == reader.end ? reply
+                                                                                            : NULL;
 }

@@ -8,18 +8,25 @@
 
 #include "gpuops.pb-c.h"
 #include "proto/arena.h"
+#include "proto/util.h"
 
 #include <stdbool.h>
-#include <string.h>
 
 static inline bool is_compact(const uint8_t *message, size_t size) {
     return size && message[0] <= 1;
 }
 
-/* gpuops__value__init, in a fraction of its time. */
+/* gpuops__value__init and gpuops__reply__init, in a fraction of their time. */
 static inline void value_init(Gpuops__Value *value) {
-    static const Gpuops__Value empty = GPUOPS__VALUE__INIT;
-    memcpy(value, &empty, sizeof empty);
+    ZERO(value);
+    value->base.descriptor = &gpuops__value__descriptor;
+    value->name = (char *)protobuf_c_empty_string;
+}
+
+static inline void reply_init(Gpuops__Reply *reply) {
+    ZERO(reply);
+    reply->base.descriptor = &gpuops__reply__descriptor;
+    reply->message = reply->text = (char *)protobuf_c_empty_string;
 }
 
 /* These write at most LANE_MESSAGE_BYTES, and give the size. They give 0 for a message that is

@@ -15,7 +15,7 @@ bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const 
     if (rank > GPUOPS_MAX_RANK)
         return fail(error, GPUOPS_LIMIT, "an array has at most %d axes, not %zu", GPUOPS_MAX_RANK,
                     rank);
-    memset(type, 0, opaque_size(sizeof *type));
+    ZERO(type);
     type->dtype = (gpuops_dtype)dtype;
     type->rank = (uint32_t)rank;
     /* Empty axes count as 1, so that no stride of an empty array can overflow either. */
@@ -32,11 +32,6 @@ bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const 
         type->shape[axis] = shape[axis];
     }
     return true;
-}
-
-bool array_type_equal(const struct array_type *a, const struct array_type *b) {
-    return a->dtype == b->dtype && a->rank == b->rank &&
-           !memcmp(a->shape, b->shape, a->rank * sizeof a->shape[0]);
 }
 
 struct shape_text shape_text(size_t rank, const int64_t *shape) {

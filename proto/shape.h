@@ -13,7 +13,13 @@ struct array_type {
 /* Checks what a caller claims: the dtype, the rank, each length, and their product. */
 bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const int64_t *shape,
                      struct error *error);
-bool array_type_equal(const struct array_type *a, const struct array_type *b);
+
+static inline bool array_type_equal(const struct array_type *a, const struct array_type *b) {
+    bool is_equal = a->dtype == b->dtype && a->rank == b->rank;
+    for (uint32_t axis = 0; is_equal && axis < a->rank; axis++)
+        is_equal = a->shape[axis] == b->shape[axis];
+    return is_equal;
+}
 
 static inline uint64_t array_type_count(const struct array_type *type) {
     uint64_t count = 1;

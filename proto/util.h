@@ -50,6 +50,15 @@ static inline size_t opaque_size(size_t size) {
     return size;
 }
 
+/* For a struct on a request's path. In one piece, GCC would clear more than 80 bytes with `rep`. */
+#define ZERO(pointer) zero_in_pieces(pointer, sizeof *(pointer))
+
+static inline __attribute__((always_inline)) void zero_in_pieces(void *memory, size_t size) {
+#pragma GCC unroll 8
+    for (size_t done = 0; done < size; done += 64)
+        memset((char *)memory + done, 0, MIN(size - done, 64));
+}
+
 static inline uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

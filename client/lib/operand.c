@@ -156,7 +156,7 @@ bool job_link_launch(gpuops_job *job) {
 
 static struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
     struct operand *operand = &job->operands[job->count++];
-    memset(operand, 0, opaque_size(sizeof *operand));
+    ZERO(operand);
     operand->value = *value;
     if (value->kind == GPUOPS_ARRAY && !take_array(job, operand))
         return NULL;

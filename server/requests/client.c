@@ -159,16 +159,28 @@ bool handle_add_region_buffer(struct client *client, struct buffer *region, uint
     return handle_add(client, HANDLE_REGION, region, drop_region, id, error) && buffer_hold(region);
 }
 
-void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
+/* Apart from handle_find, so that what is inlined stays short. */
+static __attribute__((noinline)) void *find_in_table(struct client *client, enum handle_kind kind, uint64_t id,
+                           struct error *error) {
     struct handle *handle = look_up(client, id);
-    if (handle && handle->kind == kind)
+    if (handle && handle->kind == kind) {
+        client->recent_handles[id % RECENT_HANDLES] = handle;
         return handle->object;
+    }
     error_format(error, kinds[kind].if_unknown, "handle %" PRIu64 " is no %s of this connection",
                  id, kinds[kind].name);
     return NULL;
 }
 
+void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
+    const struct handle *recent = client->recent_handles[id % RECENT_HANDLES];
+    return recent && recent->id == id && recent->kind == kind
+               ? recent->object
+               : find_in_table(client, kind, id, error);
+}
+
 static void free_handle(struct client *client, struct handle *handle) {
+    client->recent_handles[handle->id % RECENT_HANDLES] = NULL;
     tally(client, handle, -1);
     handle->drop(handle->object);
     free(handle);

@@ -36,6 +36,10 @@ struct handle {
     UT_hash_handle hh;
 };
 
+enum {
+    RECENT_HANDLES = 16
+};
+
 struct client {
     struct job_queue queue;
     struct server *server;
@@ -44,6 +48,8 @@ struct client {
     uint64_t queued_bytes;
     bool greeted, closing;
     bool has_twin_regions; /* of one memfd, so addresses do not show which of its jobs conflict */
+    /* By the id's low bits, or null. A look-up in `handles` reads five cache lines. */
+    struct handle *recent_handles[RECENT_HANDLES];
 
     struct link link;
     uint64_t id;

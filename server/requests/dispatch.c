@@ -179,7 +179,7 @@ void requests_free_spares(struct server *server) {
 }
 
 static void unpack(struct request *request, const uint8_t *message, size_t size) {
-    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
+    reply_init(&request->reply);
     request->state = NULL;
     request->cleanups = NULL;
     request->job.transaction = NULL;

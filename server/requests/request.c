@@ -111,7 +111,7 @@ enum job_state request_await_staging(struct request *request, job_stage *again) 
 static void undo(struct request *request) {
     request_clean_up(request);
     arena_rewind(&request->arena, &request->arena_at_start);
-    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
+    reply_init(&request->reply);
     request->blocked_on = NULL;
     request->lacks_staging = false;
     request->inline_bytes = 0;

@@ -30,7 +30,7 @@ struct request {
     bool lacks_staging;
     job_stage *after_staging;
     struct arena arena, arena_at_start;
-    char first_bytes[4096];
+    _Alignas(ARENA_ALIGNMENT) char first_bytes[4096];
 };
 
 static inline struct request *request_of(struct job *job) {

@@ -1,4 +1,5 @@
 /* Where a Run's results go. */
+#include "proto/compact.h"
 #include "server/requests/named.h"
 #include "server/requests/run.h"
 
@@ -109,26 +110,31 @@ bool results_spill(struct run *run) {
 static bool check_type(const struct result *result, size_t index, const struct array_type *type,
                        struct error *error) {
     const Gpuops__Value *wanted = result->wanted;
-    struct array_type expected = result->array.type;
+    const struct array_type *expected = &result->array.type;
+    struct array_type claimed;
     if (result->destination != TO_GIVEN) {
         if (!wanted->dtype)
             return true;
-        if (!array_type_init(&expected, wanted->dtype, wanted->n_shape, wanted->shape, error))
+        if (!array_type_init(&claimed, wanted->dtype, wanted->n_shape, wanted->shape, error))
             return false;
+        expected = &claimed;
     }
-    return array_type_equal(&expected, type) ||
+    return array_type_equal(expected, type) ||
            fail(error, GPUOPS_INVALID,
                 "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
                 dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
-                dtype_name(expected.dtype), shape_text(expected.rank, expected.shape).text,
-                expected.dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+                dtype_name(expected->dtype), shape_text(expected->rank, expected->shape).text,
+                expected->dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
 }
 
-static bool place(struct request *request, struct result *result, const struct array_type *type) {
+/* `type` is the plan's, which outlives the reply. */
+static bool place(struct request *request, struct result *result, const struct array_type *type,
+                  Gpuops__Value *value) {
     const Gpuops__Value *wanted = result->wanted;
-    Gpuops__Value *value = request_reply_value(request, type);
-    if (!value)
-        return false;
+    value_init(value);
+    value->dtype = (Gpuops__Dtype)type->dtype;
+    value->n_shape = type->rank;
+    value->shape = (int64_t *)type->shape;
     if (result->destination == TO_REPLY) {
         if (!request_staged_array(request, type, &result->array))
             return false;
@@ -155,11 +161,18 @@ static bool place(struct request *request, struct result *result, const struct a
 
 bool results_place(struct request *request, struct run *run) {
     const struct array_type *types = run->planned->plan->results;
+    Gpuops__Reply *reply = &request->reply;
+    reply->values =
+        arena_alloc(&request->arena, run->result_count * (sizeof(void *) + sizeof(Gpuops__Value)));
+    if (!reply->values)
+        return fail_no_memory(&request->job.error);
+    Gpuops__Value *values = (Gpuops__Value *)(reply->values + run->result_count);
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
         if (!check_type(result, i, &types[i], &request->job.error) ||
-            !place(request, result, &types[i]))
+            !place(request, result, &types[i], &values[i]))
             return false;
+        reply->values[reply->n_values++] = &values[i];
         run->buffers[run->variable_count + i] = array_address(&result->array);
     }
     return true;

@@ -174,7 +174,7 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
 static void clean_up(void *object) {
     struct request *request = object;
     struct run *run = request->state;
-    if (request->job.error.status && run->results)
+    if (request->job.error.status)
         results_take_back(request, run);
     if (run->planning)
         task_release(&run->planning->task);
@@ -184,36 +184,53 @@ static void clean_up(void *object) {
     cached_drop(run->program);
 }
 
-static bool find_program(struct request *request, struct run *run) {
+/* Gives a reference, or null. */
+static struct program *find_program(struct request *request) {
     const Gpuops__Run *message = request->message->run;
     struct error *error = &request->job.error;
+    struct program *program;
     if (message->what_case == GPUOPS__RUN__WHAT_EXPRESSION)
-        return plans_parse(request->client->server->plans, message->expression, &run->program,
-                           error);
-    run->program = handle_find(request->client, HANDLE_EXPRESSION, message->program, error);
-    return run->program && cached_hold(run->program);
+        return plans_parse(request->client->server->plans, message->expression, &program, error)
+                   ? program
+                   : NULL;
+    program = handle_find(request->client, HANDLE_EXPRESSION, message->program, error);
+    return program ? cached_hold(program) : NULL;
+}
+
+/* Takes the reference. The run's lists follow it in one piece of memory. */
+static struct run *new_run(struct request *request, struct program *program) {
+    size_t variable_count = expression_variable_count(program->expression);
+    size_t result_count = expression_result_count(program->expression);
+    size_t zeroed_bytes =
+        round_up(sizeof(struct run) + result_count * sizeof(struct result) +
+                     variable_count * (sizeof(struct argument) + sizeof(bool)),
+                 sizeof(uint64_t));
+    /* The buffers are not zeroed, since most are never used. */
+    struct run *run = arena_alloc(
+        &request->arena, zeroed_bytes + plan_buffer_count(variable_count) * sizeof *run->buffers);
+    if (!run) {
+        cached_drop(program);
+        (void)fail_no_memory(&request->job.error);
+        return NULL;
+    }
+    request->state = memset(run, 0, zeroed_bytes);
+    run->program = program;
+    run->variable_count = variable_count;
+    run->result_count = result_count;
+    run->results = (struct result *)(run + 1);
+    run->plan_request.arguments = run->arguments = (struct argument *)(run->results + result_count);
+    run->is_named = (bool *)(run->arguments + variable_count);
+    run->buffers = (uint64_t *)((char *)run + zeroed_bytes);
+    return request_add_cleanup(request, clean_up, request) ? run : NULL;
 }
 
 static bool bind_all(struct request *request, struct run *run) {
-    if (!find_program(request, run))
-        return false;
-    run->variable_count = expression_variable_count(run->program->expression);
-    run->result_count = expression_result_count(run->program->expression);
-    run->arguments =
-        request_alloc(request, run->variable_count, sizeof *run->arguments + sizeof *run->is_named);
-    run->results = request_alloc(request, run->result_count, sizeof *run->results);
-    /* Not zeroed, since most of it is never used. */
-    run->buffers =
-        arena_alloc(&request->arena, plan_buffer_count(run->variable_count) * sizeof(uint64_t));
-    run->plan_request.arguments = run->arguments;
-    if (!run->arguments || !run->results || !run->buffers)
-        return fail_no_memory(&request->job.error);
-    run->is_named = (bool *)(run->arguments + run->variable_count);
     if (!results_bind(request, run))
         return false;
     size_t named_count = expression_named_count(run->program->expression);
     for (size_t variable = 0; variable < run->variable_count; variable++)
-        if (!(variable < named_count ? bind_argument : bind_member)(request, run, variable))
+        if (variable < named_count ? !bind_argument(request, run, variable)
+                                   : !bind_member(request, run, variable))
             return false;
     if (request->message->run->collection[0])
         return run_check_filter_values(request, run);
@@ -337,9 +354,10 @@ static enum job_state plan_and_run(struct job *job) {
 
 static enum job_state bind_and_run(struct job *job) {
     struct request *request = request_of(job);
-    struct run *run = request->state = request_alloc(request, 1, sizeof *run);
-    if (!run || !request_add_cleanup(request, clean_up, request))
-        return JOB_DONE;
+    struct program *program = find_program(request);
+    struct run *run = program ? new_run(request, program) : NULL;
+    if (!run)
+        return restart_or_fail(request);
     if (bind_all(request, run))
         return plan_and_run(job);
     return run->unread && !job_is_early(job)
