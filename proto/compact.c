@@ -16,9 +16,6 @@
 
 #include <string.h>
 
-/* Inlined, so that a cursor stays in registers. */
-#define INLINE static inline __attribute__((always_inline))
-
 enum {
     MAX_VARINT_BYTES = 10,
     /* Besides its texts and lengths. */
@@ -38,14 +35,14 @@ struct head {
 
 /* Writing. Each function gives the position after what it wrote, or null. */
 
-INLINE uint8_t *put(uint8_t *at, uint64_t number) {
+static INLINE uint8_t *put(uint8_t *at, uint64_t number) {
     for (; number >= 0x80; number >>= 7)
         *at++ = (uint8_t)(number | 0x80);
     *at = (uint8_t)number;
     return at + 1;
 }
 
-INLINE uint8_t *put_word(uint8_t *at, uint64_t number) {
+static INLINE uint8_t *put_word(uint8_t *at, uint64_t number) {
     return mempcpy(at, &(uint32_t){(uint32_t)number}, sizeof(uint32_t));
 }
 
@@ -56,7 +53,7 @@ static uint8_t *put_text(uint8_t *at, const uint8_t *end, const void *text, size
     return length ? mempcpy(at, text, length) : at;
 }
 
-INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__Value *value) {
+static INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__Value *value) {
     size_t name_length = value->name[0] ? strlen(value->name) : 0, rank = value->n_shape;
     if ((value->revision | value->generation | value->access) ||
         ((uint32_t)value->dtype | rank | name_length) > UINT8_MAX ||
@@ -106,7 +103,7 @@ INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__Value *
     return all_words <= UINT32_MAX ? at : NULL;
 }
 
-INLINE uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
+static INLINE uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
                            Gpuops__Value *const *values) {
     if (!at || end - at < MAX_VARINT_BYTES)
         return NULL;
@@ -168,11 +165,11 @@ struct reader {
     struct arena *arena;
 };
 
-INLINE bool has(const struct reader *reader, uint64_t size) {
+static INLINE bool has(const struct reader *reader, uint64_t size) {
     return __builtin_expect(size <= (uint64_t)(reader->end - reader->at), true);
 }
 
-INLINE bool get_bytes(struct reader *reader, void *bytes, size_t size) {
+static INLINE bool get_bytes(struct reader *reader, void *bytes, size_t size) {
     if (!has(reader, size))
         return false;
     memcpy(bytes, reader->at, size);
@@ -180,7 +177,7 @@ INLINE bool get_bytes(struct reader *reader, void *bytes, size_t size) {
     return true;
 }
 
-INLINE bool get(struct reader *reader, uint64_t *number) {
+static INLINE bool get(struct reader *reader, uint64_t *number) {
     if (__builtin_expect(reader->at != reader->end && *reader->at < 0x80, true)) {
         *number = *reader->at++;
         return true;
@@ -196,7 +193,7 @@ INLINE bool get(struct reader *reader, uint64_t *number) {
     return false;
 }
 
-INLINE bool get_narrow(struct reader *reader, uint32_t *number) {
+static INLINE bool get_narrow(struct reader *reader, uint32_t *number) {
     uint64_t wide;
     if (!get(reader, &wide))
         return false;
@@ -205,7 +202,7 @@ INLINE bool get_narrow(struct reader *reader, uint32_t *number) {
 }
 
 /* A count of things that each take a byte or more. */
-INLINE bool get_count(struct reader *reader, size_t *count) {
+static INLINE bool get_count(struct reader *reader, size_t *count) {
     uint64_t claimed;
     if (!get(reader, &claimed) || !has(reader, claimed))
         return false;
@@ -215,7 +212,7 @@ INLINE bool get_count(struct reader *reader, size_t *count) {
 
 /* Null on failure. Even an empty one is a copy, since a handover would pack protobuf_c_empty_string
  * as no place at all. */
-INLINE char *get_text(struct reader *reader, size_t length) {
+static INLINE char *get_text(struct reader *reader, size_t length) {
     char *text = arena_alloc(reader->arena, length + 1);
     if (!text || !get_bytes(reader, text, opaque_size(length)))
         return NULL;
@@ -223,7 +220,7 @@ INLINE char *get_text(struct reader *reader, size_t length) {
     return text;
 }
 
-INLINE bool get_place(struct reader *reader, Gpuops__Value *value) {
+static INLINE bool get_place(struct reader *reader, Gpuops__Value *value) {
     uint32_t word;
     size_t length;
     switch (value->place_case) {
@@ -255,7 +252,7 @@ INLINE bool get_place(struct reader *reader, Gpuops__Value *value) {
     }
 }
 
-INLINE bool get_value(struct reader *reader, Gpuops__Value *value) {
+static INLINE bool get_value(struct reader *reader, Gpuops__Value *value) {
     struct head head;
     if (!get_bytes(reader, &head, sizeof head))
         return false;
@@ -280,7 +277,7 @@ INLINE bool get_value(struct reader *reader, Gpuops__Value *value) {
     return true;
 }
 
-INLINE bool get_values(struct reader *reader, size_t *count, Gpuops__Value ***values) {
+static INLINE bool get_values(struct reader *reader, size_t *count, Gpuops__Value ***values) {
     if (!get_count(reader, count))
         return false;
     Gpuops__Value **pointer = *values =
@@ -294,7 +291,7 @@ INLINE bool get_values(struct reader *reader, size_t *count, Gpuops__Value ***va
     return true;
 }
 
-INLINE bool get_extent(struct reader *reader, size_t *count, uint32_t **lengths) {
+static INLINE bool get_extent(struct reader *reader, size_t *count, uint32_t **lengths) {
     if (!get_count(reader, count) ||
         !(*lengths = arena_alloc(reader->arena, *count * sizeof **lengths)))
         return false;
@@ -304,7 +301,7 @@ INLINE bool get_extent(struct reader *reader, size_t *count, uint32_t **lengths)
     return true;
 }
 
-INLINE bool get_run(struct reader *reader, Gpuops__Request *request) {
+static INLINE bool get_run(struct reader *reader, Gpuops__Request *request) {
     static const Gpuops__Run empty = GPUOPS__RUN__INIT;
     Gpuops__Run *run = request->run = arena_alloc(reader->arena, sizeof *run);
     if (!run)
@@ -316,7 +313,7 @@ INLINE bool get_run(struct reader *reader, Gpuops__Request *request) {
            get_values(reader, &run->n_results, &run->results);
 }
 
-INLINE bool get_sequence(struct reader *reader, Gpuops__Request *request) {
+static INLINE bool get_sequence(struct reader *reader, Gpuops__Request *request) {
     size_t count;
     if (!get_count(reader, &count))
         return false;

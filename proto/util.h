@@ -12,6 +12,10 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #define CLEANUP(function) __attribute__((cleanup(function)))
+/* Saving registers for a call takes as long as most functions on a request's path do. So those are
+ * inlined, into other files too when the daemon is linked, and their rare branches are kept out. */
+#define INLINE inline __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))
 
 #define MICROSECOND 1000ULL
 #define MILLISECOND 1000000ULL
@@ -53,7 +57,7 @@ static inline size_t opaque_size(size_t size) {
 /* For a struct on a request's path. In one piece, GCC would clear more than 80 bytes with `rep`. */
 #define ZERO(pointer) zero_in_pieces(pointer, sizeof *(pointer))
 
-static inline __attribute__((always_inline)) void zero_in_pieces(void *memory, size_t size) {
+static INLINE void zero_in_pieces(void *memory, size_t size) {
 #pragma GCC unroll 8
     for (size_t done = 0; done < size; done += 64)
         memset((char *)memory + done, 0, MIN(size - done, 64));

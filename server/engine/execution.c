@@ -9,7 +9,7 @@
 /* A bad index makes its whole batch run again, so that connection's jobs stay out for a while. */
 static const uint64_t ALONE_AFTER_ERROR_NS = SECOND;
 
-static enum job_state fail_as_reported(struct job *job, const struct step_report *report) {
+static OUT_OF_LINE enum job_state fail_as_reported(struct job *job, const struct step_report *report) {
     static const char *const faults[] = {[-FAILURE_SINGULAR] = "is singular",
                                          [-FAILURE_NOT_POSITIVE] = "is not positive definite",
                                          [-FAILURE_NO_CONVERGENCE] = "did not converge"};
@@ -43,7 +43,7 @@ static enum job_state conclude(struct job *job) {
     return execution->then(job);
 }
 
-static enum job_state go_on(struct job *job) {
+static INLINE enum job_state go_on(struct job *job) {
     struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
     const struct executable *executable = execution->executable;
@@ -67,7 +67,7 @@ static enum job_state after_clearing(struct job *job) {
                : JOB_DONE;
 }
 
-static enum job_state clear_new_memory(struct job *job) {
+static INLINE enum job_state clear_new_memory(struct job *job) {
     if (list_is_empty(&job->uncleared_spans))
         return go_on(job);
     struct span *span = LIST_FIRST(&job->uncleared_spans, struct span, link);
@@ -76,7 +76,7 @@ static enum job_state clear_new_memory(struct job *job) {
     return job_await_task(job, &span->clearing->task, "clearing", after_clearing);
 }
 
-static enum job_state take_scratch(struct job *job) {
+static INLINE enum job_state take_scratch(struct job *job) {
     struct execution *execution = &job->execution;
     uint64_t bytes = execution->executable->scratch_bytes;
     if (bytes && !execution->express &&
@@ -90,7 +90,7 @@ static enum job_state take_scratch(struct job *job) {
     return clear_new_memory(job);
 }
 
-static enum job_state acquire_resources(struct job *job) {
+static INLINE enum job_state acquire_resources(struct job *job) {
     struct execution *execution = &job->execution;
     struct engine *engine = job->queue->engine;
     struct account *account = job->queue->account;
@@ -135,13 +135,13 @@ static bool is_turn_for_scratch(const struct job *job) {
     return true;
 }
 
-static enum job_state acquire_resources_in_turn(struct job *job) {
+static INLINE enum job_state acquire_resources_in_turn(struct job *job) {
     return is_turn_for_scratch(job)
                ? acquire_resources(job)
                : job_wait(job, &job->queue->advanced, "its turn", acquire_resources_in_turn);
 }
 
-static enum job_state start(struct job *job, struct executable *executable, bool owned,
+static INLINE enum job_state start(struct job *job, struct executable *executable, bool owned,
                             const uint64_t *buffers, job_stage *then) {
     job->execution = (struct execution){.executable = executable,
                                         .owns_executable = owned,

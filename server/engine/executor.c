@@ -50,7 +50,7 @@ static void withdraw(struct job *job) {
         executor_finish_later(job);
 }
 
-enum job_state executor_submit(struct executor *executor, struct job *job, job_stage *then) {
+INLINE enum job_state executor_submit(struct executor *executor, struct job *job, job_stage *then) {
     const struct executor_ops *ops = executor->ops;
     shares_enter(&executor->queue, job);
     job_park(job, ops->waiting_for, withdraw, then);

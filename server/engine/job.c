@@ -38,7 +38,7 @@ void job_let_next_start(struct job *job) {
     start_next(job->queue);
 }
 
-void execution_end(struct job *job) {
+INLINE void execution_end(struct job *job) {
     struct execution *execution = &job->execution;
     if (!execution->executable)
         return;
@@ -215,7 +215,7 @@ bool job_queue_init(struct job_queue *queue, struct engine *engine, struct accou
     return queue->share;
 }
 
-void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
+INLINE void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
                 void (*finish)(struct job *job)) {
     struct engine *engine = queue->engine;
     job->queue = queue;

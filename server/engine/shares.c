@@ -197,7 +197,7 @@ static void admit(struct job *job) {
     list_append(&queue->admitted, &job->link);
 }
 
-void shares_enqueue(struct job *job) {
+INLINE void shares_enqueue(struct job *job) {
     struct run_queue *queue = job->execution.run_queue;
     struct share *share = job->queue->share;
     if (queue->class != JOBS_SMALL) {
@@ -304,7 +304,7 @@ void shares_completed(struct job *job, uint64_t expected_ns) {
     share->expected_ns -= expected_ns;
 }
 
-void shares_record(struct job *job, uint64_t ns) {
+INLINE void shares_record(struct job *job, uint64_t ns) {
     struct job_queue *connection = job->queue;
     struct share *share = connection->share;
     const struct run_queue *queue = job->execution.run_queue;

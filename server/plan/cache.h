@@ -4,20 +4,22 @@
 
 #include "proto/list.h"
 
-#include <uthash.h>
-
 /* The first member of what is cached. */
 struct cached {
     uint32_t references;
     bool was_found; /* since it last went to the end of by_age */
+    uint32_t hash, key_size;
+    const void *key;
+    struct cached *next; /* in its bucket */
     size_t weight;
     void (*destroy)(struct cached *cached);
     struct link by_age;
-    UT_hash_handle hh;
 };
 
+/* Not uthash, whose chains grow to ten objects, each on a cache line of its own. */
 struct cache {
-    struct cached *table;
+    struct cached **buckets;
+    size_t bucket_count, count; /* the first is 0 or a power of two */
     struct link by_age;
     size_t weight, max_weight;
 };
@@ -26,8 +28,8 @@ void cache_init(struct cache *cache, size_t max_weight);
 void cache_clear(struct cache *cache);
 /* Gives a reference, or null. */
 void *cache_find(struct cache *cache, const void *key, size_t size);
-/* The key lives inside the object. Out of memory, the object is simply not remembered. */
-void cache_add(struct cache *cache, struct cached *cached, const void *key, size_t size);
+/* The key lives inside the object. Out of memory, it is false, and the object is not remembered. */
+bool cache_add(struct cache *cache, struct cached *cached, const void *key, size_t size);
 
 static inline void *cached_hold(void *object) {
     ((struct cached *)object)->references++;

@@ -69,8 +69,7 @@ bool plans_add_header(struct plans *plans, struct bundle_header *header, uint64_
     if (known)
         return true;
     header->bundle.serial = serial;
-    cache_add(&plans->headers, &header->cached, &header->bundle.serial, sizeof serial);
-    return header->cached.hh.tbl;
+    return cache_add(&plans->headers, &header->cached, &header->bundle.serial, sizeof serial);
 }
 
 static struct cache *cache_for(struct plans *plans, const struct program *program) {
@@ -118,7 +117,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
 }
 
 /* Everything that the plan depends on, and no padding. Gives its size in bytes. */
-static size_t make_key(const struct program *program, const struct plan_request *request,
+static INLINE size_t make_key(const struct program *program, const struct plan_request *request,
                        uint64_t *key) {
     uint64_t *word = key;
     *word++ = program->serial;
@@ -158,7 +157,7 @@ static void destroy_plan(struct cached *cached) {
     free(planned);
 }
 
-static struct cached_plan *look_up(struct plans *plans, const struct program *program,
+static INLINE struct cached_plan *look_up(struct plans *plans, const struct program *program,
                                    const struct plan_request *request) {
     uint64_t key[MAX_KEY_WORDS];
     return cache_find(cache_for(plans, program), key, make_key(program, request, key));
@@ -235,7 +234,30 @@ static bool is_in_progress(struct plans *plans, unsigned key_hash) {
     return false;
 }
 
-bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
+static OUT_OF_LINE bool start_planning(struct plans *plans, struct program *program,
+                           const struct plan_request *request, uint64_t *buffers,
+                           struct planning **pending, struct cached_plan **planned,
+                           struct error *error) {
+    unsigned key_hash = program->has_calls ? hash_key(program, request) : 0;
+    if (program->has_calls && is_in_progress(plans, key_hash))
+        return false;
+    counters.plan_cache_misses++;
+    struct planning *planning =
+        planning_start(plans->backend, &program->cached, program->expression, request);
+    if (!planning)
+        return fail_no_memory(error);
+    if (!planning->task.is_pending)
+        return take_outcome(plans, program, planning, buffers, planned, error);
+    if (program->has_calls) {
+        planning->key_hash = key_hash;
+        planning->ended = &plans->planning_ended;
+        list_append(&plans->in_progress, &planning->in_progress);
+    }
+    *pending = planning;
+    return false;
+}
+
+INLINE bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
                 uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
                 struct error *error) {
     struct planning *planning = *pending;
@@ -261,20 +283,5 @@ bool plans_find(struct plans *plans, struct program *program, struct plan_reques
         return true;
     }
     request->free_variables = may_be_free ? free_variables : 0;
-    unsigned key_hash = program->has_calls ? hash_key(program, request) : 0;
-    if (program->has_calls && is_in_progress(plans, key_hash))
-        return false;
-    counters.plan_cache_misses++;
-    if (!(planning =
-              planning_start(plans->backend, &program->cached, program->expression, request)))
-        return fail_no_memory(error);
-    if (!planning->task.is_pending)
-        return take_outcome(plans, program, planning, buffers, planned, error);
-    if (program->has_calls) {
-        planning->key_hash = key_hash;
-        planning->ended = &plans->planning_ended;
-        list_append(&plans->in_progress, &planning->in_progress);
-    }
-    *pending = planning;
-    return false;
+    return start_planning(plans, program, request, buffers, pending, planned, error);
 }

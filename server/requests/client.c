@@ -159,8 +159,7 @@ bool handle_add_region_buffer(struct client *client, struct buffer *region, uint
     return handle_add(client, HANDLE_REGION, region, drop_region, id, error) && buffer_hold(region);
 }
 
-/* Apart from handle_find, so that what is inlined stays short. */
-static __attribute__((noinline)) void *find_in_table(struct client *client, enum handle_kind kind, uint64_t id,
+static OUT_OF_LINE void *find_in_table(struct client *client, enum handle_kind kind, uint64_t id,
                            struct error *error) {
     struct handle *handle = look_up(client, id);
     if (handle && handle->kind == kind) {
@@ -172,7 +171,7 @@ static __attribute__((noinline)) void *find_in_table(struct client *client, enum
     return NULL;
 }
 
-void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
+INLINE void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
     const struct handle *recent = client->recent_handles[id % RECENT_HANDLES];
     return recent && recent->id == id && recent->kind == kind
                ? recent->object

@@ -83,7 +83,7 @@ static void send_bytes(struct request *request, const uint8_t *bytes, size_t siz
     transport->send(transport, request->id, request->route, bytes, size);
 }
 
-static bool send_reply(struct request *request, const Gpuops__Reply *reply) {
+static OUT_OF_LINE bool send_reply(struct request *request, const Gpuops__Reply *reply) {
     uint8_t small[1024];
     size_t size = gpuops__reply__get_packed_size(reply);
     if (size > MAX_FRAME_BYTES)
@@ -97,7 +97,7 @@ static bool send_reply(struct request *request, const Gpuops__Reply *reply) {
     return true;
 }
 
-static void send_failure(struct request *request) {
+static OUT_OF_LINE void send_failure(struct request *request) {
     struct error *error = &request->job.error;
     const struct identity *who = &request->client->who;
     text_make_plain(error->message, "\n\t");
@@ -119,7 +119,7 @@ static void send_failure(struct request *request) {
     }
 }
 
-static void answer(struct request *request) {
+static INLINE void answer(struct request *request) {
     uint8_t compact[LANE_MESSAGE_BYTES];
     size_t size = request->is_compact && !request->job.error.status &&
                           request->message->kind_case == GPUOPS__REQUEST__KIND_RUN

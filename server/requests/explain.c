@@ -76,7 +76,7 @@ static void print_plan(FILE *file, const struct run *run) {
                 plan->specialised || !batching_takes_numbers(plan) ? ", numbers" : "");
 }
 
-enum job_state run_explain(struct request *request, struct run *run) {
+OUT_OF_LINE enum job_state run_explain(struct request *request, struct run *run) {
     struct job *job = &request->job;
     char *text = NULL;
     size_t size;

@@ -176,7 +176,7 @@ bool request_stage_data(struct request *request, const ProtobufCBinaryData *data
     return true;
 }
 
-bool request_region_part(struct request *request, const Gpuops__Value *value, uint64_t size,
+INLINE bool request_region_part(struct request *request, const Gpuops__Value *value, uint64_t size,
                          struct array *array) {
     struct error *error = &request->job.error;
     array->buffer = handle_find(request->client, HANDLE_REGION, value->region, error);
@@ -259,28 +259,51 @@ static bool bind_named(struct request *request, const Gpuops__Value *value, stru
                 value->named);
 }
 
-bool request_array(struct request *request, const Gpuops__Value *value, struct array *array) {
-    struct error *error = &request->job.error;
+static OUT_OF_LINE bool bind_data(struct request *request, const Gpuops__Value *value, struct array *array) {
     struct array_type type;
+    return array_type_init(&type, value->dtype, value->n_shape, value->shape, &request->job.error) &&
+           request_stage_data(request, &value->data, &type, array);
+}
+
+static bool bind_device_array(struct request *request, const Gpuops__Value *value,
+                              struct array *array) {
+    const struct array *found =
+        handle_find(request->client, HANDLE_ARRAY, value->array, &request->job.error);
+    if (found)
+        *array = *found;
+    return found;
+}
+
+INLINE bool request_sized_array(struct request *request, const Gpuops__Value *value,
+                                struct array *array, uint64_t *size) {
+    struct error *error = &request->job.error;
+    bool is_bound;
     switch (value->place_case) {
-    case GPUOPS__VALUE__PLACE_DATA:
-        return array_type_init(&type, value->dtype, value->n_shape, value->shape, error) &&
-               request_stage_data(request, &value->data, &type, array);
     case GPUOPS__VALUE__PLACE_REGION:
-        return array_type_init(&array->type, value->dtype, value->n_shape, value->shape, error) &&
-               request_region_part(request, value, array_type_bytes(&array->type), array);
-    case GPUOPS__VALUE__PLACE_ARRAY: {
-        const struct array *found = handle_find(request->client, HANDLE_ARRAY, value->array, error);
-        if (found)
-            *array = *found;
-        return found;
-    }
+        return array_type_measure(&array->type, value->dtype, value->n_shape, value->shape, size,
+                                  error) &&
+               request_region_part(request, value, *size, array);
+    case GPUOPS__VALUE__PLACE_DATA:
+        is_bound = bind_data(request, value, array);
+        break;
+    case GPUOPS__VALUE__PLACE_ARRAY:
+        is_bound = bind_device_array(request, value, array);
+        break;
     case GPUOPS__VALUE__PLACE_NAMED:
-        return bind_named(request, value, array);
+        is_bound = bind_named(request, value, array);
+        break;
     default:
         return fail(error, GPUOPS_INVALID,
                     "an array is needed here: give data, an array, a region or a name");
     }
+    if (is_bound)
+        *size = array_type_bytes(&array->type);
+    return is_bound;
+}
+
+bool request_array(struct request *request, const Gpuops__Value *value, struct array *array) {
+    uint64_t size;
+    return request_sized_array(request, value, array, &size);
 }
 
 Gpuops__Value *request_reply_value(struct request *request, const struct array_type *type) {

@@ -53,7 +53,10 @@ bool request_start_task(struct request *request, enum task_kind kind, struct tas
 /* The array that a value stands for, from `data` (copied to staging), `array`, `region` or `named`.
  * Bind all of a job's arrays in one stage, so that it sees one snapshot. */
 bool request_array(struct request *request, const Gpuops__Value *value, struct array *array);
-/* Likewise for `named`, which may then also be a bundle. *contents is valid within this stage. */
+/* Likewise, and gives its bytes. */
+bool request_sized_array(struct request *request, const Gpuops__Value *value, struct array *array,
+                         uint64_t *size);
+/* request_array for `named`, which may then also be a bundle. *contents is valid within this stage. */
 bool request_named(struct request *request, const Gpuops__Value *value, struct array *array,
                    const struct contents **contents);
 /* The two parts of that: `data` of that type, and `size` bytes of a value's region. */

@@ -25,10 +25,7 @@ static bool bind_result(struct request *request, struct result *result) {
             return request_region_part(request, wanted, wanted->room, &result->array);
         }
         result->destination = TO_GIVEN;
-        if (!request_array(request, wanted, &result->array))
-            return false;
-        result->room = array_type_bytes(&result->array.type);
-        return true;
+        return request_sized_array(request, wanted, &result->array, &result->room);
     default:
         return fail(&request->job.error, GPUOPS_INVALID,
                     "a result goes to an array, a region, a name, a new array or the reply");
@@ -75,11 +72,11 @@ bool results_bind(struct request *request, struct run *run) {
     return true;
 }
 
-void results_note_overlaps(const struct run *run, const struct array *array,
+INLINE void results_note_overlaps(const struct run *run, const struct array *array, uint64_t size,
                            struct argument *argument) {
     for (size_t i = 0; i < run->result_count; i++) {
         const struct result *result = &run->results[i];
-        if (!overlaps(result, array, array_type_bytes(&array->type)))
+        if (!overlaps(result, array, size))
             continue;
         argument->overlaps |= 1U << i;
         /* A result with room may yet move elsewhere. */
@@ -94,11 +91,12 @@ bool results_spill(struct run *run) {
     uint64_t reply_room = MAX_REPLIED_RESULT_BYTES;
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
+        if (result->destination != TO_REPLY && result->destination != TO_ROOM)
+            continue;
         uint64_t bytes = array_type_bytes(&run->planned->plan->results[i]);
         if (result->destination == TO_REPLY && bytes <= reply_room) {
             reply_room -= bytes;
-        } else if (result->destination == TO_REPLY ||
-                   (result->destination == TO_ROOM && bytes > result->room)) {
+        } else if (result->destination == TO_REPLY || bytes > result->room) {
             result->destination = TO_NEW_ARRAY;
             run->plan_request.results_on_host &= ~(1U << i);
             any = true;
@@ -107,7 +105,17 @@ bool results_spill(struct run *run) {
     return any;
 }
 
-static bool check_type(const struct result *result, size_t index, const struct array_type *type,
+static __attribute__((cold)) bool refuse_type(size_t index, const struct array_type *type,
+                                              const struct array_type *expected,
+                                              struct error *error) {
+    return fail(error, GPUOPS_INVALID,
+                "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
+                dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
+                dtype_name(expected->dtype), shape_text(expected->rank, expected->shape).text,
+                expected->dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+}
+
+static INLINE bool check_type(const struct result *result, size_t index, const struct array_type *type,
                        struct error *error) {
     const Gpuops__Value *wanted = result->wanted;
     const struct array_type *expected = &result->array.type;
@@ -119,12 +127,7 @@ static bool check_type(const struct result *result, size_t index, const struct a
             return false;
         expected = &claimed;
     }
-    return array_type_equal(expected, type) ||
-           fail(error, GPUOPS_INVALID,
-                "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
-                dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
-                dtype_name(expected->dtype), shape_text(expected->rank, expected->shape).text,
-                expected->dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+    return array_type_equal(expected, type) || refuse_type(index, type, expected, error);
 }
 
 /* `type` is the plan's, which outlives the reply. */
@@ -203,15 +206,17 @@ void results_take_back(struct request *request, const struct run *run) {
             handle_release(request->client, request->reply.values[i]->array);
 }
 
-enum job_state results_lock_names(struct request *request, job_stage *then) {
-    const Gpuops__Run *message = request->message->run;
-    struct job *job = &request->job;
+size_t results_named_count(const Gpuops__Run *message) {
     size_t count = 0;
     for (size_t i = 0; i < message->n_results; i++)
         count += message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED;
-    if (!count)
-        return then(job);
-    if (!named_begin(request, count, message->n_args))
+    return count;
+}
+
+OUT_OF_LINE enum job_state results_lock_names(struct request *request, job_stage *then) {
+    const Gpuops__Run *message = request->message->run;
+    struct job *job = &request->job;
+    if (!named_begin(request, results_named_count(message), message->n_args))
         return request_restart_or_fail(request);
     for (size_t i = 0; i < message->n_results; i++)
         if (message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED &&

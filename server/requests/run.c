@@ -31,20 +31,12 @@ enum job_state handle_prepare(struct job *job) {
 }
 
 /* Sets *found to null if it is not given. */
-static bool find_argument(const Gpuops__Run *message, const struct expression *expression,
+static OUT_OF_LINE bool find_by_name(const Gpuops__Run *message, const struct expression *expression,
                           size_t variable, const Gpuops__Value **found, struct error *error) {
     *found = NULL;
-    if (message->n_args && !message->args[0]->name[0]) {
-        size_t required = expression_required_count(expression);
-        if (message->n_args != required)
-            return fail(error, GPUOPS_INVALID, "the expression takes %zu arguments, not %zu",
-                        required, message->n_args);
-        *found = variable < required ? message->args[variable] : NULL;
-        return true;
-    }
     const char *name = expression_variable(expression, variable);
     for (size_t i = 0; i < message->n_args; i++) {
-        if (strcmp(message->args[i]->name, name) != 0)
+        if (message->args[i]->name[0] != name[0] || strcmp(message->args[i]->name, name) != 0)
             continue;
         if (*found)
             return fail(error, GPUOPS_INVALID, "the variable '%s' is given twice", name);
@@ -93,7 +85,7 @@ static bool bind_header(struct request *request, struct run *run, const struct a
 }
 
 /* w["key"], after w. */
-static bool bind_member(struct request *request, struct run *run, size_t variable) {
+static OUT_OF_LINE bool bind_member(struct request *request, struct run *run, size_t variable) {
     const struct expression *expression = run->program->expression;
     size_t parent = expression_member_parent(expression, variable);
     const char *key = expression_variable(expression, variable);
@@ -114,21 +106,44 @@ static bool bind_member(struct request *request, struct run *run, size_t variabl
     return true;
 }
 
-/* Its argument is still zero. */
-static bool bind_argument(struct request *request, struct run *run, size_t variable) {
+static INLINE void set_array(struct run *run, size_t variable, const struct array *array, uint64_t size) {
+    struct argument *argument = &run->arguments[variable];
+    argument->on_host = array->buffer->on_host;
+    argument->type = array->type;
+    results_note_overlaps(run, array, size, argument);
+    run->buffers[variable] = array_address(array);
+}
+
+static OUT_OF_LINE bool bind_name(struct request *request, struct run *run, size_t variable,
+                      const Gpuops__Value *value) {
+    if (strchr(value->named, ':'))
+        return run_bind_stored_name(request, run, variable, value->named);
+    struct array array;
+    const struct contents *contents;
+    if (!request_named(request, value, &array, &contents))
+        return run_bind_collection(request, run, variable, value->named);
+    if (name_kind_is_bundle(contents->kind) &&
+        !bind_header(request, run, &array, contents->version->serial, &run->arguments[variable]))
+        return false;
+    run->is_named[variable] = true;
+    set_array(run, variable, &array, array_type_bytes(&array.type));
+    return true;
+}
+
+static OUT_OF_LINE bool bind_absent(struct request *request, struct run *run, size_t variable) {
     const Gpuops__Run *message = request->message->run;
     const struct expression *expression = run->program->expression;
+    const char *name = expression_variable(expression, variable);
+    if (message->collection[0] && variable < expression_required_count(expression))
+        return run_bind_stored_column(request, run, variable, message->collection, name);
+    return expression_variable_default(expression, variable, &run->arguments[variable]) ||
+           refuse_missing(message, name, &request->job.error);
+}
+
+/* Its argument is still zero. */
+static INLINE bool bind_argument(struct request *request, struct run *run, size_t variable,
+                          const Gpuops__Value *value) {
     struct argument *argument = &run->arguments[variable];
-    const Gpuops__Value *value;
-    if (!find_argument(message, expression, variable, &value, &request->job.error))
-        return false;
-    if (!value && message->collection[0] && variable < expression_required_count(expression))
-        return run_bind_stored_column(request, run, variable, message->collection,
-                                      expression_variable(expression, variable));
-    if (!value)
-        return expression_variable_default(expression, variable, argument) ||
-               refuse_missing(message, expression_variable(expression, variable),
-                              &request->job.error);
     switch (value->place_case) {
     case GPUOPS__VALUE__PLACE_INTEGER:
         argument->kind = ARGUMENT_INT;
@@ -147,27 +162,15 @@ static bool bind_argument(struct request *request, struct run *run, size_t varia
         argument->truth = value->truth;
         return true;
     case GPUOPS__VALUE__PLACE_NAMED:
-        if (strchr(value->named, ':'))
-            return run_bind_stored_name(request, run, variable, value->named);
-        break;
+        return bind_name(request, run, variable, value);
     default:
         break;
     }
     struct array array;
-    const struct contents *contents = NULL;
-    if (value->place_case == GPUOPS__VALUE__PLACE_NAMED
-            ? !request_named(request, value, &array, &contents)
-            : !request_array(request, value, &array))
-        return value->place_case == GPUOPS__VALUE__PLACE_NAMED &&
-               run_bind_collection(request, run, variable, value->named);
-    if (contents && name_kind_is_bundle(contents->kind) &&
-        !bind_header(request, run, &array, contents->version->serial, argument))
+    uint64_t size;
+    if (!request_sized_array(request, value, &array, &size))
         return false;
-    run->is_named[variable] = value->place_case == GPUOPS__VALUE__PLACE_NAMED;
-    argument->on_host = array.buffer->on_host;
-    argument->type = array.type;
-    results_note_overlaps(run, &array, argument);
-    run->buffers[variable] = array_address(&array);
+    set_array(run, variable, &array, size);
     return true;
 }
 
@@ -225,20 +228,35 @@ static struct run *new_run(struct request *request, struct program *program) {
 }
 
 static bool bind_all(struct request *request, struct run *run) {
+    const Gpuops__Run *message = request->message->run;
+    const struct expression *expression = run->program->expression;
+    struct error *error = &request->job.error;
     if (!results_bind(request, run))
         return false;
-    size_t named_count = expression_named_count(run->program->expression);
-    for (size_t variable = 0; variable < run->variable_count; variable++)
-        if (variable < named_count ? !bind_argument(request, run, variable)
-                                   : !bind_member(request, run, variable))
+    size_t required = expression_required_count(expression);
+    size_t named_count = expression_named_count(expression);
+    bool is_in_order = message->n_args && !message->args[0]->name[0];
+    if (is_in_order && named_count && message->n_args != required)
+        return fail(error, GPUOPS_INVALID, "the expression takes %zu arguments, not %zu", required,
+                    message->n_args);
+    for (size_t variable = 0; variable < named_count; variable++) {
+        const Gpuops__Value *value = NULL;
+        if (is_in_order && variable < required)
+            value = message->args[variable];
+        else if (!is_in_order && !find_by_name(message, expression, variable, &value, error))
             return false;
-    if (request->message->run->collection[0])
-        return run_check_filter_values(request, run);
-    return check_spare_arguments(request->message->run, run->program->expression,
-                                 &request->job.error);
+        if (value ? !bind_argument(request, run, variable, value)
+                  : !bind_absent(request, run, variable))
+            return false;
+    }
+    for (size_t variable = named_count; variable < run->variable_count; variable++)
+        if (!bind_member(request, run, variable))
+            return false;
+    return message->collection[0] ? run_check_filter_values(request, run)
+                                  : check_spare_arguments(message, expression, error);
 }
 
-static bool find_plan(struct request *request, struct run *run) {
+static INLINE bool find_plan(struct request *request, struct run *run) {
     struct cached_plan *found;
     if (!plans_find(request->client->server->plans, run->program, &run->plan_request, run->buffers,
                     &run->planning, &found, &request->job.error))
@@ -253,7 +271,7 @@ enum {
     PROBE_STRIDE = ARRAY_ALIGNMENT / sizeof(int64_t)
 };
 
-static bool place_probe(struct request *request, struct run *run) {
+static OUT_OF_LINE bool place_probe(struct request *request, struct run *run) {
     const struct plan *plan = run->planned->plan;
     if (run->plan_request.probed_count + plan->result_count > MAX_PROBED)
         return fail(&request->job.error, GPUOPS_LIMIT,
@@ -333,9 +351,10 @@ static enum job_state await_plan(struct request *request, struct run *run) {
 static enum job_state plan_and_run(struct job *job) {
     struct request *request = request_of(job);
     struct run *run = request->state;
-    if (!find_plan(request, run) ||
-        (!run->planned->plan->is_probe && results_spill(run) && !find_plan(request, run)))
-        return await_plan(request, run);
+    do {
+        if (!find_plan(request, run))
+            return await_plan(request, run);
+    } while (!run->planned->plan->is_probe && results_spill(run));
     if (run->program->explains)
         return run_explain(request, run);
     const struct plan *plan = run->planned->plan;
@@ -366,12 +385,7 @@ static enum job_state bind_and_run(struct job *job) {
 }
 
 bool run_may_start_early(const Gpuops__Request *message) {
-    if (message->kind_case != GPUOPS__REQUEST__KIND_RUN)
-        return false;
-    for (size_t i = 0; i < message->run->n_results; i++)
-        if (message->run->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED)
-            return false;
-    return true;
+    return message->kind_case == GPUOPS__REQUEST__KIND_RUN && !results_named_count(message->run);
 }
 
 enum job_state handle_run(struct job *job) {
@@ -379,5 +393,5 @@ enum job_state handle_run(struct job *job) {
     if (request->message->run->n_args > MAX_ARGUMENTS)
         return job_fail(job, GPUOPS_LIMIT, "a job takes at most %d arguments, not %zu",
                         MAX_ARGUMENTS, request->message->run->n_args);
-    return results_lock_names(request, bind_and_run);
+    return results_named_count(request->message->run) ? results_lock_names(request, bind_and_run) : bind_and_run(job);
 }

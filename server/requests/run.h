@@ -42,13 +42,14 @@ struct run {
     } * unread; /* a bundle whose header has to be read first */
 };
 
-/* The first stage. A job that writes names locks them, and those that it reads, before it binds
+size_t results_named_count(const Gpuops__Run *message);
+/* The first stage of a job that writes names. It locks them, and those that it reads, before it binds
  * anything, so that no other change comes between its reading and its writing. */
 enum job_state results_lock_names(struct request *request, job_stage *then);
 /* Binds the results that the client gave a place. */
 bool results_bind(struct request *request, struct run *run);
 /* Notes in `argument` which results would write over the array. */
-void results_note_overlaps(const struct run *run, const struct array *array,
+void results_note_overlaps(const struct run *run, const struct array *array, uint64_t size,
                            struct argument *argument);
 /* Sends to the device those that turn out not to fit. True if any did, which changes the plan. */
 bool results_spill(struct run *run);
