@@ -32,7 +32,7 @@ static inline void reply_init(Gpuops__Reply *reply) {
 /* These write at most LANE_MESSAGE_BYTES, and give the size. They give 0 for a message that is
  * longer or holds what the form has no place for, such as an array's data: use protobuf then. */
 size_t compact_pack_request(const Gpuops__Request *request, uint8_t *message);
-/* For a Run that succeeded, whose reply has nothing but values. */
+/* For a Run that succeeded, whose reply has nothing but values. It never reads `message`. */
 size_t compact_pack_reply(const Gpuops__Reply *reply, uint8_t *message);
 
 /* Null if the message is malformed or the arena runs out. Nothing points into the message. */

@@ -13,9 +13,6 @@ struct array_type {
 /* Checks what a caller claims: the dtype, the rank, each length, and their product. */
 bool array_type_init(struct array_type *type, int64_t dtype, size_t rank, const int64_t *shape,
                      struct error *error);
-/* Likewise, and gives its bytes. */
-bool array_type_measure(struct array_type *type, int64_t dtype, size_t rank, const int64_t *shape,
-                        uint64_t *size, struct error *error);
 
 static inline bool array_type_equal(const struct array_type *a, const struct array_type *b) {
     bool is_equal = a->dtype == b->dtype && a->rank == b->rank;

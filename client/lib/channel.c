@@ -248,7 +248,8 @@ static bool socket_has_news(struct channel *channel) {
 }
 
 enum frame_result channel_receive(struct channel *channel, struct answer *answer) {
-    flush(channel);
+    if (!channel_is_flushed(channel))
+        flush(channel);
     struct lane_slot *slot = answered_slot(channel);
     if (slot)
         return take_slot(channel, slot, answer);

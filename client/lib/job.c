@@ -12,7 +12,11 @@ gpuops_job *job_new(gpuops_connection *connection, enum job_kind kind, gpuops_pr
         (void)fail_no_memory(&connection->error);
         return NULL;
     }
-    *job = (gpuops_job){.connection = connection, .kind = kind, .program = program, .array = array};
+    ZERO(job);
+    job->connection = connection;
+    job->kind = kind;
+    job->program = program;
+    job->array = array;
     if (program)
         program->references++;
     if (array)

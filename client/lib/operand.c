@@ -1,6 +1,8 @@
 /* Checking a job's values, and choosing how the caller's memory travels. */
 #include "client/lib/operand.h"
 
+#include "proto/measure.h"
+
 #include <string.h>
 
 static bool take_array(gpuops_job *job, struct operand *operand) {
@@ -26,25 +28,24 @@ static bool take_array(gpuops_job *job, struct operand *operand) {
     return true;
 }
 
-static bool measure_memory(gpuops_job *job, struct operand *operand) {
+static INLINE bool measure_memory(gpuops_job *job, struct operand *operand) {
     struct error *error = &job->connection->error;
     const gpuops_view *view = &operand->value.as.memory;
     struct array_type type;
     if (view->rank && !view->shape)
         return fail(error, GPUOPS_INVALID, "memory of rank %u has a null shape", view->rank);
-    if (!array_type_init(&type, view->dtype, view->rank, view->shape, error))
+    if (!array_type_measure(&type, view->dtype, view->rank, view->shape, &operand->size, error))
         return false;
-    operand->size = array_type_bytes(&type);
     if (operand->size && !view->data)
         return fail(error, GPUOPS_INVALID, "memory of shape %s has a null pointer",
-                    shape_text(type.rank, type.shape).text);
+                    shape_text(view->rank, view->shape).text);
     if (!operand->array &&
         (operand->array = array_find_shared(job->connection, view->data, operand->size)))
         operand->array->references++;
     return true;
 }
 
-static void choose_route(gpuops_job *job, struct operand *operand, bool is_result) {
+static INLINE void choose_route(gpuops_job *job, struct operand *operand, bool is_result) {
     bool must_zero = !is_result && !operand->read;
     if (operand->array && operand->array->place == GPUOPS_SHARED && operand->size && !must_zero &&
         (uintptr_t)operand_data(operand) % ARRAY_ALIGNMENT == 0) {
@@ -154,7 +155,7 @@ bool job_link_launch(gpuops_job *job) {
     return true;
 }
 
-static struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
+static INLINE struct operand *add_operand(gpuops_job *job, const gpuops_value *value) {
     struct operand *operand = &job->operands[job->count++];
     ZERO(operand);
     operand->value = *value;

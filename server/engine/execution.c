@@ -141,13 +141,19 @@ static INLINE enum job_state acquire_resources_in_turn(struct job *job) {
                : job_wait(job, &job->queue->advanced, "its turn", acquire_resources_in_turn);
 }
 
+static void begin(struct job *job, struct executable *executable, const uint64_t *buffers,
+                  job_stage *then) {
+    ZERO(&job->execution);
+    job->execution.executable = executable;
+    job->execution.buffers = buffers;
+    job->execution.then = then;
+}
+
 static INLINE enum job_state start(struct job *job, struct executable *executable, bool owned,
                             const uint64_t *buffers, job_stage *then) {
-    job->execution = (struct execution){.executable = executable,
-                                        .owns_executable = owned,
-                                        .express = job_would_run_express(job, executable),
-                                        .buffers = buffers,
-                                        .then = then};
+    begin(job, executable, buffers, then);
+    job->execution.owns_executable = owned;
+    job->execution.express = job_would_run_express(job, executable);
     return acquire_resources_in_turn(job);
 }
 
@@ -159,8 +165,8 @@ enum job_state job_run(struct job *job, struct executable *executable, const uin
 enum job_state job_run_in_batch(struct job *job, struct batch_cohort *cohort,
                                 struct executable *executable, const uint64_t *buffers,
                                 job_stage *then) {
-    job->execution = (struct execution){
-        .executable = executable, .cohort = cohort, .buffers = buffers, .then = then};
+    begin(job, executable, buffers, then);
+    job->execution.cohort = cohort;
     return clear_new_memory(job);
 }
 

@@ -238,7 +238,8 @@ INLINE void job_submit(struct job_queue *queue, struct job *job, uint64_t deadli
         return;
     }
     count_as_started(job);
-    job_advance(job);
+    if (first(job) == JOB_DONE)
+        end(job);
 }
 
 void job_queue_hold(struct job_queue *queue, bool held) {

@@ -73,7 +73,7 @@ static void flush(struct connection *connection) {
     connection_attend_soon(connection);
 }
 
-void connection_send(struct connection *connection, const struct frame_header *header,
+OUT_OF_LINE void connection_send(struct connection *connection, const struct frame_header *header,
                      const uint8_t *message) {
     if (connection->must_close)
         return;

@@ -42,7 +42,7 @@ bool lane_attach(struct transport *transport, int *fd, uint32_t layout, struct e
     atomic_store(&connection->lane->last_taken, connection->next_id - 1);
     connection->lane_fd = *fd;
     *fd = -1;
-    transport->has_lane = true;
+    transport->reply_slots = connection->lane->replies;
     lane_wake_up(connection);
     return true;
 }
@@ -100,7 +100,7 @@ bool lane_reply(struct connection *connection, uint32_t id, const uint8_t *reply
     if (size > LANE_MESSAGE_BYTES)
         return false;
     struct lane_slot *slot = &connection->lane->replies[id % LANE_SLOTS];
-    if (size)
+    if (size && reply != slot->message)
         memcpy(slot->message, reply, size);
     atomic_store_explicit(&slot->size, (uint32_t)size, memory_order_relaxed);
     atomic_store_explicit(&slot->id, id, memory_order_release);

@@ -33,7 +33,7 @@ struct cohort_planning {
 
 static uint64_t own_bytes(const struct cohort_request *request, size_t variable) {
     const struct argument *argument = &request->arguments[variable];
-    if (argument->kind != ARGUMENT_ARRAY || request->is_named[variable])
+    if (argument->kind != ARGUMENT_ARRAY || request->named_variables >> variable & 1)
         return 0;
     uint64_t bytes = array_type_bytes(&argument->type);
     return argument->on_host || bytes <= MAX_OWN_DEVICE_BYTES ? bytes : 0;

@@ -13,7 +13,7 @@ enum {
 struct cohort_request {
     struct cached_plan *planned;
     const struct argument *arguments;
-    const bool *is_named; /* for each variable */
+    uint64_t named_variables; /* a bit for each */
     size_t variable_count;
     const uint64_t *buffers;
 };

@@ -14,7 +14,7 @@ enum {
 static const uint64_t LONG_BACKLOG_NS = 500 * MICROSECOND;
 
 struct cohort_request run_cohort_request(const struct run *run) {
-    return (struct cohort_request){run->planned, run->arguments, run->is_named, run->variable_count,
+    return (struct cohort_request){run->planned, run->arguments, run->named_variables, run->variable_count,
                                    run->buffers};
 }
 

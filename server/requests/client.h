@@ -16,7 +16,8 @@ struct transport {
                  size_t size);
     /* Takes *fd on success. */
     bool (*open_lane)(struct transport *transport, int *fd, uint32_t layout, struct error *error);
-    bool has_lane;
+    /* The lane's, or null. A reply may be packed in its slot, and then be sent from there. */
+    struct lane_slot *reply_slots;
 };
 
 enum handle_kind {

@@ -120,17 +120,19 @@ static OUT_OF_LINE void send_failure(struct request *request) {
 }
 
 static INLINE void answer(struct request *request) {
-    uint8_t compact[LANE_MESSAGE_BYTES];
-    size_t size = request->is_compact && !request->job.error.status &&
-                          request->message->kind_case == GPUOPS__REQUEST__KIND_RUN
-                      ? compact_pack_reply(&request->reply, compact)
-                      : 0;
+    struct client *client = request->client;
+    uint8_t *slot = NULL;
+    size_t size = 0;
+    if (request->is_compact && !request->job.error.status &&
+        request->message->kind_case == GPUOPS__REQUEST__KIND_RUN) {
+        slot = client->transport->reply_slots[request->id % LANE_SLOTS].message;
+        size = compact_pack_reply(&request->reply, slot);
+    }
     if (size)
-        send_bytes(request, compact, size);
+        send_bytes(request, slot, size);
     else if (request->job.error.status || !send_reply(request, &request->reply))
         send_failure(request);
 
-    struct client *client = request->client;
     uint64_t took_ns = client->server->engine.now_ns - request->arrived_ns;
     client->requests++;
     client->request_ns += took_ns;
@@ -205,7 +207,7 @@ static enum job_state refuse_descriptor(struct job *job) {
 }
 
 /* A descriptor that waits behind other requests may stay open for long. */
-static job_stage *charge_descriptor(struct request *request) {
+static INLINE job_stage *charge_descriptor(struct request *request) {
     struct client *client = request->client;
     struct error unused;
     if (request->descriptor < 0 || !client->queue.count)

@@ -114,7 +114,7 @@ static json_t *describe_client(const struct client *client) {
     return json_pack(
         "{sI sI sI ss sb sI ss sI sf sf sI sI sI sI}", "id", INTEGER(client->id), "uid",
         INTEGER(client->who.uid), "pid", INTEGER(client->who.pid), "label", client->label, "lane",
-        client->transport && client->transport->has_lane, "jobs", INTEGER(queue->count),
+        client->transport && client->transport->reply_slots, "jobs", INTEGER(queue->count),
         "waiting_for",
         queue->count ? LIST_FIRST(&queue->jobs, struct job, in_queue)->waiting_for : "", "requests",
         INTEGER(client->requests), "request_seconds", seconds(client->request_ns), "gpu_seconds",

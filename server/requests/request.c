@@ -2,6 +2,7 @@
 #include "server/requests/request.h"
 
 #include "proto/compact.h"
+#include "proto/measure.h"
 #include "server/catalog/catalog.h"
 #include "server/memory/staging.h"
 

@@ -59,6 +59,8 @@ bool results_bind(struct request *request, struct run *run) {
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
         result->wanted = given ? message->results[i] : &in_the_reply;
+        result->array.buffer = NULL;
+        result->array.offset = result->room = 0;
         if (!bind_result(request, result))
             return false;
         for (size_t earlier = 0; earlier < i; earlier++)
@@ -191,16 +193,12 @@ void results_reply_with_text(struct request *request, struct run *run, char *tex
     }
 }
 
-static bool give_new_arrays(struct request *request, const struct run *run) {
-    for (size_t i = 0; i < run->result_count; i++)
-        if (run->results[i].destination == TO_NEW_ARRAY &&
-            !handle_add_array(request->client, &run->results[i].array,
-                              &request->reply.values[i]->array, &request->job.error))
-            return false;
-    return true;
+static OUT_OF_LINE bool give_new_array(struct request *request, const struct run *run, size_t index) {
+    return handle_add_array(request->client, &run->results[index].array,
+                            &request->reply.values[index]->array, &request->job.error);
 }
 
-void results_take_back(struct request *request, const struct run *run) {
+OUT_OF_LINE void results_take_back(struct request *request, const struct run *run) {
     for (size_t i = 0; i < request->reply.n_values; i++)
         if (run->results[i].destination == TO_NEW_ARRAY)
             handle_release(request->client, request->reply.values[i]->array);
@@ -243,12 +241,19 @@ static enum job_state store_results(struct job *job) {
     return transaction_run(transaction, commit_results);
 }
 
-enum job_state results_deliver(struct request *request, struct run *run) {
+static OUT_OF_LINE enum job_state store_named_results(struct request *request, const struct run *run) {
     struct transaction *transaction = request->job.transaction;
-    if (!give_new_arrays(request, run) || !transaction || !transaction_find(transaction, true))
+    if (!transaction_find(transaction, true))
         return JOB_DONE;
     for (size_t i = 0, target = 0; i < run->result_count; i++)
         if (run->results[i].destination == TO_NAME)
             transaction->targets[target++].source = run->results[i].array;
     return store_results(&request->job);
+}
+
+enum job_state results_deliver(struct request *request, struct run *run) {
+    for (size_t i = 0; i < run->result_count; i++)
+        if (run->results[i].destination == TO_NEW_ARRAY && !give_new_array(request, run, i))
+            return JOB_DONE;
+    return request->job.transaction ? store_named_results(request, run) : JOB_DONE;
 }

@@ -101,7 +101,7 @@ static OUT_OF_LINE bool bind_member(struct request *request, struct run *run, si
     if (!member)
         return false;
     run->arguments[variable].type = member->type;
-    run->is_named[variable] = true;
+    run->named_variables |= 1ULL << variable;
     run->buffers[variable] = run->buffers[parent] + member->offset;
     return true;
 }
@@ -125,7 +125,7 @@ static OUT_OF_LINE bool bind_name(struct request *request, struct run *run, size
     if (name_kind_is_bundle(contents->kind) &&
         !bind_header(request, run, &array, contents->version->serial, &run->arguments[variable]))
         return false;
-    run->is_named[variable] = true;
+    run->named_variables |= 1ULL << variable;
     set_array(run, variable, &array, array_type_bytes(&array.type));
     return true;
 }
@@ -200,34 +200,33 @@ static struct program *find_program(struct request *request) {
     return program ? cached_hold(program) : NULL;
 }
 
-/* Takes the reference. The run's lists follow it in one piece of memory. */
+/* Takes the reference. The run's lists follow it, and binding fills in its results and buffers. */
 static struct run *new_run(struct request *request, struct program *program) {
     size_t variable_count = expression_variable_count(program->expression);
     size_t result_count = expression_result_count(program->expression);
-    size_t zeroed_bytes =
-        round_up(sizeof(struct run) + result_count * sizeof(struct result) +
-                     variable_count * (sizeof(struct argument) + sizeof(bool)),
-                 sizeof(uint64_t));
-    /* The buffers are not zeroed, since most are never used. */
-    struct run *run = arena_alloc(
-        &request->arena, zeroed_bytes + plan_buffer_count(variable_count) * sizeof *run->buffers);
+    struct run *run =
+        arena_alloc(&request->arena, sizeof *run + result_count * sizeof *run->results +
+                                         variable_count * sizeof *run->arguments +
+                                         plan_buffer_count(variable_count) * sizeof *run->buffers);
     if (!run) {
         cached_drop(program);
         (void)fail_no_memory(&request->job.error);
         return NULL;
     }
-    request->state = memset(run, 0, zeroed_bytes);
+    ZERO(run);
+    request->state = run;
     run->program = program;
     run->variable_count = variable_count;
     run->result_count = result_count;
     run->results = (struct result *)(run + 1);
     run->plan_request.arguments = run->arguments = (struct argument *)(run->results + result_count);
-    run->is_named = (bool *)(run->arguments + variable_count);
-    run->buffers = (uint64_t *)((char *)run + zeroed_bytes);
+    run->buffers = (uint64_t *)(run->arguments + variable_count);
+    for (size_t i = 0; i < variable_count; i++)
+        ZERO(&run->arguments[i]);
     return request_add_cleanup(request, clean_up, request) ? run : NULL;
 }
 
-static bool bind_all(struct request *request, struct run *run) {
+static INLINE bool bind_all(struct request *request, struct run *run) {
     const Gpuops__Run *message = request->message->run;
     const struct expression *expression = run->program->expression;
     struct error *error = &request->job.error;

@@ -28,7 +28,7 @@ struct run {
     struct plan_request plan_request;
     size_t variable_count, result_count;
     struct argument *arguments;
-    bool *is_named; /* for each variable */
+    uint64_t named_variables; /* a bit for each */
     struct result *results;
     uint64_t *buffers;
     const struct collection **collections;        /* by variable, or null; only while binding */

@@ -6,7 +6,7 @@ static void set_argument(struct run *run, size_t variable, const struct array *a
                          enum collection_part part) {
     run->arguments[variable].part = part;
     run->arguments[variable].type = array->type;
-    run->is_named[variable] = true;
+    run->named_variables |= 1ULL << variable;
     run->buffers[variable] = array_address(array);
 }
 

@@ -24,7 +24,7 @@ static bool takes(const struct job *job) {
     return job->execution.express;
 }
 
-static bool post(struct express *express, struct job *job) {
+static INLINE bool post(struct express *express, struct job *job) {
     struct engine *engine = express->base.engine;
     struct execution *execution = &job->execution;
     const struct executable *executable = execution->executable;
