@@ -113,21 +113,21 @@ static int choose_worker(struct express *express) {
 static void write_packet(uint64_t *slot, const struct express_plan *plan, const uint64_t *buffers,
                          uint64_t lap) {
     uint64_t polled[POLLED_HALVES], top_bits = 0;
-    for (uint32_t i = 0; i < POLLED_HALVES; i++)
-        polled[i] = i < plan->half_count ? plan->halves[i] : 0;
+    memcpy(polled, plan->halves, sizeof polled);
     if (plan->half_count > POLLED_HALVES)
         memcpy(slot + POLLED_HALVES, plan->halves + POLLED_HALVES,
                (plan->half_count - POLLED_HALVES) * sizeof *slot);
     const struct patch *patches = (const struct patch *)(plan->halves + plan->half_count);
     for (const struct patch *patch = patches; patch < patches + plan->patch_count; patch++)
         (patch->half < POLLED_HALVES ? polled : slot)[patch->half] += buffers[patch->buffer];
-    for (uint32_t i = 1; i < POLLED_HALVES; i++)
-        top_bits |= polled[i] >> 63 << i;
-    polled[0] = top_bits;
     /* The laps come last, when all that they vouch for is in place. */
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    for (uint32_t i = 0; i < POLLED_HALVES; i++)
+#pragma GCC unroll 16
+    for (uint32_t i = POLLED_HALVES - 1; i > 0; i--) {
+        top_bits = top_bits << 1 | polled[i] >> 63;
         __atomic_store_n(&slot[i], (polled[i] & ~LAP_BIT) | lap, __ATOMIC_RELAXED);
+    }
+    __atomic_store_n(&slot[0], top_bits << 1 | lap, __ATOMIC_RELAXED);
 }
 
 bool express_post(struct backend *backend, const struct express_plan *plan, const uint64_t *buffers,

@@ -447,10 +447,11 @@ static uint32_t add_loads(struct encoder *encoder, struct prepared *const *steps
 static struct express_plan *copy_out(const struct encoder *encoder, uint32_t shared_bytes) {
     size_t bytes = encoder->word_count * WORD;
     size_t patch_bytes = encoder->patch_count * sizeof(struct patch);
-    struct express_plan *plan = malloc(sizeof *plan + bytes + patch_bytes);
+    uint32_t padded_count = MAX(encoder->word_count, (uint32_t)POLLED_WORDS);
+    struct express_plan *plan = calloc(1, sizeof *plan + padded_count * WORD + patch_bytes);
     if (!plan)
         return NULL;
-    *plan = (struct express_plan){shared_bytes, 2 * encoder->word_count, encoder->patch_count};
+    *plan = (struct express_plan){shared_bytes, 2 * padded_count, encoder->patch_count};
     memcpy(plan->halves, encoder->words, bytes);
     memcpy(plan->halves + plan->half_count, encoder->patches, patch_bytes);
     return plan;

@@ -103,7 +103,7 @@ struct patch {
     uint16_t half, buffer;
 };
 
-/* The packet's halves of words, and then its patches. */
+/* The packet's halves of words, with zeroes up to POLLED_WORDS at least, and then its patches. */
 struct express_plan {
     uint32_t shared_bytes;
     uint16_t half_count, patch_count;
