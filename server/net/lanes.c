@@ -180,7 +180,15 @@ static bool look_at(struct connection *connection, uint64_t now) {
     return false;
 }
 
+/* A new request is in its client's cache. So all are asked for at once, and the waits overlap. */
+static void prefetch_requests(const struct net *net) {
+    LIST_FOR_EACH (struct connection, connection, &net->active, in_active)
+        if (connection->lane)
+            __builtin_prefetch(&connection->lane->requests[connection->next_id % LANE_SLOTS]);
+}
+
 bool net_turn(struct net *net) {
+    prefetch_requests(net);
     bool any = net->had_socket_event;
     net->had_socket_event = false;
     /* One fence for all the replies since the last turn, before asking who sleeps. */
