@@ -77,6 +77,15 @@ static inline void spin_pause(void) {
 #endif
 }
 
+/* For x86-64 in general, GCC's own would fetch the line only for reading. */
+static inline void prefetch_for_write(const void *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline void close_fd(int *fd) {
     if (*fd >= 0)
         close(*fd);

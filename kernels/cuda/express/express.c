@@ -110,6 +110,17 @@ static int choose_worker(struct express *express) {
     return -1;
 }
 
+/* Of the idle worker that choose_worker gives next. It polls these lines, so a store would wait. */
+static void prefetch_next_slot(const struct express *express) {
+    if (express->busy == ALL_WORKERS)
+        return;
+    int worker = __builtin_ctz(~express->busy);
+    const uint64_t *slot =
+        express->board->rings[worker][express->ring_states[worker].posted % EXPRESS_RING];
+    prefetch_for_write(slot);
+    prefetch_for_write(slot + POLLED_HALVES / 2);
+}
+
 static void write_packet(uint64_t *slot, const struct express_plan *plan, const uint64_t *buffers,
                          uint64_t lap) {
     uint64_t polled[POLLED_HALVES], top_bits = 0;
@@ -143,6 +154,7 @@ bool express_post(struct backend *backend, const struct express_plan *plan, cons
     ring->shared_bytes = MAX(job == ring->returned ? 0 : ring->shared_bytes, plan->shared_bytes);
     express->cookies[job % EXPRESS_RING][worker] = cookie;
     express->busy |= 1U << worker;
+    prefetch_next_slot(express);
     return true;
 }
 
@@ -235,6 +247,8 @@ size_t express_poll(struct backend *backend, bool may_stay, void **cookies, size
         if (ring->returned == ring->posted)
             express->busy &= ~(1U << worker);
     }
+    if (count)
+        prefetch_next_slot(express);
     return count;
 }
 
