@@ -104,7 +104,7 @@ static INLINE uint8_t *put_value(uint8_t *at, const uint8_t *end, const Gpuops__
 }
 
 static INLINE uint8_t *put_values(uint8_t *at, const uint8_t *end, size_t count,
-                           Gpuops__Value *const *values) {
+                                  Gpuops__Value *const *values) {
     if (!at || end - at < MAX_VARINT_BYTES)
         return NULL;
     at = put(at, count);
@@ -345,9 +345,9 @@ Gpuops__Request *compact_unpack_request(struct arena *arena, const uint8_t *mess
         return NULL;
     *request = (Gpuops__Request)GPUOPS__REQUEST__INIT;
     request->priority = (Gpuops__Request__Priority)priority;
-    bool is_whole = get_narrow(&reader, &request->deadline_ms) &&
-                    (message[0] == SEQUENCE_MARK ? get_sequence(&reader, request)
-                                                 : get_run(&reader, request));
+    bool is_whole =
+        get_narrow(&reader, &request->deadline_ms) &&
+        (message[0] == SEQUENCE_MARK ? get_sequence(&reader, request) : get_run(&reader, request));
     return is_whole && reader.at == reader.end ? request : NULL;
 }
 

@@ -58,7 +58,6 @@ static inline size_t opaque_size(size_t size) {
 #define ZERO(pointer) zero_in_pieces(pointer, sizeof *(pointer))
 
 static INLINE void zero_in_pieces(void *memory, size_t size) {
-#pragma GCC unroll 8
     for (size_t done = 0; done < size; done += 64)
         memset((char *)memory + done, 0, MIN(size - done, 64));
 }

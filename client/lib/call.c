@@ -197,7 +197,8 @@ static bool match_variables(const gpuops_program *program, const gpuops_value *a
     for (size_t variable = 0; variable < count; variable++) {
         const char *name = program->description->variables[variable];
         size_t i = 0;
-        while (i < count && !(args[i].name && args[i].name[0] == name[0] && !strcmp(args[i].name, name)))
+        while (i < count &&
+               !(args[i].name && args[i].name[0] == name[0] && !strcmp(args[i].name, name)))
             i++;
         if (i == count)
             return false;

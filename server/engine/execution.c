@@ -9,7 +9,8 @@
 /* A bad index makes its whole batch run again, so that connection's jobs stay out for a while. */
 static const uint64_t ALONE_AFTER_ERROR_NS = SECOND;
 
-static OUT_OF_LINE enum job_state fail_as_reported(struct job *job, const struct step_report *report) {
+static OUT_OF_LINE enum job_state fail_as_reported(struct job *job,
+                                                   const struct step_report *report) {
     static const char *const faults[] = {[-FAILURE_SINGULAR] = "is singular",
                                          [-FAILURE_NOT_POSITIVE] = "is not positive definite",
                                          [-FAILURE_NO_CONVERGENCE] = "did not converge"};
@@ -150,7 +151,7 @@ static void begin(struct job *job, struct executable *executable, const uint64_t
 }
 
 static INLINE enum job_state start(struct job *job, struct executable *executable, bool owned,
-                            const uint64_t *buffers, job_stage *then) {
+                                   const uint64_t *buffers, job_stage *then) {
     begin(job, executable, buffers, then);
     job->execution.owns_executable = owned;
     job->execution.express = job_would_run_express(job, executable);

@@ -215,8 +215,8 @@ bool job_queue_init(struct job_queue *queue, struct engine *engine, struct accou
     return queue->share;
 }
 
-INLINE void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns, job_stage *first,
-                void (*finish)(struct job *job)) {
+INLINE void job_submit(struct job_queue *queue, struct job *job, uint64_t deadline_ns,
+                       job_stage *first, void (*finish)(struct job *job)) {
     struct engine *engine = queue->engine;
     job->queue = queue;
     job->finish = finish;

@@ -74,7 +74,7 @@ static void flush(struct connection *connection) {
 }
 
 OUT_OF_LINE void connection_send(struct connection *connection, const struct frame_header *header,
-                     const uint8_t *message) {
+                                 const uint8_t *message) {
     if (connection->must_close)
         return;
     bool was_empty = !unsent(connection);

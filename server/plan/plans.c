@@ -118,7 +118,7 @@ bool plans_parse(struct plans *plans, const char *text, struct program **program
 
 /* Everything that the plan depends on, and no padding. Gives its size in bytes. */
 static INLINE size_t make_key(const struct program *program, const struct plan_request *request,
-                       uint64_t *key) {
+                              uint64_t *key) {
     uint64_t *word = key;
     *word++ = program->serial;
     *word++ = request->free_variables;
@@ -158,7 +158,7 @@ static void destroy_plan(struct cached *cached) {
 }
 
 static INLINE struct cached_plan *look_up(struct plans *plans, const struct program *program,
-                                   const struct plan_request *request) {
+                                          const struct plan_request *request) {
     uint64_t key[MAX_KEY_WORDS];
     return cache_find(cache_for(plans, program), key, make_key(program, request, key));
 }
@@ -235,9 +235,9 @@ static bool is_in_progress(struct plans *plans, unsigned key_hash) {
 }
 
 static OUT_OF_LINE bool start_planning(struct plans *plans, struct program *program,
-                           const struct plan_request *request, uint64_t *buffers,
-                           struct planning **pending, struct cached_plan **planned,
-                           struct error *error) {
+                                       const struct plan_request *request, uint64_t *buffers,
+                                       struct planning **pending, struct cached_plan **planned,
+                                       struct error *error) {
     unsigned key_hash = program->has_calls ? hash_key(program, request) : 0;
     if (program->has_calls && is_in_progress(plans, key_hash))
         return false;
@@ -258,8 +258,8 @@ static OUT_OF_LINE bool start_planning(struct plans *plans, struct program *prog
 }
 
 INLINE bool plans_find(struct plans *plans, struct program *program, struct plan_request *request,
-                uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
-                struct error *error) {
+                       uint64_t *buffers, struct planning **pending, struct cached_plan **planned,
+                       struct error *error) {
     struct planning *planning = *pending;
     *pending = NULL;
     *planned = NULL;

@@ -14,8 +14,8 @@ enum {
 static const uint64_t LONG_BACKLOG_NS = 500 * MICROSECOND;
 
 struct cohort_request run_cohort_request(const struct run *run) {
-    return (struct cohort_request){run->planned, run->arguments, run->named_variables, run->variable_count,
-                                   run->buffers};
+    return (struct cohort_request){run->planned, run->arguments, run->named_variables,
+                                   run->variable_count, run->buffers};
 }
 
 /* Whether `writer` writes what `other` reads or writes. */

@@ -160,7 +160,7 @@ bool handle_add_region_buffer(struct client *client, struct buffer *region, uint
 }
 
 static OUT_OF_LINE void *find_in_table(struct client *client, enum handle_kind kind, uint64_t id,
-                           struct error *error) {
+                                       struct error *error) {
     struct handle *handle = look_up(client, id);
     if (handle && handle->kind == kind) {
         client->recent_handles[id % RECENT_HANDLES] = handle;
@@ -171,7 +171,8 @@ static OUT_OF_LINE void *find_in_table(struct client *client, enum handle_kind k
     return NULL;
 }
 
-INLINE void *handle_find(struct client *client, enum handle_kind kind, uint64_t id, struct error *error) {
+INLINE void *handle_find(struct client *client, enum handle_kind kind, uint64_t id,
+                         struct error *error) {
     const struct handle *recent = client->recent_handles[id % RECENT_HANDLES];
     return recent && recent->id == id && recent->kind == kind
                ? recent->object

@@ -178,7 +178,7 @@ bool request_stage_data(struct request *request, const ProtobufCBinaryData *data
 }
 
 INLINE bool request_region_part(struct request *request, const Gpuops__Value *value, uint64_t size,
-                         struct array *array) {
+                                struct array *array) {
     struct error *error = &request->job.error;
     array->buffer = handle_find(request->client, HANDLE_REGION, value->region, error);
     array->offset = value->offset;
@@ -260,9 +260,11 @@ static bool bind_named(struct request *request, const Gpuops__Value *value, stru
                 value->named);
 }
 
-static OUT_OF_LINE bool bind_data(struct request *request, const Gpuops__Value *value, struct array *array) {
+static OUT_OF_LINE bool bind_data(struct request *request, const Gpuops__Value *value,
+                                  struct array *array) {
     struct array_type type;
-    return array_type_init(&type, value->dtype, value->n_shape, value->shape, &request->job.error) &&
+    return array_type_init(&type, value->dtype, value->n_shape, value->shape,
+                           &request->job.error) &&
            request_stage_data(request, &value->data, &type, array);
 }
 

@@ -75,7 +75,7 @@ bool results_bind(struct request *request, struct run *run) {
 }
 
 INLINE void results_note_overlaps(const struct run *run, const struct array *array, uint64_t size,
-                           struct argument *argument) {
+                                  struct argument *argument) {
     for (size_t i = 0; i < run->result_count; i++) {
         const struct result *result = &run->results[i];
         if (!overlaps(result, array, size))
@@ -117,8 +117,8 @@ static __attribute__((cold)) bool refuse_type(size_t index, const struct array_t
                 expected->dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
 }
 
-static INLINE bool check_type(const struct result *result, size_t index, const struct array_type *type,
-                       struct error *error) {
+static INLINE bool check_type(const struct result *result, size_t index,
+                              const struct array_type *type, struct error *error) {
     const Gpuops__Value *wanted = result->wanted;
     const struct array_type *expected = &result->array.type;
     struct array_type claimed;
@@ -193,7 +193,8 @@ void results_reply_with_text(struct request *request, struct run *run, char *tex
     }
 }
 
-static OUT_OF_LINE bool give_new_array(struct request *request, const struct run *run, size_t index) {
+static OUT_OF_LINE bool give_new_array(struct request *request, const struct run *run,
+                                       size_t index) {
     return handle_add_array(request->client, &run->results[index].array,
                             &request->reply.values[index]->array, &request->job.error);
 }
@@ -241,7 +242,8 @@ static enum job_state store_results(struct job *job) {
     return transaction_run(transaction, commit_results);
 }
 
-static OUT_OF_LINE enum job_state store_named_results(struct request *request, const struct run *run) {
+static OUT_OF_LINE enum job_state store_named_results(struct request *request,
+                                                      const struct run *run) {
     struct transaction *transaction = request->job.transaction;
     if (!transaction_find(transaction, true))
         return JOB_DONE;

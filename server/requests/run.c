@@ -31,8 +31,9 @@ enum job_state handle_prepare(struct job *job) {
 }
 
 /* Sets *found to null if it is not given. */
-static OUT_OF_LINE bool find_by_name(const Gpuops__Run *message, const struct expression *expression,
-                          size_t variable, const Gpuops__Value **found, struct error *error) {
+static OUT_OF_LINE bool find_by_name(const Gpuops__Run *message,
+                                     const struct expression *expression, size_t variable,
+                                     const Gpuops__Value **found, struct error *error) {
     *found = NULL;
     const char *name = expression_variable(expression, variable);
     for (size_t i = 0; i < message->n_args; i++) {
@@ -106,7 +107,8 @@ static OUT_OF_LINE bool bind_member(struct request *request, struct run *run, si
     return true;
 }
 
-static INLINE void set_array(struct run *run, size_t variable, const struct array *array, uint64_t size) {
+static INLINE void set_array(struct run *run, size_t variable, const struct array *array,
+                             uint64_t size) {
     struct argument *argument = &run->arguments[variable];
     argument->on_host = array->buffer->on_host;
     argument->type = array->type;
@@ -115,7 +117,7 @@ static INLINE void set_array(struct run *run, size_t variable, const struct arra
 }
 
 static OUT_OF_LINE bool bind_name(struct request *request, struct run *run, size_t variable,
-                      const Gpuops__Value *value) {
+                                  const Gpuops__Value *value) {
     if (strchr(value->named, ':'))
         return run_bind_stored_name(request, run, variable, value->named);
     struct array array;
@@ -142,7 +144,7 @@ static OUT_OF_LINE bool bind_absent(struct request *request, struct run *run, si
 
 /* Its argument is still zero. */
 static INLINE bool bind_argument(struct request *request, struct run *run, size_t variable,
-                          const Gpuops__Value *value) {
+                                 const Gpuops__Value *value) {
     struct argument *argument = &run->arguments[variable];
     switch (value->place_case) {
     case GPUOPS__VALUE__PLACE_INTEGER:
@@ -392,5 +394,6 @@ enum job_state handle_run(struct job *job) {
     if (request->message->run->n_args > MAX_ARGUMENTS)
         return job_fail(job, GPUOPS_LIMIT, "a job takes at most %d arguments, not %zu",
                         MAX_ARGUMENTS, request->message->run->n_args);
-    return results_named_count(request->message->run) ? results_lock_names(request, bind_and_run) : bind_and_run(job);
+    return results_named_count(request->message->run) ? results_lock_names(request, bind_and_run)
+                                                      : bind_and_run(job);
 }

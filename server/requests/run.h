@@ -43,8 +43,8 @@ struct run {
 };
 
 size_t results_named_count(const Gpuops__Run *message);
-/* The first stage of a job that writes names. It locks them, and those that it reads, before it binds
- * anything, so that no other change comes between its reading and its writing. */
+/* The first stage of a job that writes names. It locks them, and those that it reads, before it
+ * binds anything, so that no other change comes between its reading and its writing. */
 enum job_state results_lock_names(struct request *request, job_stage *then);
 /* Binds the results that the client gave a place. */
 bool results_bind(struct request *request, struct run *run);
