@@ -12,6 +12,10 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #define CLEANUP(function) __attribute__((cleanup(function)))
+/* Saving registers for a call takes as long as most functions on a request's path do. So those are
+ * inlined, into other files too when the daemon is linked, and their rare branches are kept out. */
+#define INLINE inline __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))
 
 #define MICROSECOND 1000ULL
 #define MILLISECOND 1000000ULL
@@ -50,6 +54,14 @@ static inline size_t opaque_size(size_t size) {
     return size;
 }
 
+/* For a struct on a request's path. In one piece, GCC would clear more than 80 bytes with `rep`. */
+#define ZERO(pointer) zero_in_pieces(pointer, sizeof *(pointer))
+
+static INLINE void zero_in_pieces(void *memory, size_t size) {
+    for (size_t done = 0; done < size; done += 64)
+        memset((char *)memory + done, 0, MIN(size - done, 64));
+}
+
 static inline uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -61,6 +73,15 @@ static inline void spin_pause(void) {
     __asm__ volatile("pause");
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
+#endif
+}
+
+/* For x86-64 in general, GCC's own would fetch the line only for reading. */
+static inline void prefetch_for_write(const void *address) {
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
 #endif
 }
 

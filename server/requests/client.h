@@ -16,7 +16,8 @@ struct transport {
                  size_t size);
     /* Takes *fd on success. */
     bool (*open_lane)(struct transport *transport, int *fd, uint32_t layout, struct error *error);
-    bool has_lane;
+    /* The lane's, or null. A reply may be packed in its slot, and then be sent from there. */
+    struct lane_slot *reply_slots;
 };
 
 enum handle_kind {
@@ -36,6 +37,10 @@ struct handle {
     UT_hash_handle hh;
 };
 
+enum {
+    RECENT_HANDLES = 16
+};
+
 struct client {
     struct job_queue queue;
     struct server *server;
@@ -44,6 +49,8 @@ struct client {
     uint64_t queued_bytes;
     bool greeted, closing;
     bool has_twin_regions; /* of one memfd, so addresses do not show which of its jobs conflict */
+    /* By the id's low bits, or null. A look-up in `handles` reads five cache lines. */
+    struct handle *recent_handles[RECENT_HANDLES];
 
     struct link link;
     uint64_t id;

@@ -83,7 +83,7 @@ static void send_bytes(struct request *request, const uint8_t *bytes, size_t siz
     transport->send(transport, request->id, request->route, bytes, size);
 }
 
-static bool send_reply(struct request *request, const Gpuops__Reply *reply) {
+static OUT_OF_LINE bool send_reply(struct request *request, const Gpuops__Reply *reply) {
     uint8_t small[1024];
     size_t size = gpuops__reply__get_packed_size(reply);
     if (size > MAX_FRAME_BYTES)
@@ -97,7 +97,7 @@ static bool send_reply(struct request *request, const Gpuops__Reply *reply) {
     return true;
 }
 
-static void send_failure(struct request *request) {
+static OUT_OF_LINE void send_failure(struct request *request) {
     struct error *error = &request->job.error;
     const struct identity *who = &request->client->who;
     text_make_plain(error->message, "\n\t");
@@ -119,18 +119,20 @@ static void send_failure(struct request *request) {
     }
 }
 
-static void answer(struct request *request) {
-    uint8_t compact[LANE_MESSAGE_BYTES];
-    size_t size = request->is_compact && !request->job.error.status &&
-                          request->message->kind_case == GPUOPS__REQUEST__KIND_RUN
-                      ? compact_pack_reply(&request->reply, compact)
-                      : 0;
+static INLINE void answer(struct request *request) {
+    struct client *client = request->client;
+    uint8_t *slot = NULL;
+    size_t size = 0;
+    if (request->is_compact && !request->job.error.status &&
+        request->message->kind_case == GPUOPS__REQUEST__KIND_RUN) {
+        slot = client->transport->reply_slots[request->id % LANE_SLOTS].message;
+        size = compact_pack_reply(&request->reply, slot);
+    }
     if (size)
-        send_bytes(request, compact, size);
+        send_bytes(request, slot, size);
     else if (request->job.error.status || !send_reply(request, &request->reply))
         send_failure(request);
 
-    struct client *client = request->client;
     uint64_t took_ns = client->server->engine.now_ns - request->arrived_ns;
     client->requests++;
     client->request_ns += took_ns;
@@ -179,7 +181,7 @@ void requests_free_spares(struct server *server) {
 }
 
 static void unpack(struct request *request, const uint8_t *message, size_t size) {
-    request->reply = (Gpuops__Reply)GPUOPS__REPLY__INIT;
+    reply_init(&request->reply);
     request->state = NULL;
     request->cleanups = NULL;
     request->job.transaction = NULL;
@@ -205,7 +207,7 @@ static enum job_state refuse_descriptor(struct job *job) {
 }
 
 /* A descriptor that waits behind other requests may stay open for long. */
-static job_stage *charge_descriptor(struct request *request) {
+static INLINE job_stage *charge_descriptor(struct request *request) {
     struct client *client = request->client;
     struct error unused;
     if (request->descriptor < 0 || !client->queue.count)

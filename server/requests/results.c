@@ -1,4 +1,5 @@
 /* Where a Run's results go. */
+#include "proto/compact.h"
 #include "server/requests/named.h"
 #include "server/requests/run.h"
 
@@ -24,10 +25,7 @@ static bool bind_result(struct request *request, struct result *result) {
             return request_region_part(request, wanted, wanted->room, &result->array);
         }
         result->destination = TO_GIVEN;
-        if (!request_array(request, wanted, &result->array))
-            return false;
-        result->room = array_type_bytes(&result->array.type);
-        return true;
+        return request_sized_array(request, wanted, &result->array, &result->room);
     default:
         return fail(&request->job.error, GPUOPS_INVALID,
                     "a result goes to an array, a region, a name, a new array or the reply");
@@ -61,6 +59,8 @@ bool results_bind(struct request *request, struct run *run) {
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
         result->wanted = given ? message->results[i] : &in_the_reply;
+        result->array.buffer = NULL;
+        result->array.offset = result->room = 0;
         if (!bind_result(request, result))
             return false;
         for (size_t earlier = 0; earlier < i; earlier++)
@@ -74,11 +74,11 @@ bool results_bind(struct request *request, struct run *run) {
     return true;
 }
 
-void results_note_overlaps(const struct run *run, const struct array *array,
-                           struct argument *argument) {
+INLINE void results_note_overlaps(const struct run *run, const struct array *array, uint64_t size,
+                                  struct argument *argument) {
     for (size_t i = 0; i < run->result_count; i++) {
         const struct result *result = &run->results[i];
-        if (!overlaps(result, array, array_type_bytes(&array->type)))
+        if (!overlaps(result, array, size))
             continue;
         argument->overlaps |= 1U << i;
         /* A result with room may yet move elsewhere. */
@@ -93,11 +93,12 @@ bool results_spill(struct run *run) {
     uint64_t reply_room = MAX_REPLIED_RESULT_BYTES;
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
+        if (result->destination != TO_REPLY && result->destination != TO_ROOM)
+            continue;
         uint64_t bytes = array_type_bytes(&run->planned->plan->results[i]);
         if (result->destination == TO_REPLY && bytes <= reply_room) {
             reply_room -= bytes;
-        } else if (result->destination == TO_REPLY ||
-                   (result->destination == TO_ROOM && bytes > result->room)) {
+        } else if (result->destination == TO_REPLY || bytes > result->room) {
             result->destination = TO_NEW_ARRAY;
             run->plan_request.results_on_host &= ~(1U << i);
             any = true;
@@ -106,29 +107,39 @@ bool results_spill(struct run *run) {
     return any;
 }
 
-static bool check_type(const struct result *result, size_t index, const struct array_type *type,
-                       struct error *error) {
+static __attribute__((cold)) bool refuse_type(size_t index, const struct array_type *type,
+                                              const struct array_type *expected,
+                                              struct error *error) {
+    return fail(error, GPUOPS_INVALID,
+                "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
+                dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
+                dtype_name(expected->dtype), shape_text(expected->rank, expected->shape).text,
+                expected->dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+}
+
+static INLINE bool check_type(const struct result *result, size_t index,
+                              const struct array_type *type, struct error *error) {
     const Gpuops__Value *wanted = result->wanted;
-    struct array_type expected = result->array.type;
+    const struct array_type *expected = &result->array.type;
+    struct array_type claimed;
     if (result->destination != TO_GIVEN) {
         if (!wanted->dtype)
             return true;
-        if (!array_type_init(&expected, wanted->dtype, wanted->n_shape, wanted->shape, error))
+        if (!array_type_init(&claimed, wanted->dtype, wanted->n_shape, wanted->shape, error))
             return false;
+        expected = &claimed;
     }
-    return array_type_equal(&expected, type) ||
-           fail(error, GPUOPS_INVALID,
-                "result %zu is %s of shape %s, but its output is %s of shape %s%s", index + 1,
-                dtype_name(type->dtype), shape_text(type->rank, type->shape).text,
-                dtype_name(expected.dtype), shape_text(expected.rank, expected.shape).text,
-                expected.dtype == type->dtype ? "" : "; astype(x, DTYPE) converts");
+    return array_type_equal(expected, type) || refuse_type(index, type, expected, error);
 }
 
-static bool place(struct request *request, struct result *result, const struct array_type *type) {
+/* `type` is the plan's, which outlives the reply. */
+static bool place(struct request *request, struct result *result, const struct array_type *type,
+                  Gpuops__Value *value) {
     const Gpuops__Value *wanted = result->wanted;
-    Gpuops__Value *value = request_reply_value(request, type);
-    if (!value)
-        return false;
+    value_init(value);
+    value->dtype = (Gpuops__Dtype)type->dtype;
+    value->n_shape = type->rank;
+    value->shape = (int64_t *)type->shape;
     if (result->destination == TO_REPLY) {
         if (!request_staged_array(request, type, &result->array))
             return false;
@@ -155,11 +166,18 @@ static bool place(struct request *request, struct result *result, const struct a
 
 bool results_place(struct request *request, struct run *run) {
     const struct array_type *types = run->planned->plan->results;
+    Gpuops__Reply *reply = &request->reply;
+    reply->values =
+        arena_alloc(&request->arena, run->result_count * (sizeof(void *) + sizeof(Gpuops__Value)));
+    if (!reply->values)
+        return fail_no_memory(&request->job.error);
+    Gpuops__Value *values = (Gpuops__Value *)(reply->values + run->result_count);
     for (size_t i = 0; i < run->result_count; i++) {
         struct result *result = &run->results[i];
         if (!check_type(result, i, &types[i], &request->job.error) ||
-            !place(request, result, &types[i]))
+            !place(request, result, &types[i], &values[i]))
             return false;
+        reply->values[reply->n_values++] = &values[i];
         run->buffers[run->variable_count + i] = array_address(&result->array);
     }
     return true;
@@ -175,30 +193,29 @@ void results_reply_with_text(struct request *request, struct run *run, char *tex
     }
 }
 
-static bool give_new_arrays(struct request *request, const struct run *run) {
-    for (size_t i = 0; i < run->result_count; i++)
-        if (run->results[i].destination == TO_NEW_ARRAY &&
-            !handle_add_array(request->client, &run->results[i].array,
-                              &request->reply.values[i]->array, &request->job.error))
-            return false;
-    return true;
+static OUT_OF_LINE bool give_new_array(struct request *request, const struct run *run,
+                                       size_t index) {
+    return handle_add_array(request->client, &run->results[index].array,
+                            &request->reply.values[index]->array, &request->job.error);
 }
 
-void results_take_back(struct request *request, const struct run *run) {
+OUT_OF_LINE void results_take_back(struct request *request, const struct run *run) {
     for (size_t i = 0; i < request->reply.n_values; i++)
         if (run->results[i].destination == TO_NEW_ARRAY)
             handle_release(request->client, request->reply.values[i]->array);
 }
 
-enum job_state results_lock_names(struct request *request, job_stage *then) {
-    const Gpuops__Run *message = request->message->run;
-    struct job *job = &request->job;
+size_t results_named_count(const Gpuops__Run *message) {
     size_t count = 0;
     for (size_t i = 0; i < message->n_results; i++)
         count += message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED;
-    if (!count)
-        return then(job);
-    if (!named_begin(request, count, message->n_args))
+    return count;
+}
+
+OUT_OF_LINE enum job_state results_lock_names(struct request *request, job_stage *then) {
+    const Gpuops__Run *message = request->message->run;
+    struct job *job = &request->job;
+    if (!named_begin(request, results_named_count(message), message->n_args))
         return request_restart_or_fail(request);
     for (size_t i = 0; i < message->n_results; i++)
         if (message->results[i]->place_case == GPUOPS__VALUE__PLACE_NAMED &&
@@ -225,12 +242,20 @@ static enum job_state store_results(struct job *job) {
     return transaction_run(transaction, commit_results);
 }
 
-enum job_state results_deliver(struct request *request, struct run *run) {
+static OUT_OF_LINE enum job_state store_named_results(struct request *request,
+                                                      const struct run *run) {
     struct transaction *transaction = request->job.transaction;
-    if (!give_new_arrays(request, run) || !transaction || !transaction_find(transaction, true))
+    if (!transaction_find(transaction, true))
         return JOB_DONE;
     for (size_t i = 0, target = 0; i < run->result_count; i++)
         if (run->results[i].destination == TO_NAME)
             transaction->targets[target++].source = run->results[i].array;
     return store_results(&request->job);
+}
+
+enum job_state results_deliver(struct request *request, struct run *run) {
+    for (size_t i = 0; i < run->result_count; i++)
+        if (run->results[i].destination == TO_NEW_ARRAY && !give_new_array(request, run, i))
+            return JOB_DONE;
+    return request->job.transaction ? store_named_results(request, run) : JOB_DONE;
 }
