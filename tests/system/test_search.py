@@ -31,7 +31,7 @@ def search_and_check(gpu, rows, queries, k, metric="dot"):
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [1, 3, 8, 50, 64, 129, 768, 2051])
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 17, 50, 64, 129, 768, 2051])
 def test_any_width_and_query_dtype(gpu, normal, dtype, width):
     rows = normal(601, width).astype(dtype)
     for metric in METRICS:

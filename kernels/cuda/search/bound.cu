@@ -233,6 +233,14 @@ __device__ group_facts find_norms(const rows_layout &rows, const sample_findings
     }
 }
 
+/* Device memory would be idle while the kernels before this one end. */
+__device__ void prefetch_first_rows(const rows_layout &rows, uint32_t begin, uint32_t end) {
+    if (uint32_t row = begin + threadIdx.x; row < end)
+        for (uint32_t byte = 0; byte < 2 * CHUNK_BYTES && byte < rows.row_bytes;
+             byte += CHUNK_BYTES)
+            prefetch(rows.at(row) + byte);
+}
+
 /* Two threads for each query fetch the tile's biases. */
 __device__ void prefetch_biases(const pass &pass, uint32_t tile) {
     uint32_t query = threadIdx.x / 2, half = threadIdx.x % 2;
@@ -377,6 +385,11 @@ __device__ void write_sparse_bounds(const pass &pass) {
     }
 }
 
+/* Tells the compiler that the whole warp agrees, so that what follows needs fewer registers. */
+__device__ bool uniform(bool condition) {
+    return __any_sync(ALL_LANES, condition);
+}
+
 /* Its dynamic shared memory is a ring of stages. */
 template <int FORMAT, int QUERIES>
 __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
@@ -391,8 +404,9 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
     uint32_t tile = boundary(blockIdx.x), end = boundary(blockIdx.x + 1);
     loader<QUERIES, std::conditional_t<FORMAT <= GPUOPS_U8, uint8_t, uint16_t>> loader(pass, tile,
                                                                                        end);
+    prefetch_first_rows(pass.rows, tile, end);
     wait_for_last_kernel();
-    if (is_sparse(pass)) {
+    if (uniform(is_sparse(pass))) {
         admit_next_kernel();
         write_sparse_bounds(pass);
         return;
@@ -404,19 +418,21 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
     if (threadIdx.x < pass.count)
         terms = pass.states[threadIdx.x]->terms;
 
-    /* Fills one stage, and gives the next: the oldest. */
     uint32_t filling = 0;
+    auto oldest = [&] { return filling + each == ring_bytes ? 0 : filling + each; };
     auto fill = [&] {
         loader.fill(pass, ring + filling);
         close_batch_of_copies();
-        filling = filling + each == ring_bytes ? 0 : filling + each;
-        return ring + filling;
+        filling = oldest();
     };
 #pragma unroll 1
     for (int i = 0; i < ahead; i++)
         fill();
-    bool has_center = FORMAT == GPUOPS_U8 || (FORMAT > GPUOPS_U8 && findings.center_norm > 0);
-    bool has_repeated = FORMAT != PACKED_BITS && findings.repeated_row != NO_ROW;
+    bool has_center =
+        FORMAT == GPUOPS_U8 || (FORMAT > GPUOPS_U8 && uniform(findings.center_norm > 0));
+    bool has_repeated = FORMAT != PACKED_BITS && uniform(findings.repeated_row != NO_ROW);
+    /* Half of the warps multiply while the others copy, if the ring is long enough. */
+    bool fills_late = ahead > 1 && uniform(threadIdx.x >= THREADS / 2);
     if (threadIdx.x < pass.count) {
         terms.end = pass.ends[threadIdx.x];
         terms.filter = pass.filters[threadIdx.x];
@@ -430,16 +446,20 @@ __global__ void __maxnreg__(QUERIES == FEW_QUERIES ? 168 : 255)
         for (uint32_t chunk = 0; chunk < (uint32_t)pass.rows.padded_bytes / CHUNK_BYTES; chunk++) {
             wait_for_copies(ahead - 1);
             __syncthreads();
-            stage = fill();
+            stage = ring + oldest();
+            if (!fills_late)
+                fill();
             if (!ahead) {
                 wait_for_copies(0);
                 __syncthreads();
             }
-            if (chunk == 0)
+            if (chunk == 0 && pass.has_biases)
                 prefetch_biases(pass, tile);
             if (has_center || has_repeated)
                 apply_findings(pass, sums, stage, chunk, has_center, has_repeated);
             accumulate(sums, stage, pass.count);
+            if (fills_late)
+                fill();
         }
         if (tile + TILE_ROWS >= end)
             admit_next_kernel();

@@ -3,14 +3,21 @@
 
 #include "kernels/cuda/search/search.cuh"
 
-/* By a whole warp. Each lane sums its own columns, whatever the row's alignment. */
+/* The adjacent lanes that score a row: a power of two, and a whole warp unless the row is narrow.
+ */
+__device__ inline uint32_t lanes_for_a_row(const rows_layout &rows) {
+    return rows.width >= 32 ? 32 : 1U << (32 - __clz((int)rows.width - 1));
+}
+
+/* A whole warp calls this. Each lane sums its own columns, whatever the row's alignment. */
 __device__ inline float exact_merit(const rows_layout &rows, uint32_t number, const double *query,
                                     int metric, double query_square) {
     constexpr int IN_FLIGHT = 12;
     const char *row = rows.at(number);
+    uint32_t lanes = lanes_for_a_row(rows);
     double sum = 0, square = 0;
 #pragma unroll 1
-    for (int64_t first = threadIdx.x % 32; first < rows.width; first += IN_FLIGHT * 32) {
+    for (int64_t first = threadIdx.x & (lanes - 1); first < rows.width; first += IN_FLIGHT * 32) {
         int left = min(rows.width - first, (int64_t)IN_FLIGHT * 32);
         auto each = [](auto action) {
 #pragma unroll
@@ -46,7 +53,7 @@ __device__ inline float exact_merit(const rows_layout &rows, uint32_t number, co
         if (metric == GPUOPS_COSINE)
             each([&](int i) { square = fma(elements[i], elements[i], square); });
     }
-    for (int distance = 16; distance; distance /= 2) {
+    for (uint32_t distance = lanes / 2; distance; distance /= 2) {
         sum += __shfl_xor_sync(ALL_LANES, sum, distance);
         square += __shfl_xor_sync(ALL_LANES, square, distance);
     }

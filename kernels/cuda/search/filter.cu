@@ -80,7 +80,7 @@ __device__ uint32_t transpose_bits(uint32_t word) {
     return word;
 }
 
-/* The last kernel may still run, but the last `bound`, which read the words, has ended. */
+/* Earlier kernels may still run, but the last `bound`, which read the words, has ended. */
 __global__ void __launch_bounds__(THREADS, 4) filter_rows(const __grid_constant__ filtering all) {
     extern __shared__ uint4 bloom[];
     admit_next_kernel();

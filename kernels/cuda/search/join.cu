@@ -197,13 +197,13 @@ __global__ void __launch_bounds__(JOIN_THREADS, 3) join(const __grid_constant__ 
     const rows_layout &rows = all.rows;
     const search_query &query = all.queries[blockIdx.x];
     query_state *state = (query_state *)query.state;
+    admit_next_kernel();
     /* No earlier kernel of this queue writes the rows, so this need not wait. */
     bool samples = is_worth_sampling(rows) && !all.earlier;
     uint32_t repeated = samples ? find_repeated_row(rows) : NO_ROW;
     bool is_centered =
         rows.format == GPUOPS_U8 || (samples && !rows.has_bytes() && are_far_from_origin(rows));
     wait_for_last_kernel();
-    admit_next_kernel();
     sample_findings known = all.earlier ? all.earlier->findings : sample_findings{};
 
     newcomer own = {rows, state, rows.exact(state), query.metric};

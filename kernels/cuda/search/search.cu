@@ -94,6 +94,7 @@ bool launch_slice(backend *backend, const search_slice *slice, error *error) {
         pass.ends[i] = query.end;
         pass.filters[i] = query.filter;
         pass.last[i] = query.last;
+        pass.has_biases |= query.bias != nullptr;
         greatest_k = MAX(greatest_k, query.k);
         all_have_filters &= query.filter != SEARCH_NO_FILTER;
     }
@@ -105,10 +106,10 @@ bool launch_slice(backend *backend, const search_slice *slice, error *error) {
                               search_bound_wave(cuda);
         pass.sparse_limit = (uint32_t)(shares * reading_ns / 3 / scoring_ns(cuda, pass.rows));
     }
-    return search_filter_rows(cuda, pass, slice->filters,
+    return search_join(cuda, slice, pass.rows, error) &&
+           search_filter_rows(cuda, pass, slice->filters,
                               work->counts[(counts_in_use + 1) % COUNT_COPIES], error) &&
-           search_join(cuda, slice, pass.rows, error) && search_bound(cuda, pass, error) &&
-           search_select(cuda, pass, shares, error);
+           search_bound(cuda, pass, error) && search_select(cuda, pass, shares, error);
 }
 
 } // namespace

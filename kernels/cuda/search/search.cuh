@@ -1,7 +1,7 @@
 /* What the kernels of a search share. For each slice:
  *
- *   filter  gives each filter a bit for each row;
  *   join    prepares the queries that start with this slice;
+ *   filter  meanwhile gives each filter a bit for each row;
  *   bound   multiplies all rows by all queries on the tensor cores, and gives each pair a merit
  *           that the true one cannot exceed;
  *   select  scores in f64 the few rows whose bound reaches a query's best k, and keeps the best.
@@ -99,6 +99,7 @@ struct rows_layout {
 struct pass {
     rows_layout rows;
     uint32_t begin, end, groups, count, filter_count;
+    bool has_biases;
     uint32_t sparse_limit; /* see is_sparse; 0 if some query has no filter */
     /* [filter][group]: a bit for each row that it takes. [filter]: how many those are. */
     uint32_t *taken, *counts;

@@ -8,8 +8,8 @@ namespace {
 constexpr uint32_t THREADS = 512, WARPS = THREADS / 32;
 constexpr uint32_t LISTED_GROUPS = 8192;
 constexpr uint32_t MAX_BLOCKS_FOR_A_QUERY = 32;
-/* A query is given up once a block has scored more rows than this in a slice, and 8 for each of k.
- */
+/* A query is given up once a block has scored more than this in a slice, and 8 more for each of k.
+ * The narrow rows that one warp scores together count as one. */
 constexpr uint32_t SCORING_BUDGET = 2048;
 
 /* How many of the descending keys are greater than `key`. */
@@ -83,24 +83,28 @@ struct selection {
         uint32_t count = pending_count, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
         if (rows.format == PACKED_BITS && !is_sparse)
             return;
-        scored += count;
+        uint32_t lanes = lanes_for_a_row(rows), together = 32 / lanes;
+        scored += (count + together - 1) / together;
         if (scored > SCORING_BUDGET + 8 * k && !is_sparse && state->query.report)
             return give_up(state->query.report);
         const bounding &terms = state->terms;
         auto fetch = [&](uint32_t i) {
-            if (uint32_t byte = threadIdx.x % 32 * 64; i < count && byte < rows.row_bytes)
+            if (uint32_t byte = (threadIdx.x & (lanes - 1)) * 64;
+                i < count && byte < rows.row_bytes)
                 prefetch(rows.at(~(uint32_t)pending[i]) + byte);
         };
-        fetch(warp);
-        for (uint32_t i = warp; i < count; i += WARPS) {
-            fetch(i + WARPS);
+        fetch(threadIdx.x / lanes);
+        for (uint32_t first = warp * together; first < count; first += WARPS * together) {
+            /* Spare lanes repeat the last row. */
+            uint32_t i = min(first + threadIdx.x % 32 / lanes, count - 1);
+            fetch(i + WARPS * together);
             uint32_t row = ~(uint32_t)pending[i];
             float bias = terms.bias ? terms.bias[row] : 0;
             float merit = search_add_bias(
                 terms.metric,
                 exact_merit(rows, row, rows.exact(state), terms.metric, state->square), bias);
             __syncwarp();
-            if (threadIdx.x % 32 == 0)
+            if (!(threadIdx.x & (lanes - 1)))
                 pending[i] = search_key(search_rank(merit), row);
         }
         __syncthreads();
@@ -160,8 +164,8 @@ struct selection {
         return search_key(peak, slice.begin + group * SEARCH_GROUP) > threshold ? peak : 0;
     }
 
-    __device__ uint32_t rank_of_bound(uint32_t offset) const {
-        return search_rank(slice.bounds[blockIdx.x * slice.groups * SEARCH_GROUP + offset]);
+    __device__ float bound_at(uint32_t offset) const {
+        return slice.bounds[blockIdx.x * slice.groups * SEARCH_GROUP + offset];
     }
 
     /* Lists those of its groups that may have a winner of rank `low` or more. Gives their count. */
@@ -190,14 +194,17 @@ struct selection {
                 span = 4;
                 continue;
             }
+            auto offset_in = [&](uint32_t i) {
+                return own_group(begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32;
+            };
+            auto bound_in = [&](uint32_t i) { return i < count ? bound_at(offset_in(i)) : NAN; };
+            /* Each round's bounds are read during the round before. */
+            float next = bound_in(threadIdx.x / 32);
             for (uint32_t first = 0; first < count; first += WARPS) {
-                uint64_t key = 0;
-                if (uint32_t i = first + threadIdx.x / 32; i < count) {
-                    uint32_t offset =
-                        own_group(begin + listed[i]) * SEARCH_GROUP + threadIdx.x % 32;
-                    uint32_t rank = rank_of_bound(offset);
-                    key = search_key(rank >= low && rank <= high ? rank : 0, slice.begin + offset);
-                }
+                uint32_t i = first + threadIdx.x / 32, rank = search_rank(next);
+                next = bound_in(i + WARPS);
+                uint64_t key =
+                    rank >= low && rank <= high ? search_key(rank, slice.begin + offset_in(i)) : 0;
                 if (offer(key) || first + WARPS >= count) {
                     score_pending();
                     merge_pending();
@@ -227,7 +234,7 @@ struct selection {
         uint32_t rows = end * SEARCH_GROUP, row = (uint64_t)threadIdx.x * rows / THREADS;
         uint32_t group = own_group(row / SEARCH_GROUP);
         uint32_t sample =
-            live_peak(group) ? rank_of_bound(group * SEARCH_GROUP + row % SEARCH_GROUP) : 0;
+            live_peak(group) ? search_rank(bound_at(group * SEARCH_GROUP + row % SEARCH_GROUP)) : 0;
         return max(cut, cut_at(sample, (k + k / 8) * THREADS / rows + 4));
     }
 

@@ -35,12 +35,10 @@ __device__ inline void close_batch_of_copies() {
 #endif
 }
 
-/* Waits for all but this thread's latest batches, of which at most 3 may be left. */
+/* Waits for all but this thread's latest batches, of which at most 2 may be left. */
 __device__ inline void wait_for_copies([[maybe_unused]] int left) {
 #if __CUDA_ARCH__ >= 800
-    if (left >= 3)
-        asm volatile("cp.async.wait_group 3;" ::: "memory");
-    else if (left == 2)
+    if (left >= 2)
         asm volatile("cp.async.wait_group 2;" ::: "memory");
     else if (left == 1)
         asm volatile("cp.async.wait_group 1;" ::: "memory");
