@@ -116,7 +116,7 @@ static void give_back(struct buffer *buffer) {
 
 static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
     LIST_FOR_EACH (struct pool_slab, slab, slabs, in_account)
-        if (slab->shared && !slab->span->was_lent &&
+        if (slab->shared && !slab->span->was_lent && !slab->span->is_uncleared &&
             slab->used_bytes + blocks * BLOCK_BYTES <= SLAB_GRAIN &&
             blocks_find(slab->taken, SHARED_BLOCKS, blocks, first))
             return slab;

@@ -103,7 +103,7 @@ static bool charge(struct span *span, enum resource resource, uint64_t amount,
                                                                           amount, error);
 }
 
-/* The driver takes tens of milliseconds over a large slab while it frees another, so the worker
+/* The driver takes tens of milliseconds over a slab while it frees a large one, so the worker
  * that clears it also makes it. Near the end of the memory it is made at once, where it can be
  * refused. */
 static bool add_slab(struct span *span, uint64_t size, bool stays_uncleared, struct error *error) {
@@ -142,13 +142,21 @@ static void end_promise(struct span *span) {
     span->promised_bytes = 0;
 }
 
+/* The first slab after a large one was freed waits until the driver has cleared that. But a small
+ * slab that a worker makes serves no other array meanwhile, which a uid must have room for. */
+static bool needs_worker(const struct account *owner, uint64_t size) {
+    return size >= LARGE_BYTES ||
+           (owner->allocator->has_freed_large && account_device_room(owner) > PLENTY_BYTES);
+}
+
 bool span_grow(struct span *span, uint64_t size, struct error *error) {
     span->owner->allocator->device_was_full = false;
     if (!has_room(span, size, error) || !charge(span, RESOURCE_DEVICE, size, error))
         return false;
     struct allocator *allocator = span->owner->allocator;
     /* Others may read a span that has slabs already, so its next one is cleared at once. */
-    bool stays_uncleared = allocator->uncleared_spans && size >= LARGE_BYTES && !span->slab_count;
+    bool stays_uncleared =
+        allocator->uncleared_spans && !span->slab_count && needs_worker(span->owner, size);
     if (charge(span, RESOURCE_DESCRIPTORS, slab_descriptors(span), error)) {
         if (add_slab(span, size, stays_uncleared, error)) {
             span->is_uncleared = stays_uncleared;
@@ -197,6 +205,8 @@ static void release_clearing(struct span *span) {
 
 bool span_end_clearing(struct span *span, struct error *error) {
     end_promise(span);
+    struct allocator *allocator = span->owner->allocator;
+    allocator->has_freed_large = allocator->freeing_bytes;
     span->is_uncleared = span->clearing->error.status;
     if (span->is_uncleared)
         *error = span->clearing->error;
@@ -301,6 +311,7 @@ static void destroy(struct span *span) {
     end_promise(span);
     allocator->freeing_bytes += span->size;
     span->freeing = (struct task){.run = free_slabs, .destroy = free_span};
+    allocator->has_freed_large |= span->size >= LARGE_BYTES;
     if (span->size >= LARGE_BYTES)
         task_start(TASK_MEMORY, &span->freeing);
     else

@@ -134,6 +134,25 @@ def test_others_are_served_while_a_large_slab_is_cleared_and_freed(slow):
             check_served(slow)
 
 
+def test_after_a_large_slab_is_freed_a_worker_makes_the_next_small_ones():
+    run = {"expression": "(arange(9), arange(5) * 2)", "results": [{"new_array": True}] * 2}
+    with contextlib.ExitStack() as stack:
+        slow = stack.enter_context(SlowDaemon(backend="cpu", idle_slab_seconds=0))
+        wires = [stack.enter_context(Wire(slow.socket)) for _ in range(3)]
+        wires[0].call(release={"handles": [wires[0].call(new_array=LARGE).handle]})
+        wait_until(lambda: not slow.holdings()["device"])
+        with slow.holding("fallocate"):
+            for wire in wires:
+                wire.send(run=run)
+            wait_until(lambda: waiting_for(slow).count("clearing") == len(wires))
+            wires.pop(0).socket.close()
+            check_served(slow)
+        for wire in wires:
+            args = [{"array": value.array} for value in answer(wire).values]
+            both = wire.call(run={"expression": "concatenate([a, b])", "args": args}).values[0]
+            assert to_numpy(both).tolist() == [*range(9), *range(0, 10, 2)]
+
+
 @pytest.mark.parametrize(
     "request_",
     [
