@@ -214,6 +214,13 @@ static inline int64_t fft_count(const struct fft_step *fft, bool halved) {
     return count;
 }
 
+static inline bool fft_has_factor_above(int64_t length, int64_t prime) {
+    for (int64_t factor = 2; factor <= prime; factor++)
+        while (length % factor == 0)
+            length /= factor;
+    return length > 1;
+}
+
 enum linalg_routine {
     LINALG_SOLVE,    /* a @ left = b */
     LINALG_LU,       /* both factors in `left`, and `pivots`, as from LAPACK's getrf */

@@ -5,6 +5,8 @@
  * convolution with a chirp, by transforms whose length is a power of 2 (Bluestein's algorithm). */
 #include "kernels/cpu/dft.h"
 
+#include "kernels/step.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -13,13 +15,10 @@ enum {
 };
 
 int64_t dft_padded_length(int64_t length) {
-    int64_t rest = length, padded = 1;
-    for (int64_t factor = 2; factor <= LARGEST_DIRECT_FACTOR; factor++)
-        while (rest % factor == 0)
-            rest /= factor;
+    int64_t padded = 1;
     while (padded < 2 * length - 1)
         padded *= 2;
-    return rest == 1 ? length : padded;
+    return fft_has_factor_above(length, LARGEST_DIRECT_FACTOR) ? padded : length;
 }
 
 uint64_t dft_bytes(int64_t length) {

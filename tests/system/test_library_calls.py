@@ -38,6 +38,23 @@ def test_work_areas_count_against_the_quota(start_daemon):
         assert gpu.eval("max(rfft(arange(4.0)))") == 6
 
 
+def test_the_tables_for_a_prime_length_count_too(start_daemon):
+    """In f64 a GPU needs about 100 MB for this one without them."""
+    text = "fft(ones((n, 2), f64))[0, 0]"
+    with start_daemon(device_memory="160M").connect() as gpu:
+        assert gpu.eval(text, n=1 << 20) == 1 << 20
+        with pytest.raises(gpuops.Error, match="quota"):
+            gpu.eval(text, n=1_000_003)
+
+
+@pytest.mark.parametrize("lengths", [(600_011, 700_001, 600_011), (1_048_583,)])
+def test_ffts_whose_tables_are_too_large_to_keep(daemon, lengths):
+    with daemon.connect() as gpu:
+        for length in lengths:
+            x = np.random.default_rng(length).standard_normal(length)
+            np.testing.assert_allclose(gpu.eval("irfft(rfft(x), len(x))", x=x), x, atol=1e-9)
+
+
 def test_many_sizes_of_fft(daemon):
     """More than the GPU keeps plans for, and then each again."""
     with daemon.connect() as gpu:

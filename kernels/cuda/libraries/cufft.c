@@ -8,8 +8,13 @@
 enum {
     INPUT,
     OUTPUT,
-    /* A plan holds tables on the device, which no account pays for. */
+    /* No account pays for an idle plan's tables on the device. */
     MAX_IDLE_PLANS = 16,
+    MAX_IDLE_TABLE_BYTES = 128 << 20,
+    LARGEST_DIRECT_FACTOR = 127,
+    /* Complex values for each of a transform's: cuFFT's documented most for a work area, and the
+     * most that its tables were seen to take. */
+    WORST_CASE = 8,
 };
 
 struct plan {
@@ -21,6 +26,7 @@ struct plan {
 /* Oldest first. A plan serves one thread at a time, so it leaves the list while it is used. */
 static struct plan idle[MAX_IDLE_PLANS];
 static size_t idle_count;
+static uint64_t idle_table_bytes;
 static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static bool serves(const struct plan *plan, const struct fft_step *fft) {
@@ -31,8 +37,22 @@ static bool serves(const struct plan *plan, const struct fft_step *fft) {
            !memcmp(key->lengths, fft->lengths, fft->rank * sizeof *fft->lengths);
 }
 
+static uint64_t worst_case_bytes(const struct fft_step *fft, int64_t count) {
+    return (uint64_t)count * WORST_CASE * 2 * dtype_size(fft->input.dtype);
+}
+
+/* A length with a large prime factor takes Bluestein's algorithm. Other tables are a few MiB. */
+static uint64_t table_bytes(const struct fft_step *fft) {
+    uint64_t bytes = 0;
+    for (uint32_t axis = 0; axis < fft->rank; axis++)
+        if (fft_has_factor_above(fft->lengths[axis], LARGEST_DIRECT_FACTOR))
+            bytes += worst_case_bytes(fft, fft->lengths[axis]);
+    return bytes;
+}
+
 static struct plan remove_idle(size_t place) {
     struct plan plan = idle[place];
+    idle_table_bytes -= table_bytes(&plan.key);
     memmove(idle + place, idle + place + 1, (--idle_count - place) * sizeof *idle);
     return plan;
 }
@@ -71,13 +91,21 @@ static cufftResult take_plan(const struct fft_step *fft, struct plan *plan) {
 }
 
 static void give_back(const struct plan *plan) {
+    uint64_t bytes = table_bytes(&plan->key);
+    if (bytes > MAX_IDLE_TABLE_BYTES) {
+        cufftDestroy(plan->handle);
+        return;
+    }
     pthread_mutex_lock(&idle_lock);
-    bool is_full = idle_count == MAX_IDLE_PLANS;
-    cufftHandle oldest = is_full ? remove_idle(0).handle : 0;
-    idle[idle_count++] = *plan;
-    pthread_mutex_unlock(&idle_lock);
-    if (is_full)
+    while (idle_count == MAX_IDLE_PLANS || idle_table_bytes + bytes > MAX_IDLE_TABLE_BYTES) {
+        cufftHandle oldest = remove_idle(0).handle;
+        pthread_mutex_unlock(&idle_lock);
         cufftDestroy(oldest);
+        pthread_mutex_lock(&idle_lock);
+    }
+    idle[idle_count++] = *plan;
+    idle_table_bytes += bytes;
+    pthread_mutex_unlock(&idle_lock);
 }
 
 /* A transform to real values overwrites its input, so it gets a copy, first in the scratch. */
@@ -90,14 +118,22 @@ static uint64_t work_offset(const struct fft_step *fft) {
     return round_up(copied_bytes(fft), LIBRARY_ALIGNMENT);
 }
 
+/* cuFFT allocates the tables itself, and the job pays for them by as much more scratch. A plan with
+ * large ones is not made before that. */
 static bool measure(const struct step *step, uint64_t *scratch_bytes, struct error *error) {
+    const struct fft_step *fft = &step->fft;
+    *scratch_bytes = work_offset(fft) + table_bytes(fft);
+    if (table_bytes(fft) > MAX_IDLE_TABLE_BYTES) {
+        *scratch_bytes += worst_case_bytes(fft, fft->batch * fft_count(fft, false));
+        return true;
+    }
     struct plan plan;
-    cufftResult result = take_plan(&step->fft, &plan);
+    cufftResult result = take_plan(fft, &plan);
     if (result)
         return fail(error, result == CUFFT_ALLOC_FAILED ? GPUOPS_NO_MEMORY : GPUOPS_UNSUPPORTED,
                     "cuFFT cannot plan this transform: status %d", result);
     /* A work area is always set, so it has an address even if it is not needed. */
-    *scratch_bytes = work_offset(&step->fft) + MAX(plan.work_bytes, LIBRARY_ALIGNMENT);
+    *scratch_bytes += MAX(plan.work_bytes, LIBRARY_ALIGNMENT);
     give_back(&plan);
     return true;
 }
