@@ -7,9 +7,12 @@ import selectors
 import numpy as np
 import pytest
 from harness import BACKEND
-from wire import Wire, inline, status_name
+from wire import Wire, status_name
 
 ROWS = 400_000 if BACKEND == "cuda" else 20_000
+# A GPU answers 16 single queries in one slice, and their uid would then be idle until Python has
+# sent more. With so many in each job it always has some waiting.
+QUERIES = 128 if BACKEND == "cuda" else 1
 
 
 def searcher(stack, daemon, uid):
@@ -21,8 +24,8 @@ def searcher(stack, daemon, uid):
         os.seteuid(os.getuid())
     rows = f"astype(sin(arange({ROWS}.0)[:, None] * sin(arange(128.0))), f32)"
     x = wire.call(run={"expression": rows, "results": [{"new_array": True}]}).values[0]
-    args = [{"name": "x", "array": x.array}, inline(np.ones(128, "f4"), "q")]
-    wire.job = {"expression": "search(x, q, 3)[1]", "args": args}
+    args = [{"name": "x", "array": x.array}]
+    wire.job = {"expression": f"search(x, x[1:{1 + QUERIES}], 3)[1]", "args": args}
     return wire
 
 
