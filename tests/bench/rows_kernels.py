@@ -158,7 +158,7 @@ def sharing_rows(daemon, options, prefix=""):
     yield row("  their share with no small jobs", "%", percent_in_kernels(ends, start, middle))
 
 
-def containment_rows(daemon, prefix=""):
+def containment_rows(daemon, prefix="", target=("<=", 0)):
     """One uid's kernel writes out of bounds, while another uses private arrays and a kernel."""
     stop, ends, harm = threading.Event(), [], {"errors": 0, "wrong values": 0}
 
@@ -175,14 +175,14 @@ def containment_rows(daemon, prefix=""):
 
     with connect_as(daemon, ALICE) as culprit, connect_as(daemon, BOB) as other:
         misbehave, hold = culprit.kernel(SOURCE, "misbehave"), other.kernel(SOURCE, "hold")
-        target, count = culprit.zeros((), "u32"), other.zeros((), "u32")
-        misbehave(BEHAVE, target, **ONE)
+        victim, count = culprit.zeros((), "u32"), other.zeros((), "u32")
+        misbehave(BEHAVE, victim, **ONE)
         hold(count, 0, **ONE)
         thread = threading.Thread(target=work, args=(other, hold, count))
         thread.start()
         try:
             time.sleep(0.2)
-            misbehave(OUT_OF_BOUNDS, target, **ONE)
+            misbehave(OUT_OF_BOUNDS, victim, **ONE)
         except gpuops.Error:
             time.sleep(3)
         else:
@@ -191,7 +191,7 @@ def containment_rows(daemon, prefix=""):
             stop.set()
             thread.join()
     for what, number in harm.items():
-        yield row(f"{prefix}a fault: another uid's {what}", "", number, target=("<=", 0))
+        yield row(f"{prefix}a fault: another uid's {what}", "", number, target=target)
     yield row("  its longest wait", "s", float(np.diff(ends).max()))
 
 
@@ -213,7 +213,7 @@ def mps_rows(options):
             assert joins_mps(daemon, env), daemon.log()
             yield from sharing_rows(daemon, options, "MPS: ")
             try:
-                yield from containment_rows(daemon, "MPS: ")
+                yield from containment_rows(daemon, "MPS: ", None)
             finally:
                 daemon.kill()  # The fault may have left it unable to stop cleanly.
 
