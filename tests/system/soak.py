@@ -5,6 +5,7 @@ a lost change, or memory or disk space that stays taken."""
 
 import argparse
 import itertools
+import json
 import os
 import random
 import signal
@@ -16,7 +17,7 @@ from harness import BACKEND, Daemon, at_rest, wait_until
 # isort: split
 import gpuops
 from numpy.random import default_rng
-from soak_tasks import DOUBLE, REDEFINED_SHARE, TASKS, Ledger, kernel, shared_integers
+from soak_tasks import DOUBLE, REDEFINED_SHARE, TASKS, Ledger, kernel, loans, shared_integers
 from test_batching import shared_batches
 from test_parking import park
 from workloads import exit_status, fork
@@ -27,6 +28,8 @@ HANG_SECONDS = 90
 KEPT_HOST_MIB = 64
 # A replaced function's header and plan stay in two more caches, of 256 MiB each.
 KEPT_MIB_FOR_A_FUNCTION = 0.02
+# On a GPU a borrower starts CUDA. That is slow, and a forked client cannot if its parent has.
+STARTS_CUDA = loans if BACKEND == "cuda" else None
 # What a call may get from a stop. A handover and parking excuse nothing.
 STOP_STATUSES = (gpuops.Status.NO_DAEMON, gpuops.Status.OUTCOME_UNKNOWN, gpuops.Status.GONE)
 
@@ -78,6 +81,8 @@ class Clients:
                 time.sleep(0.01)
             self.resting[place] = False
             edges, which = self.stop_edges[0], random.integers(len(TASKS))
+            if place and TASKS[which] is STARTS_CUDA:
+                continue
             try:
                 gpu = gpu or self.daemon.connect(timeout=HANG_SECONDS)
                 TASKS[which](gpu, random, self.ledgers[place])
@@ -126,7 +131,7 @@ def warm_up(daemon):
     """Imports what the tasks need, which another uid may not be able to read."""
     with daemon.connect() as gpu:
         for task in TASKS:
-            if task is not kernel:
+            if task not in (kernel, STARTS_CUDA):
                 task(gpu, default_rng(0), new_ledgers("warm-up"))
     remove_names(daemon)
 
@@ -216,4 +221,4 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--restart-seconds", type=float, default=10)
-    print(f"passed on the {BACKEND} backend:", run(**vars(parser.parse_args())))
+    print(f"passed on the {BACKEND} backend:", json.dumps(run(**vars(parser.parse_args()))))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import mmap
 
 from harness import BACKEND
@@ -11,6 +12,11 @@ import gpuops
 import gpuops.aio
 import numpy as np
 from workloads import LONG, LONG_INPUT
+
+try:
+    borrower = importlib.import_module("cupy" if BACKEND == "cuda" else "numpy")
+except ImportError:
+    borrower = None
 
 WIDTH = 32
 KEYS = 2048
@@ -207,12 +213,13 @@ def common_records(gpu, random, _):
 def loans(gpu, random, _):
     """A loan keeps its values when the name is replaced, and when the daemon goes."""
     number, size = int(random.integers(1000)), int(random.integers(1, 1_000_000))
-    private = np.from_dlpack(gpu.device(np.full(size, number)))
+    read = getattr(borrower, "asnumpy", np.asarray)
+    private = borrower.from_dlpack(gpu.device(np.full(size, number)))
     gpu.put("lent", np.full(size, number))
-    named = np.from_dlpack(gpu.named("lent"))
-    first = int(named[0])
+    named = borrower.from_dlpack(gpu.named("lent"))
+    first = int(read(named)[0])
     gpu.put("lent", np.full(size, -1))
-    assert (private == number).all() and (named == first).all()
+    assert (read(private) == number).all() and (read(named) == first).all()
 
 
 def named_shared(gpu, random, ledgers):
@@ -235,5 +242,4 @@ def awaited(gpu, random, _):
 
 TASKS = [small, large, shared, pipelined, cancelled, names, overwritten, batched, functions]
 TASKS += [saved_rows, saved_records, common_records, named_shared, awaited]
-# A loan of a GPU's memory needs CUDA, which a forked client cannot use if its parent has.
-TASKS += [kernel] if BACKEND == "cuda" else [loans]
+TASKS += [kernel] * (BACKEND == "cuda") + [loans] * bool(borrower)
