@@ -259,13 +259,24 @@ static void refund_disk(struct update *update) {
     update->reserved_bytes = 0;
 }
 
+static enum job_state run_after_clearing(struct job *job) {
+    return transaction_run(job->transaction, job->transaction->after_clearing);
+}
+
 enum job_state transaction_run(struct transaction *transaction, job_stage *then) {
     struct job *job = transaction->job;
     if (!reserve_disk(transaction))
         return JOB_DONE;
+    if (!list_is_empty(&job->uncleared_spans)) {
+        transaction->after_clearing = then;
+        return job_run_steps(job, transaction->steps, 0, transaction->buffers, run_after_clearing);
+    }
     bool needs_barrier = false;
     for (size_t i = 0; i < transaction->count; i++) {
         const struct update *update = &transaction->updates[i];
+        if (!version_send(update->next.version, &job->error) ||
+            !version_send(update->next.redo, &job->error))
+            return JOB_DONE;
         /* A new name may have no slab, but the catalog itself must have reached the store. */
         needs_barrier |= (!update->entry->contents.version && !transaction->then) ||
                          !is_in_store(update->next.version) || !is_in_store(update->next.redo);
@@ -273,10 +284,9 @@ enum job_state transaction_run(struct transaction *transaction, job_stage *then)
     if (needs_barrier && !descriptor_store_barrier(&transaction->barrier, &job->error))
         return JOB_DONE;
     transaction->then = then;
-    bool has_work = transaction->step_count || !list_is_empty(&job->uncleared_spans);
-    return has_work ? job_run_steps(job, transaction->steps, transaction->step_count,
-                                    transaction->buffers, await_barrier)
-                    : await_barrier(job);
+    return transaction->step_count ? job_run_steps(job, transaction->steps, transaction->step_count,
+                                                   transaction->buffers, await_barrier)
+                                   : await_barrier(job);
 }
 
 /* The end */

@@ -48,6 +48,7 @@ struct transaction {
     struct array row_numbers;  /* for a set: with room for an i64 each */
 
     struct executable *executable; /* that applies a set */
+    job_stage *after_clearing;
     job_stage *after_set;
     job_stage *if_readers_stay; /* null for a set that must then fail */
     struct version *watched;

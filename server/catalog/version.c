@@ -69,6 +69,18 @@ static bool wrap_span(struct catalog *catalog, struct span *span, struct version
     return true;
 }
 
+static bool send_slab(struct span *span, size_t slab, uint64_t id, struct error *error) {
+    int fd;
+    return span_export(span, slab, &fd, error) && descriptor_store_add(id, fd, error);
+}
+
+bool version_send(struct version *version, struct error *error) {
+    if (!version || !version->is_unsent)
+        return true;
+    version->is_unsent = !send_slab(version->buffer.span, 0, version->ids[0], error);
+    return !version->is_unsent;
+}
+
 /* Sends the descriptor store each slab that it does not have yet. */
 static bool store_slabs(struct version *version, struct error *error) {
     struct catalog *catalog = version->catalog;
@@ -78,9 +90,9 @@ static bool store_slabs(struct version *version, struct error *error) {
             continue;
         if (!account_charge(span->owner, RESOURCE_STORED_SLABS, 1, error))
             return false;
-        int fd;
         uint64_t id = ++catalog->file.image->last_slab_id;
-        if (!span_export(span, i, &fd, error) || !descriptor_store_add(id, fd, error)) {
+        version->is_unsent = span->is_uncleared;
+        if (!version->is_unsent && !send_slab(span, i, id, error)) {
             account_refund(span->owner, RESOURCE_STORED_SLABS, 1);
             return false;
         }
@@ -256,7 +268,8 @@ void version_close(struct version *version) {
 }
 
 void version_discard(struct version *version) {
-    for (size_t i = 0; version && i < MAX_VERSION_SLABS && version->ids[i]; i++)
+    for (size_t i = 0; version && !version->is_unsent && i < MAX_VERSION_SLABS && version->ids[i];
+         i++)
         descriptor_store_remove(version->ids[i]);
     version_close(version);
 }

@@ -20,6 +20,7 @@ struct version {
     size_t slabs_in_store;           /* known to be there, and so fit to be listed in a record */
     struct wait_queue *readers_gone; /* see version_watch */
     bool is_lent;                    /* a client may write to it at any moment */
+    bool is_unsent;                  /* see version_send */
     uint64_t ids[MAX_VERSION_SLABS];
 };
 
@@ -29,6 +30,9 @@ bool version_new(struct catalog *catalog, struct account *owner, uint64_t bytes,
 /* Takes a reference on a span from the pool, also when it fails. */
 bool version_adopt(struct catalog *catalog, struct span *span, struct version **version,
                    struct error *error);
+/* A new version's slab that is left to a worker goes to the descriptor store only by this call,
+ * once it is cleared. Takes null too. */
+bool version_send(struct version *version, struct error *error);
 /* Of slabs that an earlier daemon had, with ids of 0 unless the descriptor store has them. The
  * descriptors stay the caller's. */
 bool version_import(struct catalog *catalog, struct account *owner, const struct slab_record *slabs,

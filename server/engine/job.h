@@ -121,7 +121,7 @@ bool job_would_run_express(const struct job *job, const struct executable *execu
 
 /* Whether an allocation that has just failed may work once freed memory is back. */
 bool job_expects_memory(const struct job *job);
-/* Between these two calls, the clearing of large new slabs is left to a worker, and the job waits
+/* Between these two calls, the clearing of new slabs may be left to a worker, and the job waits
  * for that in its next job_run. Nothing else may touch or publish the memory before then. */
 static inline void job_begin_allocating(struct job *job) {
     job->queue->account->allocator->uncleared_spans = &job->uncleared_spans;

@@ -65,7 +65,7 @@ struct allocator {
     uint64_t freeing_bytes;  /* refunded, but a worker has yet to give them to the driver */
     uint64_t promised_bytes; /* of slabs that a worker has yet to make */
     bool device_was_full;    /* that refused the last allocation, though those bytes would do */
-    bool has_freed_large;    /* a slab, since a worker last made one */
+    bool has_freed_large;    /* and the driver may still be clearing that slab */
     struct wait_queue memory_returned;
     /* While set, a worker may be left to clear a new span, which joins this list: see
      * span_start_clearing. */

@@ -108,15 +108,25 @@ static void give_back(struct buffer *buffer) {
     slab->used_bytes -= blocks * BLOCK_BYTES;
     free(pooled);
 
-    if (slab->detached || slab->span->is_uncleared || (slab->span->was_lent && !slab->used_bytes))
+    if (slab->detached || (!slab->used_bytes && (slab->span->is_uncleared || slab->span->was_lent)))
         free_slab(allocator, slab);
     else if (!slab->used_bytes)
         start_idling(allocator, slab);
 }
 
+/* Only the job that made an uncleared span waits for its clearing. */
+static bool may_cut_from(const struct span *span) {
+    struct link *own = span->owner->allocator->uncleared_spans;
+    if (span->is_uncleared && own)
+        LIST_FOR_EACH (const struct span, each, own, link)
+            if (each == span)
+                return true;
+    return !span->is_uncleared && !span->was_lent;
+}
+
 static struct pool_slab *find_shared(struct link *slabs, size_t blocks, size_t *first) {
     LIST_FOR_EACH (struct pool_slab, slab, slabs, in_account)
-        if (slab->shared && !slab->span->was_lent && !slab->span->is_uncleared &&
+        if (slab->shared && may_cut_from(slab->span) &&
             slab->used_bytes + blocks * BLOCK_BYTES <= SLAB_GRAIN &&
             blocks_find(slab->taken, SHARED_BLOCKS, blocks, first))
             return slab;

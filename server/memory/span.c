@@ -143,7 +143,7 @@ static void end_promise(struct span *span) {
 }
 
 /* The first slab after a large one was freed waits until the driver has cleared that. But a small
- * slab that a worker makes serves no other array meanwhile, which a uid must have room for. */
+ * slab that a worker makes serves no other job meanwhile, which a uid must have room for. */
 static bool needs_worker(const struct account *owner, uint64_t size) {
     return size >= LARGE_BYTES ||
            (owner->allocator->has_freed_large && account_device_room(owner) > PLENTY_BYTES);
@@ -206,7 +206,7 @@ static void release_clearing(struct span *span) {
 bool span_end_clearing(struct span *span, struct error *error) {
     end_promise(span);
     struct allocator *allocator = span->owner->allocator;
-    allocator->has_freed_large = allocator->freeing_bytes;
+    allocator->has_freed_large = allocator->freeing_bytes != 0;
     span->is_uncleared = span->clearing->error.status;
     if (span->is_uncleared)
         *error = span->clearing->error;
@@ -253,9 +253,6 @@ bool span_of_file(struct account *owner, int fd, uint64_t size, struct span **sp
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error) {
     struct backend *backend = span->owner->allocator->backend;
     struct slab *wanted = &span->slabs[slab];
-    if (!make_promised_slab(span, error))
-        return false;
-    end_promise(span);
     if (wanted->fd < 0 && !backend->ops->slab_export(backend, wanted->handle, &wanted->fd, error))
         return false;
     *fd = wanted->fd;

@@ -9,7 +9,7 @@ struct slab {
     uint64_t handle; /* the backend's */
     uint64_t size;
     int fd;           /* -1 until exported */
-    bool is_promised; /* charged, and made only when it is cleared or exported */
+    bool is_promised; /* charged, and made only when it is cleared */
 };
 
 struct clearing {
@@ -56,7 +56,7 @@ bool span_import(struct span *span, int fd, uint64_t size, struct error *error);
 /* A span that is only a memfd, charged as pinned memory. Takes `fd`, also when it fails. */
 bool span_of_file(struct account *owner, int fd, uint64_t size, struct span **span,
                   struct error *error);
-/* Gives a descriptor that the span keeps. */
+/* Of a span that is cleared. Gives a descriptor that the span keeps. */
 bool span_export(struct span *span, size_t slab, int *fd, struct error *error);
 /* What its slabs are charged as. */
 uint64_t span_descriptors(const struct span *span);

@@ -136,21 +136,32 @@ def test_others_are_served_while_a_large_slab_is_cleared_and_freed(slow):
 
 def test_after_a_large_slab_is_freed_a_worker_makes_the_next_small_ones():
     run = {"expression": "(arange(9), arange(5) * 2)", "results": [{"new_array": True}] * 2}
+
+    def pool_mib():
+        return slow.query("status")["memory"]["pool"] >> 20
+
     with contextlib.ExitStack() as stack:
         slow = stack.enter_context(SlowDaemon(backend="cpu", idle_slab_seconds=0))
-        wires = [stack.enter_context(Wire(slow.socket)) for _ in range(3)]
-        wires[0].call(release={"handles": [wires[0].call(new_array=LARGE).handle]})
-        wait_until(lambda: not slow.holdings()["device"])
+        named, *wires = (stack.enter_context(Wire(slow.socket)) for _ in range(4))
+        # The catalog too calls fallocate, for a new name.
+        named.call(store={"values": [inline(np.arange(0), "x")]})
+        named.call(release={"handles": [named.call(new_array=LARGE).handle]})
+        wait_until(lambda: not pool_mib())
         with slow.holding("fallocate"):
             for wire in wires:
                 wire.send(run=run)
-            wait_until(lambda: waiting_for(slow).count("clearing") == len(wires))
-            wires.pop(0).socket.close()
+            put(named, "x")
+            wait_until(lambda: waiting_for(slow).count("clearing") == 4)
+            assert pool_mib() == 4 * 2, "a slab for each job"
+            wires.pop().close()
             check_served(slow)
         for wire in wires:
             args = [{"array": value.array} for value in answer(wire).values]
             both = wire.call(run={"expression": "concatenate([a, b])", "args": args}).values[0]
             assert to_numpy(both).tolist() == [*range(9), *range(0, 10, 2)]
+        answer(named)
+        with slow.connect() as gpu:
+            assert gpu.get("x").tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
