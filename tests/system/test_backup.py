@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from harness import wait_until
 from numpy.testing import assert_array_equal
 from test_saving import listing, noise, reboot
 
@@ -86,6 +87,7 @@ def test_a_backup_is_of_one_moment(daemon, file):
     thread = threading.Thread(target=write)
     thread.start()
     try:
+        wait_until(lambda: gpu.eval("x[0]", x=gpu.named("left")))
         daemon.ctl("backup", file, "left", "@right")
     finally:
         done.set()
