@@ -56,8 +56,7 @@ bool request_array(struct request *request, const Gpuops__Value *value, struct a
 /* Likewise, and gives its bytes. */
 bool request_sized_array(struct request *request, const Gpuops__Value *value, struct array *array,
                          uint64_t *size);
-/* request_array for `named`, which may then also be a bundle. *contents is valid within this stage.
- */
+/* request_array for `named`, which may also be a bundle. *contents is valid within this stage. */
 bool request_named(struct request *request, const Gpuops__Value *value, struct array *array,
                    const struct contents **contents);
 /* The two parts of that: `data` of that type, and `size` bytes of a value's region. */

@@ -237,7 +237,7 @@ static INLINE bool bind_all(struct request *request, struct run *run) {
     size_t required = expression_required_count(expression);
     size_t named_count = expression_named_count(expression);
     bool is_in_order = message->n_args && !message->args[0]->name[0];
-    if (is_in_order && named_count && message->n_args != required)
+    if (is_in_order && message->n_args != required)
         return fail(error, GPUOPS_INVALID, "the expression takes %zu arguments, not %zu", required,
                     message->n_args);
     for (size_t variable = 0; variable < named_count; variable++) {

@@ -1,4 +1,4 @@
-"""Statuses, the exception that carries one, and checks of options."""
+"""Statuses, the exception that carries one, and checks of a call's options and variables."""
 
 import enum
 import math

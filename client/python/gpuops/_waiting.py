@@ -61,8 +61,7 @@ class Waiters(Generic[_Waiter]):
 
     def follow(self, job: _core.Handle, loop: Hashable) -> list[_Waiter]:
         """Has the current loop move the job on. Gives the list of those to wake at its end."""
-        if self._forks != len(_forks):
-            self._forget()
+        self._notice_fork()
         if loop not in self._watchers:
             self._watchers[loop] = self.watch(self._session.fileno(), self.advance)
         return self._jobs.setdefault(job, [])

@@ -12,8 +12,8 @@ enum {
     MAX_IDLE_PLANS = 16,
     MAX_IDLE_TABLE_BYTES = 128 << 20,
     LARGEST_DIRECT_FACTOR = 127,
-    /* Complex values for each of a transform's: cuFFT's documented most for a work area, and the
-     * most that its tables were seen to take. */
+    /* A work area holds at most so many complex values for each element, as cuFFT's manual says.
+     * Tables were seen to take as many. */
     WORST_CASE = 8,
 };
 
@@ -122,8 +122,9 @@ static uint64_t work_offset(const struct fft_step *fft) {
  * large ones is not made before that. */
 static bool measure(const struct step *step, uint64_t *scratch_bytes, struct error *error) {
     const struct fft_step *fft = &step->fft;
-    *scratch_bytes = work_offset(fft) + table_bytes(fft);
-    if (table_bytes(fft) > MAX_IDLE_TABLE_BYTES) {
+    uint64_t tables = table_bytes(fft);
+    *scratch_bytes = work_offset(fft) + tables;
+    if (tables > MAX_IDLE_TABLE_BYTES) {
         *scratch_bytes += worst_case_bytes(fft, fft->batch * fft_count(fft, false));
         return true;
     }

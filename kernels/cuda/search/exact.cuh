@@ -3,8 +3,7 @@
 
 #include "kernels/cuda/search/search.cuh"
 
-/* The adjacent lanes that score a row: a power of two, and a whole warp unless the row is narrow.
- */
+/* The adjacent lanes that score a row: a power of two, and a warp unless the row is narrow. */
 __device__ inline uint32_t lanes_for_a_row(const rows_layout &rows) {
     return rows.width >= 32 ? 32 : 1U << (32 - __clz((int)rows.width - 1));
 }
