@@ -73,6 +73,14 @@ bool listener_set_mode(const char *path, mode_t mode, struct error *error) {
            fail(error, GPUOPS_DENIED, "cannot set the mode of %s: %s", path, strerror(errno));
 }
 
+/* A client that waits for the socket tries it as soon as it is there, and must not be refused. */
+static bool bind_for_others(int listener, const struct sockaddr_un *address, mode_t mode) {
+    mode_t usual = umask(~mode & (S_IRWXG | S_IRWXO));
+    bool is_bound = !bind(listener, (const struct sockaddr *)address, sizeof *address);
+    umask(usual);
+    return is_bound;
+}
+
 bool listener_create(const char *path, mode_t mode, int *fd, struct error *error) {
     struct sockaddr_un address = address_of(path);
     /* So that of two daemons that start together, one does not take the other's for stale. It is
@@ -87,7 +95,7 @@ bool listener_create(const char *path, mode_t mode, int *fd, struct error *error
     if (!remove_stale(&address, error))
         return false;
     CLEANUP(close_fd) int listener = new_socket();
-    if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) ||
+    if (listener < 0 || !bind_for_others(listener, &address, mode) ||
         !listener_set_mode(path, mode, error) || listen(listener, INT_MAX))
         return fail(error, GPUOPS_DENIED, "cannot listen on %s: %s", path, strerror(errno));
     *fd = listener;

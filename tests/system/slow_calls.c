@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static void wait_while_slow(const char *name) {
@@ -44,4 +45,6 @@ SLOW(madvise, (void *at, size_t size, int advice), (at, size, advice))
 SLOW(fdatasync, (int fd), (fd))
 /* Only a large save calls this. */
 SLOW(sync_file_range, (int fd, off_t from, off_t size, unsigned flags), (fd, from, size, flags))
+/* A new socket's mode is set with this. */
+SLOW(fchmodat, (int fd, const char *path, mode_t mode, int flags), (fd, path, mode, flags))
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

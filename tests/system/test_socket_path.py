@@ -3,12 +3,14 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import tempfile
 from pathlib import Path
 
 import gpuops
 import pytest
+from slow_calls import SlowDaemon
 from workloads import exit_status, fork
 
 STRANGER, THIRD = 60001, 60002
@@ -102,3 +104,13 @@ def test_a_path_that_is_not_utf8(start_daemon, folder):
     os.symlink(daemon.socket, path)
     with gpuops.connect(path) as gpu:
         assert gpu.eval("sum(arange(4))") == 6
+
+
+@pytest.mark.parametrize("mode, others", [("0666", 0o66), ("0600", 0)])
+def test_a_socket_admits_the_right_users_from_its_first_moment(mode, others):
+    with SlowDaemon(backend="cpu", socket_mode=mode) as daemon:
+        os.unlink(daemon.socket)
+        with daemon.holding("fchmodat") as wait_for_call:
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_for_call()
+            assert os.stat(daemon.socket).st_mode & 0o77 == others
