@@ -269,6 +269,7 @@ def test_a_client_waits_while_its_user_has_too_many_descriptors_in_flight(start_
         assert total == x.size
 
     connections = daemon.counter("connections")
-    assert exit_status(fork(client, 60011)) == 0
+    # The count is a uid's, and Linux lowers it some time after a socket closes.
+    assert exit_status(fork(client, 60071 + awaits)) == 0
     assert daemon.counter("connections") == connections + 2, "the client's, and this query's"
     assert daemon.counter("host_registrations") > 0
