@@ -80,8 +80,9 @@ void interpret_reduce(const struct prepared_formula *prepared, const struct redu
 
 /* reduce_parts.cu: folds (part_count, kept) into (kept). */
 bool parts_warm_up(struct cuda_backend *cuda, struct error *error);
-void join_parts(enum fold fold, struct results parts, uint64_t part_count, uint64_t kept,
-                struct results output, cudaStream_t stream);
+bool join_parts(const struct cuda_backend *cuda, enum fold fold, struct results parts,
+                uint64_t part_count, uint64_t kept, struct results output, cudaStream_t stream,
+                struct error *error);
 
 #ifdef __cplusplus
 }

@@ -9,7 +9,6 @@ enum {
     /* Bytes that a thread should have in flight, and instructions worth repeating for that. */
     UNROLLED_BYTES = 64,
     UNROLLED_INSTRUCTIONS = 32,
-    MAX_UNROLL = 8,
 };
 
 /* fused.cuh with all that it includes, made by embed.cmake. */

@@ -154,7 +154,7 @@ template <class F> struct Fused {
         Fused<F>{work.layout}.map_plain_block(work); \
     }
 
-#define REDUCE_KERNEL(fold)                                                   \
-    KERNEL(general, reduce_work) {                                            \
-        reduce_block(Fused<F>{work.layout}, {fold, widened(F::dtype)}, work); \
+#define REDUCE_KERNEL(fold)                                                                \
+    KERNEL(general, reduce_work) {                                                         \
+        reduce_block(Fused<F>{work.layout}, KnownFolder<fold, widened(F::dtype)>{}, work); \
     }

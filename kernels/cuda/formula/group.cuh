@@ -41,7 +41,7 @@ struct Values {
 
 template <int FOLD, int DTYPE> struct Folding {
     static DEVICE Partial join(Partial a, Partial b) {
-        return Folder{FOLD, DTYPE}.join(a, b);
+        return KnownFolder<FOLD, DTYPE>{}.join(a, b);
     }
 
     static DEVICE Partial shuffle(Partial mine, int distance) {
@@ -207,7 +207,7 @@ template <int BLOCK, int THREADS, int REPEAT, int DEPTH, int WIDTH> struct Rows 
     template <class F, int FOLD, int SPAN, int DTYPE, class... Inputs>
     DEVICE auto reduce(const Inputs &...inputs) const {
         using By = Folding<FOLD, widened(F::dtype)>;
-        const Folder folder = {FOLD, widened(F::dtype)};
+        const KnownFolder<FOLD, widened(F::dtype)> folder = {};
         const Partial identity = folder.identity();
         Part<DTYPE, false> result = {};
         FOR_UNROLLED (row, REPEAT) {

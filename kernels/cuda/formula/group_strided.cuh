@@ -106,7 +106,7 @@ template <int BLOCK, int SPLIT, int CHAINS, int UNROLL> struct StridedRows {
     template <class F, int FOLD, int SPAN, int DTYPE, class... Inputs>
     DEVICE auto reduce(Inputs... inputs) const {
         using By = Folding<FOLD, widened(F::dtype)>;
-        const Partial identity = Folder{FOLD, widened(F::dtype)}.identity();
+        const Partial identity = KnownFolder<FOLD, widened(F::dtype)>{}.identity();
         const int length = work.lengths[F::step], span = SPAN ? SPAN : length;
         Partial total = identity;
 #pragma unroll 1
@@ -128,9 +128,9 @@ template <int BLOCK, int SPLIT, int CHAINS, int UNROLL> struct StridedRows {
             total = SPAN ? By::join(total, part) : part;
         }
         Single<DTYPE> result = {};
-        result.pack.template put<DTYPE>(0, FOLD >= FOLD_ARGMIN
-                                               ? scalar_i64(total.position)
-                                               : Folder{FOLD, widened(F::dtype)}.value_of(total));
+        result.pack.template put<DTYPE>(
+            0, FOLD >= FOLD_ARGMIN ? scalar_i64(total.position)
+                                   : KnownFolder<FOLD, widened(F::dtype)>{}.value_of(total));
         return result;
     }
 };

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 5)
     reduce_any(const __grid_constant__ reduce_work work, const __grid_constant__ program program,
                int fold) {
     reduce_block(BulkInterpreter{{work.layout}, program.summary, program.words},
-                 {fold, widened(program.summary.dtype)}, work);
+                 Folder{fold, widened(program.summary.dtype)}, work);
 }
 
 constexpr int shared_bytes(int register_count) {

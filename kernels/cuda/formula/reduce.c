@@ -190,9 +190,10 @@ static bool launch_slice(struct cuda_backend *cuda, const struct prepared *prepa
             interpret_reduce(&made->formula, work, count, stream);
         else if (!fused_launch(fused->general, count, BLOCK_THREADS, work, stream, error))
             return false;
-        if (made->part_count > 1 && count == rest)
-            join_parts((enum fold)reduce->reducer, parts, made->part_count, work->chunk_length,
-                       output, stream);
+        if (made->part_count > 1 && count == rest &&
+            !join_parts(cuda, (enum fold)reduce->reducer, parts, made->part_count,
+                        work->chunk_length, output, stream, error))
+            return false;
     }
     return true;
 }

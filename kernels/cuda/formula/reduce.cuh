@@ -11,8 +11,17 @@ struct Partial {
     int64_t position;
 };
 
-struct Folder {
+struct AnyFold {
     int fold, dtype /* widened */;
+};
+
+/* Where both are known, this spares the compiler all the other cases, in every unrolled copy. */
+template <int FOLD, int DTYPE> struct KnownFold {
+    static constexpr int fold = FOLD, dtype = DTYPE;
+};
+
+template <class Fold> struct FolderOf : Fold {
+    using Fold::dtype, Fold::fold;
 
     DEVICE bool has_positions() const {
         return fold >= FOLD_ARGMIN;
@@ -93,10 +102,13 @@ struct Folder {
     }
 };
 
+using Folder = FolderOf<AnyFold>;
+template <int FOLD, int DTYPE> using KnownFolder = FolderOf<KnownFold<FOLD, DTYPE>>;
+
 /* One thread's way through its part. Positions count along the reduced axes. */
-template <class Program> struct Sweep {
+template <class Program, class Fold> struct Sweep {
     const Program &program;
-    Folder folder;
+    FolderOf<Fold> folder;
     bool across;
     int width; /* of a pack that lies across */
     uint32_t position_step;
@@ -107,7 +119,7 @@ template <class Program> struct Sweep {
         return !across ? count_before(at, end, PACK_LENGTH) : at < end ? width : 0;
     }
 
-    DEVICE void absorb(Folder by, const scalar (&values)[PACK_LENGTH], int count) {
+    template <class By> DEVICE void absorb(By by, const scalar (&values)[PACK_LENGTH], int count) {
 #pragma unroll
         for (int element = 0; element < PACK_LENGTH; element++)
             if (element < count)
@@ -136,15 +148,23 @@ template <class Program> struct Sweep {
             program.evaluate(loaded[i], index, count, values);
             /* Spares the interpreter its switches in the commonest case. */
             if (folder.fold == FOLD_SUM && folder.dtype == GPUOPS_F32)
-                absorb({FOLD_SUM, GPUOPS_F32}, values, count);
+                absorb(KnownFolder<FOLD_SUM, GPUOPS_F32>{}, values, count);
             else
                 absorb(folder, values, count);
         }
     }
+
+    /* For as long as UNROLL whole packs remain. */
+    template <int UNROLL, int PACKING, class Cursor> DEVICE void advance_plainly(Cursor &cursor) {
+        const uint64_t reach = (UNROLL - 1) * position_step + (across ? 1 : PACK_LENGTH);
+#pragma unroll 1
+        while (position + reach <= end)
+            advance<UNROLL, PACKING>(cursor);
+    }
 };
 
-template <class Program>
-DEVICE void reduce_block(const Program &program, Folder folder, const reduce_work &work) {
+template <class Program, class Fold>
+DEVICE void reduce_block(const Program &program, FolderOf<Fold> folder, const reduce_work &work) {
     const bool across = work.across;
     const uint32_t row = 1 << work.row_shift, rows = BLOCK_THREADS >> work.row_shift;
     const uint32_t x = threadIdx.x & (row - 1), y = threadIdx.x >> work.row_shift;
@@ -155,7 +175,7 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
     const uint64_t in_chunk = across ? (block_x * row + x) * PACK_LENGTH : block_y * rows + y;
     const uint64_t kept = work.chunk_start + in_chunk;
 
-    Sweep<Program> sweep = {program, folder, across};
+    Sweep<Program, Fold> sweep = {program, folder, across};
     sweep.width = count_before(kept, work.kept, across ? PACK_LENGTH : 1);
     sweep.position = part * work.span + (across ? y : x * PACK_LENGTH);
     sweep.position_step = across ? rows : row * PACK_LENGTH;
@@ -171,13 +191,14 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
         if (work.packing != PACKS_ANYWHERE) {
             auto cursor = program.cursor_at(sweep.index, across ? work.layout.rank - 1 : 0,
                                             sweep.position_step);
-            const uint64_t reach = (UNROLL - 1) * sweep.position_step + (across ? 1 : PACK_LENGTH);
-#pragma unroll 1
-            while (work.packing == PACKS_ALIGNED && sweep.position + reach <= sweep.end)
-                sweep.template advance<UNROLL, PACKS_ALIGNED>(cursor);
-#pragma unroll 1
-            while (sweep.position + reach <= sweep.end)
-                sweep.template advance<UNROLL, PACKS_ADJACENT>(cursor);
+            if (work.packing == PACKS_ALIGNED) {
+                sweep.template advance_plainly<UNROLL, PACKS_ALIGNED>(cursor);
+            } else {
+                /* These packs may be narrow, so it takes more to keep the memory busy. */
+                if constexpr (UNROLL < MAX_UNROLL)
+                    sweep.template advance_plainly<2 * UNROLL, PACKS_ADJACENT>(cursor);
+                sweep.template advance_plainly<UNROLL, PACKS_ADJACENT>(cursor);
+            }
         }
     }
 #pragma unroll 1
@@ -188,10 +209,11 @@ DEVICE void reduce_block(const Program &program, Folder folder, const reduce_wor
     if (!across)
         partials[0] = folder.join(folder.join(partials[0], partials[1]),
                                   folder.join(partials[2], partials[3]));
+    const int widest = across ? count_before(0, work.kept, PACK_LENGTH) : 1;
 #pragma unroll 1
-    for (int element = 0; element < (across ? PACK_LENGTH : 1); element++) {
-        Partial result = folder.join_threads<BLOCK_THREADS>(partials[0], across ? row : 1,
-                                                            across ? (uint32_t)BLOCK_THREADS : row);
+    for (int element = 0; element < widest; element++) {
+        Partial result = folder.template join_threads<BLOCK_THREADS>(
+            partials[0], across ? row : 1, across ? (uint32_t)BLOCK_THREADS : row);
         if ((across ? y : x) == 0 && element < sweep.width)
             folder.write(work.results, part * work.chunk_length + in_chunk + element, result);
         /* Indexing by `element` would move the array out of registers. */

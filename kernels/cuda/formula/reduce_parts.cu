@@ -2,6 +2,7 @@
 #include "kernels/cuda/formula/reduce.cuh"
 
 #include "kernels/cuda/formula/formulas.h"
+#include "kernels/cuda/runtime/overlap.cuh"
 
 namespace {
 
@@ -9,7 +10,7 @@ constexpr int THREADS = 1024, IN_FLIGHT = 8;
 
 /* A block is rows of `row` threads: a column for each result, and a row for each few parts. */
 template <int DTYPE, bool HAS_POSITIONS>
-__global__ void __launch_bounds__(THREADS) join(int fold, results parts, uint64_t part_count,
+__global__ void __launch_bounds__(THREADS) join(fold fold, results parts, uint64_t part_count,
                                                 uint64_t kept, results output, uint32_t row) {
     __builtin_assume(HAS_POSITIONS == (fold >= FOLD_ARGMIN));
     const Folder folder = {fold, DTYPE};
@@ -17,6 +18,7 @@ __global__ void __launch_bounds__(THREADS) join(int fold, results parts, uint64_
     const uint64_t result = (uint64_t)blockIdx.x * row + threadIdx.x % row;
     const Partial identity = folder.identity();
     Partial total = identity;
+    wait_for_last_kernel();
     for (uint64_t first = y; result < kept && first < part_count; first += IN_FLIGHT * rows) {
         Partial loaded[IN_FLIGHT];
 #pragma unroll
@@ -49,12 +51,13 @@ bool parts_warm_up(cuda_backend *, error *error) {
     return load_kernels_beside((const void *)join<GPUOPS_F32, false>, error);
 }
 
-void join_parts(fold fold, results parts, uint64_t part_count, uint64_t kept, results output,
-                cudaStream_t stream) {
+bool join_parts(const cuda_backend *cuda, fold fold, results parts, uint64_t part_count,
+                uint64_t kept, results output, cudaStream_t stream, error *error) {
     uint32_t row = THREADS;
     while (row > 1 && THREADS / row * IN_FLIGHT < part_count)
         row /= 2;
     auto kernel = fold >= FOLD_ARGMIN ? join_for<true>(parts.dtype) : join_for<false>(parts.dtype);
-    kernel<<<divide_up(kept, row), THREADS, 0, stream>>>(fold, parts, part_count, kept, output,
-                                                         row);
+    void *parameters[] = {&fold, &parts, &part_count, &kept, &output, &row};
+    return launch_overlapping(cuda, {(unsigned)divide_up(kept, row), THREADS, 0, stream},
+                              (const void *)kernel, parameters, error);
 }

@@ -12,6 +12,7 @@ enum {
     /* For each thread: packs in a map, and vectors in a plain fused map. */
     MAP_PACKS = 4,
     MAP_VECTORS = 2,
+    MAX_UNROLL = 8, /* packs that a fused kernel loads at once */
     LAYOUT_MAX_RANK = 16,
 };
 

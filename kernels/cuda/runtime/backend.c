@@ -1,4 +1,5 @@
 /* The CUDA backend's table: starting the families, and handing each step to its own. */
+#include "kernels/cuda/express/express.h"
 #include "kernels/cuda/formula/formulas.h"
 
 static const struct family *const families[] = {
@@ -14,8 +15,13 @@ extern __attribute__((visibility("default"))) const struct backend_ops gpuops_ba
 extern const struct family biased_matmul_family, plain_matmul_family;
 
 static bool warm_up(struct cuda_backend *cuda, struct error *error) {
-    if (!queues_try_marks(cuda, error))
+    /* Any one will do, since all built-in kernels are compiled for the same architectures. */
+    struct cudaFuncAttributes compiled;
+    if (!queues_try_marks(cuda, error) ||
+        !runtime_ok(cudaFuncGetAttributes(&compiled, express_kernel()), "load the built-in kernels",
+                    error))
         return false;
+    cuda->may_overlap = compiled.ptxVersion >= 90;
     card_measure_bus(cuda);
     for (size_t i = 0; i < COUNT_OF(families); i++)
         if (families[i] && families[i]->warm_up && !families[i]->warm_up(cuda, error))

@@ -43,6 +43,14 @@ bool load_kernels_beside(const void *kernel, struct error *error) {
     return ok;
 }
 
+bool launch_overlapping(const struct cuda_backend *cuda, cudaLaunchConfig_t config,
+                        const void *kernel, void **parameters, struct error *error) {
+    config.attrs = &(cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                          .val.programmaticStreamSerializationAllowed = 1};
+    config.numAttrs = cuda->may_overlap;
+    return runtime_ok(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel", error);
+}
+
 uint64_t estimate_ns(const struct cuda_backend *cuda, uint64_t device_bytes, uint64_t host_bytes) {
     return LAUNCH_NS + (uint64_t)((double)device_bytes / cuda->device_bytes_per_ns) +
            host_bytes / cuda->host_bytes_per_ns;

@@ -18,6 +18,7 @@ struct cuda_backend {
     struct cudaDeviceProp properties;
     cudaStream_t streams[QUEUE_COUNT];
     bool bare;
+    bool may_overlap;           /* the built-in kernels were compiled to: see overlap.cuh */
     double device_bytes_per_ns; /* of a kernel that only moves memory */
     uint32_t host_bytes_per_ns; /* across the bus */
     uint32_t f64_cost;          /* of an operation, where f32's is 1: on Hopper, 3 */
@@ -41,6 +42,10 @@ bool driver_ok(CUresult result, const char *action, struct error *error);
 /* Loads every kernel of the .cu file that holds `kernel`. Loading one at
  * its first launch would wait for all running kernels. */
 bool load_kernels_beside(const void *kernel, struct error *error);
+
+/* For a built-in kernel that calls wait_for_last_kernel. */
+bool launch_overlapping(const struct cuda_backend *cuda, cudaLaunchConfig_t config,
+                        const void *kernel, void **parameters, struct error *error);
 
 /* The time to move so many bytes, reads and writes added up, and to launch. */
 uint64_t estimate_ns(const struct cuda_backend *cuda, uint64_t device_bytes, uint64_t host_bytes);

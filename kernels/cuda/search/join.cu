@@ -239,13 +239,8 @@ __global__ void __launch_bounds__(JOIN_THREADS, 3) join(const __grid_constant__ 
 
 } // namespace
 
-bool search_join_warm_up(bool *may_overlap, error *error) {
-    cudaFuncAttributes compiled;
-    if (!load_kernels_beside((const void *)join, error) ||
-        !runtime_ok(cudaFuncGetAttributes(&compiled, join), "load the search kernels", error))
-        return false;
-    *may_overlap = compiled.ptxVersion >= 90;
-    return true;
+bool search_join_warm_up(error *error) {
+    return load_kernels_beside((const void *)join, error);
 }
 
 bool search_join(cuda_backend *cuda, const search_slice *slice, const rows_layout &rows,

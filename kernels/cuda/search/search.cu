@@ -16,7 +16,6 @@ struct workspace {
     uint32_t counts[COUNT_COPIES][SEARCH_BATCH];
 } * work;
 
-bool launches_may_overlap;
 unsigned counts_in_use;
 
 rows_layout layout_of(const search_rows *rows) {
@@ -116,16 +115,12 @@ bool launch_slice(backend *backend, const search_slice *slice, error *error) {
 
 bool search_launch(cuda_backend *cuda, const void *kernel, dim3 grid, unsigned threads,
                    size_t shared_bytes, const void *parameter, error *error) {
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {
-        grid, threads, shared_bytes, cuda->streams[QUEUE_SEARCH], &overlap, launches_may_overlap};
-    return runtime_ok(cudaLaunchKernelExC(&config, kernel, (void **)&parameter), "launch a search",
-                      error);
+    return launch_overlapping(cuda, {grid, threads, shared_bytes, cuda->streams[QUEUE_SEARCH]},
+                              kernel, (void **)&parameter, error);
 }
 
 bool search_warm_up(cuda_backend *cuda, error *error) {
-    if (!search_filter_warm_up(error) || !search_join_warm_up(&launches_may_overlap, error) ||
+    if (!search_filter_warm_up(error) || !search_join_warm_up(error) ||
         !search_bound_warm_up(cuda, error) || !search_select_warm_up(error))
         return false;
     return (work || runtime_ok(cudaMalloc((void **)&work, sizeof *work), "make room for searches",

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cuda/runtime/device.h"
+#include "kernels/cuda/runtime/overlap.cuh"
 
 extern "C" {
 #include "kernels/search.h"
@@ -131,20 +132,6 @@ __device__ inline void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* On Hopper a kernel's blocks may start before the last kernel has ended, which hides the launch.
- */
-__device__ inline void wait_for_last_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 /* For a kernel of one parameter that calls wait_for_last_kernel. */
 bool search_launch(cuda_backend *cuda, const void *kernel, dim3 grid, unsigned threads,
                    size_t shared_bytes, const void *parameter, error *error);
@@ -160,8 +147,7 @@ bool search_filter_warm_up(error *error);
 bool search_filter_rows(cuda_backend *cuda, const pass &pass, const search_filter *filters,
                         uint32_t *next_counts, error *error);
 
-/* Also says whether the kernels were compiled to overlap. */
-bool search_join_warm_up(bool *may_overlap, error *error);
+bool search_join_warm_up(error *error);
 bool search_join(cuda_backend *cuda, const search_slice *slice, const rows_layout &rows,
                  error *error);
 
