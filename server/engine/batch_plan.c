@@ -44,8 +44,8 @@ void batch_plan_free(struct batch_plan *plan) {
     free(plan);
 }
 
-bool batch_launch_step(const struct batch_plan *plan, uint32_t *step, struct launch launch,
-                       struct error *error) {
+enum launch_outcome batch_launch_step(const struct batch_plan *plan, uint32_t *step,
+                                      struct launch launch) {
     struct backend *backend = plan->executable->backend;
     uint32_t next = *step;
     const struct prepared *prepared = executable_has_group(plan->executable, next)
@@ -53,10 +53,13 @@ bool batch_launch_step(const struct batch_plan *plan, uint32_t *step, struct lau
                                           : plan->executable->prepared[next++];
     struct interval whole = {0, prepared->estimate_ns};
     launch.part = &whole;
-    bool is_launched = backend->ops->launch(backend, prepared, &launch, error);
-    if (whole.end_ns >= prepared->estimate_ns)
-        *step = next;
-    return is_launched;
+    struct error unused;
+    if (!backend->ops->launch(backend, prepared, &launch, &unused))
+        return LAUNCH_FAILED;
+    if (whole.end_ns < prepared->estimate_ns)
+        return LAUNCH_POSTPONED;
+    *step = next;
+    return LAUNCH_MADE;
 }
 
 static bool is_all_fused(const struct executable *executable) {
@@ -75,19 +78,15 @@ static bool record(const struct batch_plan *plan, const struct launch *launch,
     struct backend *backend = plan->executable->backend;
     if (!backend->ops->graph_begin(backend, launch->queue))
         return true;
-    struct error unused;
-    bool has_failed = false, is_postponed = false;
-    for (uint32_t step = 0; !has_failed && !is_postponed && step < plan->step_count;) {
-        uint32_t before = step;
-        has_failed = !batch_launch_step(plan, &step, *launch, &unused);
-        is_postponed = !has_failed && step == before;
-    }
+    enum launch_outcome outcome = LAUNCH_MADE;
+    for (uint32_t step = 0; outcome == LAUNCH_MADE && step < plan->step_count;)
+        outcome = batch_launch_step(plan, &step, *launch);
     *graph = backend->ops->graph_end(backend, launch->queue);
-    if (*graph && (has_failed || is_postponed)) {
+    if (*graph && outcome != LAUNCH_MADE) {
         backend->ops->graph_free(backend, *graph);
         *graph = NULL;
     }
-    return !is_postponed;
+    return outcome != LAUNCH_POSTPONED;
 }
 
 void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bool expects_fused) {

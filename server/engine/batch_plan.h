@@ -65,7 +65,13 @@ void batch_graph_record(struct batch_plan *plan, const struct launch *launch, bo
 bool batch_graph_is_final(const struct batch_plan *plan, enum queue queue);
 /* False, with nothing launched, unless that graph is ready. */
 bool batch_graph_launch(struct batch_plan *plan, const struct launch *launch);
-/* Launches all of a step, or of the steps that one kernel runs, and moves *step past that unless
- * the backend postponed it. */
-bool batch_launch_step(const struct batch_plan *plan, uint32_t *step, struct launch launch,
-                       struct error *error);
+
+enum launch_outcome {
+    LAUNCH_MADE,
+    LAUNCH_POSTPONED,
+    LAUNCH_FAILED, /* each job meets the cause again when it runs alone */
+};
+
+/* Launches all of a step, or of the steps that one kernel runs, and moves *step past that. */
+enum launch_outcome batch_launch_step(const struct batch_plan *plan, uint32_t *step,
+                                      struct launch launch);

@@ -158,15 +158,14 @@ static bool has_more(const struct batch *batch) {
 
 static void launch_more(struct engine *engine, struct batch *batch, uint64_t until_ns) {
     struct launch launch = launch_of(batch);
-    struct error unused; /* each job meets it again when it runs alone */
     batch->is_graph = !batch->launched_steps && batch_graph_launch(batch->plan, &launch);
     if (batch->is_graph)
         batch->launched_steps = batch->plan->executable->count;
     for (bool goes_on = true; goes_on && has_more(batch);) {
-        uint32_t step = batch->launched_steps;
-        batch->has_failed =
-            !batch_launch_step(batch->plan, &batch->launched_steps, launch, &unused);
-        goes_on = batch->launched_steps != step && now_ns() < until_ns;
+        enum launch_outcome outcome =
+            batch_launch_step(batch->plan, &batch->launched_steps, launch);
+        batch->has_failed = outcome == LAUNCH_FAILED;
+        goes_on = outcome == LAUNCH_MADE && now_ns() < until_ns;
     }
     batch->mark = engine_mark(engine, batch->queue);
 }
