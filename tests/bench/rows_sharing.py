@@ -20,6 +20,7 @@ from timing import is_wanted, row
 BULK = "elementwise", "--size", "1G"
 BYSTANDER = "add", "--rate", 2000
 OTHER_UIDS = 60001, 60002
+PAIR_ROUNDS = 3
 
 
 def fairness_rows(daemon, seconds):
@@ -105,6 +106,17 @@ def rates(gpu, sides, seconds):
     return (after - before) / (end - start)
 
 
+def pair_speeds(gpu, pair, seconds):
+    """The rate of small jobs drifts by a sixth with where the host runs their processes. So each
+    side is timed alone right beside the pair, and the median of several rounds counts."""
+
+    def measure():
+        first, together, second = (rates(gpu, it, seconds) for it in (pair[:1], pair, pair[1:]))
+        return 100 * together / [*first, *second]
+
+    return np.median([measure() for _ in range(PAIR_ROUNDS)], axis=0)
+
+
 def pair_rows(daemon, seconds):
     matrices = [f"m{i}" for i in range(8)]
     kinds = {
@@ -140,10 +152,8 @@ def pair_rows(daemon, seconds):
                     side.signal(signal.SIGSTOP)
                     waiting.remove(side)
             time.sleep(0.02)
-        alone = {kind: rates(gpu, [sides[kind, "a"]], seconds / 2)[0] for kind in kinds}
         for first, second in itertools.combinations_with_replacement(kinds, 2):
-            together = rates(gpu, [sides[first, "a"], sides[second, "b"]], seconds)
-            speeds = 100 * together / [alone[first], alone[second]]
+            speeds = pair_speeds(gpu, [sides[first, "a"], sides[second, "b"]], seconds)
             name = f"lesser share: {first} {speeds[0]:.0f}% of alone, {second} {speeds[1]:.0f}%"
             yield row(name, "%", float(100 * min(speeds) / sum(speeds)), target=(">=", 45))
 
@@ -190,7 +200,7 @@ def rows(options):
         if is_wanted(options, "fairness") and os.geteuid() == 0:
             yield from fairness_rows(daemon, seconds)
         if is_wanted(options, "pairs") and os.geteuid() == 0:
-            yield from pair_rows(daemon, seconds / 3)
+            yield from pair_rows(daemon, seconds / 8)
         if is_wanted(options, "bulk"):
             yield from bulk_rows(daemon, seconds)
         if is_wanted(options, "churn"):
