@@ -21,7 +21,7 @@ struct connection {
     bool lane_awake;
     bool must_attend; /* the socket's side has work, or its state has to be brought up to date */
     bool reading, must_close;
-    uint32_t spin_ns;
+    uint32_t spin_ns, yield_ns; /* as last advised */
 
     struct transport transport;
     struct client *client;

@@ -17,7 +17,10 @@ static const uint32_t SHORT_SPIN_NS = 20 * MICROSECOND;
 /* Where clients outnumber cores and all jobs are small, waking them would take most of the daemon's
  * time. So they take turns on the cores until their replies come. */
 static const uint32_t SPIN_BEFORE_YIELD_NS = 3 * MICROSECOND;
-static const uint32_t YIELD_NS = 500 * MICROSECOND;
+static const uint32_t LEAST_YIELD_NS = 500 * MICROSECOND;
+/* For longer than it takes to wake them all: or else, once they slept, they always would. */
+static const uint32_t YIELD_NS_FOR_A_LANE = 6 * MICROSECOND;
+static const uint32_t MOST_YIELD_NS = 4 * MILLISECOND;
 /* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
 static const uint32_t WAKES_IN_AN_URGENT_TURN = 4;
 
@@ -125,19 +128,22 @@ static void advise_on_waiting(struct connection *connection) {
     const struct server *server = net->server;
     /* On the CPU backend the cores are needed for the work itself. */
     bool has_gpu = server->backend->device.arch[0];
-    uint32_t spin_ns = SHORT_SPIN_NS;
-    if (!server->settings->spin)
+    uint32_t spin_ns = SHORT_SPIN_NS, yield_ns = 0;
+    if (!server->settings->spin) {
         spin_ns = 0;
-    else if (has_gpu && net->awake_lanes + 1 < net->cores)
+    } else if (has_gpu && net->awake_lanes + 1 < net->cores) {
         spin_ns = LONG_SPIN_NS;
-    else if (has_gpu && engine_allows_resident_kernel(&server->engine))
+    } else if (has_gpu && engine_allows_resident_kernel(&server->engine)) {
         spin_ns = SPIN_BEFORE_YIELD_NS;
-    if (spin_ns == connection->spin_ns)
+        /* Rounded, so that it seldom changes. */
+        yield_ns = MIN(round_up((uint64_t)net->awake_lanes * YIELD_NS_FOR_A_LANE, LEAST_YIELD_NS),
+                       MOST_YIELD_NS);
+    }
+    if (spin_ns == connection->spin_ns && yield_ns == connection->yield_ns)
         return;
     struct lane *lane = connection->lane;
     atomic_store_explicit(&lane->spin_ns, connection->spin_ns = spin_ns, memory_order_relaxed);
-    atomic_store_explicit(&lane->yield_ns, spin_ns == SPIN_BEFORE_YIELD_NS ? YIELD_NS : 0,
-                          memory_order_relaxed);
+    atomic_store_explicit(&lane->yield_ns, connection->yield_ns = yield_ns, memory_order_relaxed);
 }
 
 bool lane_take_request(struct connection *connection) {
