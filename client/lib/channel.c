@@ -18,6 +18,11 @@ enum {
     SPINS_PER_CLOCK_READ = 32,
 };
 
+/* A yield that takes this long gave the core to a thread that keeps it, such as the daemon's. The
+ * client then sleeps for its next replies, since a thread that is woken gets the core at once. */
+static const uint64_t SLOW_YIELD_NS = MILLISECOND;
+static const uint64_t NO_SPIN_NS = 3 * MILLISECOND;
+
 enum connect_result channel_open(struct channel *channel, const struct address *address,
                                  struct error *error) {
     descriptors_lock();
@@ -323,9 +328,23 @@ static bool sleep_on_futex(struct channel *channel, uint64_t nanoseconds) {
     return cause != EINTR;
 }
 
+/* Gives the time afterwards. */
+static uint64_t yield_until_work(struct channel *channel, uint64_t now, uint64_t until) {
+    uint32_t yield_ns = atomic_load_explicit(&channel->lane->yield_ns, memory_order_relaxed);
+    for (uint64_t end = MIN(until, now + yield_ns); now < end && !has_work(channel);) {
+        uint64_t before = now;
+        sched_yield();
+        now = now_ns();
+        if (now - before > SLOW_YIELD_NS)
+            channel->no_spin_until_ns = now + NO_SPIN_NS;
+    }
+    return now;
+}
+
 bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool spin) {
     if (!channel->lane || !channel_is_flushed(channel))
         return sleep_on_socket(channel, until - now);
+    spin &= now >= channel->no_spin_until_ns;
     uint32_t spin_ns =
         spin ? atomic_load_explicit(&channel->lane->spin_ns, memory_order_relaxed) : 0;
     for (uint64_t end = MIN(until, now + spin_ns); now < end; now = now_ns())
@@ -334,9 +353,7 @@ bool channel_sleep(struct channel *channel, uint64_t now, uint64_t until, bool s
                 return true;
             spin_pause();
         }
-    uint32_t yield_ns =
-        spin ? atomic_load_explicit(&channel->lane->yield_ns, memory_order_relaxed) : 0;
-    for (uint64_t end = MIN(until, now + yield_ns); now < end && !has_work(channel); now = now_ns())
-        sched_yield();
+    if (spin)
+        now = yield_until_work(channel, now, until);
     return now >= until || has_work(channel) || sleep_on_futex(channel, until - now);
 }

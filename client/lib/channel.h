@@ -49,6 +49,7 @@ struct channel {
     bool broken;    /* nothing more can be sent */
     bool backs_off; /* the last send may work later, and no event will say when */
     bool orderly;   /* the daemon said that no unanswered request has run */
+    uint64_t no_spin_until_ns;
     size_t cancels;
     size_t first, count;
     struct pending pending[MAX_JOBS_IN_FLIGHT];
