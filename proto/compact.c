@@ -2,6 +2,7 @@
  *
  *   request: 0, priority, deadline_ms, program, values (the arguments), values (the results)
  *   or:      1, priority, deadline_ms, a count of launches, and each of those
+ *   or:      2, priority, deadline_ms, a launch
  *   launch:  program, shared_bytes, the grid and the block (each a count and lengths), values
  *   reply:   0, values
  *   values:  a count, and for each a `struct head`, its name, what its place holds, and its lengths
@@ -22,7 +23,6 @@ enum {
     MAX_VALUE_BYTES = 3 * MAX_VARINT_BYTES,
     /* Besides its values: a handle, and nine numbers of 32 bits. */
     MAX_LAUNCH_BYTES = MAX_VARINT_BYTES + 9 * 5,
-    SEQUENCE_MARK = 1,
 };
 
 _Static_assert(offsetof(Gpuops__Run, what_case) - offsetof(Gpuops__Run, n_args) ==
@@ -120,13 +120,20 @@ static uint8_t *put_extent(uint8_t *at, size_t count, const uint32_t *lengths) {
     return at;
 }
 
-static size_t pack_sequence(const Gpuops__Request *request, uint8_t *message) {
-    const Gpuops__Sequence *sequence = request->sequence;
+static INLINE uint8_t *put_start(uint8_t *at, enum compact_mark mark,
+                                 const Gpuops__Request *request) {
+    return put(put(put(at, mark), (uint32_t)request->priority), request->deadline_ms);
+}
+
+static size_t pack_launches(const Gpuops__Request *request, uint8_t *message) {
+    bool is_sequence = request->kind_case == GPUOPS__REQUEST__KIND_SEQUENCE;
+    Gpuops__Launch *const *launches = is_sequence ? request->sequence->launches : &request->launch;
+    size_t count = is_sequence ? request->sequence->n_launches : 1;
     const uint8_t *end = message + LANE_MESSAGE_BYTES;
-    uint8_t *at = put(put(message, SEQUENCE_MARK), (uint32_t)request->priority);
-    at = put(put(at, request->deadline_ms), sequence->n_launches);
-    for (size_t i = 0; at && i < sequence->n_launches; i++) {
-        const Gpuops__Launch *launch = sequence->launches[i];
+    uint8_t *at = is_sequence ? put(put_start(message, COMPACT_SEQUENCE, request), count)
+                              : put_start(message, COMPACT_LAUNCH, request);
+    for (size_t i = 0; at && i < count; i++) {
+        const Gpuops__Launch *launch = launches[i];
         if (launch->n_grid > 3 || launch->n_block > 3 || end - at < MAX_LAUNCH_BYTES)
             return 0;
         at = put(put(at, launch->program), launch->shared_bytes);
@@ -138,23 +145,23 @@ static size_t pack_sequence(const Gpuops__Request *request, uint8_t *message) {
 }
 
 size_t compact_pack_request(const Gpuops__Request *request, uint8_t *message) {
-    if (request->kind_case == GPUOPS__REQUEST__KIND_SEQUENCE)
-        return pack_sequence(request, message);
+    if (request->kind_case == GPUOPS__REQUEST__KIND_LAUNCH ||
+        request->kind_case == GPUOPS__REQUEST__KIND_SEQUENCE)
+        return pack_launches(request, message);
     if (request->kind_case != GPUOPS__REQUEST__KIND_RUN ||
         request->run->what_case != GPUOPS__RUN__WHAT_PROGRAM || request->run->collection[0])
         return 0;
     const Gpuops__Run *run = request->run;
     const uint8_t *end = message + LANE_MESSAGE_BYTES;
-    uint8_t *at = put(put(message, 0), (uint32_t)request->priority);
-    at = put(put(at, request->deadline_ms), run->program);
+    uint8_t *at = put(put_start(message, COMPACT_RUN, request), run->program);
     at = put_values(at, end, run->n_args, run->args);
     at = put_values(at, end, run->n_results, run->results);
     return at ? (size_t)(at - message) : 0;
 }
 
 size_t compact_pack_reply(const Gpuops__Reply *reply, uint8_t *message) {
-    const uint8_t *at =
-        put_values(put(message, 0), message + LANE_MESSAGE_BYTES, reply->n_values, reply->values);
+    const uint8_t *at = put_values(put(message, COMPACT_RUN), message + LANE_MESSAGE_BYTES,
+                                   reply->n_values, reply->values);
     return at ? (size_t)(at - message) : 0;
 }
 
@@ -313,6 +320,20 @@ static INLINE bool get_run(struct reader *reader, Gpuops__Request *request) {
            get_values(reader, &run->n_results, &run->results);
 }
 
+static INLINE bool get_launch(struct reader *reader, Gpuops__Launch *launch) {
+    *launch = (Gpuops__Launch)GPUOPS__LAUNCH__INIT;
+    return get(reader, &launch->program) && get_narrow(reader, &launch->shared_bytes) &&
+           get_extent(reader, &launch->n_grid, &launch->grid) &&
+           get_extent(reader, &launch->n_block, &launch->block) &&
+           get_values(reader, &launch->n_args, &launch->args);
+}
+
+static INLINE bool get_lone_launch(struct reader *reader, Gpuops__Request *request) {
+    request->kind_case = GPUOPS__REQUEST__KIND_LAUNCH;
+    request->launch = arena_alloc(reader->arena, sizeof *request->launch);
+    return request->launch && get_launch(reader, request->launch);
+}
+
 static INLINE bool get_sequence(struct reader *reader, Gpuops__Request *request) {
     size_t count;
     if (!get_count(reader, &count))
@@ -325,15 +346,9 @@ static INLINE bool get_sequence(struct reader *reader, Gpuops__Request *request)
     request->kind_case = GPUOPS__REQUEST__KIND_SEQUENCE;
     sequence->n_launches = count;
     Gpuops__Launch **pointers = sequence->launches = (Gpuops__Launch **)(sequence + 1);
-    for (size_t i = 0; i < count; i++) {
-        Gpuops__Launch *launch = pointers[i] = (Gpuops__Launch *)(pointers + count) + i;
-        *launch = (Gpuops__Launch)GPUOPS__LAUNCH__INIT;
-        if (!get(reader, &launch->program) || !get_narrow(reader, &launch->shared_bytes) ||
-            !get_extent(reader, &launch->n_grid, &launch->grid) ||
-            !get_extent(reader, &launch->n_block, &launch->block) ||
-            !get_values(reader, &launch->n_args, &launch->args))
+    for (size_t i = 0; i < count; i++)
+        if (!get_launch(reader, pointers[i] = (Gpuops__Launch *)(pointers + count) + i))
             return false;
-    }
     return true;
 }
 
@@ -345,9 +360,10 @@ Gpuops__Request *compact_unpack_request(struct arena *arena, const uint8_t *mess
         return NULL;
     *request = (Gpuops__Request)GPUOPS__REQUEST__INIT;
     request->priority = (Gpuops__Request__Priority)priority;
-    bool is_whole =
-        get_narrow(&reader, &request->deadline_ms) &&
-        (message[0] == SEQUENCE_MARK ? get_sequence(&reader, request) : get_run(&reader, request));
+    bool is_whole = get_narrow(&reader, &request->deadline_ms) &&
+                    (message[0] == COMPACT_RUN      ? get_run(&reader, request)
+                     : message[0] == COMPACT_LAUNCH ? get_lone_launch(&reader, request)
+                                                    : get_sequence(&reader, request));
     return is_whole && reader.at == reader.end ? request : NULL;
 }
 

@@ -1,9 +1,9 @@
-/* The compact form of a Run, of its reply and of a Sequence, which only a lane carries.
+/* The compact form of a Run and its reply, a Launch and a Sequence, which only a lane carries.
  *
  * It holds the same structs as protobuf does, but its fields are in a fixed order and have no tags.
  * So it is ten times quicker to write and to read, and a usual request fits one cache line. It
- * starts with a byte of 0 or 1, as no protobuf message can. Changing what it has changes
- * LANE_LAYOUT. */
+ * starts with a mark, as no protobuf message can: that would be a field with the number 0. Changing
+ * what it has changes LANE_LAYOUT. */
 #pragma once
 
 #include "gpuops.pb-c.h"
@@ -12,8 +12,14 @@
 
 #include <stdbool.h>
 
+enum compact_mark {
+    COMPACT_RUN, /* or its reply */
+    COMPACT_SEQUENCE,
+    COMPACT_LAUNCH,
+};
+
 static inline bool is_compact(const uint8_t *message, size_t size) {
-    return size && message[0] <= 1;
+    return size && message[0] <= COMPACT_LAUNCH;
 }
 
 /* gpuops__value__init and gpuops__reply__init, in a fraction of their time. */

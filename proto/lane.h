@@ -13,7 +13,7 @@
 #include <stdint.h>
 
 enum {
-    LANE_LAYOUT = 4,
+    LANE_LAYOUT = 5,
     LANE_SLOTS = 16,
     LANE_MESSAGE_BYTES = 504,
     CACHE_LINE = 64,

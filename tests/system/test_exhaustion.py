@@ -51,7 +51,7 @@ def arrays(wire, _):
     evaluate(wire, "x + 1", results=[{"region": region, "room": 64}])
     assert np.frombuffer(mapping, np.float32)[:4].tolist() == [6, 2, 5, 3]
     lane, _ = sealed_memory(20480)
-    ask(wire, fd=lane.fileno(), open_lane={"layout": 4})
+    ask(wire, fd=lane.fileno(), open_lane={"layout": 5})
 
 
 def search(wire, _):

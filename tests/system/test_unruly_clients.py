@@ -198,7 +198,7 @@ def test_a_lane_full_of_numbered_nonsense(watched):
         errors = watched.counter("request_errors")
         with Wire(watched.socket) as wire:
             memory, lane = sealed_memory(20480)
-            wire.call(fd=memory.fileno(), open_lane={"layout": 4})
+            wire.call(fd=memory.fileno(), open_lane={"layout": 5})
             for number in range(3, 3 + slots):
                 at = first_slot + number % slots * slot_bytes
                 lane[at + 4 : at + 8] = dice.randrange(1, largest).to_bytes(4, "little")

@@ -8,21 +8,14 @@
 
 #include <cmocka.h>
 
-/* Whether a Run with this argument and result has a compact form, which is then checked. */
-static bool travels(Gpuops__Value value) {
-    Gpuops__Run run = GPUOPS__RUN__INIT;
-    run.what_case = GPUOPS__RUN__WHAT_PROGRAM;
-    run.program = UINT64_MAX;
-    run.n_args = run.n_results = 1;
-    run.args = run.results = (Gpuops__Value *[]){&value};
-    Gpuops__Request request = GPUOPS__REQUEST__INIT;
-    request.kind_case = GPUOPS__REQUEST__KIND_RUN;
-    request.run = &run;
+/* Whether it has a compact form, which is then checked. */
+static bool request_travels(Gpuops__Request request) {
     uint8_t message[LANE_MESSAGE_BYTES], before[4096], after[4096];
     size_t size = compact_pack_request(&request, message);
     if (!size)
         return false;
 
+    assert_true(is_compact(message, size));
     CLEANUP(arena_free) struct arena arena;
     arena_init(&arena, NULL, 0, SIZE_MAX);
     for (size_t part = 1; part < size; part++)
@@ -33,6 +26,50 @@ static bool travels(Gpuops__Value value) {
     assert_int_equal(gpuops__request__pack(copy, after), size);
     assert_memory_equal(before, after, size);
     return true;
+}
+
+/* As the argument and the result of a Run. */
+static bool travels(Gpuops__Value value) {
+    Gpuops__Run run = GPUOPS__RUN__INIT;
+    run.what_case = GPUOPS__RUN__WHAT_PROGRAM;
+    run.program = UINT64_MAX;
+    run.n_args = run.n_results = 1;
+    run.args = run.results = (Gpuops__Value *[]){&value};
+    Gpuops__Request request = GPUOPS__REQUEST__INIT;
+    request.kind_case = GPUOPS__REQUEST__KIND_RUN;
+    request.run = &run;
+    return request_travels(request);
+}
+
+static void launches_travel_alone_and_in_sequences(void **state) {
+    (void)state;
+    uint32_t lengths[] = {UINT32_MAX, 1, 2, 3};
+    Gpuops__Value value = GPUOPS__VALUE__INIT;
+    value.place_case = GPUOPS__VALUE__PLACE_ARRAY;
+    value.array = 7;
+    Gpuops__Launch launch = GPUOPS__LAUNCH__INIT;
+    launch.program = UINT64_MAX;
+    launch.shared_bytes = 300;
+    launch.n_args = 2;
+    launch.args = (Gpuops__Value *[]){&value, &value};
+    launch.n_grid = 3;
+    launch.grid = lengths;
+    launch.n_block = 2;
+    launch.block = lengths + 1;
+    Gpuops__Sequence sequence = GPUOPS__SEQUENCE__INIT;
+    sequence.n_launches = 2;
+    sequence.launches = (Gpuops__Launch *[]){&launch, &launch};
+    Gpuops__Request alone = GPUOPS__REQUEST__INIT;
+    alone.priority = GPUOPS__REQUEST__PRIORITY__BATCH;
+    alone.deadline_ms = 1000;
+    Gpuops__Request several = alone;
+    alone.kind_case = GPUOPS__REQUEST__KIND_LAUNCH;
+    alone.launch = &launch;
+    several.kind_case = GPUOPS__REQUEST__KIND_SEQUENCE;
+    several.sequence = &sequence;
+    assert_true(request_travels(alone) && request_travels(several));
+    launch.n_grid = COUNT_OF(lengths);
+    assert_false(request_travels(alone) || request_travels(several));
 }
 
 static void offsets_and_lengths_have_32_bits(void **state) {
@@ -81,6 +118,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(offsets_and_lengths_have_32_bits),
         cmocka_unit_test(texts_travel_while_they_fit),
+        cmocka_unit_test(launches_travel_alone_and_in_sequences),
         cmocka_unit_test(the_quick_initialisers_match_protobufs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
