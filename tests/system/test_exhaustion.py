@@ -11,7 +11,7 @@ import pytest
 from failing_allocations import Allocations
 from harness import Daemon, wait_until
 from test_batching import run, send_together, shared_batches
-from wire import Wire, inline, status_name, to_numpy
+from wire import LANE_BYTES, LANE_LAYOUT, Wire, inline, status_name, to_numpy
 from workloads import check_served, function_file, sealed_memory
 
 X = np.array([5.0, 1.0, 4.0, 2.0], np.float32)
@@ -50,8 +50,8 @@ def arrays(wire, _):
     region = ask(wire, fd=memory.fileno(), add_region={}).handle
     evaluate(wire, "x + 1", results=[{"region": region, "room": 64}])
     assert np.frombuffer(mapping, np.float32)[:4].tolist() == [6, 2, 5, 3]
-    lane, _ = sealed_memory(20480)
-    ask(wire, fd=lane.fileno(), open_lane={"layout": 5})
+    lane, _ = sealed_memory(LANE_BYTES)
+    ask(wire, fd=lane.fileno(), open_lane={"layout": LANE_LAYOUT})
 
 
 def search(wire, _):

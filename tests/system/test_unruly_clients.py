@@ -16,7 +16,7 @@ import gpuops
 import numpy as np
 import pytest
 from harness import wait_until
-from wire import DESCRIPTOR, DOORBELL, HEADER, Wire, inline
+from wire import DESCRIPTOR, DOORBELL, HEADER, LANE_BYTES, LANE_LAYOUT, Wire, inline
 from workloads import (
     LONG,
     LONG_INPUT,
@@ -197,8 +197,8 @@ def test_a_lane_full_of_numbered_nonsense(watched):
     for largest in 504, 2**32:
         errors = watched.counter("request_errors")
         with Wire(watched.socket) as wire:
-            memory, lane = sealed_memory(20480)
-            wire.call(fd=memory.fileno(), open_lane={"layout": 5})
+            memory, lane = sealed_memory(LANE_BYTES)
+            wire.call(fd=memory.fileno(), open_lane={"layout": LANE_LAYOUT})
             for number in range(3, 3 + slots):
                 at = first_slot + number % slots * slot_bytes
                 lane[at + 4 : at + 8] = dice.randrange(1, largest).to_bytes(4, "little")

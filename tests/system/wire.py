@@ -12,6 +12,8 @@ from google.protobuf import descriptor_pb2, message_factory
 from harness import ROOT
 
 HEADER = struct.Struct("<III")
+# As in proto/lane.h.
+LANE_LAYOUT, LANE_BYTES = 5, 20480
 DESCRIPTOR, DOORBELL, FAREWELL = 1, 2, 4
 DTYPES = [None, "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", None, "f4", "f8"]
 
