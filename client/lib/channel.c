@@ -18,8 +18,8 @@ enum {
     SPINS_PER_CLOCK_READ = 32,
 };
 
-/* A yield that takes this long gave the core to a thread that keeps it, such as the daemon's. The
- * client then sleeps for its next replies, since a thread that is woken gets the core at once. */
+/* A yield that takes this long gave the core to a thread that keeps it. The client then
+ * sleeps for its next replies, since a thread that is woken gets the core at once. */
 static const uint64_t SLOW_YIELD_NS = MILLISECOND;
 static const uint64_t NO_SPIN_NS = 3 * MILLISECOND;
 

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -21,6 +22,10 @@ static const uint32_t LEAST_YIELD_NS = 500 * MICROSECOND;
 /* For longer than it takes to wake them all: or else, once they slept, they always would. */
 static const uint32_t YIELD_NS_FOR_A_LANE = 6 * MICROSECOND;
 static const uint32_t MOST_YIELD_NS = 4 * MILLISECOND;
+/* Those on the daemon's own core would get one turn for each of its time slices, so it yields too.
+ * It then keeps the core for this many times as long as the yield took, whoever took it. */
+static const uint64_t KEEP_CORE_FACTOR = 4;
+static const uint64_t LEAST_KEEP_CORE_NS = 100 * MICROSECOND;
 /* In one turn. Each takes microseconds, and the next slice must not wait for a crowd of them. */
 static const uint32_t WAKES_IN_AN_URGENT_TURN = 4;
 
@@ -123,17 +128,34 @@ void lane_note_socket_write(struct connection *connection) {
         syscall(SYS_futex, &connection->lane->client_asleep, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
+/* On the CPU backend the cores are needed for the work itself. */
+static bool has_gpu(const struct net *net) {
+    return net->server->backend->device.arch[0];
+}
+
+static bool clients_yield(const struct net *net) {
+    return net->awake_lanes + 1 >= net->cores && has_gpu(net) &&
+           engine_allows_resident_kernel(&net->server->engine);
+}
+
+void net_share_core(struct net *net) {
+    if (!net->awake_lanes || net->server->engine.now_ns < net->keeps_core_until_ns ||
+        !clients_yield(net))
+        return;
+    uint64_t before = now_ns();
+    sched_yield();
+    uint64_t after = now_ns();
+    net->keeps_core_until_ns = after + MAX(KEEP_CORE_FACTOR * (after - before), LEAST_KEEP_CORE_NS);
+}
+
 static void advise_on_waiting(struct connection *connection) {
     const struct net *net = connection->net;
-    const struct server *server = net->server;
-    /* On the CPU backend the cores are needed for the work itself. */
-    bool has_gpu = server->backend->device.arch[0];
     uint32_t spin_ns = SHORT_SPIN_NS, yield_ns = 0;
-    if (!server->settings->spin) {
+    if (!net->server->settings->spin) {
         spin_ns = 0;
-    } else if (has_gpu && net->awake_lanes + 1 < net->cores) {
+    } else if (has_gpu(net) && net->awake_lanes + 1 < net->cores) {
         spin_ns = LONG_SPIN_NS;
-    } else if (has_gpu && engine_allows_resident_kernel(&server->engine)) {
+    } else if (clients_yield(net)) {
         spin_ns = SPIN_BEFORE_YIELD_NS;
         /* Rounded, so that it seldom changes. */
         yield_ns = MIN(round_up((uint64_t)net->awake_lanes * YIELD_NS_FOR_A_LANE, LEAST_YIELD_NS),

@@ -18,6 +18,7 @@ struct net {
     struct link active; /* looked at every turn: those with an awake lane, or with work left */
     struct link waking; /* those with a reply in the lane, whose clients may be asleep */
     uint32_t awake_lanes, cores;
+    uint64_t keeps_core_until_ns;
     enum holding holding;
     bool paused;           /* reads no further request */
     bool had_socket_event; /* since the last turn */
@@ -45,6 +46,8 @@ void net_review_tenants(struct net *net);
 void net_adopt(struct net *net, int fd);
 /* True if something happened. */
 bool net_turn(struct net *net);
+/* Now and then, while clients take turns on the cores, gives a turn to those on this one. */
+void net_share_core(struct net *net);
 /* Tells lanes to ring the doorbell from now on. False if there turns out to be work after all. */
 bool net_prepare_to_sleep(struct net *net);
 /* Stops, or goes on, taking connections and requests. */

@@ -50,6 +50,7 @@ void loop_turn(struct loop *loop) {
             return;
         loop->events_ns = now;
         event_base_loop(server->events, EVLOOP_NONBLOCK | EVLOOP_ONCE);
+        net_share_core(loop->net);
         return;
     }
     if (engine_is_busy(engine))

@@ -18,11 +18,13 @@ BEHAVE, OUT_OF_BOUNDS, ASSERT, TRAP, DAWDLE = range(5)
 
 
 @contextlib.contextmanager
-def kernel_daemon(stand_in=BACKEND != "cuda", uid=None, sandbox="gpuops-sandbox", **options):
+def kernel_daemon(
+    stand_in=BACKEND != "cuda", uid=None, sandbox="gpuops-sandbox", kind=Daemon, **options
+):
     """Runs from a tree of its own, which any uid can reach."""
     # Clients refuse another user's daemon under /tmp.
     with mock.patch("tempfile.tempdir", tempfile.tempdir if uid is None else "/run"):
-        daemon = Daemon(backend="cuda", **options)
+        daemon = kind(backend="cuda", **options)
     with tempfile.TemporaryDirectory(prefix="gpuops-tree-") as tree:
         private = Path(tree, "lib/gpuops")
         private.mkdir(parents=True)

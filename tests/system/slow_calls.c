@@ -5,6 +5,7 @@
 #include <grp.h>
 #include <limits.h>
 #include <pwd.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -47,4 +48,6 @@ SLOW(fdatasync, (int fd), (fd))
 SLOW(sync_file_range, (int fd, off_t from, off_t size, unsigned flags), (fd, from, size, flags))
 /* A new socket's mode is set with this. */
 SLOW(fchmodat, (int fd, const char *path, mode_t mode, int flags), (fd, path, mode, flags))
+/* The loop gives its core to clients with this. */
+SLOW(sched_yield, (void), ())
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
