@@ -9,7 +9,7 @@ import sys
 import time
 
 import numpy as np
-from harness import PRIVATE, Daemon
+from harness import PRIVATE, Daemon, at_rest
 from load import baseline, load
 from mps import mps
 from timing import is_wanted, median_seconds, row
@@ -92,6 +92,8 @@ def python_rows(daemon):
 def idle_rows(daemon):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A new daemon is still unpacking cuBLASLt's kernels.
+    at_rest(lambda: time.sleep(0.2) or daemon.resident_bytes())
     for history, requests in ("after one request", 1), ("after being busy", 40):
         host, device = daemon.resident_bytes(), daemon.query("status")["memory"]["pool"]
         with contextlib.ExitStack() as stack:

@@ -164,7 +164,9 @@ def rows(options):
         yield from bystander_rows("12 processes' first calls of MiniLM", felt)
     if is_wanted(options, "handover"):
         with Daemon() as daemon, daemon.connect() as gpu:
-            yield from bystander_rows("a long job", felt_beside_long_job(daemon, gpu, False))
+            # A new daemon unpacks cuBLASLt's kernels, which is a stall of its own.
+            for name in "a long job, as the daemon starts", "a long job":
+                yield from bystander_rows(name, felt_beside_long_job(daemon, gpu, False))
             felt = felt_beside_long_job(daemon, gpu, True)
             yield from bystander_rows("a handover that waits for that job", felt)
     with SlowDaemon() as daemon, daemon.connect() as gpu:
